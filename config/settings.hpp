@@ -1,0 +1,61 @@
+// What the rule table, the tunable files and the environment add up to for one program.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rs::config {
+
+enum class Handshake : std::uint8_t { automatic, native };
+enum class LogLevel : std::uint8_t { warning, info, debug };
+
+// How the sockets that one rule matches are treated.
+struct Policy {
+    Handshake handshake = Handshake::automatic;
+    bool via_shm = true;
+    bool via_rdma = true;
+    bool via_given = false;  // `via` was set by a rule, variable or flag
+    bool require = false;
+    std::optional<std::uint32_t> promote_after;  // calls; unset means each lane's default
+};
+
+// rdma-core's tunables. Unset ones leave the choice to the lane.
+struct Tunables {
+    std::optional<std::uint32_t> receive_bytes;  // mem_default
+    std::optional<std::uint32_t> send_bytes;     // wmem_default
+    std::uint16_t sq_size = 384;
+    std::uint16_t rq_size = 384;
+    std::uint16_t inline_size = 64;
+    std::uint16_t iomap_size = 0;
+    std::optional<std::uint32_t> polling_time_us;
+    bool fork_mode = false;  // RDMAV_FORK_SAFE
+};
+
+// A rule that names this program, with the variables applied. Unset columns match anything.
+struct Match {
+    std::optional<int> domain;
+    std::optional<int> type;
+    std::optional<int> protocol;
+    Policy policy;
+};
+
+struct Settings {
+    std::vector<Match> matches;
+    Policy defaults;  // the variables alone, for sockets that bypass the rules (the r* calls)
+    Tunables tunables;
+    LogLevel log_level = LogLevel::warning;
+    std::string log_file;
+    bool print_stats = false;
+    std::vector<std::string> warnings;
+
+    // The policy for a socket() call, or null if no rule matches.
+    [[nodiscard]] const Policy* policy_for(int domain, int type, int protocol) const;
+};
+
+// Reads the files and `environment`. `program` is argv[0]. Bad input becomes a warning.
+// Uses raw system calls only, so it may run inside a hook or an allocator.
+Settings load(const char* program, const char* const* environment);
+
+}  // namespace rs::config

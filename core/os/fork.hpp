@@ -1,0 +1,59 @@
+// State that a forked child must not inherit.
+//
+// A child gets no service thread, no internal descriptor and no usable verbs object. Whatever the
+// parent made is abandoned there, never destroyed: another thread may have been changing it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <new>
+
+#include "core/os/mutex.hpp"
+
+namespace rs::os {
+
+// Starts at 1, and grows by one in each forked child.
+extern constinit std::atomic<std::uint32_t> fork_epoch;
+
+// getpid() without the system call. In a vfork child, the parent's.
+pid_t process_id();
+
+// Called around every fork, by core/process.
+void before_fork();
+void after_fork_in_parent();
+void after_fork_in_child();
+
+// Serialises first uses of PerProcess objects. A T's constructor must not use another one.
+extern constinit Mutex per_process_mutex;
+
+// A static T that is built on first use, built afresh in a forked child, and never destroyed.
+template <typename T>
+class PerProcess {
+public:
+    constexpr PerProcess() = default;
+
+    T& get() {
+        if (BOOST_UNLIKELY(!exists())) build();
+        return *std::launder(reinterpret_cast<T*>(storage_));
+    }
+    T* operator->() { return &get(); }
+    [[nodiscard]] bool exists() const {
+        return epoch_.load(std::memory_order_acquire) == fork_epoch.load(std::memory_order_relaxed);
+    }
+
+private:
+    BOOST_NOINLINE void build() {
+        const Lock lock(per_process_mutex);
+        if (exists()) return;
+        new (storage_) T();
+        epoch_.store(fork_epoch.load(std::memory_order_relaxed), std::memory_order_release);
+    }
+
+    std::atomic<std::uint32_t> epoch_{0};
+    alignas(T) std::byte storage_[sizeof(T)]{};
+};
+
+}  // namespace rs::os

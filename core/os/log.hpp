@@ -1,0 +1,21 @@
+// Messages for the operator. They are safe under any lock, and leave errno alone.
+#pragma once
+
+#include "config/settings.hpp"
+
+namespace rs::os {
+
+// This process's settings, read once, when the library is loaded or first called.
+const config::Settings& settings();
+
+[[gnu::format(printf, 1, 2)]] void log_warning(const char* format, ...);  // always shown
+[[gnu::format(printf, 1, 2)]] void log_info(const char* format, ...);     // -v: decisions
+[[gnu::format(printf, 1, 2)]] void log_debug(const char* format, ...);    // -vv
+
+// Whether a message at this level is shown, for callers whose arguments cost something.
+bool logs(config::LogLevel level);
+
+// The words for a positive errno value.
+const char* error_text(int error);
+
+}  // namespace rs::os

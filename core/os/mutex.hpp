@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/os/thread.hpp"
+
+namespace rs::os {
+
+// A futex lock. Holding it is a Critical section.
+class Mutex {
+public:
+    constexpr Mutex() = default;
+
+    void lock() {
+        Critical::enter();
+        if (BOOST_UNLIKELY(!take())) lock_contended();
+    }
+    void unlock() {
+        if (BOOST_UNLIKELY(state_.exchange(unlocked, std::memory_order_release) == contended)) {
+            wake_one();
+        }
+        Critical::leave();
+    }
+    // For a forked child, in which the thread that held the lock does not exist.
+    void reset() { state_.store(unlocked, std::memory_order_relaxed); }
+
+private:
+    enum : std::uint32_t { unlocked, locked, contended };
+
+    bool take() {
+        std::uint32_t expected = unlocked;
+        return state_.compare_exchange_strong(expected, locked, std::memory_order_acquire);
+    }
+    void lock_contended();
+    void wake_one();
+
+    std::atomic<std::uint32_t> state_{unlocked};
+};
+
+class Lock {
+public:
+    explicit Lock(Mutex& mutex) : mutex_(mutex) { mutex_.lock(); }
+    ~Lock() noexcept(false) { mutex_.unlock(); }
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+
+private:
+    Mutex& mutex_;
+};
+
+inline void cpu_relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+}
+
+}  // namespace rs::os

@@ -1,0 +1,59 @@
+// What one socket tells the operator: its paths, the reason, and its byte counts.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/os/address.hpp"
+#include "core/os/reason.hpp"
+
+namespace rs::os {
+
+// One writer at a time: the holder of the socket's lock.
+class Counter {
+public:
+    void add(std::uint64_t amount) { value_.store(get() + amount, std::memory_order_relaxed); }
+    void subtract(std::uint64_t amount) { value_.store(get() - amount, std::memory_order_relaxed); }
+    [[nodiscard]] std::uint64_t get() const { return value_.load(std::memory_order_relaxed); }
+
+private:
+    std::atomic<std::uint64_t> value_{0};
+};
+
+struct Figures {
+    Counter lane_sent;
+    Counter lane_received;
+    Counter dropped;  // malformed datagrams
+    std::atomic<Path> send_path{Path::kernel};
+    std::atomic<Path> receive_path{Path::kernel};
+    std::atomic<Reason> reason{Reason::below_threshold};
+};
+
+// The figures start in the socket itself, at no cost. publish() moves them to the status board,
+// which rsocket-stat reads. Call every method under the socket's lock.
+class Status {
+public:
+    Status() = default;
+    Status(const Status&) = delete;
+    Status& operator=(const Status&) = delete;
+
+    Figures* operator->() const { return figures_; }
+
+    // Does nothing if they are there already, or if the board cannot be made.
+    void publish(int fd);
+    // For a socket whose kernel socket does not know its addresses.
+    void publish_addresses(const Address& local, const Address& peer);
+    // At the last close, and at exit. Adds the socket to the totals that --stats prints.
+    void retire(std::uint64_t kernel_bytes);
+    // In a forked child, which has no board: back to the initial figures.
+    void forget();
+
+private:
+    Figures own_;
+    Figures* figures_ = &own_;
+};
+
+// Prints the --stats summary, if it was asked for. Called once at exit, after every retire().
+void print_summary();
+
+}  // namespace rs::os

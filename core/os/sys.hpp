@@ -1,0 +1,85 @@
+// Raw system calls, for the library's own use. They reach no hook, leave errno alone, are not
+// cancellation points, and return -errno: the error convention everywhere below preload/.
+#pragma once
+
+#include <sys/syscall.h>
+#include <sys/types.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <type_traits>
+
+namespace rs::sys {
+
+#if defined(__x86_64__)
+inline long invoke(long number, long a = 0, long b = 0, long c = 0, long d = 0, long e = 0,
+                   long f = 0) {
+    register long r10 asm("r10") = d;
+    register long r8 asm("r8") = e;
+    register long r9 asm("r9") = f;
+    asm volatile("syscall"
+                 : "+a"(number)
+                 : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                 : "rcx", "r11", "memory");
+    return number;
+}
+#elif defined(__aarch64__)
+inline long invoke(long number, long a = 0, long b = 0, long c = 0, long d = 0, long e = 0,
+                   long f = 0) {
+    register long x8 asm("x8") = number;
+    register long x0 asm("x0") = a;
+    register long x1 asm("x1") = b;
+    register long x2 asm("x2") = c;
+    register long x3 asm("x3") = d;
+    register long x4 asm("x4") = e;
+    register long x5 asm("x5") = f;
+    asm volatile("svc 0"
+                 : "+r"(x0)
+                 : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5)
+                 : "memory");
+    return x0;
+}
+#else
+#error "rspreload supports x86-64 and aarch64"
+#endif
+
+template <typename T>
+long to_word(T value) {
+    if constexpr (std::is_null_pointer_v<T>) {
+        return 0;
+    } else if constexpr (std::is_pointer_v<T>) {
+        return reinterpret_cast<long>(value);
+    } else {
+        return static_cast<long>(value);
+    }
+}
+
+template <typename... Args>
+long call(long number, Args... args) {
+    return invoke(number, to_word(args)...);
+}
+
+// For calls whose result is a descriptor or a status.
+template <typename... Args>
+int call_int(long number, Args... args) {
+    return static_cast<int>(call(number, args...));
+}
+
+template <typename T>
+int get_option(int fd, int level, int name, T& value) {
+    unsigned length = sizeof value;
+    return call_int(SYS_getsockopt, fd, level, name, &value, &length);
+}
+
+template <typename T>
+int set_option(int fd, int level, int name, const T& value) {
+    return call_int(SYS_setsockopt, fd, level, name, &value, sizeof value);
+}
+
+// Turns libc's -1 and errno into -errno.
+template <typename T>
+T from_libc(T result) {
+    return result < 0 ? -errno : result;
+}
+
+}  // namespace rs::sys

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/os/fork.hpp"
+#include "core/os/reason.hpp"
+#include "core/os/ref.hpp"
+#include "core/socket/sharing.hpp"
+
+namespace rs {
+
+// What stands behind one or more of the program's descriptors: a socket or an epoll set.
+class Description : public os::RefCounted {
+public:
+    enum class Kind : std::uint8_t { socket, epoll };
+
+    // The memory is only ever reused for another Description, so a look-up that races with the
+    // last close may still try_retain() it.
+    static void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept;
+    static void operator delete(void* memory, std::size_t size) noexcept;
+
+    [[nodiscard]] Kind kind() const { return kind_; }
+    // A descriptor for it, for system calls made under the lock.
+    [[nodiscard]] int fd() const { return fd_.load(std::memory_order_relaxed); }
+    os::Mutex& mutex() { return mutex_; }
+
+    // Hooks call this before anything else. In a forked child it waits until the process that owns
+    // the lane has returned it.
+    void use() {
+        if (BOOST_UNLIKELY(used_in_ != os::fork_epoch.load(std::memory_order_relaxed))) first_use();
+    }
+    // Whether this process has called use().
+    [[nodiscard]] bool used() const { return used_in_ == os::fork_epoch; }
+
+    // Called with no lock held, when the descriptor is about to leave our sight: go back to the
+    // kernel for good, and wait until that is done. False if it cannot work without us.
+    virtual bool leave(os::Reason reason) = 0;
+
+    // For the descriptor table.
+    void add_descriptor() { descriptors_.fetch_add(1); }
+    // Returns how many are left.
+    unsigned drop_descriptor() { return descriptors_.fetch_sub(1) - 1; }
+    // fd() is about to be closed, and `other` stays open.
+    virtual void switch_descriptor(int other) = 0;
+    // The last descriptor is about to be closed.
+    virtual void close() = 0;
+    // Called for each Description before a process's first fork.
+    void prepare_for_fork();
+
+protected:
+    Description(Kind kind, int fd);
+
+    // In a forked child, before its first use: abandon what belongs to the parent. The lock is
+    // free, but another thread may have been half way through any change.
+    virtual void forget_parent() = 0;
+    // Calls forget_parent() if that is due. Unlike use(), it does not disturb the parent.
+    void adopt();
+    // Whether a fork has happened since it was made, so another process may hold it.
+    [[nodiscard]] bool may_have_other_holders() const;
+    void set_fd(int fd) { fd_.store(fd, std::memory_order_relaxed); }
+    Share& share() { return share_; }
+
+private:
+    void first_use();
+
+    Kind kind_;
+    os::Mutex mutex_;
+    std::atomic<int> fd_;
+    std::atomic<unsigned> descriptors_{0};
+    std::atomic<std::uint32_t> adopted_in_;
+    std::atomic<std::uint32_t> used_in_{0};
+    std::uint32_t forks_at_birth_;
+    Share share_;
+};
+
+}  // namespace rs

@@ -1,0 +1,250 @@
+// The base of every socket that a rule matches.
+//
+// An unmanaged socket is the kernel's: hooks call libc and report the traffic. A managed one gets
+// its data and readiness from the try_ methods and ready(), which never wait. Blocking, time-outs,
+// signals, MSG_WAITALL, MSG_DONTWAIT and iovec checks are written once, here.
+//
+// Lock order: epoll set, socket, then whatever lanes and devices have.
+#pragma once
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "config/settings.hpp"
+#include "core/os/clock.hpp"
+#include "core/os/list.hpp"
+#include "core/os/status.hpp"
+#include "core/socket/cursor.hpp"
+#include "core/socket/description.hpp"
+#include "core/socket/lane.hpp"
+
+namespace rs {
+
+enum class Direction : std::uint8_t { send, receive };
+
+// Someone to wake when a socket changes: a waiting thread, or an epoll registration.
+class Watcher : public os::ListNode<Watcher> {
+public:
+    // Called under the socket's innermost lock, so it must take no lock but a leaf.
+    virtual void wake() = 0;
+
+protected:
+    ~Watcher() = default;
+};
+
+// A socket's place in an epoll set. Called under the socket's lock.
+class Registration : public os::ListNode<Registration> {
+public:
+    // The socket has become managed or unmanaged.
+    virtual void mode_changed() = 0;
+    // Whether the kernel still reports for it, which would miss a lane's bytes.
+    [[nodiscard]] virtual bool in_kernel() const = 0;
+    // The socket is closing. Unlinks itself.
+    virtual void socket_closed() = 0;
+
+protected:
+    ~Registration() = default;
+};
+
+class Socket;
+
+struct Accepted {
+    int fd;                  // or -errno
+    os::Ref<Socket> socket;  // may be empty: the descriptor is then a plain one
+};
+
+// A reference to a callable that returns a count or -errno.
+class Attempt {
+public:
+    template <typename F>
+    Attempt(const F& function)
+        : function_(&function),
+          call_([](const void* f) -> ssize_t { return (*static_cast<const F*>(f))(); }) {}
+    ssize_t operator()() const { return call_(function_); }
+
+private:
+    const void* function_;
+    ssize_t (*call_)(const void*);
+};
+
+class Socket : public Description, public Listener {
+public:
+    // The program's calls, made with no lock held. `fd` is the descriptor that it passed. Each
+    // returns -errno on failure, and by default asks the kernel. Overrides of set_option and
+    // ioctl must pass on what they do not handle: the base keeps track of time-outs and FIONBIO.
+    virtual int bind(int fd, const sockaddr* address, socklen_t length);
+    virtual int listen(int fd, int backlog);
+    virtual int connect(int fd, const sockaddr* address, socklen_t length);
+    virtual Accepted accept(int fd, sockaddr* address, socklen_t* length, int flags);
+    virtual int shutdown(int fd, int how);
+    virtual int local_name(int fd, sockaddr* address, socklen_t* length);
+    virtual int peer_name(int fd, sockaddr* address, socklen_t* length);
+    virtual int get_option(int fd, int level, int name, void* value, socklen_t* length);
+    virtual int set_option(int fd, int level, int name, const void* value, socklen_t length);
+    virtual int ioctl(int fd, unsigned long request, void* argument);
+    // After the kernel has accepted F_SETFL.
+    virtual void status_flags_changed(int flags);
+
+    // Before a send or receive with these flags and ancillary data, on any path, with no lock held.
+    // Only called if `review_every_call` is set, or for rare flags (MSG_OOB, MSG_FASTOPEN,
+    // MSG_ZEROCOPY, MSG_ERRQUEUE) or a send with ancillary data. Returns 0, or -errno to fail.
+    virtual int review_call(Direction /*direction*/, int /*flags*/, bool /*ancillary*/) {
+        return 0;
+    }
+    // Before the program waits for it with poll, select or epoll_ctl, if `review_every_call` is
+    // set.
+    virtual void review_wait() {}
+    // After a send or receive that the kernel carried while unmanaged, with no lock held. `peer` is
+    // the address that the call named or returned, if any.
+    virtual void count_traffic(Direction /*direction*/, std::size_t /*bytes*/,
+                               const sockaddr* /*peer*/, socklen_t /*length*/) {}
+
+    // Starts going back to the kernel, if it can, and may come back later. With no lock held, on
+    // any thread; it does not wait. Reason::shared_by_fork means that a Share::claim is contested.
+    virtual void evict(os::Reason /*reason*/) {}
+    // Waits until an evict() or close() has taken full effect. With no lock held.
+    virtual void await_return() {}
+    // The process is exiting, and will not close it. By default, the same as close().
+    virtual void process_exiting() { close(); }
+
+    // Managed data calls.
+    ssize_t send(const msghdr& message, int flags);
+    ssize_t receive(msghdr& message, int flags);
+
+    // Under the lock: the poll bits, all of them, that the kernel would report. It makes progress,
+    // and should make no system call while busy. `wanted` says which ones the caller needs.
+    virtual std::uint32_t ready(std::uint32_t wanted) = 0;
+    // Under the lock: see Lane::arm. Sockets that always notify need not override it.
+    virtual void arm(std::uint32_t /*wanted*/) {}
+    [[nodiscard]] virtual bool worth_spinning() const { return true; }
+
+    // Every change that the kernel would wake a waiter for must reach notify(), armed or not, at
+    // the latest inside the next ready(): edge-triggered epoll depends on it.
+    void notify(std::uint32_t events) final;
+    void wake() final;
+    void attention() override { wake(); }
+
+    [[nodiscard]] bool managed() const { return managed_.load(); }
+    [[nodiscard]] bool reviews_every_call() const { return review_every_call_; }
+    [[nodiscard]] const config::Policy& policy() const { return policy_; }
+    [[nodiscard]] bool is_stream() const { return is_stream_; }
+    [[nodiscard]] bool nonblocking() const { return nonblocking_; }
+
+    // For core/process.
+    bool enter_kernel(Direction direction);
+    void leave_kernel(Direction direction);
+    void add_kernel_bytes(std::size_t bytes);
+    void add_watcher(Watcher& watcher);
+    void remove_watcher(Watcher& watcher);
+    // Grows with each notify() that concerns `wanted`.
+    [[nodiscard]] std::uint32_t edges(std::uint32_t wanted) const;
+    // Under the lock.
+    void add_registration(Registration& registration) { registrations_.push_back(registration); }
+    void registrations_changed() { kernel_users_left(); }
+    void switch_descriptor(int other) final;
+    void close() final;
+
+protected:
+    // `policy` lives as long as the process.
+    Socket(int fd, bool is_stream, const config::Policy& policy);
+    ~Socket() override;
+
+    // Under the lock. They return a count and advance `data` by it, or -EAGAIN, or another error.
+    // A stream returns 0 for EOF, and raises SIGPIPE itself (raise_sigpipe). With MSG_PEEK it
+    // starts `done` bytes in; and if `done` is not 0 it returns 0 in place of an error, which it
+    // keeps. A datagram socket fills in the message's name, control length and flags, and may
+    // return more than fitted under MSG_TRUNC.
+    virtual ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) = 0;
+    virtual ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) = 0;
+
+    // Under the lock, once the last descriptor is closing and no call is left in block(). fd() is
+    // open until it returns, or for longer with linger(). Not called in a forked child that never
+    // used the socket.
+    virtual void on_close() = 0;
+    // Under the lock, while managed: a call or registration that was in the kernel has left it.
+    virtual void kernel_users_left() {}
+    // With no lock held, on the thread that pumps the inbox: the watched kernel socket had an
+    // event. By default it passes the edge on.
+    virtual void on_kernel_event(std::uint32_t events) { notify(events); }
+    // Under the lock: the last call in block() has left.
+    virtual void waiters_left() {}
+    // Overrides call this one too. It leaves the socket unmanaged.
+    void forget_parent() override;
+
+    // Repeats `attempt`, under the lock, while it gives -EAGAIN, waiting for `direction` between
+    // tries. Honours O_NONBLOCK, MSG_DONTWAIT in `flags`, SO_SNDTIMEO or SO_RCVTIMEO, signals and
+    // cancellation. With `progress`, a signal never restarts it once *progress is non-zero.
+    ssize_t block(Direction direction, int flags, Attempt attempt,
+                  const std::size_t* progress = nullptr);
+    // The same for our own waits, which go on until `deadline` (then -EAGAIN) whatever the program
+    // has set. Woken by any notify() or wake().
+    ssize_t block_until(os::Time deadline, Attempt attempt);
+
+    // The rest is called under the lock.
+
+    // Switches between the two modes, and moves epoll registrations to match.
+    void set_managed(bool managed);
+    void set_review_every_call(bool review) { review_every_call_ = review; }
+    // Whether a thread, or for `receive` an epoll set, is still in the kernel from before
+    // set_managed(true), and would miss or overtake a lane's bytes.
+    [[nodiscard]] bool kernel_in_use(Direction direction);
+    [[nodiscard]] bool has_waiters() const { return waiters_ != 0; }
+    [[nodiscard]] bool has_registrations() const { return !registrations_.empty(); }
+    [[nodiscard]] bool closed() const { return closed_; }
+
+    // A managed socket whose kernel socket matters must watch it: nobody else does. 0 or -errno.
+    int watch_kernel();
+    void unwatch_kernel();
+    // Its poll bits. Cached until its next event, or kernel_changed(): call that after any I/O on
+    // it.
+    std::uint32_t kernel_events();
+    void kernel_changed();
+
+    // In on_close(): keeps the kernel socket open, as fd(), until stop_lingering(). 0 or -errno.
+    int linger();
+    void stop_lingering();
+
+    // Records the paths and the reason, publishes them, and logs a change.
+    void report(os::Path send_path, os::Path receive_path, os::Reason reason);
+    os::Status& status() { return status_; }
+
+private:
+    class KernelWatch;
+    class Waiting;
+
+    ssize_t wait_and_retry(Direction direction, Attempt attempt, const std::size_t* progress);
+    void finish_close();
+    void read_blocking_mode();
+    int get_info(void* value, socklen_t* length);
+
+    const config::Policy& policy_;
+    std::atomic<bool> managed_{false};
+    std::atomic<bool> review_every_call_{false};
+    std::atomic<bool> nonblocking_{false};
+    bool is_stream_;
+    bool closed_ = false;
+    bool close_pending_ = false;
+    unsigned waiters_ = 0;
+    std::atomic<std::uint32_t> kernel_calls_[2]{};
+    std::atomic<std::uint32_t> edges_[2]{};
+    std::atomic<std::uint64_t> kernel_bytes_{0};
+    os::Duration timeouts_[2]{};  // zero means none
+    os::Time next_pump_{};
+
+    os::Mutex watchers_mutex_;  // a leaf
+    std::atomic<unsigned> watcher_count_{0};
+    os::List<Watcher, Watcher> watchers_;
+    os::List<Registration, Registration> registrations_;
+    std::unique_ptr<KernelWatch> kernel_watch_;
+    os::Fd lingering_;
+    os::Status status_;
+};
+
+// Raises SIGPIPE on this thread unless `flags` has MSG_NOSIGNAL. Returns -EPIPE.
+int raise_sigpipe(int flags);
+
+}  // namespace rs

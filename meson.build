@@ -1,0 +1,33 @@
+project('rspreload', 'cpp',
+  version: '0.1.0',
+  license: 'BSD-2-Clause',
+  meson_version: '>=1.0.0',
+  default_options: ['cpp_std=c++20', 'buildtype=debugoptimized', 'warning_level=2'],
+)
+
+cpp = meson.get_compiler('cpp')
+root_include = include_directories('.', 'include')
+config_dir = get_option('config_dir')
+
+add_project_arguments(
+  '-DRS_VERSION="@0@"'.format(meson.project_version()),
+  '-DRS_CONFIG_DIR="@0@"'.format(config_dir),
+  '-Wshadow',
+  language: 'cpp',
+)
+
+threads = dependency('threads')
+dl = cpp.find_library('dl', required: false)
+boost = dependency('boost')
+# Headers only: rdma-core is loaded when it is first needed.
+rdma_headers = [
+  dependency('libibverbs').partial_dependency(compile_args: true, includes: true),
+  dependency('librdmacm').partial_dependency(compile_args: true, includes: true),
+]
+
+subdir('config')
+subdir('core')
+subdir('preload')
+if get_option('tests')
+  subdir('tests')
+endif
