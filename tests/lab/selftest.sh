@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# The lab and its helpers: two hosts talk over RoCE, packets can be dropped, and failures count.
+# shellcheck source=tests/lab/lib.sh
+source "$(dirname "$0")/lib.sh"
+need_guests
+need rping nft
+
+port=7174
+
+server() {
+	rping -s -P -a "$LAB_B" -p "$port" >/dev/null 2>&1 &
+	await_port rdma "$port"
+	check "a deliberate failure on host B" false
+	lab_signal ready
+	wait
+}
+
+rping_fails() { ! timeout 2 rping -c -C 1 -a "$LAB_B" -p "$port"; }
+
+client() {
+	lab_await ready
+	check_rdma "rping" 10 rping -c -C 10 -a "$LAB_B" -p "$port"
+	check "nftables loads" nft 'add table inet lab; add chain inet lab in {
+		type filter hook input priority 0; }; add rule inet lab in udp dport 4791 drop'
+	check "dropped RoCE packets stop rping" rping_fails
+}
+
+output=$(lab_run --timeout 200 --peer server client)
+status=$?
+echo "${output//FAIL a deliberate/expected: a deliberate}" | grep -v '^failed: a deliberate'
+[[ $status == 1 && $(grep -c '^ok ' <<<"$output") == 4 &&
+	$(grep '^failed: ' <<<"$output") == "failed: a deliberate failure on host B (status 1)" ]]
