@@ -1,0 +1,39 @@
+// The listening side of a native stream.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/os/ref.hpp"
+#include "core/rc/connection.hpp"
+
+namespace rs::rc {
+
+// Call under the socket's lock, from any thread. A forked child must abandon it (Ref::leak).
+class Acceptor : public os::RefCounted {
+public:
+    // Called for each established connection, on the service thread with no lock held, perhaps
+    // once more after close(). It is destroyed after close(), with no lock held.
+    using Callback = std::function<void(std::unique_ptr<Connection> connection)>;
+
+    // With the port that the CM chose, if it was 0.
+    [[nodiscard]] virtual sockaddr_storage local_address() const = 0;
+    // Requests are refused while `backlog` connections are being set up or have not been taken().
+    // A second call changes only the backlog. 0 or -errno.
+    virtual int listen(int backlog, const Sizes& sizes, Callback callback) = 0;
+    // The program has accepted one, or it has been dropped.
+    virtual void taken() = 0;
+    // Frees the port before it returns. Must be called.
+    virtual void close() = 0;
+};
+
+struct BindOptions {
+    bool reuse_address = false;
+    std::optional<bool> v6_only;
+};
+
+// Binds an AF_INET, AF_INET6 or AF_IB address in the CM. On AF_IB, requests carry the 36-byte
+// prefix. 0 or -errno.
+int bind(const sockaddr_storage& address, BindOptions options, os::Ref<Acceptor>& bound);
+
+}  // namespace rs::rc

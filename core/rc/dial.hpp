@@ -1,0 +1,38 @@
+// The connecting side of a native stream.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/os/ref.hpp"
+#include "core/rc/connection.hpp"
+
+namespace rs::rc {
+
+struct DialRequest {
+    // AF_INET, AF_INET6 or AF_IB; an AF_IB request gets the 36-byte prefix. The source may be
+    // AF_UNSPEC. Close an Acceptor that holds its port first.
+    sockaddr_storage source{};
+    sockaddr_storage target{};
+    Sizes sizes;
+    std::vector<ibv_path_data> route;  // RDMA_ROUTE: used in place of route resolution
+    os::Duration timeout = std::chrono::seconds(2);
+};
+
+class Dial : public os::RefCounted {
+public:
+    // Called once, on the service thread with no lock held, then destroyed: let it hold a
+    // reference to whatever it uses. With no connection, `error` is -ECONNREFUSED, -ETIMEDOUT,
+    // -EHOSTUNREACH, -EPROTO, or one that verbs::reason_for explains.
+    using Callback = std::function<void(std::unique_ptr<Connection> connection, int error)>;
+
+    // From any thread, under any lock. The callback may still run if it is about to.
+    virtual void cancel() = 0;
+};
+
+// From any thread, under a socket's lock; the work is done on the service thread. Returns 0, or
+// -errno with no callback: at once -ENODEV on a host without RDMA.
+int dial(DialRequest request, Dial::Callback callback, os::Ref<Dial>& started);
+
+}  // namespace rs::rc

@@ -1,0 +1,132 @@
+// What a process has on one RDMA device, and the queue pairs that share it.
+//
+// The context is our own. librdmacm's is cached for the life of the library, so a forked child
+// would inherit one whose doorbell pages it lacks; and its events may be the program's.
+//
+// Whoever polls finds every queue pair's completions, so the device's lock guards the state of
+// all of them. It comes after a socket's lock, and before the service thread's.
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+#include "core/os/list.hpp"
+#include "core/os/mutex.hpp"
+#include "core/os/ref.hpp"
+#include "core/os/service.hpp"
+#include "core/verbs/owner.hpp"
+
+namespace rs::verbs {
+
+class Device;
+
+// The user of a queue pair. Called under the device's lock, on any thread, signal handlers
+// included. Completions are delivered whether or not the program makes calls.
+class Consumer {
+public:
+    virtual void on_completion(const ibv_wc& completion) = 0;
+    // After a batch of on_completion calls: the place to post and to notify.
+    virtual void after_completions() = 0;
+    // The queue pair, its port or its device has failed. Close it soon, from an os::Task, and drop
+    // everything else on the device: removing a soft device waits for that.
+    virtual void on_failure() = 0;
+
+protected:
+    ~Consumer() = default;
+};
+
+class QueuePair : public os::ListNode<QueuePair> {
+public:
+    explicit QueuePair(Consumer& consumer) : consumer_(consumer) {}
+    QueuePair(const QueuePair&) = delete;
+    QueuePair& operator=(const QueuePair&) = delete;
+    ~QueuePair() { close(); }
+
+    // These two take the device's lock, and call malloc. `wanted` is cut to the device's limits;
+    // sends are signalled only on request. The queue pair starts in RESET. 0 or -errno.
+    int open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_cap wanted);
+    // Afterwards the consumer gets no call, and the device touches none of its buffers.
+    void close();
+
+    explicit operator bool() const { return queue_pair_ != nullptr; }
+    [[nodiscard]] ibv_qp* get() const { return queue_pair_.get(); }
+    // What may be used: never more than was wanted, but for the inline size.
+    [[nodiscard]] const ibv_qp_cap& capacity() const { return capacity_; }
+    int modify(ibv_qp_attr attributes, int mask);
+
+    // Under the device's lock. Set it before a thread sleeps on this queue pair, and clear it when
+    // that thread has been woken. While any is set, completions are delivered without delay.
+    void set_awaited(bool awaited);
+
+private:
+    friend class Device;
+
+    Consumer& consumer_;
+    os::Ref<Device> device_;
+    Owner<ibv_qp> queue_pair_;
+    ibv_qp_cap capacity_{};
+    std::size_t queue_ = 0;  // which of the device's completion queues
+    std::uint8_t port_ = 0;
+    bool awaited_ = false;
+};
+
+// Get one from CmId::device(). Keep a CmId open, or the reference short: see Session.
+class Device : public os::RefCounted {
+public:
+    Device();
+
+    os::Mutex& mutex() { return mutex_; }
+    [[nodiscard]] ibv_context* context() const { return context_.get(); }
+    [[nodiscard]] ibv_pd* domain() const { return domain_.get(); }
+    [[nodiscard]] const ibv_device_attr& limits() const { return limits_; }
+    [[nodiscard]] bool is_iwarp() const { return iwarp_; }
+    // State, MTU, LID and link layer. 0 or -errno.
+    int query_port(std::uint8_t port, ibv_port_attr& attributes) const;
+
+    // Under the lock: delivers the completions that are waiting. No system call.
+    void poll();
+
+private:
+    friend class QueuePair;
+    friend class Session;
+
+    struct Queue {
+        Owner<ibv_cq> queue;
+        std::uint32_t room = 0;  // entries that no queue pair has reserved
+        std::uint32_t users = 0;
+        unsigned unacknowledged = 0;
+        bool armed = false;
+    };
+
+    ~Device() override;
+
+    int open(ibv_device* device);
+    // Stops the watches, and fails any queue pair that is left.
+    void retire();
+    int reserve(std::uint32_t entries, std::size_t& queue);
+    void drain();
+    void arm();
+    void on_channel();
+    void on_tick();
+    void on_async_event();
+    void fail(std::uint8_t port);
+
+    os::Mutex mutex_;
+    os::Ref<os::RefCounted> library_;
+    Owner<ibv_context> context_;
+    Owner<ibv_pd> domain_;
+    Owner<ibv_comp_channel> channel_;
+    std::vector<Queue> queues_;
+    std::unordered_map<std::uint32_t, QueuePair*> queue_pairs_;
+    ibv_device_attr limits_{};
+    bool iwarp_ = false;
+    std::atomic<bool> retired_{false};
+    unsigned awaited_ = 0;
+    unsigned polls_ = 0;  // by the program, since the last arming or tick
+    os::Watch channel_watch_;
+    os::Watch async_watch_;
+    os::Task tick_;
+};
+
+}  // namespace rs::verbs

@@ -1,0 +1,58 @@
+// Registered memory. Registering and deregistering make system calls and call malloc.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/os/mapping.hpp"
+#include "core/verbs/device.hpp"
+
+namespace rs::verbs {
+
+enum class Access : std::uint8_t { local_read, local_write, remote_write };
+
+// A registration of memory that someone else owns.
+class Region {
+public:
+    Region() = default;
+    Region(Region&& other) noexcept { *this = std::move(other); }
+    Region& operator=(Region&& other) noexcept;
+    ~Region() { reset(); }
+
+    // 0 or -errno; -ENOBUFS if no more memory can be pinned.
+    int open(Device& device, void* address, std::size_t length, Access access);
+    void reset();
+
+    explicit operator bool() const { return region_ != nullptr; }
+    [[nodiscard]] std::uint32_t lkey() const { return region_->lkey; }
+    [[nodiscard]] std::uint32_t rkey() const { return region_->rkey; }
+
+private:
+    os::Ref<Device> device_;
+    Owner<ibv_mr> region_;
+    std::size_t length_ = 0;
+};
+
+// Fresh, zeroed pages with a registration of their own, which a forked child does not inherit.
+class Memory {
+public:
+    // 0 or -errno, as for Region.
+    int open(Device& device, std::size_t size, Access access);
+    // Lets go of the device. The bytes stay.
+    void deregister() { region_.reset(); }
+
+    explicit operator bool() const { return static_cast<bool>(mapping_); }
+    [[nodiscard]] std::byte* data() const { return mapping_.data(); }
+    [[nodiscard]] std::size_t size() const { return mapping_.size(); }
+    [[nodiscard]] std::uint32_t lkey() const { return region_.lkey(); }
+    [[nodiscard]] std::uint32_t rkey() const { return region_.rkey(); }
+
+private:
+    os::Mapping mapping_;
+    Region region_;
+};
+
+// Whether pinning `size` more bytes leaves half of RLIMIT_MEMLOCK for those who need it more.
+bool can_spare_pinned(std::size_t size);
+
+}  // namespace rs::verbs
