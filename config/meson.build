@@ -1,1 +1,10 @@
-config = declare_dependency(include_directories: root_include)
+config_library = static_library('config',
+  'file.cpp', 'rules.cpp', 'settings.cpp', 'text.cpp',
+  include_directories: root_include,
+  gnu_symbol_visibility: 'inlineshidden',
+  pic: true,
+)
+config = declare_dependency(link_with: config_library, include_directories: root_include)
+
+# A sample only: an install never touches the configuration directory.
+install_data('preload_config', install_dir: get_option('datadir') / 'doc/rspreload/examples')

@@ -48,9 +48,10 @@ struct Settings {
     LogLevel log_level = LogLevel::warning;
     std::string log_file;
     bool print_stats = false;
+    int stats_pid = 0;  // the process that prints a summary even if it had no socket
     std::vector<std::string> warnings;
 
-    // The policy for a socket() call, or null if no rule matches.
+    // The policy for a socket() call. Null if no rule matches, or it is not TCP, UDP or AF_IB.
     [[nodiscard]] const Policy* policy_for(int domain, int type, int protocol) const;
 };
 
