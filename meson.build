@@ -28,6 +28,7 @@ rdma_headers = [
 subdir('config')
 subdir('core')
 subdir('preload')
+subdir('scripts')
 if get_option('tests')
   subdir('tests')
 endif
