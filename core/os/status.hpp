@@ -9,6 +9,8 @@
 
 namespace rs::os {
 
+struct BoardRecord;
+
 // One writer at a time: the holder of the socket's lock.
 class Counter {
 public:
@@ -39,9 +41,9 @@ public:
 
     Figures* operator->() const { return figures_; }
 
-    // Does nothing if they are there already, or if the board cannot be made.
+    // Call after each change of path. If the board cannot be made, they stay where they are.
     void publish(int fd);
-    // For a socket whose kernel socket does not know its addresses.
+    // For a socket whose kernel socket does not know its addresses. Call after publish().
     void publish_addresses(const Address& local, const Address& peer);
     // At the last close, and at exit. Adds the socket to the totals that --stats prints.
     void retire(std::uint64_t kernel_bytes);
@@ -49,8 +51,14 @@ public:
     void forget();
 
 private:
+    void move_to_board(int fd);
+
     Figures own_;
     Figures* figures_ = &own_;
+    BoardRecord* record_ = nullptr;
+    std::uint32_t generation_ = 0;
+    Path lane_ = Path::kernel;
+    bool retired_ = false;
 };
 
 // Prints the --stats summary, if it was asked for. Called once at exit, after every retire().

@@ -1,0 +1,16 @@
+// The writer's side of the status board. Each function may be called under any socket's lock.
+#pragma once
+
+#include "core/os/board_layout.hpp"
+
+namespace rs::os {
+
+// A fresh record, whose address stays valid until it is released. Null if there is no room.
+BoardRecord* take_record();
+void release_record(BoardRecord* record);
+
+// Changes whenever the board's descriptor is given up. Records taken before that still work, but
+// rsocket-stat no longer sees them.
+std::uint32_t board_generation();
+
+}  // namespace rs::os

@@ -1,0 +1,48 @@
+// The status board: a memfd in which a process keeps one record for each published socket.
+// rsocket-stat finds it in /proc/PID/fd and reads it without the process's help.
+#pragma once
+
+#include <netinet/in.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/os/status.hpp"
+
+namespace rs::os {
+
+inline constexpr char board_name[] = "rspreload-board";
+inline constexpr std::uint64_t board_magic = 0x6472616f62737221;
+inline constexpr std::uint32_t board_version = 1;
+
+// Two cache lines, since CPUs fetch them in pairs.
+inline constexpr std::size_t board_slot_size = 128;
+
+// Slot 0. Every later slot is a BoardRecord.
+struct alignas(board_slot_size) BoardHeader {
+    std::uint64_t magic = board_magic;
+    std::uint32_t version = board_version;
+};
+
+struct BoardAddress {
+    in6_addr host{};  // IPv4 is v4-mapped
+    std::uint16_t port = 0;
+    std::uint16_t known = 0;
+};
+
+struct alignas(board_slot_size) BoardRecord {
+    std::atomic<std::uint64_t> inode{0};  // the socket's; 0 in a free slot, and written last
+    Figures figures;
+    // Only for a socket whose kernel socket does not know them.
+    BoardAddress local;
+    BoardAddress peer;
+    std::atomic<Path> lane{Path::kernel};  // the latest, which the lane bytes are counted under
+};
+
+// A change here needs a new board_version.
+static_assert(sizeof(BoardHeader) == board_slot_size && sizeof(BoardRecord) == board_slot_size);
+static_assert(offsetof(BoardRecord, figures) == 8 && offsetof(BoardRecord, local) == 40);
+static_assert(offsetof(BoardRecord, lane) == 80 && offsetof(Figures, reason) == 26);
+
+}  // namespace rs::os
