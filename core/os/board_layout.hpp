@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "core/os/status.hpp"
 
@@ -37,8 +38,16 @@ struct alignas(board_slot_size) BoardRecord {
     // Only for a socket whose kernel socket does not know them.
     BoardAddress local;
     BoardAddress peer;
-    std::atomic<Path> lane{Path::kernel};  // the latest, which the lane bytes are counted under
+    std::atomic<Path> lane{Path::kernel};  // an earlier one: see latest_lane()
 };
+
+// The lane that a socket's lane bytes are counted under, even once it has returned to the kernel.
+inline Path latest_lane(const Figures& figures, Path earlier) {
+    for (const Path path : {figures.send_path.load(), figures.receive_path.load()}) {
+        if (path != Path::kernel) return path;
+    }
+    return earlier;
+}
 
 // A change here needs a new board_version.
 static_assert(sizeof(BoardHeader) == board_slot_size && sizeof(BoardRecord) == board_slot_size);

@@ -2,7 +2,6 @@
 
 #include <sys/stat.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "core/os/board.hpp"
@@ -29,8 +28,7 @@ BoardAddress to_board(const Address& address) {
 
 void Status::publish(int fd) {
     if (retired_) return;
-    const Path path = std::max(figures_->send_path.load(), figures_->receive_path.load());
-    if (path != Path::kernel) lane_ = path;
+    lane_ = latest_lane(*figures_, lane_);
     if (record_ == nullptr || generation_ != board_generation()) move_to_board(fd);
     if (record_ != nullptr) record_->lane.store(lane_, std::memory_order_relaxed);
 }
@@ -66,7 +64,7 @@ void Status::retire(std::uint64_t kernel_bytes) {
         figures_ = &own_;
         release_record(std::exchange(record_, nullptr));
     }
-    add_to_summary(own_, lane_, kernel_bytes);
+    add_to_summary(own_, latest_lane(own_, lane_), kernel_bytes);
 }
 
 void Status::forget() {

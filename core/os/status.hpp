@@ -41,7 +41,7 @@ public:
 
     Figures* operator->() const { return figures_; }
 
-    // Call after each change of path. If the board cannot be made, they stay where they are.
+    // Call at each change of path. If the board cannot be made, they stay where they are.
     void publish(int fd);
     // For a socket whose kernel socket does not know its addresses. Call after publish().
     void publish_addresses(const Address& local, const Address& peer);
