@@ -1,2 +1,4 @@
 subdir('unit')
 subdir('lab')
+subdir('support')
+subdir('conformance')

@@ -1,0 +1,126 @@
+#include "tests/support/lane.hpp"
+
+#include <linux/tcp.h>
+#include <rspreload.h>
+#include <sys/syscall.h>
+
+#include <exception>
+
+namespace rs::test {
+namespace {
+
+constexpr std::size_t probe_size = 3000;
+constexpr std::uint8_t established = 1;
+
+tcp_info kernel_info(int fd) {
+    tcp_info figures{};
+    socklen_t length = sizeof figures;
+    unseen_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, word(&figures), word(&length));
+    return figures;
+}
+
+std::string describe(int fd) {
+    const Info now = info(fd);
+    return "sends by " + now.send_path + ", receives by " + now.receive_path + " (" + now.reason +
+           ")";
+}
+
+void take_probe(int fd, std::uint64_t kernel_before) {
+    take_pattern(fd, probe_size);
+    const std::uint64_t carried = kernel_received(fd) - kernel_before;
+    if (lane_expected() ? carried != 0 : carried < probe_size) {
+        fail("the kernel carried " + std::to_string(carried) + " bytes; the socket " +
+             describe(fd));
+    }
+}
+
+}  // namespace
+
+Info info(int fd) {
+    rspreload_info raw{};
+    socklen_t length = sizeof raw;
+    if (getsockopt(fd, RSPRELOAD_SOL, RSPRELOAD_INFO, &raw, &length) != 0) return {};
+    return {raw.send_path,   raw.receive_path,    raw.reason,
+            raw.explanation, raw.lane_bytes_sent, raw.lane_bytes_received};
+}
+
+bool on_path(int fd) {
+    const Info now = info(fd);
+    return now.send_path == expected_path() && now.receive_path == expected_path();
+}
+
+void request_return(int fd) {
+    if (lane_expected())
+        must(setsockopt(fd, RSPRELOAD_SOL, RSPRELOAD_RETURN, nullptr, 0), "RETURN");
+}
+
+std::uint64_t kernel_received(int fd) {
+    return kernel_info(fd).tcpi_bytes_received;
+}
+
+void promote(int a, int b) {
+    if (!eventually([&] { return talks(a, b) && on_path(a) && on_path(b); })) {
+        fail("no promotion: one end " + describe(a) + ", the other " + describe(b));
+    }
+    for (const auto& [from, to] : {std::pair(a, b), std::pair(b, a)}) {
+        const std::uint64_t before = kernel_received(to);
+        put_pattern(from, probe_size);
+        take_probe(to, before);
+    }
+}
+
+void lead_promotion(int fd) {
+    const bool promoted = eventually([&] {
+        put(fd, "?");
+        return take(fd, 1) == "y" && on_path(fd);
+    });
+    if (!promoted) fail("no promotion: the leader " + describe(fd));
+    const std::uint64_t before = kernel_received(fd);
+    put(fd, "!");
+    put_pattern(fd, probe_size);
+    take_probe(fd, before);
+    // The follower may leave the lane as soon as it has this, so it comes after our proof.
+    put(fd, ".");
+}
+
+void follow_promotion(int fd) {
+    std::uint64_t before = 0;
+    while (take(fd, 1) == "?") {
+        before = kernel_received(fd);
+        put(fd, on_path(fd) ? "y" : "n");
+    }
+    take_probe(fd, before);
+    put_pattern(fd, probe_size);
+    take(fd, 1);
+}
+
+Pair::Pair(Start start, const std::string& host)
+    : must_stay_(start == Start::on_lane && lane_expected()) {
+    const Listener listener(host);
+    a = dial(listener.address);
+    b = listener.accept();
+    if (start != Start::unpromoted) promote(a, b);
+    kernel_bytes_ = kernel_received(a) + kernel_received(b);
+}
+
+Pair::~Pair() noexcept(false) {
+    if (!must_stay_ || std::uncaught_exceptions() != 0) return;
+    if (kernel_info(a).tcpi_state != established || kernel_info(b).tcpi_state != established)
+        return;
+    if (kernel_received(a) + kernel_received(b) == kernel_bytes_) return;
+    fail("it left the lane: one end " + describe(a) + ", the other " + describe(b));
+}
+
+Remote::Remote(const std::function<void(int)>& body) {
+    Listener listener;
+    child = Child([&] {
+        listener.fd.close();
+        const int own = dial(listener.address).release();
+        follow_promotion(own);
+        body(own);
+    });
+    fd = listener.accept();
+    lead_promotion(fd);
+}
+
+}  // namespace rs::test

@@ -1,0 +1,11 @@
+// The one include of a black-box test file.
+#pragma once
+
+#include <fcntl.h>
+#include <netinet/tcp.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "tests/support/lane.hpp"
+#include "tests/unit/catch.hpp"
