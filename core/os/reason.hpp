@@ -53,7 +53,8 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(requested, "the program asked for it")                                                   \
     X(plain_peer, "the peer connected over plain TCP")                                         \
     X(no_ud, "the device has no datagram queue pairs")                                         \
-    X(multicast, "it uses multicast or broadcast")
+    X(multicast, "it uses multicast or broadcast")                                             \
+    X(rdma_port_taken, "another RDMA listener holds the port")
 
 enum class Reason : std::uint8_t {
 #define RS_REASON_ENUM(name, text) name,

@@ -14,6 +14,8 @@
 
 namespace rs::verbs {
 
+class Session;
+
 // A copy of an event, which has already been acknowledged.
 struct CmEvent {
     rdma_cm_event_type type{};
@@ -34,8 +36,9 @@ struct CmEvent {
 // Like os::Watch, it keeps its owner alive while open, and its callback runs on the service thread
 // with no lock held, perhaps once more after reset(). Methods return 0 or -errno. They may be
 // called on any thread, one at a time, but not under a device's lock. They call malloc.
-// After DEVICE_REMOVAL the owner must reset it. A forked child must abandon it.
-class CmId {
+// After DEVICE_REMOVAL the owner must reset it. That event also comes, with status -EACCES, when a
+// change of credentials has cut the process off from it. A forked child must abandon it.
+class CmId : public os::ListNode<CmId> {
 public:
     using Callback = std::function<void(CmEvent& event)>;
 
@@ -61,6 +64,7 @@ public:
     int listen(int backlog);
     int resolve_address(const sockaddr* source, const sockaddr* target, os::Duration timeout);
     int resolve_route(os::Duration timeout);
+    int attributes_for(ibv_qp_state state, ibv_qp_attr& attributes, int& mask);
     // Takes `queue_pair` to INIT, RTR or RTS with the attributes that the CM gives.
     int advance(QueuePair& queue_pair, ibv_qp_state state);
     // `parameters.qp_num` names the queue pair. On InfiniBand and RoCE, an RC connect is answered
@@ -74,9 +78,13 @@ public:
 private:
     friend class Session;
 
+    template <typename Call>
+    int call(Call function);
+
     os::RefCounted& owner_;
     Callback callback_;
     rdma_cm_id* id_ = nullptr;
+    Session* session_ = nullptr;
 };
 
 }  // namespace rs::verbs

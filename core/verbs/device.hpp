@@ -71,12 +71,18 @@ private:
     bool awaited_ = false;
 };
 
-// Get one from CmId::device(). Keep a CmId open, or the reference short: see Session.
+// A device's lock, for those who still need it after letting the device go.
+struct DeviceLock : os::RefCounted {
+    os::Mutex mutex;
+};
+
+// Get one from CmId::device(). It fails its queue pairs soon after the last CmId has closed.
 class Device : public os::RefCounted {
 public:
-    Device();
+    explicit Device(os::Ref<DeviceLock> lock);
 
     os::Mutex& mutex() { return mutex_; }
+    [[nodiscard]] const os::Ref<DeviceLock>& lock() const { return lock_; }
     [[nodiscard]] ibv_context* context() const { return context_.get(); }
     [[nodiscard]] ibv_pd* domain() const { return domain_.get(); }
     [[nodiscard]] const ibv_device_attr& limits() const { return limits_; }
@@ -101,7 +107,7 @@ private:
 
     ~Device() override;
 
-    int open(ibv_device* device);
+    int open(ibv_context* cm_context);
     // Stops the watches, and fails any queue pair that is left.
     void retire();
     int reserve(std::uint32_t entries, std::size_t& queue);
@@ -110,10 +116,12 @@ private:
     void on_channel();
     void on_tick();
     void on_async_event();
-    void fail(std::uint8_t port);
+    void fail(std::uint8_t port);  // 0 means every port
 
-    os::Mutex mutex_;
-    os::Ref<os::RefCounted> library_;
+    os::Ref<DeviceLock> lock_;
+    os::Mutex& mutex_;
+    os::Mutex setup_mutex_;  // serialises opening and closing of queue pairs; before mutex_
+    ibv_context* cm_context_ = nullptr;  // librdmacm's, which names the device
     Owner<ibv_context> context_;
     Owner<ibv_pd> domain_;
     Owner<ibv_comp_channel> channel_;

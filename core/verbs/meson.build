@@ -1,1 +1,10 @@
-core_sources += files()
+core_sources += files(
+  'cm.cpp',
+  'completions.cpp',
+  'device.cpp',
+  'library.cpp',
+  'memory.cpp',
+  'owner.cpp',
+  'queue_pair.cpp',
+  'session.cpp',
+)

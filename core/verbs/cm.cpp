@@ -1,0 +1,112 @@
+#include "core/verbs/cm.hpp"
+
+#include "core/verbs/library.hpp"
+#include "core/verbs/session.hpp"
+
+namespace rs::verbs {
+namespace {
+
+int milliseconds(os::Duration duration) {
+    return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(duration).count());
+}
+
+}  // namespace
+
+int CmId::open(rdma_port_space space) {
+    reset();
+    const os::Lock lock(cm_mutex());
+    return Session::create_id(*this, space);
+}
+
+void CmId::adopt(CmEvent& request) {
+    reset();
+    const os::Lock lock(cm_mutex());
+    Session::adopt(*this, std::exchange(request.request, nullptr));
+}
+
+void CmId::reset() {
+    if (id_ == nullptr) return;
+    const auto owner = os::Ref<os::RefCounted>::adopt(&owner_);
+    const auto session = os::Ref<Session>::adopt(session_);
+    const os::Lock lock(cm_mutex());
+    session->destroy_id(*this);
+}
+
+int CmId::device(os::Ref<Device>& device) {
+    const os::Lock lock(cm_mutex());
+    return id_ != nullptr ? session_->find_device(id_->verbs, device) : -ENODEV;
+}
+
+// Reading an event changes the identifier too, and any call may open librdmacm's context.
+template <typename Call>
+int CmId::call(Call function) {
+    if (id_ == nullptr) return -EBADF;
+    const os::Lock lock(cm_mutex());
+    const ForeignCall foreign;
+    const int error = function() == 0 ? 0 : last_error();
+    hide_cm_context(id_->verbs);
+    return error;
+}
+
+int CmId::set_option(int level, int name, const void* value, std::size_t length) {
+    return call(
+        [&] { return api().rdma_set_option(id_, level, name, const_cast<void*>(value), length); });
+}
+
+int CmId::bind(const sockaddr* address) {
+    return call([&] { return api().rdma_bind_addr(id_, const_cast<sockaddr*>(address)); });
+}
+
+int CmId::listen(int backlog) {
+    return call([&] { return api().rdma_listen(id_, backlog); });
+}
+
+int CmId::resolve_address(const sockaddr* source, const sockaddr* target, os::Duration timeout) {
+    return call([&] {
+        return api().rdma_resolve_addr(id_, const_cast<sockaddr*>(source),
+                                       const_cast<sockaddr*>(target), milliseconds(timeout));
+    });
+}
+
+int CmId::resolve_route(os::Duration timeout) {
+    return call([&] { return api().rdma_resolve_route(id_, milliseconds(timeout)); });
+}
+
+int CmId::attributes_for(ibv_qp_state state, ibv_qp_attr& attributes, int& mask) {
+    attributes = {};
+    attributes.qp_state = state;
+    const int error = call([&] { return api().rdma_init_qp_attr(id_, &attributes, &mask); });
+    attributes.qp_state = state;
+    return error;
+}
+
+int CmId::advance(QueuePair& queue_pair, ibv_qp_state state) {
+    ibv_qp_attr attributes;
+    int mask = 0;
+    const int error = attributes_for(state, attributes, mask);
+    return error != 0 ? error : queue_pair.modify(attributes, mask);
+}
+
+int CmId::connect(rdma_conn_param parameters) {
+    return call([&] { return api().rdma_connect(id_, &parameters); });
+}
+
+int CmId::establish() {
+    return call([&] { return api().rdma_establish(id_); });
+}
+
+int CmId::accept(rdma_conn_param parameters) {
+    return call([&] { return api().rdma_accept(id_, &parameters); });
+}
+
+int CmId::reject(std::span<const std::byte> data) {
+    return call([&] {
+        return api().rdma_reject(id_, data.data(), static_cast<std::uint8_t>(data.size()));
+    });
+}
+
+int CmId::disconnect() {
+    return call([&] { return api().rdma_disconnect(id_); });
+}
+
+}  // namespace rs::verbs

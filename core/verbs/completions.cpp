@@ -1,0 +1,108 @@
+// Delivering a device's completions.
+//
+// At every moment the queues are armed or a tick is pending, so nothing depends on the program's
+// calls. The tick replaces arming while the program polls and nobody sleeps: interrupts would then
+// only wake the service thread to find nothing.
+#include <algorithm>
+
+#include "core/verbs/device.hpp"
+
+namespace rs::verbs {
+namespace {
+
+constexpr int batch_size = 32;
+constexpr unsigned events_per_acknowledgement = 64;
+constexpr unsigned polls_when_busy = 8;
+constexpr auto tick_period = std::chrono::milliseconds(1);
+
+}  // namespace
+
+void Device::poll() {
+    ++polls_;
+    drain();
+}
+
+void Device::drain() {
+    os::List<QueuePair, QueuePair> touched;
+    ibv_wc batch[batch_size];
+    for (const Queue& queue : queues_) {
+        // This ends, because receives are only posted again in after_completions().
+        for (int count = batch_size; count == batch_size && queue.users != 0;) {
+            count = ibv_poll_cq(queue.queue.get(), batch_size, batch);
+            if (BOOST_UNLIKELY(count < 0)) fail(0);
+            QueuePair* last = nullptr;
+            for (int i = 0; i < count; ++i) {
+                if (last == nullptr || batch[i].qp_num != batch[i - 1].qp_num) {
+                    const auto found = queue_pairs_.find(batch[i].qp_num);
+                    last = found != queue_pairs_.end() ? found->second : nullptr;
+                    if (last == nullptr) continue;
+                    if (!touched.linked(*last)) touched.push_back(*last);
+                }
+                last->consumer_.on_completion(batch[i]);
+            }
+        }
+    }
+    while (QueuePair* queue_pair = touched.pop_front()) queue_pair->consumer_.after_completions();
+}
+
+// The caller must drain afterwards: what is already queued raises no event.
+void Device::arm() {
+    polls_ = 0;
+    for (Queue& queue : queues_) {
+        if (queue.armed || queue.users == 0) continue;
+        const os::Foreign foreign;
+        queue.armed = ibv_req_notify_cq(queue.queue.get(), 0) == 0;
+        if (!queue.armed) fail(0);
+    }
+}
+
+void Device::on_channel() {
+    ibv_cq* signalled = nullptr;
+    void* unused = nullptr;
+    int error = 0;
+    {
+        const os::Foreign foreign;
+        if (api().ibv_get_cq_event(channel_.get(), &signalled, &unused) != 0) error = errno;
+    }
+    if (error == EAGAIN || error == EINTR) return;
+    if (error != 0) return retire();
+
+    const os::Lock lock(mutex_);
+    for (Queue& queue : queues_) {
+        if (queue.queue.get() != signalled) continue;
+        queue.armed = false;
+        if (++queue.unacknowledged == events_per_acknowledgement) {
+            api().ibv_ack_cq_events(signalled, std::exchange(queue.unacknowledged, 0));
+        }
+    }
+    if (retired_) return;
+    drain();
+    if (awaited_ == 0 && polls_ >= polls_when_busy) {
+        polls_ = 0;
+        tick_.post_after(tick_period);
+        return;
+    }
+    arm();
+    drain();
+}
+
+void Device::on_tick() {
+    const os::Lock lock(mutex_);
+    if (retired_) return;
+    if (awaited_ == 0 && polls_ >= polls_when_busy) {
+        polls_ = 0;
+        tick_.post_after(tick_period);
+    } else {
+        arm();
+    }
+    drain();
+}
+
+void QueuePair::set_awaited(bool awaited) {
+    if (!queue_pair_) return;
+    if (awaited != awaited_) device_->awaited_ += awaited ? 1 : -1;
+    awaited_ = awaited;
+    if (awaited && !device_->retired_) device_->arm();
+}
+
+}  // namespace rs::verbs

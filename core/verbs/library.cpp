@@ -1,0 +1,196 @@
+#include "core/verbs/library.hpp"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "core/os/fork.hpp"
+#include "core/os/log.hpp"
+#include "core/os/sys.hpp"
+
+namespace rs::verbs {
+namespace {
+
+constexpr const char* verbs_name = "libibverbs.so.1";
+constexpr const char* cm_name = "librdmacm.so.1";
+
+constinit Api loaded{};
+constinit const Api* current = &loaded;
+constinit std::atomic<bool> missing{false};
+// A forked child inherits these two.
+constinit void* verbs_handle = nullptr;
+constinit void* cm_handle = nullptr;
+
+struct Use {
+    unsigned count = 0;
+    bool is_private = false;
+    std::vector<ibv_context*> contexts;
+};
+constinit os::PerProcess<Use> use;
+
+bool replaced() {
+    return current != &loaded;
+}
+
+bool has_device() {
+    os::Fd directory;
+    const int error = directory.open([] {
+        return sys::call(SYS_openat, AT_FDCWD, "/sys/class/infiniband_verbs",
+                         O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    });
+    // Short of descriptors we cannot tell, and the next step will give the true reason.
+    if (error != 0) return error == -EMFILE || error == -ENFILE;
+    alignas(dirent64) char entries[512];
+    const long length = sys::call(SYS_getdents64, directory.get(), entries, sizeof entries);
+    for (long at = 0; at < length;) {
+        const auto* entry = reinterpret_cast<const dirent64*>(entries + at);
+        if (std::strncmp(entry->d_name, "uverbs", 6) == 0) return true;
+        at += entry->d_reclen;
+    }
+    return false;
+}
+
+template <typename Function>
+bool find(void* handle, const char* name, Function& function) {
+    function = reinterpret_cast<Function>(dlsym(handle, name));
+    if (function == nullptr) os::log_info("rdma-core is too old: it lacks %s", name);
+    return function != nullptr;
+}
+
+bool find_verbs_functions(void* handle) {
+#define RS_FIND(name) &&find(handle, #name, loaded.name)
+    return find(handle, "ibv_reg_mr", loaded.reg_mr) &&
+           find(handle, "ibv_query_port", loaded.query_port) RS_VERBS_FUNCTIONS(RS_FIND);
+}
+
+bool find_cm_functions(void* handle) {
+    return handle != nullptr RS_CM_FUNCTIONS(RS_FIND);
+#undef RS_FIND
+}
+
+bool cm_is_loaded() {
+    void* handle = dlopen(cm_name, RTLD_LAZY | RTLD_NOLOAD);
+    if (handle != nullptr) dlclose(handle);
+    return handle != nullptr;
+}
+
+void close_cm() {
+    if (cm_handle != nullptr) dlclose(std::exchange(cm_handle, nullptr));
+}
+
+bool open_libraries() {
+    if (verbs_handle == nullptr) {
+        void* handle = dlopen(verbs_name, RTLD_NOW | RTLD_LOCAL);
+        if (handle == nullptr || !find_verbs_functions(handle)) return false;
+        verbs_handle = handle;
+    }
+    close_cm();  // the parent's, in a forked child
+    use->is_private = !cm_is_loaded();
+    cm_handle = dlopen(cm_name, RTLD_NOW | RTLD_LOCAL);
+    return find_cm_functions(cm_handle);
+}
+
+void close_hidden(int& fd) {
+    os::unhide_descriptor(fd);
+    sys::call(SYS_close, std::exchange(fd, -1));
+}
+
+}  // namespace
+
+const Api& api() {
+    return *current;
+}
+
+void replace_api(const Api* replacement) {
+    current = replacement != nullptr ? replacement : &loaded;
+}
+
+os::Reason availability() {
+    if (replaced()) return os::Reason::none;
+    if (!has_device()) return os::Reason::no_rdma_device;
+    return missing ? os::Reason::no_rdma_library : os::Reason::none;
+}
+
+os::Reason reason_for(int error) {
+    switch (-error) {
+        case ELIBACC:
+            return os::Reason::no_rdma_library;
+        case ENOMEM:
+            return os::Reason::no_memory;
+        case ENOBUFS:
+            return os::Reason::no_pinned_memory;
+        case EMFILE:
+        case ENFILE:
+            return os::Reason::no_descriptors;
+        case EAGAIN:
+            return os::Reason::no_thread;
+        case ECONNREFUSED:
+        case ECONNRESET:
+            return os::Reason::rdma_refused;
+        case ETIMEDOUT:
+        case EHOSTUNREACH:
+            return os::Reason::rdma_timeout;
+        case EPROTO:
+            return os::Reason::peer_misbehaved;
+        case EADDRINUSE:
+            return os::Reason::rdma_port_taken;
+        default:
+            return os::Reason::no_rdma_device;
+    }
+}
+
+int load_library() {
+    if (use->count == 0 && !replaced()) {
+        errno = 0;
+        if (!open_libraries()) {
+            if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) return -errno;
+            missing = true;
+            return -ELIBACC;
+        }
+    }
+    ++use->count;
+    return 0;
+}
+
+void unload_library() {
+    if (--use->count != 0 || replaced()) return;
+    close_cm();
+    if (cm_is_loaded()) return;
+    for (ibv_context* context : use->contexts) {
+        os::unhide_descriptor(context->cmd_fd);
+        os::unhide_descriptor(context->async_fd);
+        loaded.ibv_close_device(context);
+    }
+    use->contexts.clear();
+}
+
+void hide_cm_context(ibv_context* context) {
+    if (context == nullptr || !use->is_private || context->cmd_fd < 0) return;
+    std::vector<ibv_context*>& known = use->contexts;
+    if (std::find(known.begin(), known.end(), context) != known.end()) return;
+    known.push_back(context);
+    // Left at a low number, they still work.
+    os::hide_descriptor(context->cmd_fd);
+    os::hide_descriptor(context->async_fd);
+}
+
+void drop_cm_context(ibv_context* context) {
+    if (std::erase(use->contexts, context) == 0) return;
+    close_hidden(context->cmd_fd);
+    close_hidden(context->async_fd);
+}
+
+int hide_and_unblock(int& fd) {
+    const int error = sys::call_int(SYS_fcntl, fd, F_SETFL, O_NONBLOCK);
+    return error != 0 ? error : os::hide_descriptor(fd);
+}
+
+int last_error() {
+    return errno > 0 ? -errno : -EIO;
+}
+
+}  // namespace rs::verbs

@@ -1,0 +1,51 @@
+#include "core/verbs/owner.hpp"
+
+#include "core/os/log.hpp"
+#include "core/verbs/library.hpp"
+
+namespace rs::verbs {
+namespace {
+
+// Nothing can be done about a failure, which is normal once the device has been removed.
+template <typename T>
+void destroy(const char* what, int (*function)(T*), T* object) {
+    const os::Foreign foreign;
+    if (function(object) != 0) os::log_debug("could not destroy an RDMA %s", what);
+}
+
+}  // namespace
+
+void Destroy::operator()(ibv_context* context) const {
+    const ForeignCall call;
+    os::unhide_descriptor(context->cmd_fd);
+    os::unhide_descriptor(context->async_fd);
+    destroy("context", api().ibv_close_device, context);
+}
+
+void Destroy::operator()(ibv_comp_channel* channel) const {
+    const ForeignCall call;
+    os::unhide_descriptor(channel->fd);
+    destroy("completion channel", api().ibv_destroy_comp_channel, channel);
+}
+
+void Destroy::operator()(ibv_pd* domain) const {
+    destroy("protection domain", api().ibv_dealloc_pd, domain);
+}
+
+void Destroy::operator()(ibv_cq* queue) const {
+    destroy("completion queue", api().ibv_destroy_cq, queue);
+}
+
+void Destroy::operator()(ibv_qp* queue_pair) const {
+    destroy("queue pair", api().ibv_destroy_qp, queue_pair);
+}
+
+void Destroy::operator()(ibv_mr* region) const {
+    destroy("memory region", api().ibv_dereg_mr, region);
+}
+
+void Destroy::operator()(ibv_ah* handle) const {
+    destroy("address handle", api().ibv_destroy_ah, handle);
+}
+
+}  // namespace rs::verbs

@@ -1,0 +1,52 @@
+// A CM event channel, with its identifiers and devices. For this layer only.
+//
+// One begins with a process's first identifier, and ends a moment after its last, giving back
+// every descriptor and letting the service thread go. The kernel ties a channel to the credentials
+// that opened it, so after setuid new identifiers begin another session.
+#pragma once
+
+#include <vector>
+
+#include "core/os/service.hpp"
+#include "core/verbs/cm.hpp"
+
+namespace rs::verbs {
+
+// Guards every session and identifier. After a socket's lock, before a device's.
+os::Mutex& cm_mutex();
+
+// Every method is called under cm_mutex().
+class Session : public os::RefCounted {
+public:
+    Session();
+
+    static int create_id(CmId& id, rdma_port_space space);
+    // Gives `id` the identifier of the request that is being dispatched.
+    static void adopt(CmId& id, rdma_cm_id* request);
+    void destroy_id(CmId& id);
+    int find_device(ibv_context* cm_context, os::Ref<Device>& found);
+    // Ends it now if it has no identifier, and otherwise as soon as it has none.
+    void hurry();
+
+private:
+    int begin();
+    void end();
+    int add(CmId& id, rdma_port_space space);
+    void link(CmId& id, rdma_cm_id* identifier);
+    void end_when_unused();
+    void dispatch();
+    int take_event(CmEvent& event, CmId*& target);
+    void cut_off();
+    void remove_device(ibv_context* cm_context);
+
+    rdma_event_channel* channel_ = nullptr;
+    bool loaded_ = false;
+    bool hurried_ = false;
+    bool dispatching_ = false;
+    os::List<CmId, CmId> ids_;
+    std::vector<os::Ref<Device>> devices_;
+    os::Watch watch_;
+    os::Task linger_;
+};
+
+}  // namespace rs::verbs
