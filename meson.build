@@ -29,6 +29,9 @@ subdir('config')
 subdir('core')
 subdir('preload')
 subdir('scripts')
+if get_option('tools')
+  subdir('tools')
+endif
 if get_option('tests')
   subdir('tests')
 endif

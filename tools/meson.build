@@ -1,0 +1,29 @@
+tools_common = declare_dependency(
+  link_with: static_library('tools_common', 'common/system.cpp', 'common/tcp_bytes.cpp',
+    include_directories: root_include),
+  dependencies: config,
+)
+
+rsocket_stat = executable('rsocket-stat',
+  'stat/board_reader.cpp',
+  'stat/json.cpp',
+  'stat/main.cpp',
+  'stat/network.cpp',
+  'stat/options.cpp',
+  'stat/process.cpp',
+  'stat/prometheus.cpp',
+  'stat/rows.cpp',
+  'stat/table.cpp',
+  dependencies: [tools_common, dependency('CLI11'), dependency('nlohmann_json')],
+  install: true,
+)
+
+rsocket_check = executable('rsocket-check',
+  'check/host.cpp',
+  'check/main.cpp',
+  'check/reach.cpp',
+  'check/settings.cpp',
+  dependencies: [tools_common, rdma_headers, dl],
+  install: true,
+  install_dir: get_option('libexecdir') / 'rspreload',
+)

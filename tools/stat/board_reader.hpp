@@ -1,0 +1,32 @@
+// Reads another process's status board, which may hold anything.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "core/os/board_layout.hpp"
+
+namespace rs::tools {
+
+// A record's values. The paths are valid; a later release may have more reasons than we know.
+struct Published {
+    os::Path send_path;
+    os::Path receive_path;
+    os::Path lane;
+    unsigned reason;
+    std::uint64_t lane_sent;
+    std::uint64_t lane_received;
+    std::uint64_t dropped;
+    os::BoardAddress local;
+    os::BoardAddress peer;
+};
+
+using Board = std::map<std::uint64_t, Published>;
+
+// The records for the inodes in `sockets`. Nothing, if this is not a board of our version.
+std::optional<Board> read_board(const std::string& path,
+                                const std::map<std::uint64_t, int>& sockets);
+
+}  // namespace rs::tools

@@ -1,0 +1,70 @@
+// rsocket-stat(1).
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "core/os/clock.hpp"
+#include "tools/stat/formats.hpp"
+#include "tools/stat/options.hpp"
+
+namespace rs::tools {
+namespace {
+
+void print(const std::string& text) {
+    if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() ||
+        std::fflush(stdout) != 0) {
+        std::perror("rsocket-stat: cannot write");
+        std::exit(1);
+    }
+}
+
+std::string render(const Options& options, const std::vector<Row>& rows) {
+    if (options.format == Options::Format::json) return as_json(rows);
+    if (options.format == Options::Format::prometheus) return as_prometheus(rows);
+    if (!options.watch_seconds) return as_table(rows, false);
+    return isatty(STDOUT_FILENO) != 0 ? "\033[H\033[2J" + as_table(rows, true)
+                                      : as_table(rows, true) + "\n";
+}
+
+// Goes on until every process that was asked for has gone.
+void watch(const Options& options, Snapshot earlier) {
+    using Seconds = std::chrono::duration<double>;
+    const timespec pause =
+        os::to_timespec(std::chrono::duration_cast<os::Duration>(Seconds(*options.watch_seconds)));
+    os::Time then = os::now();
+    for (unsigned done = 0; options.count == 0 || done < options.count; ++done) {
+        if (!options.pids.empty() && earlier.problems.size() == options.pids.size()) return;
+        nanosleep(&pause, nullptr);
+        Snapshot snapshot = take_snapshot(options.pids);
+        const os::Time now = os::now();
+        add_rates(snapshot.rows, earlier.rows, Seconds(now - then).count());
+        print(render(options, snapshot.rows));
+        earlier = std::move(snapshot);
+        then = now;
+    }
+}
+
+int run(const Options& options) {
+    const Snapshot snapshot = take_snapshot(options.pids);
+    for (const std::string& problem : snapshot.problems) {
+        std::fprintf(stderr, "rsocket-stat: %s\n", problem.c_str());
+    }
+    if (options.watch_seconds) {
+        watch(options, snapshot);
+    } else {
+        print(render(options, snapshot.rows));
+        if (snapshot.rows.empty() && options.pids.empty() && isatty(STDOUT_FILENO) != 0) {
+            std::fprintf(stderr, "rsocket-stat: no preloaded process has a TCP or UDP socket%s\n",
+                         geteuid() == 0 ? "" : " (only root sees other users' processes)");
+        }
+    }
+    return snapshot.problems.empty() ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace rs::tools
+
+int main(int argc, char** argv) {
+    return rs::tools::run(rs::tools::parse_options(argc, argv));
+}

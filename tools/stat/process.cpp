@@ -1,0 +1,97 @@
+#include "tools/stat/process.hpp"
+
+#include <algorithm>
+
+#include "config/report.hpp"
+#include "config/text.hpp"
+#include "core/os/board_layout.hpp"
+#include "tools/common/system.hpp"
+
+namespace rs::tools {
+namespace {
+
+bool maps_our_library(std::string_view maps) {
+    constexpr std::string_view name = "/librspreload.so";
+    for (auto at = maps.find(name); at != std::string_view::npos; at = maps.find(name, at + 1)) {
+        const bool rdma_cores = maps.substr(0, at).ends_with("/rsocket");
+        if (!rdma_cores) return true;
+    }
+    return false;
+}
+
+// The base name of argv[0]. Servers overwrite it with a title, such as "nginx: worker process".
+std::string invoked_name(const std::string& directory, const std::string& short_name) {
+    const std::string line = read_all(directory + "/cmdline");
+    std::string_view rest = line;
+    const std::string_view first = config::take_until(rest, '\0');
+    const auto base = [](std::string_view path) { return path.substr(path.rfind('/') + 1); };
+    if (base(first) == short_name) return short_name;
+    const std::string_view word = base(first.substr(0, first.find_first_of(" :")));
+    return std::string(word.starts_with(short_name) ? word : base(first));
+}
+
+void read_descriptors(Process& process) {
+    const std::string board_link = std::string("/memfd:") + os::board_name + " (deleted)";
+    for (const std::string& name : list_directory(process.directory + "/fd")) {
+        const std::string path = process.directory + "/fd/" + name;
+        const std::string target = read_link(path);
+        if (target == board_link) process.board = path;
+        if (!target.starts_with("socket:[")) continue;
+        const std::uint64_t inode = std::stoull(target.substr(target.find('[') + 1));
+        process.sockets.emplace(inode, std::stoi(name));
+    }
+}
+
+}  // namespace
+
+std::vector<int> all_pids() {
+    std::vector<int> pids;
+    for (const std::string& name : list_directory("/proc")) {
+        if (const auto pid = config::parse_number(name)) pids.push_back(static_cast<int>(*pid));
+    }
+    std::ranges::sort(pids);
+    return pids;
+}
+
+std::optional<Process> find_process(int pid, std::string& why_not) {
+    Process process;
+    process.pid = pid;
+    process.directory = "/proc/" + std::to_string(pid);
+    if (const std::string maps = read_all(process.directory + "/maps"); !maps_our_library(maps)) {
+        const std::string status = read_all(process.directory + "/status");
+        if (!maps.empty()) {
+            why_not = "it has not loaded librspreload";
+        } else if (status.find("\nVmSize:") == std::string::npos) {
+            why_not = "there is no such running program";
+        } else {
+            why_not = "only root may look at it";
+        }
+        return std::nullopt;
+    }
+    read_descriptors(process);
+    // The kernel keeps 15 bytes of the name.
+    process.program = read_line(process.directory + "/comm");
+    if (process.program.size() == 15) {
+        const std::string full = invoked_name(process.directory, process.program);
+        if (full.starts_with(process.program)) process.program = full.substr(0, 64);
+    }
+    return process;
+}
+
+config::Settings settings_of(const Process& process) {
+    const std::string block = read_all(process.directory + "/environ");
+    std::vector<const char*> environment;
+    for (std::string_view rest = block; !rest.empty();) {
+        environment.push_back(config::take_until(rest, '\0').data());
+    }
+    environment.push_back(nullptr);
+    // A process in our mount namespace read the files before any chroot.
+    const bool sees_our_files =
+        read_link(process.directory + "/ns/mnt") == read_link("/proc/self/ns/mnt");
+    return config::inspect(invoked_name(process.directory, process.program).c_str(),
+                           environment.data(), sees_our_files ? "" : process.directory + "/root",
+                           process.directory + "/cwd/")
+        .settings;
+}
+
+}  // namespace rs::tools

@@ -1,0 +1,30 @@
+// A preloaded process, as /proc shows it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/settings.hpp"
+
+namespace rs::tools {
+
+struct Process {
+    int pid = 0;
+    std::string directory;                 // "/proc/PID"
+    std::string program;                   // any bytes
+    std::map<std::uint64_t, int> sockets;  // inode to its lowest descriptor
+    std::string board;                     // a path that opens it, or empty
+};
+
+std::vector<int> all_pids();
+
+// Empty if it is gone, is not preloaded, or may not be seen; `why_not` then says which.
+std::optional<Process> find_process(int pid, std::string& why_not);
+
+// What its settings would be if it started now, with the environment that /proc shows.
+config::Settings settings_of(const Process& process);
+
+}  // namespace rs::tools

@@ -1,0 +1,157 @@
+#include "tools/stat/rows.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "tools/common/system.hpp"
+#include "tools/stat/board_reader.hpp"
+#include "tools/stat/network.hpp"
+#include "tools/stat/process.hpp"
+
+namespace rs::tools {
+namespace {
+
+// Reasons that only an outside view can give.
+constexpr os::ReasonWords unseen{
+    "unseen", "it is busy, but was inherited across exec or is used by raw system calls"};
+constexpr os::ReasonWords other_release{
+    "other_release", "the process runs a release of the library that this tool cannot read"};
+
+// Well past the point at which the library puts a socket on the board.
+constexpr std::uint64_t busy_bytes = 16 << 20;
+
+os::ReasonWords words_of(os::Reason reason) {
+    return {os::name_of(reason), os::text_of(reason)};
+}
+
+// A quiet socket may cost its program no system call, so it is not on the board.
+os::ReasonWords infer_reason(const KernelSocket& socket, const config::Settings& settings) {
+    const config::Policy* policy = settings.policy_for(socket.domain, socket.type, 0);
+    if (policy == nullptr) return words_of(os::Reason::no_rule);
+    if (!policy->via_shm && !policy->via_rdma) return words_of(os::Reason::excluded);
+    if (socket.listening) return words_of(os::Reason::listening);
+    const bool busy = socket.bytes && socket.bytes->sent + socket.bytes->received > busy_bytes;
+    if (busy && policy->promote_after.value_or(0) == 0) return unseen;
+    return words_of(os::Reason::below_threshold);
+}
+
+void fill_from_kernel(Row& row, const KernelSocket& socket) {
+    row.protocol = socket.type == SOCK_STREAM ? "tcp" : "udp";
+    row.local = socket.local;
+    row.peer = socket.peer;
+    row.kernel_bytes = socket.bytes;
+}
+
+void fill_from_board(Row& row, const Published& record) {
+    row.send_path = record.send_path;
+    row.receive_path = record.receive_path;
+    row.lane = record.lane;
+    row.lane_bytes = {record.lane_sent, record.lane_received};
+    row.dropped = record.dropped;
+    if (record.local.known != 0) row.local = address_text(record.local.host, record.local.port);
+    if (record.peer.known != 0) row.peer = address_text(record.peer.host, record.peer.port);
+    if (record.reason >= std::size(os::reason_words)) {
+        row.reason = other_release;
+    } else if (record.reason != static_cast<unsigned>(os::Reason::none)) {
+        row.reason = os::reason_words[record.reason];
+    }
+}
+
+class Collector {
+public:
+    void add(const Process& process) {
+        if (process.sockets.empty()) return;
+        const Network& network = network_of(process);
+        const std::optional<Board> board =
+            process.board.empty() ? Board() : read_board(process.board, process.sockets);
+        const config::Settings settings = settings_of(process);
+        const std::size_t first = rows_.size();
+        for (const auto& [inode, fd] : process.sockets) {
+            const auto socket = network.find(inode);
+            const bool published = board && board->contains(inode);
+            if (socket == network.end() && !published) continue;
+            Row& row = rows_.emplace_back();
+            row.pid = process.pid;
+            row.program = process.program;
+            row.fd = fd;
+            row.inode = inode;
+            if (socket != network.end()) fill_from_kernel(row, socket->second);
+            if (published) {
+                fill_from_board(row, board->at(inode));
+                published_.emplace(inode, process.pid);
+            } else {
+                row.reason = board ? infer_reason(socket->second, settings) : other_release;
+            }
+        }
+        std::sort(rows_.begin() + static_cast<long>(first), rows_.end(),
+                  [](const Row& a, const Row& b) { return a.fd < b.fd; });
+    }
+
+    // Leaves out the idle copy that a fork relative holds of a socket that another one reports on.
+    std::vector<Row> finish() {
+        std::erase_if(rows_, [this](const Row& row) {
+            const auto reporter = published_.lower_bound({row.inode, 0});
+            return reporter != published_.end() && reporter->first == row.inode &&
+                   !published_.contains({row.inode, row.pid});
+        });
+        return std::move(rows_);
+    }
+
+private:
+    const Network& network_of(const Process& process) {
+        const auto [entry, is_new] =
+            networks_.try_emplace(read_link(process.directory + "/ns/net"));
+        if (is_new || entry->second.empty()) entry->second = read_network(process.directory);
+        return entry->second;
+    }
+
+    std::vector<Row> rows_;
+    std::map<std::string, Network> networks_;
+    std::set<std::pair<std::uint64_t, int>> published_;  // inode and pid
+};
+
+double rate(const Bytes& now, const Bytes& before, double seconds) {
+    const auto total = [](const Bytes& bytes) {
+        return static_cast<double>(bytes.sent + bytes.received);
+    };
+    return std::max(0.0, total(now) - total(before)) / seconds;
+}
+
+}  // namespace
+
+std::string Row::path() const {
+    const std::string sending = os::name_of(send_path);
+    return send_path == receive_path ? sending : sending + "/" + os::name_of(receive_path);
+}
+
+Snapshot take_snapshot(const std::vector<int>& pids) {
+    Snapshot snapshot;
+    Collector collector;
+    for (const int pid : pids.empty() ? all_pids() : pids) {
+        std::string why_not;
+        if (const auto process = find_process(pid, why_not)) {
+            collector.add(*process);
+        } else if (!pids.empty()) {
+            snapshot.problems.push_back("process " + std::to_string(pid) + ": " + why_not);
+        }
+    }
+    snapshot.rows = collector.finish();
+    return snapshot;
+}
+
+void add_rates(std::vector<Row>& rows, const std::vector<Row>& earlier, double seconds) {
+    std::map<std::pair<int, std::uint64_t>, const Row*> index;
+    for (const Row& row : earlier) index[{row.pid, row.inode}] = &row;
+    const Row unborn;
+    for (Row& row : rows) {
+        const auto found = index.find({row.pid, row.inode});
+        const Row& before = found == index.end() ? unborn : *found->second;
+        Rates rates{rate(row.lane_bytes, before.lane_bytes, seconds), std::nullopt};
+        if (row.kernel_bytes) {
+            rates.kernel = rate(*row.kernel_bytes, before.kernel_bytes.value_or(Bytes{}), seconds);
+        }
+        row.rates = rates;
+    }
+}
+
+}  // namespace rs::tools
