@@ -1,7 +1,17 @@
 conformance_sources = files(
+  'descriptors.cpp',
+  'ending.cpp',
+  'epoll.cpp',
+  'exec.cpp',
+  'fork.cpp',
+  'options.cpp',
+  'poll.cpp',
+  'promotion.cpp',
+  'signals.cpp',
   'transfer.cpp',
 )
 
 conformance = executable('conformance', conformance_sources,
-  dependencies: support, override_options: test_options)
-test('conformance-kernel', conformance, depends: support_helpers, suite: 'host', timeout: 600)
+  dependencies: [support, dependency('liburing')], override_options: test_options)
+test('conformance-kernel', conformance, args: '~[library]',
+  depends: support_helpers, suite: 'host', timeout: 600)

@@ -7,11 +7,9 @@
 #include "tests/support/test.hpp"
 
 // What _FORTIFY_SOURCE makes of read, recv and recvfrom.
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" ssize_t __read_chk(int, void*, size_t, size_t);
 extern "C" ssize_t __recv_chk(int, void*, size_t, size_t, int);
 extern "C" ssize_t __recvfrom_chk(int, void*, size_t, size_t, int, sockaddr*, socklen_t*);
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace rs::test {
 namespace {

@@ -9,6 +9,7 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -42,6 +43,26 @@ char thread_state(pid_t tid) {
     }
     std::fflush(nullptr);
     _exit(1);
+}
+
+// The result lasts until the next call: freeing it under the filter could be fatal.
+const sock_fprog* filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise) {
+    static std::vector<sock_filter> code;
+    static sock_fprog program;
+    code = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
+    for (const long number : numbers) {
+        code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<unsigned>(number), 0, 1));
+        code.push_back(BPF_STMT(BPF_RET | BPF_K, action));
+    }
+    code.push_back(BPF_STMT(BPF_RET | BPF_K, otherwise));
+    program = {static_cast<unsigned short>(code.size()), code.data()};
+    must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "PR_SET_NO_NEW_PRIVS");
+    return &program;
+}
+
+long memory_figure(const std::string& name) {
+    const std::string figures = read_file("/proc/self/smaps_rollup");
+    return std::stol(figures.substr(figures.find("\n" + name + ":") + name.size() + 2));
 }
 
 }  // namespace
@@ -198,6 +219,13 @@ void set_limit(int resource, rlim_t value) {
     must(setrlimit(resource, &limit), "setrlimit");
 }
 
+void raise_descriptor_limit(rlim_t count) {
+    rlimit limit{};
+    must(getrlimit(RLIMIT_NOFILE, &limit), "getrlimit");
+    if (limit.rlim_max < count) skip("it needs " + std::to_string(count) + " descriptors");
+    set_limit(RLIMIT_NOFILE, std::max(count, limit.rlim_cur));
+}
+
 void enter_private_network() {
     if (unshare(CLONE_NEWNET) != 0) skip("it needs the right to make a network namespace");
     const Fd control(must(socket(AF_UNIX, SOCK_DGRAM, 0), "socket"));
@@ -206,15 +234,12 @@ void enter_private_network() {
 }
 
 void install_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise) {
-    std::vector<sock_filter> code{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
-    for (const long number : numbers) {
-        code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<unsigned>(number), 0, 1));
-        code.push_back(BPF_STMT(BPF_RET | BPF_K, action));
-    }
-    code.push_back(BPF_STMT(BPF_RET | BPF_K, otherwise));
-    const sock_fprog program{static_cast<unsigned short>(code.size()), code.data()};
-    must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "PR_SET_NO_NEW_PRIVS");
-    must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), "PR_SET_SECCOMP");
+    must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, filter(numbers, action, otherwise)), "prctl");
+}
+
+void install_unseen_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise) {
+    const sock_fprog* program = filter(numbers, action, otherwise);
+    must(unseen_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, word(program)), "seccomp");
 }
 
 std::vector<std::string> list_directory(const std::string& path) {
@@ -241,11 +266,12 @@ std::size_t mapping_count() {
     return std::count(maps.begin(), maps.end(), '\n');
 }
 
-long status_figure(const std::string& name) {
-    const std::string status = read_file("/proc/self/status");
-    const std::size_t at = status.find("\n" + name + ":");
-    if (at == std::string::npos) fail("no " + name + " in /proc/self/status");
-    return std::stol(status.substr(at + name.size() + 2));
+long anonymous_kib() {
+    return memory_figure("Anonymous");
+}
+
+long resident_kib() {
+    return memory_figure("Rss");
 }
 
 long cpu_time_ms() {

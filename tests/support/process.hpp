@@ -87,18 +87,22 @@ void set_handler(int number, void (*handler)(int), int flags = 0);
 
 void become_user(uid_t id);
 void set_limit(int resource, rlim_t value);
+// Skips the case if the hard limit is too low.
+void raise_descriptor_limit(rlim_t count);
 // Moves to a new network namespace with only loopback, or skips the case.
 void enter_private_network();
 // Installs a filter that gives `action` (a SECCOMP_RET_ value) for the calls in `numbers`, and
 // `otherwise` for the rest.
 void install_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise);
+// The same, without the library's knowledge.
+void install_unseen_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise);
 
 std::vector<std::string> list_directory(const std::string& path);
 std::size_t descriptor_count();
 std::size_t thread_count();
 std::size_t mapping_count();
-// A "Name: number" line of /proc/self/status.
-long status_figure(const std::string& name);
+long anonymous_kib();
+long resident_kib();
 long cpu_time_ms();
 
 }  // namespace rs::test

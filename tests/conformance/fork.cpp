@@ -1,0 +1,288 @@
+// fork and descriptor passing: one socket, several processes.
+#include <sys/wait.h>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+// Serves one connection on its lane.
+void serve(Fd fd) {
+    follow_promotion(fd);
+    echo(fd);
+}
+
+// Uses one connection on its lane, to the end.
+bool is_served(const Address& address) {
+    const Fd fd = dial(address);
+    lead_promotion(fd);
+    return echoes(fd) && shutdown(fd, SHUT_WR) == 0 && try_recv(fd) == 0;
+}
+
+}  // namespace
+
+TEST_CASE("a forking server serves two clients at once, and outlives its parent", "[fork][field]") {
+    Listener listener;
+    Child server([&] {
+        for (;;) {
+            Fd accepted = listener.accept();
+            if (fork() != 0) continue;
+            listener.fd.close();
+            serve(std::move(accepted));
+            return;
+        }
+    });
+    const Fd clients[] = {dial(listener.address), dial(listener.address)};
+    for (const Fd& client : clients) lead_promotion(client);
+    REQUIRE(is_served(listener.address));
+    server.kill();
+    for (const Fd& client : clients) {
+        REQUIRE(echoes(client));
+        REQUIRE(shutdown(client, SHUT_WR) == 0);
+        REQUIRE(try_recv(client) == 0);
+    }
+}
+
+TEST_CASE("either worker of a daemon accepts and serves", "[fork][field]") {
+    const Listener listener;
+    const Gate second_worker;
+    Child starter([&] {
+        if (fork() != 0) return;
+        for (const bool second : {false, true}) {
+            if (fork() != 0) continue;
+            if (second) second_worker.wait();
+            const Epoll set;
+            set.add(listener.fd, EPOLLIN | EPOLLEXCLUSIVE);
+            REQUIRE(set.wait_for(listener.fd) == EPOLLIN);
+            serve(listener.accept());
+            return;
+        }
+    });
+    REQUIRE(starter.wait() == 0);
+    REQUIRE(is_served(listener.address));
+    second_worker.open();
+    REQUIRE(is_served(listener.address));
+}
+
+TEST_CASE("a child that leaves the socket alone does not disturb it", "[fork][field]") {
+    const Pair p;
+    const Listener listener;
+    const Epoll set;
+    set.add(p.b, EPOLLIN);
+    put(p.a, "unread");
+    const std::function<void()> children[] = {
+        [] {},
+        [] { _exit(0); },
+        [&] { close(p.a), close(p.b), close(set.fd); },
+        [] { closefrom(3), execl("/bin/true", "true", nullptr); },
+        [] { const Pair own; },
+    };
+    for (const auto& body : children) REQUIRE(Child(body).wait() == 0);
+    Child(sleep_forever).kill();
+    REQUIRE(set.wait_for(p.b) == EPOLLIN);
+    REQUIRE(take(p.b, 6) == "unread");
+    REQUIRE(talks(p.a, p.b));
+    const Fd client = dial(listener.address);
+    REQUIRE(talks(client, listener.accept()));
+}
+
+TEST_CASE("a child goes on where its parent stopped, and the parent after it", "[fork]") {
+    Remote remote([](int fd) {
+        REQUIRE(take(fd, 2) == "ab");
+        put(fd, "1");
+        Child child([&] {
+            REQUIRE(take(fd, 2) == "cd");
+            put(fd, "2");
+        });
+        REQUIRE(child.wait() == 0);
+        REQUIRE(take(fd, 2) == "ef");
+        put(fd, "3");
+    });
+    put(remote.fd, "abcdef");
+    REQUIRE(take_to_end(remote.fd) == "123");
+    REQUIRE(remote.child.wait() == 0);
+}
+
+TEST_CASE("a child keeps the connection when its parent closes or exits", "[fork]") {
+    const int way = GENERATE(0, 1, 2);
+    const Gate parent_gone;
+    Remote remote([&](int fd) {
+        REQUIRE(take(fd, 2) == "ab");
+        put(fd, "parent ");
+        if (way == 2) {
+            REQUIRE(daemon(1, 1) == 0);
+        } else if (fork() != 0) {
+            if (way == 0) close(fd);
+            return;
+        }
+        parent_gone.wait();
+        put(fd, "child " + take(fd, 4));
+    });
+    put(remote.fd, "abcd");
+    REQUIRE(take(remote.fd, 7) == "parent ");
+    REQUIRE(remote.child.wait() == 0);
+    REQUIRE(quiet(remote.fd));
+    parent_gone.open();
+    put(remote.fd, "ef");
+    REQUIRE(take_to_end(remote.fd) == "child cdef");
+}
+
+TEST_CASE("EOF waits for the child's copy", "[fork]") {
+    Pair p;
+    Child holder(sleep_forever);
+    put(p.a, "last");
+    p.a.close();
+    REQUIRE(take(p.b, 4) == "last");
+    REQUIRE(quiet(p.b));
+    holder.kill();
+    REQUIRE(try_recv(p.b) == 0);
+}
+
+TEST_CASE("one process reads while another writes", "[fork][field]") {
+    constexpr std::size_t size = 3 << 20;
+    Remote remote([](int fd) {
+        Child writer([&] { put_pattern(fd, size); });
+        take_pattern(fd, size);
+        REQUIRE(writer.wait() == 0);
+    });
+    Background writer([&] {
+        put_pattern(remote.fd, size);
+        return 0;
+    });
+    REQUIRE(take_pattern_to_end(remote.fd).offset == size);
+    REQUIRE(writer.get() == 0);
+    REQUIRE(remote.child.wait() == 0);
+}
+
+TEST_CASE("a child writes while its parent is blocked in recv", "[fork]") {
+    const Pair p(Start::leaves_lane);
+    Background reader([&] { return try_recv(p.a); });
+    REQUIRE(reader.blocked());
+    REQUIRE(Child([&] { put(p.a, "child"); }).wait() == 0);
+    REQUIRE(take(p.b, 5) == "child");
+    put(p.b, "x");
+    REQUIRE(reader.get() == 1);
+}
+
+TEST_CASE("a child's poll and shutdown act on the shared socket", "[fork]") {
+    const Pair p(Start::leaves_lane);
+    put(p.a, "unread");
+    put(p.b, "last");
+    Child child([&] {
+        REQUIRE(await(p.b, POLLIN) == POLLIN);
+        await_queued(p.b, 6);
+        REQUIRE(shutdown(p.b, SHUT_WR) == 0);
+    });
+    REQUIRE(child.wait() == 0);
+    REQUIRE(take_to_end(p.a) == "last");
+    REQUIRE(try_send(p.b) == -EPIPE);
+    REQUIRE(take(p.b, 6) == "unread");
+}
+
+TEST_CASE("a child's change of blocking mode reaches its parent", "[fork]") {
+    const Pair p(Start::leaves_lane);
+    REQUIRE(Child([&] { set_nonblocking(p.b); }).wait() == 0);
+    REQUIRE(try_recv(p.b) == -EAGAIN);
+}
+
+TEST_CASE("fork is safe while other threads are busy on sockets", "[fork]") {
+    const Pair p;
+    Background server([&] {
+        echo(p.b);
+        return 0;
+    });
+    const Pipe stop;
+    Background client([&] {
+        while (events_now(stop.out, POLLIN) == 0) expect(echoes(p.a), "an echo");
+        return shutdown(p.a, SHUT_WR);
+    });
+    for (int i = 0; i < 10; ++i) {
+        Child child([] {
+            const Pair own(Start::unpromoted);
+            REQUIRE(talks(own.a, own.b));
+        });
+        REQUIRE(child.wait() == 0);
+    }
+    REQUIRE(write(stop.in, "x", 1) == 1);
+    REQUIRE(client.get() + server.get() == 0);
+}
+
+TEST_CASE("a connection passed in mid-stream goes on in the receiver", "[fork]") {
+    const UnixPair channel;
+    Child receiver([&] {
+        const Fd fd = receive_descriptor(channel.b);
+        REQUIRE(take(fd, 4) == "cdef");
+        echo(fd);
+    });
+    Pair p;
+    put(p.a, "abcdef");
+    REQUIRE(take(p.b, 2) == "ab");
+    put(p.b, "sender ");
+    send_descriptor(channel.a, p.b);
+    p.b.close();
+    REQUIRE(take(p.a, 7) == "sender ");
+    for (int i = 0; i < 20; ++i) REQUIRE(echoes(p.a));
+    p.a.close();
+    REQUIRE(receiver.wait() == 0);
+}
+
+TEST_CASE("a connection passed with a full lane loses nothing", "[fork]") {
+    Pair p;
+    const UnixPair channel;
+    const std::size_t inward = fill(p.a);
+    const std::size_t outward = fill(p.b);
+    send_descriptor(channel.a, p.b);
+    p.b.close();
+    const Fd moved = receive_descriptor(channel.b);
+    take_pattern(moved, inward);
+    take_pattern(p.a, outward);
+    REQUIRE(talks(p.a, moved));
+}
+
+TEST_CASE("a connection passed after its peer has ended keeps the last bytes", "[fork]") {
+    const bool killed = GENERATE(false, true);
+    Remote remote([&](int fd) {
+        put_pattern(fd, 50'000);
+        if (killed) sleep_forever();
+    });
+    await_queued(remote.fd, 50'000);
+    if (killed) kill(remote.child.pid(), SIGKILL);
+    remote.child.wait();
+    const UnixPair channel;
+    send_descriptor(channel.a, remote.fd);
+    remote.fd.close();
+    const Ending end = take_pattern_to_end(receive_descriptor(channel.b));
+    REQUIRE(end.offset == 50'000);
+    if (!killed) REQUIRE(end.result == 0);
+}
+
+TEST_CASE("a passed listener and a freshly passed connection serve", "[fork]") {
+    const UnixPair channel;
+    Child worker([&] {
+        const Fd listening = receive_descriptor(channel.b);
+        echo(Fd(accept(listening, nullptr, nullptr)));
+        put(channel.b, "r");
+        echo(receive_descriptor(channel.b));
+    });
+    const Listener listener;
+    send_descriptor(channel.a, listener.fd);
+    REQUIRE(echoes(dial(listener.address)));
+    take(channel.a, 1);
+    Fd client = dial(listener.address);
+    send_descriptor(channel.a, listener.accept());
+    for (int i = 0; i < 20; ++i) REQUIRE(echoes(client));
+    client.close();
+    REQUIRE(worker.wait() == 0);
+}
+
+TEST_CASE("the program sees no child that it did not start", "[fork]") {
+    catch_signal(SIGCHLD);
+    Pair p;
+    put(p.a, "unread");
+    p.a.close();
+    REQUIRE(take_to_end(p.b) == "unread");
+    REQUIRE(result(waitpid(-1, nullptr, WNOHANG | __WALL)) == -ECHILD);
+    REQUIRE(signals_caught() == 0);
+}
+
+}  // namespace rs::test
