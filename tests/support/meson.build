@@ -1,6 +1,6 @@
 # Black-box suites link none of the library's code: they meet it only through LD_PRELOAD.
 support_library = static_library('support',
-  'base.cpp', 'lane.cpp', 'net.cpp', 'pattern.cpp', 'process.cpp',
+  'base.cpp', 'lane.cpp', 'net.cpp', 'pattern.cpp', 'process.cpp', 'traffic.cpp',
   cpp_args: '-DRSTEST_HELPERS="@0@"'.format(meson.current_build_dir()),
   include_directories: root_include, override_options: ['optimization=1', 'debug=false'])
 runner_library = static_library('runner', 'runner.cpp',

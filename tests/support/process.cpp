@@ -237,9 +237,10 @@ void install_filter(const std::vector<long>& numbers, unsigned action, unsigned 
     must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, filter(numbers, action, otherwise)), "prctl");
 }
 
-void install_unseen_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise) {
+int install_unseen_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise) {
     const sock_fprog* program = filter(numbers, action, otherwise);
-    must(unseen_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, word(program)), "seccomp");
+    const long flags = action == SECCOMP_RET_USER_NOTIF ? SECCOMP_FILTER_FLAG_NEW_LISTENER : 0;
+    return must(unseen_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, word(program)), "seccomp");
 }
 
 std::vector<std::string> list_directory(const std::string& path) {

@@ -94,8 +94,8 @@ void enter_private_network();
 // Installs a filter that gives `action` (a SECCOMP_RET_ value) for the calls in `numbers`, and
 // `otherwise` for the rest.
 void install_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise);
-// The same, without the library's knowledge.
-void install_unseen_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise);
+// The same, without the library's knowledge. Returns the descriptor for SECCOMP_RET_USER_NOTIF.
+int install_unseen_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise);
 
 std::vector<std::string> list_directory(const std::string& path);
 std::size_t descriptor_count();

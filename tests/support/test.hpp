@@ -8,4 +8,5 @@
 #include <unistd.h>
 
 #include "tests/support/lane.hpp"
+#include "tests/support/traffic.hpp"
 #include "tests/unit/catch.hpp"

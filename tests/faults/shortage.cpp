@@ -1,0 +1,167 @@
+// Each system call by which the library gets a descriptor, memory, a thread or a device object is
+// made to fail in turn. A seccomp filter, which the library does not see, hands those calls to the
+// parent process, which counts them. With RSTEST_STRIDE=n, only every nth is tried.
+#include <linux/seccomp.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
+
+#include <map>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+const std::map<long, int> error_of_call = {
+    {SYS_socket, EMFILE},        {SYS_socketpair, EMFILE},     {SYS_accept4, EMFILE},
+    {SYS_openat, EMFILE},        {SYS_memfd_create, EMFILE},   {SYS_eventfd2, EMFILE},
+    {SYS_epoll_create1, EMFILE}, {SYS_timerfd_create, EMFILE}, {SYS_pipe2, EMFILE},
+    {SYS_fcntl, EMFILE},         {SYS_mmap, ENOMEM},           {SYS_mremap, ENOMEM},
+    {SYS_mprotect, ENOMEM},      {SYS_ftruncate, ENOSPC},      {SYS_fallocate, ENOSPC},
+    {SYS_epoll_ctl, ENOSPC},     {SYS_bind, ENOMEM},           {SYS_listen, ENOMEM},
+    {SYS_connect, ENOMEM},       {SYS_clone, EAGAIN},          {SYS_clone3, EAGAIN},
+    {SYS_ioctl, ENOMEM},
+};
+
+bool acquires(const seccomp_data& call) {
+    if (call.nr == SYS_fcntl) return call.args[1] == F_DUPFD || call.args[1] == F_DUPFD_CLOEXEC;
+    if (call.nr == SYS_epoll_ctl) return call.args[1] == EPOLL_CTL_ADD;
+    return call.nr != SYS_ioctl || call.args[1] == RDMA_VERBS_IOCTL;
+}
+
+struct Trial {
+    std::atomic<int> notifier{-1};  // the child's descriptor for the filter
+    std::atomic<bool> armed;
+    std::atomic<bool> finished;
+    std::atomic<long> calls;
+    std::atomic<long> failed_call;
+    std::atomic<std::size_t> descriptors;
+};
+
+// Waits in each of the three ways, and ends with unread bytes, so that a return is tried too.
+void work(Pair& p, const Epoll& set) {
+    const auto exchange = [&] {
+        put(p.a, "a");
+        expect(set.wait_for(p.b) == EPOLLIN && take(p.b, 1) == "a", "the byte, by epoll");
+        put(p.b, "b");
+        expect(await(p.a, POLLIN) == POLLIN && take(p.a, 1) == "b", "the byte, by poll");
+    };
+    const auto has_settled = [](int fd) {
+        const std::string reason = info(fd).reason;
+        return reason != "searching" && reason != "switching";
+    };
+    const std::int64_t deadline = now_ms() + static_cast<long>(setting("RSTEST_SEARCH_MS", 50));
+    do {
+        exchange();
+        sleep_ms(1);
+    } while (!(has_settled(p.a) && has_settled(p.b)) && now_ms() < deadline);
+    exchange();
+    expect(try_recv(p.a) == -EAGAIN, "a time-out");
+    pollfd entry{p.a, POLLIN, 0};
+    expect(poll(&entry, 1, 1) == 0 && set.wait_for(p.b, 1) == 0, "time-outs");
+    put(p.a, pattern(0, 200'000));
+    p.a.close();
+    static char rest[200'001];
+    expect(recv(p.b, rest, sizeof rest, MSG_WAITALL) == 200'000, "the last bytes");
+    verify(0, {rest, 200'000});
+    expect(try_recv(p.b) == 0, "EOF");
+    p.b.close();
+}
+
+void run_child(Trial& trial, std::size_t most_descriptors) {
+    std::vector<long> numbers;
+    for (const auto& [number, error] : error_of_call) numbers.push_back(number);
+    {
+        Pair p(Start::unpromoted);
+        set_timeout(p.a, SO_RCVTIMEO, 1);
+        const Epoll set;
+        trial.notifier = install_unseen_filter(numbers, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_ALLOW);
+        set.add(p.b, EPOLLIN);
+        trial.armed = true;
+        work(p, set);
+        trial.armed = false;
+    }
+    // Once the shortage is over, lanes work again.
+    { const Pair later; }
+    expect(
+        eventually([&] { return thread_count() == 1 && descriptor_count() <= most_descriptors; }),
+        "no thread or descriptor to be left");
+    trial.descriptors = descriptor_count();
+    trial.finished = true;
+}
+
+// Fails the child's calls number `first` to `last`, counted from 1, until it ends.
+void supervise(Trial& trial, pid_t child, long first, long last) {
+    const Fd process(must(unseen_call(SYS_pidfd_open, child), "pidfd_open"));
+    expect(eventually([&] { return trial.notifier >= 0; }), "the filter");
+    const Fd notifier(must(unseen_call(SYS_pidfd_getfd, process, trial.notifier), "pidfd_getfd"));
+    pollfd entries[] = {{notifier, POLLIN, 0}, {process, POLLIN, 0}};
+    while (poll(entries, 2, -1) > 0 && entries[1].revents == 0) {
+        seccomp_notif request{};
+        if ((entries[0].revents & POLLIN) == 0) continue;
+        if (ioctl(notifier, SECCOMP_IOCTL_NOTIF_RECV, &request) != 0) continue;
+        seccomp_notif_resp answer{request.id, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE};
+        if (trial.armed && acquires(request.data) && ++trial.calls >= first &&
+            trial.calls <= last) {
+            answer = {request.id, 0, -error_of_call.at(request.data.nr), 0};
+            if (trial.calls == first) trial.failed_call = request.data.nr;
+        }
+        ioctl(notifier, SECCOMP_IOCTL_NOTIF_SEND, &answer);
+    }
+}
+
+void fail_in_turn(bool lasting) {
+    pattern(0, 0);  // made before the faults begin
+    const auto run = [&](Trial& trial, long first, std::size_t most_descriptors) {
+        Child child([&] { run_child(trial, most_descriptors); });
+        supervise(trial, child.pid(), first, lasting ? LONG_MAX : first);
+        return child.wait() == 0 && trial.finished;
+    };
+    const Shared<Trial> clean;
+    REQUIRE(run(*clean, LONG_MAX, SIZE_MAX));
+    REQUIRE((clean->calls > 0) == lane_expected());
+    const auto stride = static_cast<long>(setting("RSTEST_STRIDE", 1));
+    for (long first = 1; first <= clean->calls; first += stride) {
+        const Shared<Trial> trial;
+        const bool survived = run(*trial, first, clean->descriptors);
+        INFO("call " << first << " failed: system call " << trial->failed_call);
+        CHECK(survived);
+    }
+    std::printf("%ld calls\n", clean->calls.load());
+}
+
+}  // namespace
+
+TEST_CASE("each acquisition fails once", "[shortage]") {
+    fail_in_turn(false);
+}
+
+TEST_CASE("each acquisition fails, and so does every later one", "[shortage]") {
+    fail_in_turn(true);
+}
+
+TEST_CASE("real limits keep a connection on TCP, or let it work", "[shortage]") {
+    const auto [resource, limit] = GENERATE(table<int, rlim_t>({{RLIMIT_NOFILE, 8},
+                                                                {RLIMIT_NPROC, 0},
+                                                                {RLIMIT_FSIZE, 0},
+                                                                {RLIMIT_FSIZE, 8192},
+                                                                {RLIMIT_MEMLOCK, 0},
+                                                                {RLIMIT_MEMLOCK, 65536},
+                                                                {RLIMIT_AS, 0},
+                                                                {RLIMIT_DATA, 4096}}));
+    INFO("limit " << resource << " at " << limit);
+    pattern(0, 0);
+    Child child([which = resource, value = limit] {
+        if (geteuid() == 0) become_user(65534);  // root is excused from some limits
+        Pair p(Start::unpromoted);
+        set_timeout(p.a, SO_RCVTIMEO, 1);
+        const Epoll set;
+        const rlimit both{value, value};
+        must(setrlimit(which, &both), "setrlimit");
+        set.add(p.b, EPOLLIN);
+        work(p, set);
+        _exit(0);
+    });
+    REQUIRE(child.wait() == 0);
+}
+
+}  // namespace rs::test
