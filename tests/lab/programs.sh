@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# programs.sh [--full | SCENARIO...]: real programs between two hosts on RoCE, default settings.
+# shellcheck source=tests/lab/lib.sh
+source "$(dirname "$0")/lib.sh"
+need_guests
+need nft
+
+scenarios=("$@")
+(($#)) || scenarios=(iperf3 socat-fork redis nginx-curl postgresql)
+[[ ${1:-} != --full ]] || scenarios=()
+
+prepared=$(mktemp -d)
+trap 'rm -rf "$prepared"' EXIT
+programs() { /usr/bin/python3 -B "$source_dir/tests/programs/run.py" --prepared "$prepared" "$@"; }
+programs --role prepare || exit
+
+play() {
+	programs --role "$1" --library "$library" --address "$LAB_B" --meeting "$LAB_OUT" --mib 64 \
+		"${scenarios[@]}" || fail "the programs' $1"
+}
+
+server() {
+	play server
+	lab_signal served
+}
+
+client() {
+	local before
+	nft 'add table inet programs; add counter inet programs tcp_bytes
+		add chain inet programs in { type filter hook input priority 0; }
+		add chain inet programs out { type filter hook output priority 0; }
+		add rule inet programs in meta l4proto tcp counter name tcp_bytes
+		add rule inet programs out meta l4proto tcp counter name tcp_bytes' || return
+	before=$(rdma_packets)
+	play client
+	check_at_least "device packets" 10000 $(($(rdma_packets) - before))
+	lab_await served
+}
+
+lab_run --timeout "${LAB_TIMEOUT:-1500}" --peer server client

@@ -1,0 +1,144 @@
+#!/usr/bin/python3
+"""Runs real programs with the library, and measures the lanes' share by the kernel's counters.
+
+Role "both" runs both ends in namespaces of its own. "server" and "client" run on two hosts, which
+share --prepared (made by role "prepare") and --meeting; the client's host must have an nftables
+counter named tcp_bytes in table inet programs.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import IS_ROOT, Failure, Host, wait_until
+from scenarios import SCENARIOS, prepare
+
+LEAST_SHARE = 0.8
+HEADERS = 52  # IPv4, TCP and its timestamps
+
+
+def loopback_tcp_bytes():
+    lines = (Path("/proc/net/snmp").read_text() + Path("/proc/net/netstat").read_text()).split("\n")
+    counters = {}
+    for names, values in zip(lines[::2], lines[1::2]):
+        group = names.split()[0]
+        counters.update({group + n: v for n, v in zip(names.split(), values.split())})
+    return int(counters["IpExt:InOctets"]) - HEADERS * int(counters["Tcp:InSegs"])
+
+
+def filtered_tcp_bytes():
+    listing = subprocess.check_output("nft -j list counter inet programs tcp_bytes".split())
+    counter = json.loads(listing)["nftables"][-1]["counter"]
+    return counter["bytes"] - HEADERS * counter["packets"]
+
+
+def judge(name, host, options):
+    scenario = SCENARIOS[name]
+    alone = options.role == "both"
+    tcp_bytes = loopback_tcp_bytes if alone else filtered_tcp_bytes
+    before = tcp_bytes()
+    total = scenario.work(host) * (scenario.hops if alone else 1)
+    share = 1 - (tcp_bytes() - before) / max(total, 1)
+    verdict = f"{max(share, 0):.1%} of {total / 1e6:.0f} MB by a lane"
+    if options.library and scenario.must_accelerate and share <= LEAST_SHARE:
+        raise Failure(f"only {verdict}")
+    # Without the library, this checks the measure itself.
+    if not options.library and share > 0.01:
+        raise Failure(f"the kernel's counters miss {share:.1%} of the bytes")
+    return verdict
+
+
+def play(name, host, options):
+    def signal(step):
+        (options.meeting / f"{name}.{step}").touch()
+
+    def wait_for(step):
+        wait_until((options.meeting / f"{name}.{step}").exists, f"the other host's '{step}'")
+
+    if options.role == "both":
+        SCENARIOS[name].serve(host)
+        return judge(name, host, options)
+    if options.role == "server":
+        try:
+            SCENARIOS[name].serve(host)
+        finally:
+            signal("ready")
+        wait_for("done")
+        return "served"
+    try:
+        wait_for("ready")
+        return judge(name, host, options)
+    finally:
+        signal("done")
+
+
+def play_all(options):
+    host = Host(options.library, options.address, options.prepared, options.mib)
+    failures = 0
+    for name in options.names or SCENARIOS:
+        host.log.write_text("")
+        started = time.monotonic()
+        try:
+            with host.cleanup:
+                verdict = play(name, host, options)
+            print(f"ok    {name}: {verdict} ({time.monotonic() - started:.1f} s)", flush=True)
+            if options.verbose:
+                print(host.log.read_text(errors="replace")[-3000:], flush=True)
+        except (Failure, subprocess.TimeoutExpired) as failure:
+            failures += 1
+            log = host.log.read_text(errors="replace")[-3000:]
+            print(f"FAIL  {name}: {failure}\n{log}", flush=True)
+    shutil.rmtree(host.dir)
+    return 1 if failures else 0
+
+
+def enter_namespaces():
+    """Starts again with a network, a /run and a process tree that end with this test."""
+    unshare = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
+    if not IS_ROOT:
+        unshare += ["--map-current-user", "--keep-caps"]
+    if subprocess.run(unshare + ["true"]).returncode != 0:
+        print("skip: it needs the right to make namespaces")
+        sys.exit(77)
+    script = 'ip link set lo up && mount -t tmpfs -o mode=755 run /run && "$@"'
+    os.execvp("unshare", unshare + ["sh", "-c", script, "sh", sys.executable, "-B", *sys.argv,
+                                    "--inside"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=" ".join(SCENARIOS))
+    parser.add_argument("--library", help="leave it out to run on the kernel")
+    parser.add_argument("--role", choices=["both", "prepare", "server", "client"], default="both")
+    parser.add_argument("--address", default="127.0.0.1", help="the server's")
+    parser.add_argument("--mib", type=int, default=256, help="the size of a transfer")
+    parser.add_argument("--prepared", type=Path)
+    parser.add_argument("--meeting", type=Path)
+    parser.add_argument("--verbose", action="store_true", help="show what the programs log")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(SCENARIOS):
+        parser.error(f"no such scenario: {' '.join(unknown)}")
+    os.environ["PATH"] += ":/usr/sbin"
+    os.umask(0o022)
+
+    if options.role == "prepare":
+        return prepare(options.prepared)
+    if options.role != "both":
+        return play_all(options)
+    if not options.inside:
+        enter_namespaces()
+    with tempfile.TemporaryDirectory(prefix="rspreload-") as prepared:
+        options.prepared = Path(prepared)
+        prepare(options.prepared)
+        return play_all(options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
