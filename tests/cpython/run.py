@@ -32,6 +32,8 @@ def run(module, library, only=()):
                     f"RS_LOG_FILE={log}"] if library else []
         command = [*UNSHARE, "sh", "-c", 'ip link set lo up && exec env "$@"', "sh", *settings,
                    sys.executable, "-m", "test", "-v", "--timeout=400", f"--junit-xml={report}",
+                   # It asks for "network", but uses loopback. The others would dial the Internet.
+                   "--use=network" if module == "test_socketserver" else "--use=none",
                    *(f"--ignore={name}" for name in OTHER_FAMILIES),
                    *(f"--match={name}" for name in only), module]
         output = subprocess.run(command, cwd=directory, stdin=subprocess.DEVNULL, errors="replace",
