@@ -54,7 +54,6 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(plain_peer, "the peer connected over plain TCP")                                         \
     X(no_ud, "the device has no datagram queue pairs")                                         \
     X(multicast, "it uses multicast or broadcast")                                             \
-    X(rdma_port_taken, "another RDMA listener holds the port")                                 \
     X(not_connected, "it is not connected")                                                    \
     X(rdma_port_taken, "another socket or process listens for RDMA on its port")
 

@@ -19,7 +19,7 @@ public:
     // With the port that the CM chose, if it was 0.
     [[nodiscard]] virtual sockaddr_storage local_address() const = 0;
     // Requests are refused while `backlog` connections are being set up or have not been taken().
-    // A second call changes only the backlog. 0 or -errno.
+    // A second call keeps the callback. 0 or -errno.
     virtual int listen(int backlog, const Sizes& sizes, Callback callback) = 0;
     // The program has accepted one, or it has been dropped.
     virtual void taken() = 0;

@@ -1,1 +1,22 @@
-core_sources += files()
+core_sources += files(
+  'acceptor.cpp',
+  'buffers.cpp',
+  'dial.cpp',
+  'flushing.cpp',
+  'handshake.cpp',
+  'inbound.cpp',
+  'iomap.cpp',
+  'lane.cpp',
+  'link.cpp',
+  'link_life.cpp',
+  'link_upkeep.cpp',
+  'native_connection.cpp',
+  'outbound.cpp',
+  'poster.cpp',
+  'protocol.cpp',
+  'protocol_in.cpp',
+  'protocol_out.cpp',
+  'rendezvous.cpp',
+  'search.cpp',
+  'wire.cpp',
+)

@@ -1,0 +1,21 @@
+#include "core/rc/dial.hpp"
+
+#include "core/rc/handshake.hpp"
+#include "core/rc/native_connection.hpp"
+
+namespace rs::rc {
+
+int dial(DialRequest request, Dial::Callback callback, os::Ref<Dial>& started) {
+    const os::Reason reason = verbs::availability();
+    if (reason != os::Reason::none) {
+        return reason == os::Reason::no_rdma_library ? -ELIBACC : -ENODEV;
+    }
+    const auto done = [callback = std::move(callback)](const os::Ref<Link>& link, int error) {
+        std::unique_ptr<Connection> connection = link ? make_connection(link) : nullptr;
+        if (link && !connection) error = -ENOMEM;
+        callback(std::move(connection), error == -EPROTONOSUPPORT ? -ECONNREFUSED : error);
+    };
+    return Handshake::dial(std::move(request), {}, done, started);
+}
+
+}  // namespace rs::rc

@@ -1,0 +1,61 @@
+// Sets up a link through the RDMA CM, from either end. On the service thread, but for
+// Handshake::dial and cancel().
+#pragma once
+
+#include <functional>
+
+#include "core/rc/dial.hpp"
+#include "core/rc/link.hpp"
+
+namespace rs::rc {
+
+class Handshake final : public Dial {
+public:
+    // Called once, from a later callback, unless cancelled. Whoever gets a link must close() it.
+    // -EPROTONOSUPPORT means that the peer has another lane version.
+    using Done = std::function<void(const os::Ref<Link>& link, int error)>;
+
+    // 0 or -errno.
+    static int dial(DialRequest request, const std::optional<LaneName>& lane, Done done,
+                    os::Ref<Dial>& started);
+    // Answers a CONNECT_REQUEST whose hello is `peer`. Empty if memory is short.
+    static os::Ref<Handshake> accept(verbs::CmEvent& event, const Hello& peer, const Sizes& sizes,
+                                     Done done);
+    void cancel() override;
+
+    Handshake(os::Ref<Link> link, Done done);
+
+private:
+    enum class Step : std::uint8_t {
+        starting,
+        resolving_address,
+        resolving_route,
+        connecting,
+        accepting,
+        done,
+    };
+
+    void on_task();
+    void on_event(verbs::CmEvent& event);
+    int advance(verbs::CmEvent& event);
+    int resolve_address();
+    int resolve_route();
+    int connect();
+    int on_reply(verbs::CmEvent& event);
+    int answer(const rdma_conn_param& asked, const Hello& peer, const Sizes& sizes);
+    int make_ready();
+    rdma_conn_param parameters(const HelloBytes& hello);
+    void divert_events();
+    void finish(int error);
+
+    os::Ref<Link> link_;
+    Done done_;
+    DialRequest request_;
+    std::optional<LaneName> lane_;
+    Step step_ = Step::starting;
+    int error_ = -ETIMEDOUT;
+    std::atomic<bool> cancelled_{false};
+    os::Task task_;
+};
+
+}  // namespace rs::rc

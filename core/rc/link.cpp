@@ -1,0 +1,267 @@
+// A link's data path. While busy it allocates nothing and makes no system call.
+#include "core/rc/link.hpp"
+
+#include <poll.h>
+
+namespace rs::rc {
+
+void Link::attach(Listener& listener) {
+    const os::Lock lock(lock_->mutex);
+    listener_ = &listener;
+    announce();
+}
+
+Link::Status Link::poll() {
+    const os::Lock lock(lock_->mutex);
+    take_completions();
+    return status();
+}
+
+Link::Status Link::status() const {
+    Status status{protocol_.ending(), protocol_.peer_state()};
+    if (phase_ == Phase::ended && !status.ending.peer_disconnected) {
+        // A peer may hang up on our DISCONNECT.
+        const bool orderly = protocol_.sent_disconnect() && !corrupt_;
+        status.ending.reset = !orderly;
+        status.ending.peer_shut_down |= orderly;
+        status.ending.peer_disconnected = orderly;
+    }
+    status.peer.gone = phase_ == Phase::ended || status.ending.peer_shut_down;
+    status.peer.corrupt = corrupt_;
+    return status;
+}
+
+void Link::arm(std::uint32_t events) {
+    const os::Lock lock(lock_->mutex);
+    if (phase_ == Phase::ended) return;
+    armed_ |= events & POLLIN;
+    if ((events & POLLOUT) != 0) {
+        wants_room_ |= !has_room();
+        if (wants_room_ || wants_placement_ || source_free_at_ != 0) armed_ |= POLLOUT;
+    }
+    if (armed_ == 0) return;
+    poster_.queue_pair().set_awaited(true);
+    take_completions();  // what came before the arming raises no event, and may be anyone's
+}
+
+std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip) {
+    std::size_t count = 0;
+    std::size_t larger = 0;
+    {
+        const os::Lock lock(lock_->mutex);
+        count = protocol_.inbound().read(data, mode, skip);
+        if (count == 0 || mode == ReadMode::peek || phase_ == Phase::ended) return count;
+        larger = buffers_.window_wanted(protocol_.inbound(), was_starved_);
+        if (larger != 0) was_starved_ = false;
+        send();
+        keep_ticking();
+    }
+    if (BOOST_UNLIKELY(larger != 0)) grow(Buffers::Use::window, larger);
+    return count;
+}
+
+bool Link::has_room() const {
+    const SendRing& ring = protocol_.ring();
+    if (phase_ == Phase::ended || protocol_.allowance() == 0) return false;
+    return ring.room() >= ring.memory().size / 4 ||
+           buffers_.can_grow(Buffers::Use::ring, ring.memory().size);
+}
+
+bool Link::writable() {
+    const os::Lock lock(lock_->mutex);
+    if (has_room()) return true;
+    wants_room_ = true;
+    return false;
+}
+
+std::size_t Link::write(Cursor& data) {
+    const std::size_t wanted = data.remaining();
+    for (;;) {
+        std::size_t larger = 0;
+        {
+            const os::Lock lock(lock_->mutex);
+            for (bool polled = false; phase_ != Phase::ended && !data.empty();) {
+                const bool first = data.remaining() == wanted;
+                const bool took = protocol_.write(data) != 0;
+                if (took && first) ++poster_.counters().writes;
+                if (!took && polled) break;
+                polled = !took;
+                if (!took || protocol_.gathering()) take_completions();
+                send();
+            }
+            if (phase_ == Phase::ended) break;
+            keep_ticking();
+            const std::size_t waiting = std::min(data.remaining(), protocol_.allowance());
+            larger = buffers_.ring_wanted(protocol_.ring(), waiting);
+            wants_room_ |= !data.empty() && (larger == 0 || os::in_signal_handler());
+        }
+        if (BOOST_LIKELY(larger == 0)) break;
+        grow(Buffers::Use::ring, larger);
+        if (data.empty() || os::in_signal_handler()) break;
+    }
+    return wanted - data.remaining();
+}
+
+ssize_t Link::place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source) {
+    const os::Lock lock(lock_->mutex);
+    if (!protocol_.can_place() || protocol_.ring().room() == 0) {
+        protocol_.push();
+        send();
+    }
+    take_completions();
+    if (phase_ == Phase::ended || !protocol_.writing()) return -EPIPE;
+    const Slot target = protocol_.find_mapping(offset);
+    if (target.length == 0) return -ENXIO;
+    if (phase_ != Phase::open || !protocol_.can_place() || protocol_.ring().room() == 0) {
+        wants_placement_ = true;
+        return -EAGAIN;
+    }
+    Action action;
+    if (mapped_source.size != 0) {
+        constexpr std::size_t largest = 1U << 30;
+        const std::size_t size =
+            std::min({mapped_source.size, std::size_t{target.length}, largest});
+        action = protocol_.place(mapped_source.part(0, size), target);
+        data.advance(size);
+        source_free_at_ = protocol_.queue().posted();
+    } else {
+        action = protocol_.place(data, target);
+        const std::size_t waiting = action.source.size < target.length ? data.remaining() : 0;
+        if (const std::size_t larger = buffers_.ring_wanted(protocol_.ring(), waiting)) {
+            wanted_[static_cast<unsigned>(Buffers::Use::ring)] = larger;
+            chore_.post();
+        }
+    }
+    post({&action, 1});
+    keep_ticking();
+    ++poster_.counters().writes;
+    return static_cast<ssize_t>(action.source.size);
+}
+
+bool Link::source_in_use() {
+    const os::Lock lock(lock_->mutex);
+    if (source_free_at_ != 0) take_completions();
+    return phase_ != Phase::ended && protocol_.queue().completed() < source_free_at_;
+}
+
+void Link::take_completions() {
+    if (phase_ != Phase::ended) device_->poll();
+}
+
+void Link::send() {
+    Action actions[Poster::batch_size];
+    for (std::size_t count = Poster::batch_size; count == Poster::batch_size;) {
+        if (phase_ != Phase::open) return;
+        for (count = 0; count < Poster::batch_size && protocol_.next(actions[count]);) ++count;
+        if (count != 0) post({actions, count});
+    }
+}
+
+void Link::post(std::span<const Action> actions) {
+    if (poster_.post(actions)) return;
+    // The queue pair has failed, but what the peer sent before that may not have been polled.
+    fault_ = "the device refused a send";
+    phase_ = Phase::connecting;
+    chore_.post();
+}
+
+// Registering is slow and calls malloc: not under the lock, and not in a signal handler.
+void Link::grow(Buffers::Use use, std::size_t size) {
+    if (os::in_signal_handler()) {
+        const os::Lock lock(lock_->mutex);
+        wanted_[static_cast<unsigned>(use)] = size;
+        if (phase_ != Phase::ended) chore_.post();
+        return;
+    }
+    const os::Ref<verbs::Device> device = live_device();
+    if (!device) return;
+    verbs::Memory memory = Buffers::allocate(*device, use, size);
+    const os::Lock lock(lock_->mutex);
+    if (phase_ == Phase::ended) return;
+    buffers_.install(protocol_, use, memory);
+    std::size_t& largest = poster_.counters().largest_window;
+    largest = std::max(largest, protocol_.inbound().window().size);
+    send();
+    keep_ticking();
+    announce();
+}
+
+void Link::on_completion(const ibv_wc& completion) {
+    if (phase_ == Phase::ended || corrupt_) return;
+    if (BOOST_UNLIKELY(completion.status != IBV_WC_SUCCESS)) {
+        if (fault_ != nullptr) return;
+        fault_ = completion.status == IBV_WC_RETRY_EXC_ERR ? "the peer does not acknowledge"
+                                                           : "the queue pair failed";
+    } else if (!Poster::is_receive(completion)) {
+        ++poster_.counters().signalled;
+        protocol_.on_completed(completion.wr_id);
+    } else if (BOOST_UNLIKELY(!poster_.is_message(completion))) {
+        corrupt_ = true;
+    } else if (BOOST_UNLIKELY(phase_ == Phase::opening)) {
+        ++early_messages_;  // on iWARP a message can overtake the event that brings the hello
+    } else {
+        receive(completion.imm_data);
+    }
+}
+
+void Link::receive(std::uint32_t immediate) {
+    heard_ = true;
+    corrupt_ |= !protocol_.on_message(poster_.take_message(immediate, protocol_.swaps()));
+    was_starved_ |= protocol_.inbound().starved();
+}
+
+void Link::after_completions() {
+    if (corrupt_) return end("the peer broke the protocol");
+    if (fault_ != nullptr) return end(fault_);
+    if (phase_ == Phase::opening || phase_ == Phase::ended) return;
+    if (poster_.receives_due()) {
+        if (!poster_.post_receives()) return end("the device refused a receive");
+        protocol_.on_reposted();
+    }
+    if (phase_ == Phase::listening && heard_) phase_ = Phase::open;
+    send();
+    if (BOOST_UNLIKELY(buffers_.window_needed(protocol_.inbound()) != 0)) chore_.post();
+    if (protocol_.inbound().received() != announced_bytes_) keep_ticking();
+    announce();
+    if (BOOST_UNLIKELY(closed_ || protocol_.got_disconnect())) end_if_finished();
+}
+
+void Link::on_failure() {
+    end("the device or its port failed");
+}
+
+void Link::announce() {
+    if (listener_ == nullptr) return;
+    std::uint32_t events = 0;
+    const std::uint64_t received = protocol_.inbound().received();
+    if (std::exchange(announced_bytes_, received) != received) events |= POLLIN;
+    if (wants_room_ && has_room()) {
+        wants_room_ = false;
+        events |= POLLOUT;
+    }
+    if (wants_placement_ && phase_ == Phase::open && protocol_.can_place() &&
+        protocol_.ring().room() != 0) {
+        wants_placement_ = false;
+        events |= POLLOUT;
+    }
+    if (source_free_at_ != 0 && protocol_.queue().completed() >= source_free_at_) {
+        source_free_at_ = 0;
+        events |= POLLOUT;
+    }
+
+    // Flags are only ever set, so their count tells a change.
+    const auto [ending, peer] = status();
+    const unsigned flags = ending.peer_shut_down + ending.peer_disconnected + ending.reset +
+                           peer.granted + peer.committed + peer.stopped_receiving + peer.gone;
+    const bool changed = std::exchange(announced_flags_, flags) != flags;
+    if (changed && !is_lane_) events |= POLLIN | POLLOUT;
+
+    if ((armed_ & events) != 0) {
+        armed_ &= ~events;
+        if (armed_ == 0) poster_.queue_pair().set_awaited(false);
+    }
+    if (events != 0) listener_->notify(events);
+    if (changed && is_lane_) listener_->attention();
+}
+
+}  // namespace rs::rc

@@ -1,0 +1,146 @@
+// The protocol on a queue pair: what a native connection and a lane have in common.
+//
+// The device's lock guards all of it. Data moves on any thread; the CM identifier, the queue pair
+// and the timers belong to the service thread, which keeps a link alive until it has ended.
+#pragma once
+
+#include <functional>
+
+#include "core/os/service.hpp"
+#include "core/rc/buffers.hpp"
+#include "core/rc/poster.hpp"
+#include "core/rc/protocol.hpp"
+#include "core/verbs/cm.hpp"
+
+namespace rs::rc {
+
+class Link final : public os::RefCounted, private verbs::Consumer {
+public:
+    Link();
+
+    // Set-up, on the service thread, in this order: see handshake.hpp.
+    verbs::CmId& cm() { return cm_; }
+    // `handler` gets the CM's events until establish() or abandon().
+    void divert_events(verbs::CmId::Callback handler) { handshake_ = std::move(handler); }
+    // Makes the queue pair and posts its receives. 0 or -errno.
+    int open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& hello);
+    verbs::Device& device() { return *device_; }
+    verbs::QueuePair& queue_pair() { return poster_.queue_pair(); }
+    [[nodiscard]] bool start(const Hello& peer, bool accepted);
+    void establish();
+    void abandon();
+
+    // For its owner, under the socket's lock. Lane and Connection say what they do.
+    void attach(Listener& listener);
+    void arm(std::uint32_t events);
+    std::size_t read(Cursor& data, ReadMode mode, std::size_t skip);
+    bool writable();
+    std::size_t write(Cursor& data);
+    ssize_t place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source);
+    bool source_in_use();
+    void set_keepalive(os::Duration interval);
+    void raise_limits(std::size_t send_bytes, std::size_t receive_bytes);
+    void abort();
+    // The owner has gone. What it wrote is still delivered.
+    void close();
+
+    // Both call `function(protocol)` under the lock. change() then posts what has become due.
+    template <typename Function>
+    auto inspect(Function function) {
+        const os::Lock lock(lock_->mutex);
+        return function(protocol_);
+    }
+    template <typename Function>
+    void change(Function function) {
+        const os::Lock lock(lock_->mutex);
+        function(protocol_);
+        send();
+    }
+    struct Status {
+        Ending ending;
+        PeerState peer;
+    };
+    Status poll();
+    // Empty once it has ended.
+    os::Ref<verbs::Device> live_device();
+    [[nodiscard]] os::Path path() const { return iwarp_ ? os::Path::iwarp : os::Path::rc; }
+    Sizes sizes();
+    Counters counters();
+
+private:
+    enum class Phase : std::uint8_t {
+        opening,     // the peer's hello has not come
+        connecting,  // it may receive, but not yet send
+        listening,   // established, but on iWARP the connecting end has to send first
+        open,
+        ended,  // nothing is posted or delivered; the service thread releases the device
+    };
+
+    // link.cpp
+    [[nodiscard]] bool has_room() const;
+    void take_completions();
+    void send();
+    void post(std::span<const Action> actions);
+    void grow(Buffers::Use use, std::size_t size);
+    void on_completion(const ibv_wc& completion) override;
+    void after_completions() override;
+    void on_failure() override;
+    void receive(std::uint32_t immediate);
+    void announce();
+    [[nodiscard]] Status status() const;
+
+    // link_life.cpp
+    void on_cm_event(verbs::CmEvent& event);
+    void end(const char* why);
+    void end_if_finished();
+    void release_device();
+
+    // link_upkeep.cpp
+    void keep_ticking();
+    void on_tick();
+    bool review();
+    void on_keepalive();
+    void on_chore();
+
+    os::Ref<verbs::DeviceLock> lock_;
+    os::Ref<verbs::Device> device_;
+    Phase phase_ = Phase::opening;
+    bool is_lane_ = false;
+    bool iwarp_ = false;
+    bool accepted_ = false;
+    bool closed_ = false;
+    bool flushing_ = false;  // counted among the connections that exit waits for
+    bool corrupt_ = false;
+    const char* fault_ = nullptr;  // met in this batch of completions
+    unsigned early_messages_ = 0;
+    bool heard_ = false;
+
+    Protocol protocol_;
+    Buffers buffers_;
+    Poster poster_;
+    std::uint32_t iomap_entries_ = 0;
+    bool was_starved_ = false;
+    std::size_t wanted_[2]{};  // growth left to the service thread, by Use
+
+    Listener* listener_ = nullptr;
+    std::uint32_t armed_ = 0;
+    bool wants_room_ = false;
+    bool wants_placement_ = false;
+    std::uint64_t source_free_at_ = 0;  // in queue entries; 0 if nobody waits for that
+    std::uint64_t announced_bytes_ = 0;
+    unsigned announced_flags_ = 0;
+
+    bool ticking_ = false;
+    unsigned idle_ticks_ = 0;
+    std::uint64_t activity_ = 0;
+    os::Duration keepalive_{};
+    os::Time end_at_ = os::never;
+
+    verbs::CmId cm_;
+    verbs::CmId::Callback handshake_;
+    os::Task tick_;
+    os::Task keepalive_task_;
+    os::Task chore_;
+};
+
+}  // namespace rs::rc

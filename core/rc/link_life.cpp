@@ -1,0 +1,190 @@
+// How a link begins and ends. Every change of its phase but two is here: see post() and
+// after_completions().
+#include <cinttypes>
+
+#include "core/os/log.hpp"
+#include "core/rc/flushing.hpp"
+#include "core/rc/link.hpp"
+
+namespace rs::rc {
+namespace {
+
+using std::chrono::milliseconds;
+
+// An iWARP send completes when TCP has taken it, and hanging up can lose it. Our own kind hangs up
+// on DISCONNECT, which is proof; rdma-core does not.
+constexpr auto wait_for_hang_up = milliseconds(2000);
+constexpr auto wait_without_proof = milliseconds(50);
+// A lane's last messages are a courtesy: the stream recovers without them.
+constexpr auto lane_close_time = milliseconds(500);
+
+}  // namespace
+
+Link::Link()
+    : poster_(*this),
+      cm_(*this, [this](verbs::CmEvent& event) { on_cm_event(event); }),
+      tick_(*this, [this] { on_tick(); }),
+      keepalive_task_(*this, [this] { on_keepalive(); }),
+      chore_(*this, [this] { on_chore(); }) {}
+
+int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& hello) {
+    if (const int error = cm_.device(device_)) return error;
+    lock_ = device_->lock();
+    is_lane_ = lane.has_value();
+    iwarp_ = device_->is_iwarp();
+    iomap_entries_ = round_iomap_entries(sizes.iomap_entries);
+    if (!is_lane_) flushing::enrol();
+    if (const int error = poster_.open(*device_, cm_.get()->port_num, sizes)) return error;
+
+    Protocol::Setup setup;
+    setup.iwarp = iwarp_;
+    setup.lane = lane;
+    setup.send_queue = poster_.capacity().max_send_wr;
+    setup.credits = poster_.credits();
+    setup.iomap_entries = iomap_entries_;
+    Buffer words;
+    words.size = poster_.word_bytes();
+    if (const int error = buffers_.open(*device_, sizes, setup, words)) return error;
+    if (const int error = cm_.advance(queue_pair(), IBV_QPS_INIT)) return error;
+
+    const os::Lock lock(lock_->mutex);
+    hello = protocol_.open(setup);
+    poster_.counters().largest_window = setup.window.size;
+    poster_.set_words(words);
+    return poster_.post_receives() ? 0 : -ENOMEM;
+}
+
+bool Link::start(const Hello& peer, bool accepted) {
+    const os::Lock lock(lock_->mutex);
+    if (!protocol_.start(peer)) return false;
+    accepted_ = accepted;
+    for (; early_messages_ != 0; --early_messages_) receive(0);
+    if (phase_ == Phase::opening) phase_ = Phase::connecting;
+    return true;
+}
+
+void Link::establish() {
+    handshake_ = nullptr;
+    const os::Lock lock(lock_->mutex);
+    if (phase_ == Phase::ended) {
+        chore_.post();
+        return;
+    }
+    // rdma-core may never send first, so towards it we rely on the driver's own opening message.
+    phase_ = iwarp_ && accepted_ && protocol_.extended() ? Phase::listening : Phase::open;
+    keep_ticking();
+    after_completions();
+}
+
+void Link::abandon() {
+    handshake_ = nullptr;
+    if (lock_) {
+        const os::Lock lock(lock_->mutex);
+        phase_ = Phase::ended;
+    }
+    release_device();
+}
+
+void Link::on_cm_event(verbs::CmEvent& event) {
+    if (handshake_) {
+        const verbs::CmId::Callback handler = handshake_;  // it may clear handshake_
+        return handler(event);
+    }
+    if (!cm_) return;
+    const bool removed = event.type == RDMA_CM_EVENT_DEVICE_REMOVAL;
+    if (!removed && event.type != RDMA_CM_EVENT_DISCONNECTED &&
+        event.type != RDMA_CM_EVENT_REJECTED) {
+        return;
+    }
+    const os::Lock lock(lock_->mutex);
+    take_completions();
+    end(removed ? "the device has gone" : "the peer has hung up");
+}
+
+void Link::abort() {
+    const os::Lock lock(lock_->mutex);
+    end("it was aborted");
+}
+
+void Link::close() {
+    const os::Lock lock(lock_->mutex);
+    listener_ = nullptr;
+    closed_ = true;
+    if (phase_ == Phase::ended) return;
+    poster_.queue_pair().set_awaited(true);
+    protocol_.inbound().end_at(0);
+    protocol_.finish(Message::disconnect);
+    if (is_lane_) {
+        protocol_.stop_sending();
+        end_at_ = os::now() + lane_close_time;
+        chore_.post_at(end_at_);
+    } else {
+        flushing_ = true;
+        flushing::begin();
+    }
+    send();
+    keep_ticking();
+    take_completions();
+    end_if_finished();
+}
+
+void Link::end_if_finished() {
+    const bool established = phase_ == Phase::open || phase_ == Phase::listening;
+    if (!established || !protocol_.finished()) return;
+    if (protocol_.got_disconnect()) return end("the peer has closed it");
+    if (!iwarp_) return end("it was closed");
+    const bool proof_comes = protocol_.extended() && protocol_.sent_disconnect();
+    end_at_ = std::min(end_at_, os::now() + (proof_comes ? wait_for_hang_up : wait_without_proof));
+    chore_.post_at(end_at_);
+}
+
+void Link::end(const char* why) {
+    if (phase_ == Phase::ended) return;
+    phase_ = Phase::ended;
+    const Counters& counts = poster_.counters();
+    os::log_debug("RDMA connection ended, because %s: writes=%" PRIu64 " work_requests=%" PRIu64
+                  " doorbells=%" PRIu64 " signalled=%" PRIu64 " receive_posts=%" PRIu64
+                  " largest_window=%zu",
+                  why, counts.writes, counts.work_requests, counts.doorbells, counts.signalled,
+                  counts.receive_posts, counts.largest_window);
+    poster_.queue_pair().set_awaited(false);
+    announce();
+    chore_.post();
+}
+
+void Link::release_device() {
+    const os::Ref<Link> self(this);
+    tick_.cancel();
+    keepalive_task_.cancel();
+    if (poster_.queue_pair()) cm_.disconnect();
+    poster_.queue_pair().close();
+    buffers_.deregister();
+    os::Ref<verbs::Device> device;
+    bool was_flushing = false;
+    if (lock_) {
+        const os::Lock lock(lock_->mutex);
+        std::swap(device, device_);
+        was_flushing = std::exchange(flushing_, false);
+    }
+    cm_.reset();
+    if (was_flushing) flushing::end();
+}
+
+os::Ref<verbs::Device> Link::live_device() {
+    const os::Lock lock(lock_->mutex);
+    return phase_ != Phase::ended ? device_ : os::Ref<verbs::Device>();
+}
+
+Sizes Link::sizes() {
+    const os::Lock lock(lock_->mutex);
+    return {poster_.capacity().max_send_wr,     poster_.credits(),
+            poster_.capacity().max_inline_data, iomap_entries_,
+            buffers_.limit(Buffers::Use::ring), buffers_.limit(Buffers::Use::window)};
+}
+
+Counters Link::counters() {
+    const os::Lock lock(lock_->mutex);
+    return poster_.counters();
+}
+
+}  // namespace rs::rc

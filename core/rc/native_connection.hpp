@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "core/rc/connection.hpp"
+#include "core/rc/link.hpp"
+
+namespace rs::rc {
+
+// On the service thread. If memory is short it aborts the link, and is empty.
+std::unique_ptr<Connection> make_connection(const os::Ref<Link>& link);
+
+}  // namespace rs::rc

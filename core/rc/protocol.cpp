@@ -1,0 +1,167 @@
+// Set-up, and the requests that come from above.
+#include "core/rc/protocol.hpp"
+
+namespace rs::rc {
+namespace {
+
+// A source is written again only after the peer has used the buffer that it published.
+constexpr unsigned source_count = 2 * Inbound::max_unfilled + 1;
+constexpr std::size_t source_size = sizeof(IomapEntry);
+constexpr std::size_t slot_bytes = Targets::slots * sizeof(Slot);
+// Lets the copy of one piece overlap the sending of the last.
+constexpr std::size_t piece_size = 262144;
+
+}  // namespace
+
+// The slot table, the iomap table, then the sources of our writes to the peer's tables.
+std::size_t Protocol::table_bytes(std::uint32_t iomap_entries) {
+    return slot_bytes + iomap_entries * sizeof(IomapEntry) + source_count * source_size;
+}
+
+Buffer Protocol::source(unsigned index, std::size_t size) const {
+    return setup_.tables.part(table_bytes(setup_.iomap_entries) - (index + 1) * source_size, size);
+}
+
+Hello Protocol::open(const Setup& setup) {
+    setup_ = setup;
+    queue_ = SendQueue(setup.send_queue, setup.iwarp);
+    ring_.set_memory(setup.ring);
+    if (setup.lane) ring_.retain();
+    inbound_.set_window(setup.window, 2);
+
+    Hello hello;
+    hello.extension = extension_version;
+    hello.credits = setup.credits;
+    hello.iomap_entries = setup.iomap_entries;
+    hello.table = setup.tables.part(0, Targets::slots).as_slot();
+    hello.buffer = inbound_.publish(1).value_or(Slot{});
+    hello.lane = setup.lane;
+    return hello;
+}
+
+bool Protocol::start(const Hello& peer) {
+    peer_ = peer;
+    extended_ = peer.extension == extension_version;
+    swaps_ = peer.big_endian != host_is_big_endian;
+    if (peer.lane != setup_.lane || (peer.lane && !extended_)) return false;
+    // rdma-core forgets that it is on iWARP when it meets the other byte order.
+    if (setup_.iwarp && swaps_ && !extended_) return false;
+
+    const std::uint16_t most = extended_ ? extended_credits : UINT16_MAX;
+    // rdma-core posts no receives for our uncharged messages, and iWARP does not retry.
+    const std::uint16_t margin = setup_.iwarp && !extended_ ? std::min(peer.credits / 2, 8) : 0;
+    send_credits_ = SendCredits(std::min(peer.credits, most), margin);
+    receive_credits_ = ReceiveCredits(std::min(setup_.credits, most));
+    targets_.open(own_slots(), peer.buffer);
+    return true;
+}
+
+void Protocol::set_window(const Buffer& window) {
+    const bool quarters =
+        peer_.table.length >= Inbound::max_unfilled && window.size > 2 * overdraft;
+    inbound_.set_window(window, quarters ? 4 : 2);
+}
+
+void Protocol::shrink_window() {
+    if (!extended_ || recalled_at_ || inbound_.readable() != 0) return;
+    recalled_at_ = inbound_.received();
+    request(Control::recall);
+}
+
+void Protocol::set_ring(const Buffer& memory) {
+    ring_.set_memory(memory);
+    if (setup_.lane) request(Control::report_every);
+}
+
+// A lane's bytes can always be sent again by TCP. A native stream's would be lost at exit if they
+// had to wait for the peer's program, so it takes only what needs no help from that.
+std::size_t Protocol::allowance() const {
+    if (!writing() || withheld_) return 0;
+    if (setup_.lane) return SIZE_MAX;
+    // Gathered bytes may need a message for each of two buffers, and one where the ring wraps.
+    const unsigned needed = peer_.credits >= 32 ? 4 : 1;
+    if (!extended_ && send_credits_.available() < needed) return 0;
+    const std::uint64_t end = std::max(sent_ + targets_.space(), overdraft_end_);
+    const std::uint64_t written = sent_ + ring_.unsent();
+    return end > written ? end - written : 0;
+}
+
+std::size_t Protocol::write(Cursor& data) {
+    const std::size_t count = std::min({data.remaining(), allowance(), ring_.room(), piece_size});
+    ring_.write(data, count);
+    return count;
+}
+
+bool Protocol::awaits_peer() const {
+    if (withheld_ || ending_.peer_disconnected) return false;
+    return ring_.unsent() != 0 || (extended_ && peer_consumed_ != sent_);
+}
+
+void Protocol::finish(std::uint32_t last) {
+    if (last == Message::shutdown && sending_ == Sending::open) sending_ = Sending::shutdown_due;
+    if (last == Message::disconnect && !sent_disconnect()) sending_ = Sending::disconnect_due;
+}
+
+bool Protocol::finished() const {
+    if (got_disconnect_) return true;
+    return (sent_disconnect() || ending_.peer_disconnected) && !queue_.expects_completion();
+}
+
+void Protocol::commit(std::uint64_t tcp_offset) {
+    commit_offset_ = tcp_offset;
+    request(Control::report_every);
+    request(Control::commit_high);
+    request(Control::commit_middle);
+    request(Control::commit_low);
+}
+
+void Protocol::stop_receiving() {
+    if (std::exchange(stopped_receiving_, true)) return;
+    inbound_.end_at(inbound_.consumed());
+    report();
+    request(Control::stop);
+}
+
+void Protocol::announce(std::uint32_t index, const IomapEntry& entry) {
+    announcements_.push_back({index, entry});
+}
+
+Slot Protocol::find_mapping(std::uint64_t offset) const {
+    const auto* table = reinterpret_cast<const IomapEntry*>(setup_.tables.data + slot_bytes);
+    for (std::uint32_t index = 0; index < mappings_seen_; ++index) {
+        const Slot target = load(table[index].target);
+        const std::uint64_t start = __atomic_load_n(&table[index].offset, __ATOMIC_RELAXED);
+        if (!is_valid(target) || offset < start || offset - start >= target.length) continue;
+        const auto skipped = static_cast<std::uint32_t>(offset - start);
+        return {target.address + skipped, target.key, target.length - skipped};
+    }
+    return {};
+}
+
+bool Protocol::can_place() const {
+    return writing() && ring_.unsent() == 0 && queue_.has_room_for_data();
+}
+
+Action Protocol::place(Cursor& data, const Slot& target) {
+    const std::size_t size = ring_.memory().size;
+    const std::size_t to_wrap = size - (ring_.written() & (size - 1));
+    const std::size_t count =
+        std::min({data.remaining(), std::size_t{target.length}, ring_.room(), to_wrap, piece_size});
+    ring_.write(data, count);
+    Action action;
+    action.source = ring_.take(count);
+    aim(action, target);
+    queue_.add(action, ring_.posted());
+    return action;
+}
+
+Action Protocol::place(const Buffer& source, const Slot& target) {
+    Action action;
+    action.source = source;
+    action.signalled = true;
+    aim(action, target);
+    queue_.add(action, ring_.posted());
+    return action;
+}
+
+}  // namespace rs::rc

@@ -1,0 +1,175 @@
+// The rsocket stream protocol with our extensions: messages in, actions out. It knows no device,
+// clock or lock, and allocates only in announce().
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/rc/action.hpp"
+#include "core/rc/connection.hpp"
+#include "core/rc/credits.hpp"
+#include "core/rc/inbound.hpp"
+#include "core/rc/outbound.hpp"
+
+namespace rs::rc {
+
+class Protocol {
+public:
+    // Between two ends that have the extensions, more would only keep small writes apart.
+    static constexpr std::uint16_t extended_credits = 32;
+    // After a recall a native sender may take this much that the peer has no room for yet.
+    static constexpr std::size_t overdraft = 65536;
+
+    struct Setup {
+        bool iwarp = false;
+        std::optional<LaneName> lane;
+        std::uint32_t send_queue = 0;
+        std::uint16_t credits = 0;
+        std::uint32_t iomap_entries = 0;
+        Buffer tables;  // zeroed, of table_bytes()
+        Buffer ring;
+        Buffer small_window;  // what the window shrinks to
+        Buffer window;
+    };
+
+    static std::size_t table_bytes(std::uint32_t iomap_entries);
+    // Returns our hello.
+    Hello open(const Setup& setup);
+    // False if we cannot talk to such a peer.
+    [[nodiscard]] bool start(const Hello& peer);
+    [[nodiscard]] bool extended() const { return extended_; }
+    [[nodiscard]] bool swaps() const { return swaps_; }
+
+    // Events. False means that the peer has broken the protocol.
+    [[nodiscard]] bool on_message(Message message);
+    void on_reposted() { receive_credits_.reposted(); }
+    void on_completed(std::uint64_t id);
+    // Call until it is false, after every event or request, and post the actions in order.
+    bool next(Action& action);
+
+    Inbound& inbound() { return inbound_; }
+    void set_window(const Buffer& window);
+    // Takes back the peer's buffers, and goes to the small window unless bytes come meanwhile.
+    void shrink_window();
+    // Tells the peer what has been consumed, however little.
+    void report() { report_due_ = extended_; }
+
+    [[nodiscard]] const SendRing& ring() const { return ring_; }
+    [[nodiscard]] const SendQueue& queue() const { return queue_; }
+    void set_ring(const Buffer& memory);
+    // How many more bytes may be written, if the ring has room.
+    [[nodiscard]] std::size_t allowance() const;
+    std::size_t write(Cursor& data);
+    [[nodiscard]] bool gathering() const { return gatherer_.holds(ring_.unsent(), queue_); }
+    [[nodiscard]] std::uint64_t peer_consumed() const { return peer_consumed_; }
+    // Whether bytes wait for the peer to make room for them or, if it reports that, to read them.
+    [[nodiscard]] bool awaits_peer() const;
+    void probe() { probe_due_ = true; }
+
+    // `last` is Message::shutdown or Message::disconnect.
+    void finish(std::uint32_t last);
+    [[nodiscard]] bool writing() const {
+        return sending_ == Sending::open && !ending_.peer_disconnected;
+    }
+    // Whether the last message has completed, or nobody would read it.
+    [[nodiscard]] bool finished() const;
+    [[nodiscard]] bool sent_disconnect() const { return sending_ == Sending::disconnected; }
+    [[nodiscard]] bool got_disconnect() const { return got_disconnect_; }
+    [[nodiscard]] const Ending& ending() const { return ending_; }
+
+    // Lanes.
+    void grant() { request(Control::grant); }
+    void commit(std::uint64_t tcp_offset);
+    void stop_receiving();
+    // The ring then stays as it is, for the stream to send again.
+    void stop_sending() { withheld_ = true; }
+    [[nodiscard]] bool stopped_sending() const { return withheld_; }
+    [[nodiscard]] const PeerState& peer_state() const { return peer_state_; }
+
+    // Direct placement.
+    [[nodiscard]] std::uint32_t peer_iomap_entries() const { return peer_.iomap_entries; }
+    void announce(std::uint32_t index, const IomapEntry& entry);
+    // The rest of the peer's mapping that holds `offset`; empty if there is none.
+    [[nodiscard]] Slot find_mapping(std::uint64_t offset) const;
+    // Whether a placement can be posted now without overtaking anything.
+    [[nodiscard]] bool can_place() const;
+    // Sends what is being gathered.
+    void push() { gatherer_.on_answer(); }
+    // Both need can_place(). The first copies through the ring, which must have room.
+    Action place(Cursor& data, const Slot& target);
+    Action place(const Buffer& source, const Slot& target);
+
+private:
+    enum class Sending : std::uint8_t {
+        open,
+        shutdown_due,
+        shut_down,
+        disconnect_due,
+        disconnected,
+    };
+    struct Announcement {
+        std::uint32_t index;
+        IomapEntry entry;
+    };
+
+    bool on_data(std::uint32_t count);
+    bool on_consumed(std::uint32_t count);
+    bool on_iomap(std::uint32_t index);
+    void on_standard_control(std::uint32_t value);
+    bool on_extended_control(Message message);
+    bool on_lane_control(Message message);
+
+    void request(Control control) { requests_ |= 1U << static_cast<unsigned>(control); }
+    bool choose(Action& action);
+    bool next_credit(Action& action);
+    bool next_report(Action& action);
+    bool next_request(Action& action);
+    bool next_announcement(Action& action);
+    bool next_data(Action& action);
+    bool next_last(Action& action);
+    void aim(Action& action, const Slot& target);
+    [[nodiscard]] std::size_t sendable() const { return withheld_ ? 0 : ring_.unsent(); }
+    [[nodiscard]] Slot* own_slots() const { return reinterpret_cast<Slot*>(setup_.tables.data); }
+    [[nodiscard]] Buffer source(unsigned index, std::size_t size) const;
+
+    Setup setup_;
+    Hello peer_;
+    bool extended_ = false;
+    bool swaps_ = false;
+    SendQueue queue_;
+    std::uint32_t requests_ = 0;  // a bit for each Control that is due, sent in that order
+    bool probe_due_ = false;
+    Sending sending_ = Sending::open;
+    Ending ending_;
+    bool got_disconnect_ = false;
+    PeerState peer_state_;
+
+    Inbound inbound_;
+    ReceiveCredits receive_credits_;
+    std::uint32_t next_slot_ = 1;
+    unsigned publications_ = 0;
+    std::optional<std::uint64_t> recalled_at_;  // bytes received, while a recall is unanswered
+    std::uint64_t reported_ = 0;
+    std::uint64_t report_every_ = UINT64_MAX;
+    bool report_due_ = false;
+    bool stopped_receiving_ = false;
+
+    SendRing ring_;
+    Targets targets_;
+    SendCredits send_credits_;
+    Gatherer gatherer_;
+    std::uint64_t sent_ = 0;  // stream bytes: the ring's offsets count placements too
+    std::uint64_t signalled_offset_ = 0;
+    std::uint64_t peer_consumed_ = 0;
+    std::uint64_t overdraft_end_ = 0;
+    std::uint64_t commit_offset_ = 0;
+    bool withheld_ = false;
+
+    std::vector<Announcement> announcements_;
+    std::size_t announced_ = 0;
+    std::uint64_t announcement_done_at_ = 0;  // in queue entries: its source is then free
+    std::uint32_t mappings_seen_ = 0;
+};
+
+}  // namespace rs::rc

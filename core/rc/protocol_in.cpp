@@ -1,0 +1,109 @@
+// What each message from the peer does. Nothing in one is trusted.
+#include "core/rc/protocol.hpp"
+
+namespace rs::rc {
+
+bool Protocol::on_message(Message message) {
+    if (got_disconnect_) return true;
+    switch (message.type()) {
+        case Type::data:
+            return on_data(message.value());
+        case Type::data_and_credits:
+            return extended_ && send_credits_.add(message.credits()) && on_data(message.count());
+        case Type::consumed:
+            return extended_ && on_consumed(message.value());
+        case Type::credit:
+            return send_credits_.set_limit(static_cast<std::uint16_t>(message.value())) &&
+                   targets_.collect();
+        case Type::iomap:
+            return on_iomap(message.value());
+        case Type::control:
+            if (extended_ && message.control() != Control::standard) {
+                return receive_credits_.charge() && on_extended_control(message);
+            }
+            on_standard_control(message.value());
+            return true;
+        case Type::ignored:
+            return true;
+        case Type::reserved:
+            break;
+    }
+    return false;
+}
+
+void Protocol::on_completed(std::uint64_t id) {
+    ring_.complete(queue_.complete(id));
+    gatherer_.on_completion(ring_.unsent());
+}
+
+bool Protocol::on_data(std::uint32_t count) {
+    if (setup_.lane && !peer_state_.committed) return false;
+    gatherer_.on_answer();
+    return receive_credits_.charge() && inbound_.on_data(count);
+}
+
+bool Protocol::on_consumed(std::uint32_t count) {
+    if (!receive_credits_.charge() || count > sent_ - peer_consumed_) return false;
+    peer_consumed_ += count;
+    if (setup_.lane) ring_.release_to(peer_consumed_);
+    return true;
+}
+
+// rdma-core charges itself for these, so we return the credit as for any other message.
+bool Protocol::on_iomap(std::uint32_t index) {
+    if (index >= setup_.iomap_entries) return false;
+    mappings_seen_ = std::max(mappings_seen_, index + 1);
+    return receive_credits_.charge();
+}
+
+void Protocol::on_standard_control(std::uint32_t value) {
+    if (value != Message::shutdown && value != Message::disconnect) return;
+    inbound_.end_at(inbound_.received());  // rdma-core can go on sending
+    ending_.peer_shut_down = true;
+    got_disconnect_ = value == Message::disconnect;
+    if (got_disconnect_ || sending_ == Sending::shut_down) ending_.peer_disconnected = true;
+}
+
+bool Protocol::on_extended_control(Message message) {
+    switch (message.control()) {
+        case Control::recall:
+            targets_.drop();
+            overdraft_end_ = sent_ + overdraft;
+            request(Control::recalled);
+            return true;
+        case Control::recalled:
+            if (!recalled_at_) return false;
+            inbound_.drop_unfilled();
+            if (*recalled_at_ == inbound_.received()) inbound_.set_window(setup_.small_window, 2);
+            recalled_at_.reset();
+            next_slot_ = 0;
+            return true;
+        case Control::report_every:
+            report_every_ = message.operand();
+            return report_every_ != 0;
+        default:
+            return setup_.lane && on_lane_control(message);
+    }
+}
+
+bool Protocol::on_lane_control(Message message) {
+    switch (message.control()) {
+        case Control::grant:
+            peer_state_.granted = true;
+            return true;
+        case Control::commit_high:
+        case Control::commit_middle:
+        case Control::commit_low:
+            if (peer_state_.committed) return false;
+            peer_state_.commit_offset = peer_state_.commit_offset << 24 | message.operand();
+            peer_state_.committed = message.control() == Control::commit_low;
+            return true;
+        case Control::stop:
+            peer_state_.stopped_receiving = true;
+            return true;
+        default:
+            return false;
+    }
+}
+
+}  // namespace rs::rc

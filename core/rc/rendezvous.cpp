@@ -1,0 +1,83 @@
+#include "core/rc/rendezvous.hpp"
+
+#include <ifaddrs.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "core/verbs/library.hpp"
+
+namespace rs::rc {
+namespace {
+
+void mix(std::uint32_t& hash, const os::Address& address) {
+    const auto add = [&hash](std::uint8_t byte) { hash = (hash ^ byte) * 16777619U; };  // FNV-1a
+    const in6_addr bytes = address.as_v6();
+    for (const std::uint8_t byte : bytes.s6_addr) add(byte);
+    add(address.port() >> 8);
+    add(address.port() & 0xFF);
+}
+
+// -ENODEV if no device serves it.
+int bind_exactly(verbs::CmId& cm, const os::Address& address) {
+    int error = cm.open(RDMA_PS_TCP);
+    if (error == 0) error = cm.bind(address.get());
+    if (error == 0 && cm.get()->verbs == nullptr) error = -ENODEV;
+    return error == -EADDRNOTAVAIL ? -ENODEV : error;
+}
+
+}  // namespace
+
+LaneName name_of(const Endpoints& endpoints) {
+    const os::Address& client = endpoints.is_client ? endpoints.local : endpoints.peer;
+    const os::Address& server = endpoints.is_client ? endpoints.peer : endpoints.local;
+    std::uint32_t digest = 2166136261U;
+    mix(digest, client);
+    mix(digest, server);
+    return {server.port(), digest, 0};
+}
+
+bool allows_iwarp(const config::Policy& policy) {
+    return policy.require || (policy.via_given && !policy.via_shm);
+}
+
+int bind_to_device(verbs::CmId& cm, os::Address& address) {
+    if (!address.is_loopback()) return bind_exactly(cm, address);
+    ifaddrs* list = nullptr;
+    {
+        const verbs::ForeignCall call;
+        if (getifaddrs(&list) != 0) return verbs::last_error();
+    }
+    const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
+    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+        if (entry->ifa_addr == nullptr) continue;
+        const bool v4 = entry->ifa_addr->sa_family == AF_INET;
+        const os::Address found(entry->ifa_addr, v4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+        if (!found || found.is_loopback()) continue;
+        const int error = bind_exactly(cm, found.with_port(address.port()));
+        if (error == -ENODEV) continue;
+        address = found.with_port(address.port());
+        return error;
+    }
+    return -ENODEV;
+}
+
+void SilentHosts::add(const os::Address& host, os::Time now) {
+    Entry* chosen = entries_.data();
+    for (Entry& entry : entries_) {
+        if (entry.until < chosen->until) chosen = &entry;
+        if (entry.host.same_host(host)) {
+            chosen = &entry;
+            break;
+        }
+    }
+    *chosen = {host, now + memory};
+}
+
+bool SilentHosts::contains(const os::Address& host, os::Time now) const {
+    return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
+        return entry.until > now && entry.host.same_host(host);
+    });
+}
+
+}  // namespace rs::rc

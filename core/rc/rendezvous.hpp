@@ -1,0 +1,39 @@
+// Where the two ends of a TCP connection meet over RDMA, and whom not to try. Service thread only.
+#pragma once
+
+#include <array>
+
+#include "core/os/clock.hpp"
+#include "core/rc/wire.hpp"
+#include "core/socket/lane.hpp"
+#include "core/verbs/cm.hpp"
+
+namespace rs::rc {
+
+// The name that both ends work out, with no token.
+LaneName name_of(const Endpoints& endpoints);
+
+// iWARP dials with a TCP connect, which a plain peer's firewall and logs would see.
+bool allows_iwarp(const config::Policy& policy);
+
+// Opens `cm` and binds it to `address`. No device serves a loopback address, so for one of those
+// both ends take the host's first address that has a device. 0 or -errno.
+int bind_to_device(verbs::CmId& cm, os::Address& address);
+
+// Hosts that did not answer. Dialling one holds a queue pair for seconds.
+class SilentHosts {
+public:
+    static constexpr auto memory = std::chrono::seconds(30);
+
+    void add(const os::Address& host, os::Time now);
+    [[nodiscard]] bool contains(const os::Address& host, os::Time now) const;
+
+private:
+    struct Entry {
+        os::Address host;
+        os::Time until{};
+    };
+    std::array<Entry, 64> entries_{};
+};
+
+}  // namespace rs::rc
