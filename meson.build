@@ -29,6 +29,8 @@ subdir('config')
 subdir('core')
 subdir('preload')
 subdir('scripts')
+subdir('man')
+subdir('bench')
 if get_option('tools')
   subdir('tools')
 endif

@@ -27,3 +27,8 @@ rsocket_check = executable('rsocket-check',
   install: true,
   install_dir: get_option('libexecdir') / 'rspreload',
 )
+
+install_data('completion/rsocket-run.bash', 'completion/rsocket-stat.bash',
+  rename: ['rsocket-run', 'rsocket-stat'],
+  install_dir: get_option('datadir') / 'bash-completion/completions',
+)
