@@ -158,7 +158,7 @@ lab_await() { await test -e "$LAB_OUT/signal-$1"; }
 lab_export() {
 	local name
 	echo "set -uo pipefail"
-	for name in $(comm -13 <(sort <<<"$lab_inherited") <(compgen -v | sort)) "${!RS_@}" CI; do
+	for name in $(comm -13 <(sort <<<"$lab_inherited") <(compgen -v | sort)) "${!RS_@}" CI source_dir; do
 		[[ $name =~ ^(lab_inherited|BASH.*|FUNCNAME|PIPESTATUS|OLDPWD|name)$ ]] ||
 			declare -p "$name" 2>/dev/null
 	done
