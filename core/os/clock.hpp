@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <ctime>
 
@@ -18,6 +19,14 @@ inline Time now() {
 inline timespec to_timespec(Duration duration) {
     const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(duration);
     return {seconds.count(), (duration - seconds).count()};
+}
+
+inline timespec time_left(Time deadline) {
+    return to_timespec(std::max(deadline - now(), Duration::zero()));
+}
+
+inline bool is_valid(const timespec& time) {
+    return time.tv_sec >= 0 && time.tv_nsec >= 0 && time.tv_nsec < std::nano::den;
 }
 
 // Saturates at about a century, so that adding the result to now() cannot overflow.

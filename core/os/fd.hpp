@@ -54,6 +54,10 @@ bool is_internal(int fd);
 int next_internal(int from);
 // Moves an internal descriptor to another number, leaving `fd` closed. Returns 0 or -errno.
 int move_internal(int fd);
+// Whether one of them takes a number that the program could have.
+bool internal_within_limit();
+// Held while the soft limit is raised to place a descriptor above it.
+Mutex& descriptor_limit_mutex();
 void close_internal_in_child();
 
 }  // namespace rs::os

@@ -26,8 +26,8 @@ void before_fork();
 void after_fork_in_parent();
 void after_fork_in_child();
 
-// Serialises first uses of PerProcess objects. A T's constructor must not use another one.
-extern constinit Mutex per_process_mutex;
+// Serialises first uses of PerProcess objects. A T's constructor may use another one.
+void build_once(std::atomic<std::uint32_t>& epoch, void* storage, void (*construct)(void*));
 
 // A static T that is built on first use, built afresh in a forked child, and never destroyed.
 template <typename T>
@@ -36,7 +36,9 @@ public:
     constexpr PerProcess() = default;
 
     T& get() {
-        if (BOOST_UNLIKELY(!exists())) build();
+        if (BOOST_UNLIKELY(!exists())) {
+            build_once(epoch_, storage_, [](void* storage) { new (storage) T(); });
+        }
         return *std::launder(reinterpret_cast<T*>(storage_));
     }
     T* operator->() { return &get(); }
@@ -45,13 +47,6 @@ public:
     }
 
 private:
-    BOOST_NOINLINE void build() {
-        const Lock lock(per_process_mutex);
-        if (exists()) return;
-        new (storage_) T();
-        epoch_.store(fork_epoch.load(std::memory_order_relaxed), std::memory_order_release);
-    }
-
     std::atomic<std::uint32_t> epoch_{0};
     alignas(T) std::byte storage_[sizeof(T)]{};
 };

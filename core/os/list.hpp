@@ -37,12 +37,13 @@ public:
     [[nodiscard]] bool empty() const { return head_.next == &head_; }
     T* front() { return empty() ? nullptr : static_cast<T*>(head_.next); }
 
-    void push_back(T& item) {
-        Node& node = item;
-        node.previous = head_.previous;
-        node.next = &head_;
-        head_.previous->next = &node;
-        head_.previous = &node;
+    void push_back(T& item) { link_after(*head_.previous, item); }
+    // Keeps a sorted list sorted. Searches from the back.
+    template <typename Less>
+    void insert_sorted(T& item, Less less) {
+        Node* place = head_.previous;
+        while (place != &head_ && less(item, static_cast<T&>(*place))) place = place->previous;
+        link_after(*place, item);
     }
     T* pop_front() {
         T* item = front();
@@ -62,6 +63,13 @@ public:
     }
 
 private:
+    static void link_after(Node& place, Node& node) {
+        node.previous = &place;
+        node.next = place.next;
+        place.next->previous = &node;
+        place.next = &node;
+    }
+
     Node head_;
 };
 

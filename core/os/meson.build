@@ -1,2 +1,19 @@
-core_sources += files()
-core_sources += files('board.cpp', 'status.cpp', 'status_summary.cpp')
+core_sources += files(
+  'address.cpp',
+  'board.cpp',
+  'fd.cpp',
+  'fork.cpp',
+  'heap.cpp',
+  'log.cpp',
+  'mapping.cpp',
+  'mutex.cpp',
+  'service.cpp',
+  'service_loop.cpp',
+  'signals.cpp',
+  'sleeper.cpp',
+  'spinner.cpp',
+  'status.cpp',
+  'status_summary.cpp',
+  'sys.cpp',
+  'thread.cpp',
+)

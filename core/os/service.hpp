@@ -72,8 +72,9 @@ private:
     Time time_{};
 };
 
-// Runs the inbox callbacks that are due. Call with no lock held.
-void pump_inbox();
+// Runs the inbox callbacks that are due, or waits for the thread that is running them. Returns
+// whether there may have been any. Call with no lock held.
+bool pump_inbox();
 
 // Waits until nothing is watched or pending, then until the thread is gone. False on a time-out.
 bool join_service(Time deadline);

@@ -59,6 +59,15 @@ long call(long number, Args... args) {
     return invoke(number, to_word(args)...);
 }
 
+// The same as a cancellation point, for a call that waits on the program's behalf.
+long invoke_cancellable(long number, long a = 0, long b = 0, long c = 0, long d = 0, long e = 0,
+                        long f = 0);
+
+template <typename... Args>
+long cancellable(long number, Args... args) {
+    return invoke_cancellable(number, to_word(args)...);
+}
+
 // For calls whose result is a descriptor or a status.
 template <typename... Args>
 int call_int(long number, Args... args) {

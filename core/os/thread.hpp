@@ -12,8 +12,9 @@ struct ThreadState {
     unsigned critical_depth;
     std::uint64_t deferred_signals;  // bit n-1: signal n is pending until the section ends
     std::uint64_t signals_to_unblock;
-    bool deferred_without_restart;  // one of their handlers lacks SA_RESTART
-    const void* handler_frame;      // set while one of the program's handlers runs
+    bool deferred_without_restart;   // one of their handlers lacks SA_RESTART
+    const std::uint64_t* wait_mask;  // deferred signals are delivered under this mask, if set
+    const void* handler_frame;       // set while one of the program's handlers runs
     unsigned foreign_depth;
     bool may_be_vfork_child;
     bool is_service;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/os/fd.hpp"
 #include "core/os/fork.hpp"
 #include "core/os/reason.hpp"
 #include "core/os/ref.hpp"
@@ -23,7 +24,9 @@ public:
 
     [[nodiscard]] Kind kind() const { return kind_; }
     // A descriptor for it, for system calls made under the lock.
-    [[nodiscard]] int fd() const { return fd_.load(std::memory_order_relaxed); }
+    [[nodiscard]] int fd() const {
+        return held_ ? held_.get() : fd_.load(std::memory_order_relaxed);
+    }
     os::Mutex& mutex() { return mutex_; }
 
     // Hooks call this before anything else. In a forked child it waits until the process that owns
@@ -31,12 +34,20 @@ public:
     void use() {
         if (BOOST_UNLIKELY(used_in_ != os::fork_epoch.load(std::memory_order_relaxed))) first_use();
     }
+    // Calls forget_parent() if that is due. Unlike use(), it does not disturb the parent.
+    void adopt();
+    // False in a forked child that has not touched it.
+    [[nodiscard]] bool adopted() const { return adopted_in_ == os::fork_epoch; }
     // Whether this process has called use().
     [[nodiscard]] bool used() const { return used_in_ == os::fork_epoch; }
 
     // Called with no lock held, when the descriptor is about to leave our sight: go back to the
     // kernel for good, and wait until that is done. False if it cannot work without us.
     virtual bool leave(os::Reason reason) = 0;
+
+    // Starts going back to the kernel, if it can, and may come back later. With no lock held, on
+    // any thread; it does not wait. Reason::shared_by_fork means that a Share::claim is contested.
+    virtual void evict(os::Reason /*reason*/) {}
 
     // For the descriptor table.
     void add_descriptor() { descriptors_.fetch_add(1); }
@@ -48,6 +59,10 @@ public:
     virtual void close() = 0;
     // Called for each Description before a process's first fork.
     void prepare_for_fork();
+    // Whether it has claimed its Share, and another process now uses it. With no lock held.
+    bool contested();
+    // At exit: this process no longer counts as a user.
+    void quit();
 
 protected:
     Description(Kind kind, int fd);
@@ -55,11 +70,13 @@ protected:
     // In a forked child, before its first use: abandon what belongs to the parent. The lock is
     // free, but another thread may have been half way through any change.
     virtual void forget_parent() = 0;
-    // Calls forget_parent() if that is due. Unlike use(), it does not disturb the parent.
-    void adopt();
+    // The process that owned its lane died, and took bytes with it.
+    virtual void owner_died() {}
     // Whether a fork has happened since it was made, so another process may hold it.
     [[nodiscard]] bool may_have_other_holders() const;
     void set_fd(int fd) { fd_.store(fd, std::memory_order_relaxed); }
+    // Once open, it stands in for the program's descriptor as fd().
+    os::Fd& held() { return held_; }
     Share& share() { return share_; }
 
 private:
@@ -68,6 +85,7 @@ private:
     Kind kind_;
     os::Mutex mutex_;
     std::atomic<int> fd_;
+    os::Fd held_;
     std::atomic<unsigned> descriptors_{0};
     std::atomic<std::uint32_t> adopted_in_;
     std::atomic<std::uint32_t> used_in_{0};

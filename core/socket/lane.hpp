@@ -38,11 +38,12 @@ struct PeerState {
     bool granted = false;
     bool committed = false;
     bool stopped_receiving = false;  // it wants our direction back on TCP
-    bool stopped_sending = false;    // exact lanes only: what we have not read comes by TCP
+    bool stopped_sending = false;    // exact lanes only: either end stopped it, at resume_offset
     bool resending = false;          // exact lanes only: it has taken charge of that resend
     bool gone = false;               // lane failed or peer left; bytes that arrived stay readable
     bool corrupt = false;            // it broke the protocol
     std::uint64_t commit_offset = 0;
+    std::uint64_t resume_offset = 0;
 };
 
 enum class ReadMode : std::uint8_t { consume, peek, discard };
@@ -67,6 +68,8 @@ public:
     // Asks for a call to the Listener when `events` (POLLIN, POLLOUT) may have become true. The
     // caller polls once more before it sleeps. attention() needs no arming.
     virtual void arm(std::uint32_t events) = 0;
+    // Finds out now, by system call if need be, whether the peer is gone.
+    virtual void check_peer() {}
     // False if spinning would only keep the peer from running.
     [[nodiscard]] virtual bool worth_spinning() const { return true; }
     // The TCP socket's buffer sizes. A lane should take about as much as TCP would before it

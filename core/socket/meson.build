@@ -1,1 +1,7 @@
-core_sources += files()
+core_sources += files(
+  'blocking.cpp',
+  'control.cpp',
+  'description.cpp',
+  'sharing.cpp',
+  'socket.cpp',
+)

@@ -18,8 +18,10 @@ public:
 
     // Takes a word, if this process has ever forked or been forked.
     void assign();
-    // Counts this process as a user, and waits for any other owner.
-    Outcome join();
+    // Counts this process as a user.
+    void join();
+    // Waits until no other process is the owner. Call with no lock held.
+    Outcome await_owner();
     // Undoes join(), at close and exit.
     void quit();
     // In a forked child: the parent's join and claim are not ours.
@@ -30,6 +32,7 @@ public:
     // Returns Reason::none, or why not. Call under the socket's lock.
     os::Reason claim(bool lossy);
     void release();
+    [[nodiscard]] bool claimed() const { return claimed_; }
     // Whether another process is a user.
     [[nodiscard]] bool contested() const;
     // Before the first fork: enters in the new table what has happened so far.

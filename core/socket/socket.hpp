@@ -43,6 +43,8 @@ public:
     virtual void mode_changed() = 0;
     // Whether the kernel still reports for it, which would miss a lane's bytes.
     [[nodiscard]] virtual bool in_kernel() const = 0;
+    // Whether it will stay there, because others can see the set.
+    [[nodiscard]] virtual bool stuck() const = 0;
     // The socket is closing. Unlinks itself.
     virtual void socket_closed() = 0;
 
@@ -103,9 +105,6 @@ public:
     virtual void count_traffic(Direction /*direction*/, std::size_t /*bytes*/,
                                const sockaddr* /*peer*/, socklen_t /*length*/) {}
 
-    // Starts going back to the kernel, if it can, and may come back later. With no lock held, on
-    // any thread; it does not wait. Reason::shared_by_fork means that a Share::claim is contested.
-    virtual void evict(os::Reason /*reason*/) {}
     // Waits until an evict() or close() has taken full effect. With no lock held.
     virtual void await_return() {}
     // The process is exiting, and will not close it. By default, the same as close().
@@ -131,22 +130,38 @@ public:
     [[nodiscard]] bool managed() const { return managed_.load(); }
     [[nodiscard]] bool reviews_every_call() const { return review_every_call_; }
     [[nodiscard]] const config::Policy& policy() const { return policy_; }
+    // Whether the kernel socket can take over at any time, as it can under `auto`.
+    [[nodiscard]] virtual bool has_kernel_path() const {
+        return policy_.handshake != config::Handshake::native;
+    }
     [[nodiscard]] bool is_stream() const { return is_stream_; }
     [[nodiscard]] bool nonblocking() const { return nonblocking_; }
 
     // For core/process.
-    bool enter_kernel(Direction direction);
+    // False if it is managed. Otherwise the caller may use the kernel until leave_kernel().
+    bool enter_kernel(Direction direction) {
+        if (managed_.load(std::memory_order_relaxed)) return false;
+        // Pairs with set_managed() and kernel_in_use(): one side or the other sees the race.
+        kernel_calls_[static_cast<int>(direction)].fetch_add(1);
+        if (!managed()) return true;
+        leave_kernel(direction);
+        return false;
+    }
     void leave_kernel(Direction direction);
-    void add_kernel_bytes(std::size_t bytes);
+    void add_kernel_bytes(std::size_t bytes) {
+        kernel_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+    }
     void add_watcher(Watcher& watcher);
     void remove_watcher(Watcher& watcher);
     // Grows with each notify() that concerns `wanted`.
     [[nodiscard]] std::uint32_t edges(std::uint32_t wanted) const;
     // Under the lock.
-    void add_registration(Registration& registration) { registrations_.push_back(registration); }
+    os::List<Registration, Registration>& registrations() { return registrations_; }
     void registrations_changed() { kernel_users_left(); }
     void switch_descriptor(int other) final;
     void close() final;
+    // At exit: adds it to the totals that --stats prints.
+    void retire_status();
 
 protected:
     // `policy` lives as long as the process.
@@ -192,6 +207,8 @@ protected:
     // Whether a thread, or for `receive` an epoll set, is still in the kernel from before
     // set_managed(true), and would miss or overtake a lane's bytes.
     [[nodiscard]] bool kernel_in_use(Direction direction);
+    // Whether it is in an epoll set that can never report a lane's bytes.
+    [[nodiscard]] bool registration_stuck();
     [[nodiscard]] bool has_waiters() const { return waiters_ != 0; }
     [[nodiscard]] bool has_registrations() const { return !registrations_.empty(); }
     [[nodiscard]] bool closed() const { return closed_; }
@@ -211,14 +228,17 @@ protected:
     // Records the paths and the reason, publishes them, and logs a change.
     void report(os::Path send_path, os::Path receive_path, os::Reason reason);
     os::Status& status() { return status_; }
+    [[nodiscard]] std::uint64_t kernel_bytes() const { return kernel_bytes_; }
 
 private:
     class KernelWatch;
     class Waiting;
 
-    ssize_t wait_and_retry(Direction direction, Attempt attempt, const std::size_t* progress);
+    ssize_t wait_and_retry(std::uint32_t events, os::Time deadline, Attempt attempt,
+                           bool for_program);
     void finish_close();
     void read_blocking_mode();
+    int hold_open();
     int get_info(void* value, socklen_t* length);
 
     const config::Policy& policy_;
@@ -228,19 +248,18 @@ private:
     bool is_stream_;
     bool closed_ = false;
     bool close_pending_ = false;
+    bool linger_wanted_ = false;
     unsigned waiters_ = 0;
     std::atomic<std::uint32_t> kernel_calls_[2]{};
     std::atomic<std::uint32_t> edges_[2]{};
     std::atomic<std::uint64_t> kernel_bytes_{0};
     os::Duration timeouts_[2]{};  // zero means none
-    os::Time next_pump_{};
 
     os::Mutex watchers_mutex_;  // a leaf
     std::atomic<unsigned> watcher_count_{0};
     os::List<Watcher, Watcher> watchers_;
     os::List<Registration, Registration> registrations_;
-    std::unique_ptr<KernelWatch> kernel_watch_;
-    os::Fd lingering_;
+    os::Ref<KernelWatch> kernel_watch_;
     os::Status status_;
 };
 

@@ -1,0 +1,347 @@
+#include "core/os/service_loop.hpp"
+
+#include <pthread.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <csignal>
+#include <memory>
+
+#include "core/os/futex.hpp"
+#include "core/os/log.hpp"
+
+namespace rs::os {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::uint64_t kick_key = ~0ULL;
+constexpr std::uint64_t inbox_key = ~1ULL;
+constexpr int batch = 64;
+// Spares a process whose lanes come and go a new thread for each.
+constexpr int idle_grace_ms = 100;
+
+int epoll_control(const Fd& epoll, int operation, int fd, std::uint32_t events, std::uint64_t key) {
+    epoll_event event{events, {.u64 = key}};
+    return sys::call_int(SYS_epoll_ctl, epoll.get(), operation, fd, &event);
+}
+
+int open_epoll(Fd& fd) {
+    return fd.open([] { return sys::call(SYS_epoll_create1, EPOLL_CLOEXEC); });
+}
+
+template <typename Call>
+void run_callback(Call call) {
+    try {
+        call();
+    } catch (const std::bad_alloc&) {
+        log_info("a background step was dropped: memory is short");
+    }
+}
+
+}  // namespace
+
+int Waker::open() {
+    return fd.open([] { return sys::call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK); });
+}
+
+void Waker::ring() const {
+    const std::uint64_t one = 1;
+    sys::call(SYS_write, fd.get(), &one, sizeof one);
+}
+
+void Waker::drain() const {
+    std::uint64_t count = 0;
+    sys::call(SYS_read, fd.get(), &count, sizeof count);
+}
+
+constinit PerProcess<Service> Service::instance;
+
+int Service::ensure_running() {
+    if (running_) return 0;
+    if (in_signal_handler() || in_vfork_child()) return -EAGAIN;
+    int result = open_epoll(epoll_);
+    if (result == 0) result = open_epoll(inbox_);
+    if (result == 0) result = kick_.open();
+    if (result == 0)
+        result = epoll_control(epoll_, EPOLL_CTL_ADD, kick_.fd.get(), EPOLLIN, kick_key);
+    if (result == 0)
+        result = epoll_control(epoll_, EPOLL_CTL_ADD, inbox_.get(), EPOLLIN, inbox_key);
+    if (result == 0) result = start_thread();
+    if (result < 0) close_descriptors();
+    running_ = result == 0;
+    return result;
+}
+
+int Service::start_thread() {
+    const Foreign foreign;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    sigset_t all;
+    sigset_t outer;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &outer);
+    pthread_t thread{};
+    const int error = pthread_create(
+        &thread, &attributes,
+        [](void* self) -> void* {
+            static_cast<Service*>(self)->run();
+            return nullptr;
+        },
+        this);
+    pthread_sigmask(SIG_SETMASK, &outer, nullptr);
+    pthread_attr_destroy(&attributes);
+    return -error;
+}
+
+void Service::close_descriptors() {
+    epoll_.reset();
+    inbox_.reset();
+    kick_.fd.reset();
+    kicked_ = false;
+    while (Waker* waker = free_wakers_.pop_front()) delete waker;
+}
+
+void Service::kick() {
+    if (running_ && !this_thread.is_service && !std::exchange(kicked_, true)) kick_.ring();
+}
+
+void Service::wake_sleepers() {
+    for (const Waker& waker : lent_wakers_) waker.ring();
+}
+
+int Service::control(int operation, const Watch& watch) {
+    return epoll_control(watch.queue_ == Watch::Queue::inbox ? inbox_ : epoll_, operation,
+                         watch.fd_, watch.events_,
+                         std::uint64_t{slots_[watch.slot_].generation} << 32 | watch.slot_);
+}
+
+int Service::start(Watch& watch, int fd, std::uint32_t events, Watch::Queue queue) {
+    watch.stop();
+    const Lock lock(mutex_);
+    if (const int result = ensure_running(); result < 0) return result;
+    if (first_free_slot_ == slots_.size()) {
+        try {
+            slots_.push_back({nullptr, 0, first_free_slot_ + 1});
+        } catch (const std::bad_alloc&) {
+            return -ENOMEM;
+        }
+    }
+    __atomic_store_n(&watch.fd_, fd, __ATOMIC_RELAXED);
+    watch.events_ = events;
+    watch.queue_ = queue;
+    watch.slot_ = first_free_slot_;
+    if (const int result = control(EPOLL_CTL_ADD, watch); result < 0) {
+        __atomic_store_n(&watch.fd_, -1, __ATOMIC_RELAXED);
+        return result;
+    }
+    Slot& slot = slots_[watch.slot_];
+    first_free_slot_ = slot.next_free;
+    slot.watch = &watch;
+    ++watch_count_;
+    watch.owner_.retain();
+    return 0;
+}
+
+void Service::stop(Watch& watch) {
+    {
+        const Lock lock(mutex_);
+        if (watch.fd_ < 0 || watch.slot_ >= slots_.size() || slots_[watch.slot_].watch != &watch)
+            return;
+        control(EPOLL_CTL_DEL, watch);
+        __atomic_store_n(&watch.fd_, -1, __ATOMIC_RELAXED);
+        Slot& slot = slots_[watch.slot_];
+        slot = {nullptr, slot.generation + 1, std::exchange(first_free_slot_, watch.slot_)};
+        --watch_count_;
+        if (watch_count_ == 0 && led_) wake_sleepers();
+        if (idle()) kick();
+    }
+    watch.owner_.release();
+}
+
+int Service::post(Task& task, Time time) {
+    const Lock lock(mutex_);
+    if (const int result = ensure_running(); result < 0) return result;
+    if (!List<Task>::linked(task)) {
+        task.owner_.retain();
+    } else if (task.time_ <= time) {
+        return 0;
+    }
+    List<Task>::remove(task);
+    // A task that keeps posting itself must not starve timers that are due.
+    task.time_ = std::max(time, now());
+    tasks_.insert_sorted(task, [](const Task& a, const Task& b) { return a.time_ < b.time_; });
+    if (tasks_.front() == &task) kick();
+    return 0;
+}
+
+void Service::cancel(Task& task) {
+    {
+        const Lock lock(mutex_);
+        if (!List<Task>::linked(task)) return;
+        List<Task>::remove(task);
+        if (idle()) kick();
+    }
+    task.owner_.release();
+}
+
+void Service::renumber(int from, int to) {
+    const Lock lock(mutex_);
+    if (!running_) return;
+    for (const Slot& slot : slots_) {
+        if (slot.watch == nullptr || slot.watch->fd_ != from) continue;
+        control(EPOLL_CTL_DEL, *slot.watch);
+        __atomic_store_n(&slot.watch->fd_, to, __ATOMIC_RELAXED);
+        control(EPOLL_CTL_ADD, *slot.watch);
+    }
+    if (to == inbox_.get()) {
+        epoll_control(epoll_, EPOLL_CTL_DEL, from, 0, 0);
+        epoll_control(epoll_, EPOLL_CTL_ADD, to, led_ ? 0U : EPOLLIN, inbox_key);
+    }
+    // ppoll looks its numbers up again each time it wakes, so have the sleepers start afresh.
+    wake_sleepers();
+    if (led_ || !lent_wakers_.empty()) nap(2ms);
+}
+
+bool Service::take_lead() {
+    if (led_.load(std::memory_order_relaxed)) return false;
+    const Lock lock(mutex_);
+    if (led_ || !running_ || watch_count_ == 0) return false;
+    led_ = true;
+    epoll_control(epoll_, EPOLL_CTL_MOD, inbox_.get(), 0, inbox_key);
+    return true;
+}
+
+void Service::give_up_lead() {
+    const Lock lock(mutex_);
+    epoll_control(epoll_, EPOLL_CTL_MOD, inbox_.get(), EPOLLIN, inbox_key);
+    led_ = false;
+    if (idle()) kick();
+}
+
+Waker* Service::borrow_waker() {
+    const Lock lock(mutex_);
+    Waker* waker = free_wakers_.pop_front();
+    if (waker == nullptr) {
+        std::unique_ptr<Waker> fresh(new (std::nothrow) Waker);
+        if (!fresh || fresh->open() < 0) return nullptr;
+        waker = fresh.release();
+    }
+    lent_wakers_.push_back(*waker);
+    return waker;
+}
+
+void Service::return_waker(Waker& waker) {
+    const Lock lock(mutex_);
+    List<Waker>::remove(waker);
+    if (running_) {
+        free_wakers_.push_back(waker);
+    } else {
+        delete &waker;
+    }
+}
+
+void Service::dispatch(std::uint64_t key, std::uint32_t events) {
+    Watch* watch = nullptr;
+    Ref<RefCounted> owner;
+    {
+        const Lock lock(mutex_);
+        const Slot& slot = slots_[static_cast<std::uint32_t>(key)];
+        if (slot.generation != key >> 32 || slot.watch == nullptr) return;
+        watch = slot.watch;
+        owner = Ref<RefCounted>(&watch->owner_);
+    }
+    run_callback([&] { watch->callback_(events); });
+}
+
+void Service::pump() {
+    const Lock lock(pump_mutex_);
+    if (!running_) return;
+    pumping_ = true;
+    epoll_event events[batch];
+    // Bounded, so that a flood cannot keep a program thread here.
+    for (int round = 0, count = batch; count == batch && round < 16; ++round) {
+        count = sys::call_int(SYS_epoll_pwait, inbox_.get(), events, batch, 0, nullptr, 0);
+        for (int i = 0; i < count; ++i) dispatch(events[i].data.u64, events[i].events);
+    }
+    pumping_ = false;
+}
+
+int Service::run_due_tasks() {
+    for (int round = 0; round < batch; ++round) {
+        Task* task = nullptr;
+        {
+            const Lock lock(mutex_);
+            task = tasks_.front();
+            if (task == nullptr) return !idle() ? -1 : joiners_ != 0 ? 0 : idle_grace_ms;
+            const Duration left = task->time_ - now();
+            if (left > 0s) {
+                return static_cast<int>(
+                    std::chrono::ceil<std::chrono::milliseconds>(std::min<Duration>(left, 1h))
+                        .count());
+            }
+            List<Task>::remove(*task);
+        }
+        const auto owner = Ref<RefCounted>::adopt(&task->owner_);
+        run_callback(task->callback_);
+    }
+    return 0;
+}
+
+bool Service::retire_if_idle() {
+    const Lock pump_lock(pump_mutex_);
+    const Lock lock(mutex_);
+    if (!idle()) return false;
+    running_ = false;
+    close_descriptors();
+    return true;
+}
+
+void Service::run() {
+    this_thread.is_service = true;
+    thread_id_ = sys::call_int(SYS_gettid);
+    sys::call(SYS_prctl, PR_SET_NAME, "rspreload");
+    for (;;) {
+        const int timeout = run_due_tasks();
+        epoll_event events[batch];
+        const int count =
+            sys::call_int(SYS_epoll_pwait, epoll_.get(), events, batch, timeout, nullptr, 0);
+        if (count == 0 && retire_if_idle()) return;
+        for (int i = 0; i < count; ++i) {
+            const std::uint64_t key = events[i].data.u64;
+            if (key == kick_key) {
+                const Lock lock(mutex_);
+                kick_.drain();
+                kicked_ = false;
+            } else if (key == inbox_key) {
+                pump();
+            } else {
+                dispatch(key, events[i].events);
+            }
+        }
+    }
+}
+
+bool Service::join(Time deadline) {
+    {
+        const Lock lock(mutex_);
+        ++joiners_;
+        kick();
+    }
+    // Not pthread_join, which returns while the kernel still counts the thread.
+    const auto gone = [this] {
+        return !running_ &&
+               (thread_id_ == 0 || sys::call(SYS_tgkill, process_id(), thread_id_.load(), 0) < 0);
+    };
+    while (!gone() && now() < deadline) nap(100us);
+    const Lock lock(mutex_);
+    --joiners_;
+    if (!gone()) return false;
+    thread_id_ = 0;
+    return true;
+}
+
+}  // namespace rs::os

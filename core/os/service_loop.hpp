@@ -1,0 +1,87 @@
+// The machinery behind service.hpp, for core/os alone.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "core/os/fd.hpp"
+#include "core/os/fork.hpp"
+#include "core/os/service.hpp"
+
+namespace rs::os {
+
+// An eventfd that wakes a thread out of ppoll.
+struct Waker : ListNode<> {
+    Fd fd;
+
+    int open();
+    void ring() const;
+    void drain() const;
+};
+
+class Service {
+public:
+    static Service& get() { return instance.get(); }
+    static bool running() { return instance.exists() && instance->running_; }
+
+    int start(Watch& watch, int fd, std::uint32_t events, Watch::Queue queue);
+    void stop(Watch& watch);
+    int post(Task& task, Time time);
+    void cancel(Task& task);
+    bool join(Time deadline);
+    // An internal descriptor has a new number. The old one is still open.
+    void renumber(int from, int to);
+
+    // One sleeping program thread at a time watches the inbox in the service thread's place.
+    bool take_lead();
+    void give_up_lead();
+    [[nodiscard]] int inbox_fd() const { return inbox_.get(); }
+    [[nodiscard]] bool pumping() const { return pumping_; }
+    void pump();
+
+    // Null if none can be made.
+    Waker* borrow_waker();
+    void return_waker(Waker& waker);
+
+private:
+    struct Slot {
+        Watch* watch;
+        std::uint32_t generation;
+        std::uint32_t next_free;
+    };
+
+    static constinit PerProcess<Service> instance;
+
+    int ensure_running();
+    int start_thread();
+    void close_descriptors();
+    void run();
+    void dispatch(std::uint64_t key, std::uint32_t events);
+    // Returns how long to sleep, in milliseconds, or -1.
+    int run_due_tasks();
+    bool retire_if_idle();
+    [[nodiscard]] bool idle() const { return watch_count_ == 0 && tasks_.empty() && !led_; }
+    int control(int operation, const Watch& watch);
+    void kick();
+    void wake_sleepers();
+
+    Mutex pump_mutex_;  // outside every other lock
+    Mutex mutex_;       // guards the rest; only the locks of fd.hpp are taken inside it
+    std::atomic<bool> running_{false};
+    std::atomic<bool> pumping_{false};
+    std::atomic<bool> led_{false};
+    bool kicked_ = false;
+    unsigned joiners_ = 0;
+    std::atomic<pid_t> thread_id_{0};
+    Fd epoll_;
+    Fd inbox_;
+    Waker kick_;
+    std::vector<Slot> slots_;
+    std::uint32_t first_free_slot_ = 0;  // slots_.size() if there is none
+    unsigned watch_count_ = 0;
+    List<Task> tasks_;  // by time
+    List<Waker> free_wakers_;
+    List<Waker> lent_wakers_;
+};
+
+}  // namespace rs::os

@@ -1,0 +1,110 @@
+#include "core/os/sleeper.hpp"
+
+#include <algorithm>
+
+#include "core/os/futex.hpp"
+#include "core/os/service_loop.hpp"
+#include "core/os/signals.hpp"
+
+namespace rs::os {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Holds the inbox for one sleep, also when the thread is cancelled in it.
+class Lead {
+public:
+    Lead() : held_(Service::get().take_lead()) {}
+    ~Lead() {
+        if (held_) Service::get().give_up_lead();
+    }
+    Lead(const Lead&) = delete;
+    Lead& operator=(const Lead&) = delete;
+    explicit operator bool() const { return held_; }
+
+private:
+    bool held_;
+};
+
+}  // namespace
+
+Sleeper::~Sleeper() {
+    this_thread.sleep_word = nullptr;
+    if (waker_ != nullptr) Service::get().return_waker(*waker_);
+}
+
+void Sleeper::wake() {
+    const std::uint32_t state = state_.exchange(awake);
+    if (state == in_futex) futex_wake(&state_);
+    if (state == in_poll) waker_->ring();
+}
+
+// Not libc's wrappers: they copy the time-out, which a deferred signal must be able to clear until
+// the kernel has read it.
+long Sleeper::call(long number, long a, long b, long c, long d, long e) const {
+    return cancellable_ ? sys::invoke_cancellable(number, a, b, c, d, e)
+                        : sys::invoke(number, a, b, c, d, e);
+}
+
+// False if there is already a reason to be awake.
+bool Sleeper::begin(State state, Time deadline, const sigset_t* mask) {
+    constexpr Duration forever = 24h * 365;
+    this_thread.sleep_time = deadline == never ? to_timespec(forever) : time_left(deadline);
+    std::uint32_t expected = prepared;
+    return state_.compare_exchange_strong(expected, state) && !interrupted(mask);
+}
+
+void Sleeper::sleep_in_futex(Time deadline) {
+    this_thread.sleep_word = &state_;
+    if (begin(in_futex, deadline, nullptr)) {
+        call(SYS_futex, sys::to_word(&state_), FUTEX_WAIT_PRIVATE, in_futex,
+             sys::to_word(&this_thread.sleep_time), 0);
+    }
+    this_thread.sleep_word = nullptr;
+    state_ = awake;
+}
+
+int Sleeper::sleep_in_poll(pollfd* fds, nfds_t count, Time deadline, const sigset_t* mask) {
+    int result = 0;
+    if (begin(waker_ != nullptr ? in_poll : prepared, deadline, mask)) {
+        result = static_cast<int>(call(SYS_ppoll, sys::to_word(fds), sys::to_word(count),
+                                       sys::to_word(&this_thread.sleep_time), sys::to_word(mask),
+                                       sizeof(std::uint64_t)));
+    }
+    state_ = awake;
+    return result;
+}
+
+int Sleeper::sleep(pollfd* fds, nfds_t count, Time deadline, const sigset_t* mask) {
+    if (state_ != prepared) return 0;
+    Service& service = Service::get();
+    const bool needs_poll = count != 0 || mask != nullptr;
+    {
+        const Lead lead;
+        if (waker_ == nullptr && (lead || needs_poll)) waker_ = service.borrow_waker();
+        if (waker_ != nullptr && (lead || needs_poll)) {
+            pollfd& own = fds[count] = {waker_->fd.get(), POLLIN, 0};
+            pollfd& inbox = fds[count + 1] = {lead ? service.inbox_fd() : -1, POLLIN, 0};
+            const int result = sleep_in_poll(fds, count + spare_entries, deadline, mask);
+            if (own.revents != 0) waker_->drain();
+            if (inbox.revents != 0) service.pump();
+            if (result != -EINVAL) return result - (own.revents != 0) - (inbox.revents != 0);
+            // RLIMIT_NOFILE caps the length of the array. A wake() may have been missed meanwhile.
+            deadline = std::min(deadline, now() + 1ms);
+            prepare();
+        }
+    }
+    if (!needs_poll) {
+        sleep_in_futex(deadline);
+        return 0;
+    }
+    // With no descriptor to be woken by, all that is left is to look often.
+    return sleep_in_poll(fds, count, std::min(deadline, now() + 1ms), mask);
+}
+
+void Sleeper::sleep(Time deadline) {
+    pollfd spare[spare_entries];
+    sleep(spare, 0, deadline, nullptr);
+}
+
+}  // namespace rs::os

@@ -1,0 +1,184 @@
+// Blocking sends and receives, built from a socket's non-blocking ones.
+#include <algorithm>
+#include <climits>
+
+#include "core/os/service.hpp"
+#include "core/os/signals.hpp"
+#include "core/os/spinner.hpp"
+#include "core/socket/sleeper_watcher.hpp"
+#include "core/socket/socket.hpp"
+
+namespace rs {
+namespace {
+
+// The kernel's MAX_RW_COUNT.
+constexpr std::size_t largest_transfer = INT_MAX & ~4095;
+// What wait_and_retry() returns after a handler with SA_RESTART has run.
+constexpr ssize_t restart = -512;
+
+// The bytes that a message's iovecs hold, or -errno.
+ssize_t total_of(const msghdr& message) {
+    if (message.msg_iovlen > IOV_MAX) return -EMSGSIZE;
+    if (message.msg_iov == nullptr && message.msg_iovlen != 0) return -EFAULT;
+    std::size_t total = 0;
+    for (const iovec& vector : std::span(message.msg_iov, message.msg_iovlen)) {
+        if (vector.iov_len > SSIZE_MAX) return -EINVAL;
+        total = std::min(total + vector.iov_len, largest_transfer);
+    }
+    return static_cast<ssize_t>(total);
+}
+
+bool has_null_buffer(const msghdr& message) {
+    return std::any_of(
+        message.msg_iov, message.msg_iov + message.msg_iovlen,
+        [](const iovec& vector) { return vector.iov_base == nullptr && vector.iov_len != 0; });
+}
+
+}  // namespace
+
+// Counts a call as blocked on the socket, from its first try to its last.
+class Socket::Waiting {
+public:
+    explicit Waiting(Socket& socket) : socket_(socket) {}
+    ~Waiting() {
+        if (!counted_) return;
+        const os::Lock lock(socket_.mutex());
+        end();
+    }
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+
+    // Under the lock.
+    ssize_t try_once(Attempt attempt) {
+        if (!std::exchange(counted_, true)) ++socket_.waiters_;
+        const ssize_t result = attempt();
+        if (result != -EAGAIN) end();
+        return result;
+    }
+
+private:
+    void end() {
+        counted_ = false;
+        if (--socket_.waiters_ != 0) return;
+        if (socket_.close_pending_) socket_.finish_close();
+        socket_.waiters_left();
+    }
+
+    Socket& socket_;
+    bool counted_ = false;
+};
+
+// Handlers run as this returns, when nothing is held any more, so they may leave by a jump.
+ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt attempt,
+                               bool for_program) {
+    const os::Critical critical;
+    Waiting waiting(*this);
+    os::Spinner spinner;
+    os::Sleeper sleeper(for_program);
+    SleeperWatcher watcher;
+    // Our own waits may be inside a Critical section already, where no handler can run.
+    const bool interruptible = os::this_thread.critical_depth == 1;
+
+    for (bool sleepy = false;;) {
+        if (sleepy) {
+            sleeper.prepare();
+            watcher.start(*this, sleeper);
+        }
+        bool spin = false;
+        {
+            const os::Lock lock(mutex());
+            if (for_program && closed_) return -EBADF;
+            if (sleepy && !closed_) arm(events);
+            const ssize_t result = waiting.try_once(attempt);
+            if (result != -EAGAIN) return result;
+            spin = for_program && worth_spinning();
+        }
+        if (interruptible && os::interrupted()) {
+            return os::this_thread.deferred_without_restart ? -EINTR : restart;
+        }
+        if (!sleepy) {
+            sleepy = !spin || !spinner.again(deadline);
+            continue;
+        }
+        if (deadline != os::never && os::now() >= deadline) return -EAGAIN;
+        sleeper.sleep(deadline);
+        // Look before arming again, or the peer's next write would ring for nobody.
+        watcher.stop();
+        sleepy = false;
+    }
+}
+
+ssize_t Socket::block(Direction direction, int flags, Attempt attempt,
+                      const std::size_t* progress) {
+    const auto try_once = [&] {
+        const os::Lock lock(mutex());
+        return closed_ ? -EBADF : attempt();
+    };
+    ssize_t result = try_once();
+    if (BOOST_LIKELY(result != -EAGAIN)) return result;
+
+    if ((flags & MSG_DONTWAIT) != 0 || nonblocking_) {
+        // The service thread would pass on a FIN or a reset too, but maybe not yet.
+        return os::KernelPace::inbox_due() && os::pump_inbox() ? try_once() : result;
+    }
+
+    const os::Duration timeout = timeouts_[static_cast<int>(direction)];
+    const os::Time deadline = timeout == os::Duration::zero() ? os::never : os::now() + timeout;
+    const std::uint32_t events = direction == Direction::send ? POLLOUT : POLLIN;
+    do {
+        result = wait_and_retry(events, deadline, attempt, true);
+        // signal(7): a call with a time-out is never restarted.
+    } while (result == restart && deadline == os::never && (progress == nullptr || *progress == 0));
+    return result == restart ? -EINTR : result;
+}
+
+ssize_t Socket::block_until(os::Time deadline, Attempt attempt) {
+    for (;;) {
+        const ssize_t result = wait_and_retry(POLLIN | POLLOUT, deadline, attempt, false);
+        if (result != restart && result != -EINTR) return result;
+    }
+}
+
+ssize_t Socket::send(const msghdr& message, int flags) {
+    const ssize_t total = total_of(message);
+    if (total < 0) return total;
+    if (has_null_buffer(message)) return -EFAULT;
+    Cursor data(message.msg_iov, total);
+    std::size_t done = 0;
+    const auto attempt = [&]() -> ssize_t {
+        for (;;) {
+            const ssize_t count = try_send(data, message, flags, done);
+            if (count <= 0 || !is_stream_) return count;
+            done += count;
+            if (data.empty()) return count;
+        }
+    };
+    const ssize_t result = block(Direction::send, flags, attempt, &done);
+    return done != 0 ? static_cast<ssize_t>(done) : result;
+}
+
+ssize_t Socket::receive(msghdr& message, int flags) {
+    const ssize_t total = total_of(message);
+    if (total < 0) return total;
+    const bool faults = has_null_buffer(message) && !(is_stream_ && (flags & MSG_TRUNC) != 0);
+    Cursor data(message.msg_iov, total);
+    std::size_t done = 0;
+    const auto attempt = [&]() -> ssize_t {
+        if (faults) return (ready(POLLIN) & POLLIN) != 0 ? -EFAULT : -EAGAIN;
+        for (;;) {
+            const ssize_t count = try_receive(data, message, flags, done);
+            if (count <= 0 || !is_stream_) return count;
+            done += count;
+            if (data.empty() || (flags & MSG_WAITALL) == 0) return count;
+        }
+    };
+    const ssize_t result = block(Direction::receive, flags, attempt, &done);
+    if (is_stream_ && (done != 0 || result == 0)) {
+        message.msg_namelen = 0;
+        message.msg_controllen = 0;
+        message.msg_flags = flags & MSG_CMSG_CLOEXEC;
+    }
+    return done != 0 ? static_cast<ssize_t>(done) : result;
+}
+
+}  // namespace rs

@@ -1,0 +1,126 @@
+// The control calls as the kernel answers them, and the settings that waiting depends on.
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/time.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "core/os/sys.hpp"
+#include "core/socket/socket.hpp"
+#include "rspreload.h"
+
+namespace rs {
+namespace {
+
+bool is_timeout(int level, int name) {
+    return level == SOL_SOCKET && (name == SO_RCVTIMEO_OLD || name == SO_RCVTIMEO_NEW ||
+                                   name == SO_SNDTIMEO_OLD || name == SO_SNDTIMEO_NEW);
+}
+
+os::Duration timeout_of(int fd, int name) {
+    timeval time{};
+    sys::get_option(fd, SOL_SOCKET, name, time);
+    return os::to_duration({time.tv_sec, time.tv_usec * 1000});
+}
+
+template <std::size_t size>
+void copy_text(char (&target)[size], const char* text) {
+    std::snprintf(target, size, "%s", text);
+}
+
+}  // namespace
+
+int Socket::bind(int fd, const sockaddr* address, socklen_t length) {
+    return sys::call_int(SYS_bind, fd, address, length);
+}
+
+int Socket::listen(int fd, int backlog) {
+    return sys::call_int(SYS_listen, fd, backlog);
+}
+
+int Socket::connect(int fd, const sockaddr* address, socklen_t length) {
+    return static_cast<int>(sys::cancellable(SYS_connect, fd, address, length));
+}
+
+Accepted Socket::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
+    return {static_cast<int>(sys::cancellable(SYS_accept4, fd, address, length, flags)), {}};
+}
+
+int Socket::shutdown(int fd, int how) {
+    return sys::call_int(SYS_shutdown, fd, how);
+}
+
+int Socket::local_name(int fd, sockaddr* address, socklen_t* length) {
+    return sys::call_int(SYS_getsockname, fd, address, length);
+}
+
+int Socket::peer_name(int fd, sockaddr* address, socklen_t* length) {
+    return sys::call_int(SYS_getpeername, fd, address, length);
+}
+
+int Socket::get_option(int fd, int level, int name, void* value, socklen_t* length) {
+    if (level == RSPRELOAD_SOL)
+        return name == RSPRELOAD_INFO ? get_info(value, length) : -ENOPROTOOPT;
+    const int result = sys::call_int(SYS_getsockopt, fd, level, name, value, length);
+    if (level == SOL_SOCKET && name == SO_ERROR && managed()) {
+        const os::Lock lock(mutex());
+        kernel_changed();
+    }
+    return result;
+}
+
+int Socket::set_option(int fd, int level, int name, const void* value, socklen_t length) {
+    if (level == RSPRELOAD_SOL) {
+        if (name != RSPRELOAD_RETURN) return -ENOPROTOOPT;
+        evict(os::Reason::requested);
+        return 0;
+    }
+    const int result = sys::call_int(SYS_setsockopt, fd, level, name, value, length);
+    if (result == 0 && is_timeout(level, name)) {
+        const os::Lock lock(mutex());
+        if (managed() || waiters_ != 0) read_blocking_mode();
+    }
+    return result;
+}
+
+int Socket::ioctl(int fd, unsigned long request, void* argument) {
+    const int result = sys::call_int(SYS_ioctl, fd, request, argument);
+    if (result == 0 && request == FIONBIO) {
+        const os::Lock lock(mutex());
+        nonblocking_ = *static_cast<const int*>(argument) != 0;
+    }
+    return result;
+}
+
+void Socket::status_flags_changed(int flags) {
+    const os::Lock lock(mutex());
+    nonblocking_ = (flags & O_NONBLOCK) != 0;
+}
+
+void Socket::read_blocking_mode() {
+    nonblocking_ = (sys::call(SYS_fcntl, fd(), F_GETFL) & O_NONBLOCK) != 0;
+    timeouts_[static_cast<int>(Direction::send)] = timeout_of(fd(), SO_SNDTIMEO);
+    timeouts_[static_cast<int>(Direction::receive)] = timeout_of(fd(), SO_RCVTIMEO);
+}
+
+int Socket::get_info(void* value, socklen_t* length) {
+    if (value == nullptr || length == nullptr) return -EFAULT;
+    rspreload_info info{};
+    {
+        const os::Lock lock(mutex());
+        if (managed() && !closed_) ready(0);
+        copy_text(info.send_path, name_of(status_->send_path));
+        copy_text(info.receive_path, name_of(status_->receive_path));
+        info.lane_bytes_sent = status_->lane_sent.get();
+        info.lane_bytes_received = status_->lane_received.get();
+        const os::Reason reason = status_->reason;
+        if (reason != os::Reason::none) copy_text(info.reason, name_of(reason));
+        copy_text(info.explanation, text_of(reason));
+    }
+    *length = std::min<socklen_t>(*length, sizeof info);
+    std::memcpy(value, &info, *length);
+    return 0;
+}
+
+}  // namespace rs

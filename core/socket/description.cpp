@@ -1,0 +1,71 @@
+#include "core/socket/description.hpp"
+
+#include "core/os/heap.hpp"
+
+namespace rs {
+namespace {
+
+struct Adoption {
+    os::Mutex mutex;
+};
+
+constinit os::PerProcess<Adoption> adoption;
+
+}  // namespace
+
+void* Description::operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
+    return os::allocate_stable(size);
+}
+
+void Description::operator delete(void* memory, std::size_t size) noexcept {
+    os::deallocate_stable(memory, size);
+}
+
+Description::Description(Kind kind, int fd)
+    : kind_(kind), fd_(fd), adopted_in_(os::fork_epoch.load()), forks_at_birth_(fork_count()) {
+    share_.assign();
+}
+
+void Description::adopt() {
+    if (adopted()) return;
+    const os::Lock lock(adoption->mutex);
+    if (adopted()) return;
+    mutex_.reset();
+    share_.forget();
+    held_.reset();
+    forget_parent();
+    adopted_in_ = os::fork_epoch.load();
+}
+
+void Description::first_use() {
+    adopt();
+    {
+        const os::Lock lock(mutex_);
+        share_.join();
+    }
+    if (share_.await_owner() != Share::Outcome::intact) owner_died();
+    used_in_ = os::fork_epoch.load();
+}
+
+bool Description::may_have_other_holders() const {
+    return fork_count() != forks_at_birth_;
+}
+
+void Description::prepare_for_fork() {
+    const os::Lock lock(mutex_);
+    share_.backfill();
+}
+
+bool Description::contested() {
+    if (!used()) return false;
+    const os::Lock lock(mutex_);
+    return share_.claimed() && share_.contested();
+}
+
+void Description::quit() {
+    if (!used()) return;
+    const os::Lock lock(mutex_);
+    share_.quit();
+}
+
+}  // namespace rs

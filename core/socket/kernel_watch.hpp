@@ -1,0 +1,50 @@
+#pragma once
+
+#include <sys/epoll.h>
+
+#include "core/os/service.hpp"
+#include "core/os/sys.hpp"
+#include "core/socket/socket.hpp"
+
+namespace rs {
+
+// Follows a managed socket's kernel socket, and remembers its poll bits between events.
+class Socket::KernelWatch : public os::RefCounted {
+public:
+    explicit KernelWatch(Socket& socket) : socket_(&socket) {}
+
+    int start() {
+        constexpr std::uint32_t everything = EPOLLIN | EPOLLOUT | EPOLLPRI | EPOLLRDHUP | EPOLLET;
+        stale_ = true;
+        return watch_.start(socket_->fd(), everything, os::Watch::Queue::inbox);
+    }
+    void stop() { watch_.stop(); }
+    void invalidate() { stale_.store(true, std::memory_order_relaxed); }
+
+    std::uint32_t events() {
+        if (BOOST_UNLIKELY(stale_.load(std::memory_order_relaxed)) && stale_.exchange(false)) {
+            events_ = ask(socket_->fd());
+        }
+        return events_;
+    }
+
+    static std::uint32_t ask(int fd) {
+        pollfd entry{
+            fd, POLLIN | POLLRDNORM | POLLOUT | POLLWRNORM | POLLWRBAND | POLLPRI | POLLRDHUP, 0};
+        const timespec at_once{};
+        while (sys::call(SYS_ppoll, &entry, 1, &at_once, nullptr, 0) == -EINTR) {
+        }
+        return static_cast<std::uint16_t>(entry.revents);
+    }
+
+private:
+    os::Ref<Socket> socket_;
+    os::Watch watch_{*this, [this](std::uint32_t events) {
+                         stale_ = true;
+                         socket_->on_kernel_event(events);
+                     }};
+    std::atomic<bool> stale_{true};
+    std::uint32_t events_ = 0;
+};
+
+}  // namespace rs

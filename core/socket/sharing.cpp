@@ -1,0 +1,205 @@
+#include "core/socket/sharing.hpp"
+
+#include <sys/epoll.h>
+#include <sys/mman.h>
+
+#include <bit>
+
+#include "core/os/fd.hpp"
+#include "core/os/fork.hpp"
+#include "core/os/futex.hpp"
+#include "core/os/local_name.hpp"
+#include "core/os/random.hpp"
+#include "core/os/service.hpp"
+
+namespace rs {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A word is: owner's door (32 bits), lossy (1), users (31). Two sockets that come to share a word
+// only keep each other on the kernel, so words need no keys and are never freed.
+constexpr std::uint64_t users_mask = (1ULL << 31) - 1;
+constexpr std::uint64_t lossy_bit = 1ULL << 31;
+static_assert(std::endian::native == std::endian::little, "the futex is the word's upper half");
+
+struct Table {
+    static constexpr std::uint32_t size = 1U << 18;
+    alignas(64) std::atomic<std::uint32_t> next;
+    alignas(64) std::atomic<std::uint64_t> words[size];
+};
+
+constinit std::atomic<Table*> table{nullptr};
+constinit std::atomic<std::uint32_t> forks{0};
+constinit std::atomic<void (*)()> knock_handler{nullptr};
+
+std::uint32_t owner_of(std::uint64_t word) {
+    return static_cast<std::uint32_t>(word >> 32);
+}
+
+const void* owner_half(const std::atomic<std::uint64_t>* word) {
+    return reinterpret_cast<const std::uint32_t*>(word) + 1;
+}
+
+os::LocalName door_name(std::uint32_t id) {
+    return os::LocalName("rspreload/door/%08x", id);
+}
+
+// Open while this process has claims. A knock carries nothing, so anyone may send one.
+class Door : public os::RefCounted {
+public:
+    [[nodiscard]] std::uint32_t id() const { return id_; }
+
+    int open() {
+        const os::Lock lock(mutex_);
+        if (claims_ == 0) {
+            int result = fd_.open([] { return os::open_local_socket(SOCK_DGRAM); });
+            id_ = static_cast<std::uint32_t>(os::random_number()) | 1U;
+            if (result == 0) result = door_name(id_).bind(fd_.get());
+            if (result == 0) result = watch_.start(fd_.get(), EPOLLIN, os::Watch::Queue::service);
+            if (result < 0) {
+                fd_.reset();
+                return result;
+            }
+        }
+        ++claims_;
+        return 0;
+    }
+
+    void close() {
+        const os::Lock lock(mutex_);
+        if (--claims_ != 0) return;
+        watch_.stop();
+        fd_.reset();
+    }
+
+private:
+    void answer() {
+        {
+            const os::Lock lock(mutex_);
+            for (int i = 0; i < 1024 && sys::call(SYS_recvfrom, fd_.get(), nullptr, 0, 0) >= 0;
+                 ++i) {
+            }
+        }
+        if (auto* handler = knock_handler.load()) handler();
+    }
+
+    os::Mutex mutex_;
+    os::Fd fd_;
+    os::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
+    unsigned claims_ = 0;
+    std::atomic<std::uint32_t> id_{0};
+};
+
+constinit os::PerProcess<Door> door;
+
+int knock(std::uint32_t id) {
+    const long fd = os::open_local_socket(SOCK_DGRAM);
+    if (fd < 0) return static_cast<int>(fd);
+    const int result = door_name(id).connect(static_cast<int>(fd));
+    if (result == 0) sys::call(SYS_sendto, fd, nullptr, 0, MSG_NOSIGNAL);
+    sys::call(SYS_close, fd);
+    return result;
+}
+
+}  // namespace
+
+std::uint32_t fork_count() {
+    return forks;
+}
+
+bool note_fork() {
+    if (forks.fetch_add(1) != 0) return false;
+    const long address = sys::call(SYS_mmap, nullptr, sizeof(Table), PROT_READ | PROT_WRITE,
+                                   MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (address >= 0) table = reinterpret_cast<Table*>(address);
+    return true;
+}
+
+void set_knock_handler(void (*handler)()) {
+    knock_handler = handler;
+}
+
+void Share::assign() {
+    Table* shared = table;
+    if (shared == nullptr) return;
+    for (int attempt = 0; attempt < 64; ++attempt) {
+        word_ = &shared->words[shared->next.fetch_add(1) % Table::size];
+        if (word_->load() == 0) return;
+    }
+}
+
+void Share::backfill() {
+    if (word_ != nullptr) return;
+    assign();
+    if (word_ == nullptr) return;
+    word_->fetch_add((joined_ ? 1 : 0) |
+                     (claimed_ ? std::uint64_t{door->id()} << 32 | (lossy_ ? lossy_bit : 0) : 0));
+}
+
+void Share::join() {
+    if (!std::exchange(joined_, true) && word_ != nullptr) word_->fetch_add(1);
+}
+
+Share::Outcome Share::await_owner() {
+    constexpr os::Duration knock_interval = 50ms;
+    for (int failures = 0; word_ != nullptr;) {
+        std::uint64_t word = word_->load();
+        const std::uint32_t owner = owner_of(word);
+        if (owner == 0 || (door.exists() && owner == door->id())) break;
+        const int result = knock(owner);
+        if (result == -ECONNREFUSED) {
+            if (word_->compare_exchange_strong(word, word & users_mask) &&
+                (word & lossy_bit) != 0) {
+                return Outcome::owner_died_with_bytes;
+            }
+            continue;
+        }
+        // With no way to knock, going on would mix our bytes with the lane's.
+        if (result < 0 && ++failures * knock_interval > 5s) return Outcome::owner_died_with_bytes;
+        const timespec timeout = os::to_timespec(knock_interval);
+        os::futex_wait(owner_half(word_), owner, &timeout, os::FutexScope::shared);
+    }
+    return Outcome::intact;
+}
+
+void Share::quit() {
+    if (std::exchange(joined_, false) && word_ != nullptr) word_->fetch_sub(1);
+}
+
+void Share::forget() {
+    joined_ = claimed_ = false;
+}
+
+bool Share::contested() const {
+    if (word_ == nullptr) return forks != 0 && table == nullptr;
+    return (word_->load() & users_mask) > (joined_ ? 1U : 0U);
+}
+
+os::Reason Share::claim(bool lossy) {
+    if (claimed_) return os::Reason::none;
+    if (contested()) return os::Reason::shared_by_fork;
+    if (const int result = door->open(); result < 0) {
+        return result == -EAGAIN ? os::Reason::no_thread : os::Reason::no_descriptors;
+    }
+    std::uint64_t alone = joined_ ? 1 : 0;
+    if (word_ != nullptr &&
+        !word_->compare_exchange_strong(
+            alone, alone | std::uint64_t{door->id()} << 32 | (lossy ? lossy_bit : 0))) {
+        door->close();
+        return os::Reason::shared_by_fork;
+    }
+    claimed_ = true;
+    lossy_ = lossy;
+    return os::Reason::none;
+}
+
+void Share::release() {
+    if (!std::exchange(claimed_, false)) return;
+    if (word_ != nullptr && (word_->fetch_and(users_mask) & users_mask) != 0) {
+        os::futex_wake(owner_half(word_), INT_MAX, os::FutexScope::shared);
+    }
+    door->close();
+}
+
+}  // namespace rs

@@ -1,0 +1,196 @@
+// A socket's modes, watchers and end of life.
+#include "core/socket/socket.hpp"
+
+#include <csignal>
+
+#include "core/os/log.hpp"
+#include "core/socket/kernel_watch.hpp"
+
+namespace rs {
+namespace {
+
+constexpr std::uint32_t input_events = POLLIN | POLLRDNORM | POLLPRI | POLLRDHUP;
+constexpr std::uint32_t output_events = POLLOUT | POLLWRNORM | POLLWRBAND;
+constexpr std::uint32_t state_events = POLLERR | POLLHUP;
+
+}  // namespace
+
+Socket::Socket(int fd, bool is_stream, const config::Policy& policy)
+    : Description(Kind::socket, fd), policy_(policy), is_stream_(is_stream) {}
+
+Socket::~Socket() = default;
+
+void Socket::notify(std::uint32_t events) {
+    if ((events & (input_events | state_events)) != 0) edges_[0].fetch_add(1);
+    if ((events & (output_events | state_events)) != 0) edges_[1].fetch_add(1);
+    wake();
+}
+
+std::uint32_t Socket::edges(std::uint32_t wanted) const {
+    const bool output = (wanted & output_events) != 0;
+    const bool input = (wanted & input_events) != 0 || !output;
+    return (input ? edges_[0].load() : 0) + (output ? edges_[1].load() : 0);
+}
+
+void Socket::wake() {
+    // Pairs with add_watcher(): a watcher that this misses sees the change when it looks again.
+    if (watcher_count_.fetch_add(0) == 0) return;
+    const os::Lock lock(watchers_mutex_);
+    for (Watcher& watcher : watchers_) watcher.wake();
+}
+
+void Socket::add_watcher(Watcher& watcher) {
+    const os::Lock lock(watchers_mutex_);
+    if (watchers_.linked(watcher)) return;
+    watchers_.push_back(watcher);
+    watcher_count_.fetch_add(1);
+}
+
+void Socket::remove_watcher(Watcher& watcher) {
+    const os::Lock lock(watchers_mutex_);
+    if (!watchers_.linked(watcher)) return;
+    watchers_.remove(watcher);
+    watcher_count_.fetch_sub(1);
+}
+
+void Socket::leave_kernel(Direction direction) {
+    if (kernel_calls_[static_cast<int>(direction)].fetch_sub(1) != 1 || !managed()) return;
+    const os::Lock lock(mutex());
+    if (managed() && !closed_) kernel_users_left();
+}
+
+bool Socket::kernel_in_use(Direction direction) {
+    if (kernel_calls_[static_cast<int>(direction)].load() != 0) return true;
+    if (direction == Direction::send) return false;
+    for (const Registration& registration : registrations_) {
+        if (registration.in_kernel()) return true;
+    }
+    return false;
+}
+
+bool Socket::registration_stuck() {
+    for (const Registration& registration : registrations_) {
+        if (registration.stuck()) return true;
+    }
+    return false;
+}
+
+void Socket::set_managed(bool managed) {
+    if (managed == managed_) return;
+    if (managed) read_blocking_mode();
+    managed_ = managed;
+    for (Registration& registration : registrations_) registration.mode_changed();
+    wake();
+}
+
+int Socket::watch_kernel() {
+    if (kernel_watch_) return 0;
+    auto watch = os::make_ref<KernelWatch>(*this);
+    const int result = watch ? watch->start() : -ENOMEM;
+    if (result == 0) kernel_watch_ = std::move(watch);
+    return result;
+}
+
+void Socket::unwatch_kernel() {
+    if (kernel_watch_) kernel_watch_->stop();
+    kernel_watch_ = {};
+}
+
+std::uint32_t Socket::kernel_events() {
+    return kernel_watch_ ? kernel_watch_->events() : KernelWatch::ask(fd());
+}
+
+void Socket::kernel_changed() {
+    if (kernel_watch_) kernel_watch_->invalidate();
+}
+
+void Socket::switch_descriptor(int other) {
+    adopt();
+    const os::Lock lock(mutex());
+    set_fd(other);
+    if (kernel_watch_) kernel_watch_->start();
+}
+
+int Socket::hold_open() {
+    if (held()) return 0;
+    if (const int result = held().duplicate(fd()); result < 0) return result;
+    if (kernel_watch_) kernel_watch_->start();
+    return 0;
+}
+
+int Socket::linger() {
+    const int result = hold_open();
+    linger_wanted_ = result == 0;
+    return result;
+}
+
+void Socket::stop_lingering() {
+    linger_wanted_ = false;
+    if (!closed_) return;
+    unwatch_kernel();
+    set_fd(-1);
+    held().reset();
+}
+
+void Socket::close() {
+    const os::Lock lock(mutex());
+    if (closed_ || close_pending_) return;
+    for (Registration& registration : registrations_) registration.socket_closed();
+    // As in the kernel, a call that is blocked on the socket keeps it open.
+    close_pending_ = waiters_ != 0 && hold_open() == 0;
+    if (!close_pending_) finish_close();
+}
+
+void Socket::finish_close() {
+    close_pending_ = false;
+    closed_ = true;
+    on_close();
+    if (!linger_wanted_) stop_lingering();
+    share().quit();
+    status_.retire(kernel_bytes_);
+    wake();
+}
+
+void Socket::retire_status() {
+    const os::Lock lock(mutex());
+    if (!closed_) status_.retire(kernel_bytes_.exchange(0));
+}
+
+void Socket::forget_parent() {
+    managed_ = false;
+    close_pending_ = linger_wanted_ = false;
+    waiters_ = 0;
+    for (auto& calls : kernel_calls_) calls = 0;
+    kernel_bytes_ = 0;
+    watchers_mutex_.reset();
+    watcher_count_ = 0;
+    watchers_.forget();
+    registrations_.forget();
+    kernel_watch_.leak();
+    status_.forget();
+}
+
+void Socket::report(os::Path send_path, os::Path receive_path, os::Reason reason) {
+    if (status_->send_path == send_path && status_->receive_path == receive_path &&
+        status_->reason == reason) {
+        return;
+    }
+    if (!closed_) status_.publish(fd());
+    status_->send_path = send_path;
+    status_->receive_path = receive_path;
+    status_->reason = reason;
+    const bool passing =
+        reason == os::Reason::searching || reason == os::Reason::switching || closed_;
+    if (!os::logs(passing ? config::LogLevel::debug : config::LogLevel::info)) return;
+    os::log_info("%s -> %s: sends by %s, receives by %s%s%s",
+                 os::Address::local_of(fd()).text().data(),
+                 os::Address::peer_of(fd()).text().data(), name_of(send_path),
+                 name_of(receive_path), reason == os::Reason::none ? "" : ": ", text_of(reason));
+}
+
+int raise_sigpipe(int flags) {
+    if ((flags & MSG_NOSIGNAL) == 0) sys::call(SYS_tkill, sys::call(SYS_gettid), SIGPIPE);
+    return -EPIPE;
+}
+
+}  // namespace rs
