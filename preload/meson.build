@@ -1,0 +1,32 @@
+preload_sources = files(
+  'descriptors.cpp',
+  'exec.cpp',
+  'files.cpp',
+  'process.cpp',
+  'receive.cpp',
+  'send.cpp',
+  'signals.cpp',
+  'sockets.cpp',
+  'start_up.cpp',
+  'stdio.cpp',
+  'syscall.cpp',
+  'waiting.cpp',
+)
+
+preload_library = shared_library('rspreload', preload_sources,
+  dependencies: core,
+  gnu_symbol_visibility: 'inlineshidden',
+  link_args: [
+    '-static-libstdc++',
+    '-Wl,--exclude-libs,ALL',
+    '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+    # One entry point calls another directly, even if a second preload defines it too.
+    '-Wl,-Bsymbolic-functions',
+    '-Wl,-z,now',
+    '-Wl,-z,nodelete',
+    '-Wl,--gc-sections',
+  ],
+  link_depends: 'exports.map',
+  install: true,
+)
+install_headers('../include/rspreload.h')

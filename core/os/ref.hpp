@@ -30,11 +30,13 @@ public:
     }
 
 protected:
-    virtual ~RefCounted() = default;
+    virtual ~RefCounted() = 0;
 
 private:
     std::atomic<std::uint32_t> references_{1};
 };
+
+inline RefCounted::~RefCounted() = default;
 
 template <typename T>
 class Ref {

@@ -1,1 +1,8 @@
-core_sources += files()
+core_sources += files(
+  'lane.cpp',
+  'link.cpp',
+  'mirror.cpp',
+  'ring.cpp',
+  'search.cpp',
+  'wire.cpp',
+)

@@ -77,6 +77,7 @@ protected:
     void set_fd(int fd) { fd_.store(fd, std::memory_order_relaxed); }
     // Once open, it stands in for the program's descriptor as fd().
     os::Fd& held() { return held_; }
+    [[nodiscard]] unsigned descriptor_count() const { return descriptors_; }
     Share& share() { return share_; }
 
 private:

@@ -1,0 +1,81 @@
+#include "core/process/descriptors.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <climits>
+
+#include "core/process/lifecycle.hpp"
+#include "core/process/table.hpp"
+
+namespace rs::process {
+namespace {
+
+// libc reads and writes descriptors 0 to 2 without passing a hook. A vfork child's copies are not
+// in the table at all.
+bool keeps_working(int fd, int copy) {
+    if (os::in_vfork_child()) return let_go(fd, os::Reason::exec);
+    return copy > STDERR_FILENO || let_go(fd, os::Reason::stdio);
+}
+
+int record(int fd, int copy) {
+    if (os::in_vfork_child()) return copy;
+    const os::Ref<Description> description = peek(fd);
+    if (!description || install(copy, description) || let_go(fd, os::Reason::no_memory))
+        return copy;
+    sys::call(SYS_close, copy);
+    return -ENOMEM;
+}
+
+int replace(int target, Attempt direct) {
+    if (os::this_thread.foreign_depth != 0 || os::in_vfork_child())
+        return static_cast<int>(direct());
+    const os::Lock lock(os::descriptor_creation_mutex());
+    if (os::is_internal(target) && os::move_internal(target) < 0) return -EBUSY;
+    return static_cast<int>(direct());
+}
+
+}  // namespace
+
+int duplicated(int fd, int copy) {
+    if (keeps_working(fd, copy)) return record(fd, copy);
+    sys::call(SYS_close, copy);
+    return -EOPNOTSUPP;
+}
+
+int duplicate_onto(int fd, int target, Attempt direct) {
+    if (os::is_internal(fd)) return -EBADF;
+    // A call that fails must leave the target open.
+    if (is_ours(target) && sys::call(SYS_fcntl, fd, F_GETFD) < 0) return -EBADF;
+    if (target >= 0 && !keeps_working(fd, target)) return -EOPNOTSUPP;
+    uninstall(target);
+    if (os::is_internal(target)) vacate(os::Reason::no_descriptors);
+
+    const int result = replace(target, direct);
+    return result < 0 ? result : record(fd, target);
+}
+
+int close_between(unsigned first, unsigned last, int flags) {
+    if (first > last || first > INT_MAX || (flags & ~CLOSE_RANGE_UNSHARE) != 0) {
+        return sys::call_int(SYS_close_range, first, last, flags);
+    }
+    // An old kernel, or a filter, refuses the call, and the descriptors must then stay ours.
+    if (const int result = sys::call_int(SYS_close_range, ~0U, ~0U, 0); result < 0) return result;
+    if (flags != 0) vacate(os::Reason::single_thread);
+
+    const auto in_range = [last](int fd) { return fd >= 0 && static_cast<unsigned>(fd) <= last; };
+    for (int fd = descriptions.next(static_cast<int>(first)); in_range(fd);
+         fd = descriptions.next(fd + 1)) {
+        uninstall(fd);
+    }
+    const os::Lock creation(os::descriptor_creation_mutex());
+    const os::Lock placement(os::descriptor_limit_mutex());
+    for (int fd = os::next_internal(static_cast<int>(first)); in_range(fd);
+         fd = os::next_internal(fd + 1)) {
+        if (static_cast<unsigned>(fd) > first) sys::call(SYS_close_range, first, fd - 1, flags);
+        first = fd + 1;
+    }
+    return first > last ? 0 : sys::call_int(SYS_close_range, first, last, flags);
+}
+
+}  // namespace rs::process

@@ -1,0 +1,17 @@
+// Copying and closing descriptors.
+#pragma once
+
+#include "core/socket/socket.hpp"
+
+namespace rs::process {
+
+// `copy` has just been made from `fd`. Returns `copy`, or closes it and returns -errno.
+int duplicated(int fd, int copy);
+
+// dup2() or dup3(), for two different numbers. `direct` is the call. Returns `target` or -errno.
+int duplicate_onto(int fd, int target, Attempt direct);
+
+// close_range(), which skips the library's own descriptors. Returns 0 or -errno.
+int close_between(unsigned first, unsigned last, int flags);
+
+}  // namespace rs::process

@@ -1,0 +1,210 @@
+#include "core/process/epoll_member.hpp"
+
+#include "core/os/sys.hpp"
+#include "core/process/epoll_set.hpp"
+
+namespace rs::process {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A member cools once it has been idle for both of these.
+constexpr std::uint8_t idle_looks_to_cool = 16;
+constexpr os::Duration idle_time_to_cool = 300us;
+
+constexpr std::uint32_t allowed_with_exclusive =
+    EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE;
+
+}  // namespace
+
+EpollMember::EpollMember(EpollSet& set, Socket& socket, int fd)
+    : set_(&set), socket_(&socket), fd_(fd) {}
+
+EpollMember::~EpollMember() = default;
+
+EpollMember* EpollMember::find(Socket& socket, const EpollSet* set, int fd) {
+    for (Registration& registration : socket.registrations()) {
+        auto& member = static_cast<EpollMember&>(registration);
+        if (member.fd_ == fd && (set == nullptr || member.set_.get() == set)) return &member;
+    }
+    return nullptr;
+}
+
+bool EpollMember::registered_as(Socket& socket, int fd) {
+    const os::Lock lock(socket.mutex());
+    return find(socket, nullptr, fd) != nullptr;
+}
+
+int EpollMember::control(EpollSet& set, int operation, Socket& socket, int fd,
+                         const epoll_event& event) {
+    const os::Lock lock(socket.mutex());
+    EpollMember* member = find(socket, &set, fd);
+    if (member == nullptr) {
+        // The socket's list holds this first reference.
+        member = new (std::nothrow) EpollMember(set, socket, fd);
+        if (member == nullptr) return -ENOMEM;
+        socket.registrations().push_back(*member);
+        set.add(*member);
+    }
+    const bool was_in_kernel = member->in_kernel();
+    const int result = member->apply(operation, event);
+    const bool changed = was_in_kernel != member->in_kernel();
+    if (member->state_ == State::absent) member->socket_closed();
+    if (changed && socket.managed()) socket.registrations_changed();
+    return result;
+}
+
+int EpollMember::apply(int operation, const epoll_event& event) {
+    if (state_ == State::absent && operation == EPOLL_CTL_ADD && socket_->managed() && hold()) {
+        state_ = State::deleted;
+    }
+    if (state_ == State::absent || state_ == State::kernel)
+        return apply_in_kernel(operation, event);
+
+    if (const int result = check(operation, event); result < 0) return result;
+    if (operation == EPOLL_CTL_DEL) {
+        become(state_ == State::parked ? State::absent : State::deleted);
+    } else if (state_ == State::parked) {
+        return apply_in_kernel(EPOLL_CTL_ADD, event);
+    } else {
+        state_ = State::ours;
+        event_ = event;
+        report_afresh();
+    }
+    return 0;
+}
+
+// The kernel's checks, in the kernel's order.
+int EpollMember::check(int operation, const epoll_event& event) const {
+    if (operation != EPOLL_CTL_DEL && (event.events & EPOLLEXCLUSIVE) != 0 &&
+        (operation == EPOLL_CTL_MOD || (event.events & ~allowed_with_exclusive) != 0)) {
+        return -EINVAL;
+    }
+    const bool present = state_ != State::deleted;
+    if (operation == EPOLL_CTL_ADD) return present ? -EEXIST : 0;
+    if (operation != EPOLL_CTL_MOD && operation != EPOLL_CTL_DEL) return -EINVAL;
+    if (!present) return -ENOENT;
+    return operation == EPOLL_CTL_MOD && (event_.events & EPOLLEXCLUSIVE) != 0 ? -EINVAL : 0;
+}
+
+int EpollMember::apply_in_kernel(int operation, const epoll_event& event) {
+    if (const int result = tell_kernel(operation, event); result < 0) return result;
+    event_ = event;
+    state_ = operation == EPOLL_CTL_DEL ? State::absent : State::kernel;
+    if (state_ == State::kernel && socket_->managed()) take_over();
+    return 0;
+}
+
+int EpollMember::tell_kernel(int operation, epoll_event event) const {
+    return sys::call_int(SYS_epoll_ctl, set_->fd(), operation, fd_, &event);
+}
+
+// A native socket has no kernel to fall back on, so it is taken over whoever else sees the set.
+bool EpollMember::hold() {
+    return set_->hold(!socket_->has_kernel_path());
+}
+
+void EpollMember::take_over() {
+    if (!hold()) return;
+    tell_kernel(EPOLL_CTL_DEL, {});
+    state_ = State::ours;
+    report_afresh();
+}
+
+void EpollMember::become(State state) {
+    const auto holds = [](State which) { return which == State::ours || which == State::deleted; };
+    if (std::exchange(cold_, false)) socket_->remove_watcher(*this);
+    if (holds(std::exchange(state_, state)) && !holds(state)) set_->drop_hold();
+}
+
+void EpollMember::report_afresh() {
+    fresh_ = true;
+    disarmed_ = false;
+    idle_looks_ = 0;
+    wake();
+}
+
+void EpollMember::mode_changed() {
+    if (socket_->managed()) {
+        // Only the program's next epoll_ctl tells whether the kernel's one-shot has fired.
+        if (state_ == State::kernel && (event_.events & EPOLLONESHOT) == 0) take_over();
+    } else if (state_ == State::deleted) {
+        socket_closed();
+    } else if (state_ == State::ours) {
+        // Adding it makes the kernel report what is ready, so no edge is lost.
+        if (!disarmed_) tell_kernel(EPOLL_CTL_ADD, event_);
+        become(disarmed_ ? State::parked : State::kernel);
+    }
+}
+
+bool EpollMember::stuck() const {
+    return state_ == State::kernel && set_->hidden();
+}
+
+void EpollMember::socket_closed() {
+    become(State::absent);
+    socket_->registrations().remove(*this);
+    set_->remove(*this);
+    release();
+}
+
+void EpollMember::detach() {
+    const os::Lock lock(socket_->mutex());
+    if (!socket_->registrations().linked(*this)) return;
+    socket_closed();
+    if (socket_->managed()) socket_->registrations_changed();
+}
+
+void EpollMember::wake() {
+    if (!queued_.load() && !queued_.exchange(true)) set_->enqueue(*this);
+}
+
+// What there is to report. It stays pending until seen_edges_ and fresh_ are updated.
+std::uint32_t EpollMember::pending_events() {
+    const std::uint32_t wanted = event_.events;
+    std::uint32_t ready = socket_->ready(wanted);
+    if ((wanted & EPOLLET) != 0) {
+        const std::uint32_t edges = socket_->edges(wanted);
+        if (edges == seen_edges_ && !fresh_) return 0;
+        // Again, because an edge may have come after the first answer.
+        seen_edges_ = edges;
+        ready = socket_->ready(wanted);
+    }
+    // ready() may have ended the lane, and given the registration back to the kernel.
+    ready = state_ == State::ours ? ready & (wanted | EPOLLERR | EPOLLHUP) : 0;
+    fresh_ = ready != 0;
+    return ready;
+}
+
+EpollMember::Look EpollMember::look(epoll_event* event, os::Time time, bool cool) {
+    const os::Lock lock(socket_->mutex());
+    if (state_ != State::ours || disarmed_) {
+        queued_ = false;
+        return {};
+    }
+    if (idle_looks_ == 0) last_active_ = time;
+    cool = cool || (idle_looks_ == idle_looks_to_cool && time - last_active_ > idle_time_to_cool);
+    if (cool) {
+        queued_ = false;
+        if (!std::exchange(cold_, true)) socket_->add_watcher(*this);
+        socket_->arm(event_.events);
+    } else if (std::exchange(cold_, false)) {
+        socket_->remove_watcher(*this);
+    }
+
+    const std::uint32_t ready = pending_events();
+    if (ready == 0) {
+        idle_looks_ += idle_looks_ < idle_looks_to_cool;
+    } else {
+        idle_looks_ = 0;
+        if (event != nullptr) {
+            *event = {ready, event_.data};
+            fresh_ = false;
+            disarmed_ = (event_.events & EPOLLONESHOT) != 0;
+        }
+        if (cool) wake();
+    }
+    return {ready != 0 && event != nullptr, !cool, socket_->worth_spinning()};
+}
+
+}  // namespace rs::process

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <sys/epoll.h>
+
+#include "core/socket/socket.hpp"
+
+namespace rs::process {
+
+class EpollSet;
+
+struct InSet;
+struct InQueue;
+
+// One of our sockets in one epoll set. While the socket is managed, the registration is taken out
+// of the kernel and answered here. Its fields are guarded by the socket's lock.
+//
+// A member that we answer for is hot, on its set's queue and looked at in every wait; or cold, with
+// its socket armed to queue it again.
+class EpollMember final : public os::RefCounted,
+                          public Registration,
+                          public Watcher,
+                          public os::ListNode<InSet>,
+                          public os::ListNode<InQueue> {
+public:
+    EpollMember(EpollSet& set, Socket& socket, int fd);
+    ~EpollMember() override;
+
+    // epoll_ctl. Returns 0 or -errno.
+    static int control(EpollSet& set, int operation, Socket& socket, int fd,
+                       const epoll_event& event);
+    static bool registered_as(Socket& socket, int fd);
+
+    struct Look {
+        bool reports = false;
+        bool stays_hot = false;
+        bool worth_spinning = false;
+    };
+    // For the set, on a member that it has taken off the queue. With `event` null it only cools.
+    Look look(epoll_event* event, os::Time time, bool cool);
+    // Takes the socket's lock, and leaves the set.
+    void detach();
+    Socket& socket() { return *socket_; }
+
+    void wake() override;
+    void mode_changed() override;
+    [[nodiscard]] bool in_kernel() const override { return state_ == State::kernel; }
+    [[nodiscard]] bool stuck() const override;
+    void socket_closed() override;
+
+private:
+    enum class State : std::uint8_t {
+        absent,   // not registered
+        kernel,   // registered with the kernel
+        ours,     // taken over
+        deleted,  // taken over, then deleted; kept because programs add it again at once
+        parked,   // a one-shot that fired while ours; the kernel cannot be given it disarmed
+    };
+
+    static EpollMember* find(Socket& socket, const EpollSet* set, int fd);
+    int apply(int operation, const epoll_event& event);
+    int check(int operation, const epoll_event& event) const;
+    int apply_in_kernel(int operation, const epoll_event& event);
+    int tell_kernel(int operation, epoll_event event) const;
+    bool hold();
+    void take_over();
+    void become(State state);
+    void report_afresh();
+    std::uint32_t pending_events();
+
+    os::Ref<EpollSet> set_;
+    os::Ref<Socket> socket_;
+    epoll_event event_{};
+    int fd_;
+    std::uint32_t seen_edges_ = 0;
+    State state_ = State::absent;
+    bool fresh_ = false;     // report whatever is ready, edge or not
+    bool disarmed_ = false;  // a one-shot that has fired
+    bool cold_ = false;      // on the socket's list of watchers
+    std::uint8_t idle_looks_ = 0;
+    std::atomic<bool> queued_{false};
+    os::Time last_active_{};
+};
+
+}  // namespace rs::process

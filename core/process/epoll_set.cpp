@@ -1,0 +1,173 @@
+// An epoll set's members and queues.
+#include "core/process/epoll_set.hpp"
+
+#include <sys/eventfd.h>
+
+#include <vector>
+
+#include "core/os/sys.hpp"
+#include "core/process/epoll.hpp"
+
+namespace rs::process {
+namespace {
+
+// A waiter that left by a jump is counted for ever, so the flag cannot wait for the count alone.
+constexpr os::Duration fetch_limit = std::chrono::seconds(1);
+
+}  // namespace
+
+void EpollSet::add(EpollMember& member) {
+    const os::Lock lock(queue_mutex_);
+    members_.push_back(member);
+}
+
+void EpollSet::remove(EpollMember& member) {
+    const os::Lock lock(queue_mutex_);
+    members_.remove(member);
+}
+
+bool EpollSet::hold(bool regardless) {
+    const os::Lock lock(queue_mutex_);
+    if (!regardless && (hidden_ || share().claim(false) != os::Reason::none)) {
+        hidden_ = true;
+        return false;
+    }
+    // Pairs with wait_in_kernel(): a waiter is either counted here, or sees the hold.
+    if (holds_.fetch_add(1) != 0 || (kernel_waiters_ == 0 && !hidden_)) return true;
+    if (!open_flag() && !regardless) {
+        hidden_ = true;
+        holds_ = 0;
+        share().release();
+        return false;
+    }
+    fetch_until_ = os::now() + fetch_limit;
+    update_flag();
+    return true;
+}
+
+void EpollSet::drop_hold() {
+    const os::Lock lock(queue_mutex_);
+    if (holds_.fetch_sub(1) != 1) return;
+    if (flag_) sys::call(SYS_epoll_ctl, fd(), EPOLL_CTL_DEL, flag_.get(), nullptr);
+    flag_.reset();
+    flag_raised_ = false;
+    share().release();
+}
+
+bool EpollSet::open_flag() {
+    if (flag_) return true;
+    if (flag_.open([] { return sys::call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK); }) < 0)
+        return false;
+    epoll_event event{EPOLLIN, {.u64 = flag_data}};
+    if (sys::call(SYS_epoll_ctl, fd(), EPOLL_CTL_ADD, flag_.get(), &event) < 0) flag_.reset();
+    return static_cast<bool>(flag_);
+}
+
+void EpollSet::update_flag() {
+    if (!flag_) return;
+    const bool wanted =
+        (hidden_ && any_incoming_) || (kernel_waiters_ != 0 && os::now() < fetch_until_);
+    if (flag_raised_.exchange(wanted) == wanted) return;
+    std::uint64_t count = 1;
+    sys::call(wanted ? SYS_write : SYS_read, flag_.get(), &count, sizeof count);
+}
+
+void EpollSet::enqueue(EpollMember& member) {
+    member.retain();
+    const os::Lock lock(queue_mutex_);
+    incoming_.push_back(member);
+    any_incoming_.store(true, std::memory_order_relaxed);
+    if (Asleep* first = sleepers_.front()) first->sleeper.wake();
+    if (hidden_) update_flag();
+}
+
+int EpollSet::harvest(std::span<epoll_event> events, os::Time time, bool cool,
+                      bool& worth_spinning) {
+    const os::Lock lock(mutex());
+    if (any_incoming_.load(std::memory_order_relaxed)) {
+        const os::Lock queue_lock(queue_mutex_);
+        for (; EpollMember* member = incoming_.pop_front(); ++hot_count_) hot_.push_back(*member);
+        any_incoming_.store(false, std::memory_order_relaxed);
+    }
+    std::size_t count = 0;
+    worth_spinning = false;
+    for (unsigned left = hot_count_; left != 0 && (cool || count < events.size()); --left) {
+        // Going to the back makes the members take turns when there is not room for all.
+        EpollMember* member = hot_.pop_front();
+        const EpollMember::Look look =
+            member->look(count < events.size() ? &events[count] : nullptr, time, cool);
+        count += look.reports;
+        worth_spinning = worth_spinning || look.worth_spinning;
+        if (look.stays_hot) {
+            hot_.push_back(*member);
+        } else {
+            --hot_count_;
+            member->release();
+        }
+    }
+    return static_cast<int>(count);
+}
+
+void EpollSet::hand_over() {
+    bool unused = false;
+    harvest({}, {}, true, unused);
+    const os::Lock lock(queue_mutex_);
+    update_flag();
+}
+
+template <typename Visit>
+void EpollSet::for_each_member(Visit visit) {
+    std::vector<os::Ref<EpollMember>> members;
+    {
+        const os::Lock lock(queue_mutex_);
+        for (EpollMember& member : members_) members.emplace_back(&member);
+    }
+    for (const auto& member : members) visit(*member);
+}
+
+bool EpollSet::leave(os::Reason /*reason*/) {
+    if (hidden_.exchange(true) && (holds_ == 0 || flag_)) return true;
+    for_each_member([](EpollMember& member) {
+        if (member.socket().has_kernel_path()) member.socket().leave(os::Reason::epoll_hidden);
+    });
+    if (os::in_vfork_child()) return true;
+    {
+        const os::Lock lock(queue_mutex_);
+        if (holds_ != 0) open_flag();
+    }
+    hand_over();
+    return true;
+}
+
+void EpollSet::evict(os::Reason /*reason*/) {
+    hidden_ = true;
+    for_each_member([](EpollMember& member) { member.socket().evict(os::Reason::epoll_hidden); });
+}
+
+void EpollSet::close() {
+    for (;;) {
+        os::Ref<EpollMember> member;
+        {
+            const os::Lock lock(queue_mutex_);
+            member = os::Ref<EpollMember>(members_.front());
+        }
+        if (!member) break;
+        member->detach();
+    }
+    hand_over();
+    quit();
+}
+
+void EpollSet::forget_parent() {
+    hot_.forget();
+    hot_count_ = 0;
+    queue_mutex_.reset();
+    members_.forget();
+    incoming_.forget();
+    sleepers_.forget();
+    any_incoming_ = flag_raised_ = false;
+    sleeper_count_ = holds_ = kernel_waiters_ = 0;
+    flag_.reset();
+}
+
+}  // namespace rs::process

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <sys/epoll.h>
+
+#include "core/os/sleeper.hpp"
+#include "core/process/epoll_member.hpp"
+#include "core/process/wait.hpp"
+
+namespace rs::process {
+
+// The program's epoll descriptor stays a real one. This is the ready list beside it, for the
+// members whose sockets are managed.
+class EpollSet final : public Description {
+public:
+    explicit EpollSet(int fd) : Description(Kind::epoll, fd) {}
+
+    // `direct` makes the program's own call, and returns its count or -errno.
+    int wait(int fd, std::span<epoll_event> events, const WaitLimits& limits, Attempt direct);
+
+    // Someone other than our wait() can see the set, so its members go back to the kernel.
+    bool leave(os::Reason reason) override;
+    void evict(os::Reason reason) override;
+    void switch_descriptor(int other) override { set_fd(other); }
+    void close() override;
+
+    // For members, under their socket's lock.
+    void add(EpollMember& member);
+    void remove(EpollMember& member);
+    // Counts a member that is taken over. False if the set does not allow it.
+    bool hold(bool regardless);
+    void drop_hold();
+    [[nodiscard]] bool hidden() const { return hidden_; }
+    // Under any lock.
+    void enqueue(EpollMember& member);
+
+private:
+    class Wait;
+    struct Asleep : os::ListNode<> {
+        os::Sleeper sleeper;
+    };
+    using Queue = os::List<EpollMember, InQueue>;
+
+    void forget_parent() override;
+    template <typename Visit>
+    void for_each_member(Visit visit);
+    // Looks at each hot member once. With no room in `events`, it only cools them.
+    int harvest(std::span<epoll_event> events, os::Time time, bool cool, bool& worth_spinning);
+    // Makes sure that whoever else waits hears of what is ready now or later.
+    void hand_over();
+    int wait_in_kernel(std::span<epoll_event> events, Attempt direct);
+    // Under queue_mutex_.
+    bool open_flag();
+    void update_flag();
+
+    // Guarded by mutex(), which one harvest at a time holds.
+    Queue hot_;
+    unsigned hot_count_ = 0;
+    std::atomic<bool> kernel_first_{false};
+
+    os::Mutex queue_mutex_;  // inside sockets' locks; guards the rest
+    os::List<EpollMember, InSet> members_;
+    Queue incoming_;
+    std::atomic<bool> any_incoming_{false};
+    os::List<Asleep> sleepers_;
+    std::atomic<unsigned> sleeper_count_{0};
+    std::atomic<unsigned> holds_{0};
+    std::atomic<unsigned> kernel_waiters_{0};
+    std::atomic<bool> hidden_{false};
+    // An eventfd in the kernel's set. It is raised to fetch threads out of the kernel's epoll_wait,
+    // and to make a hidden set readable for members that cannot go back to the kernel.
+    os::Fd flag_;
+    std::atomic<bool> flag_raised_{false};
+    os::Time fetch_until_{};
+};
+
+}  // namespace rs::process

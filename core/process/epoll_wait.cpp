@@ -1,0 +1,140 @@
+// Waiting on an epoll set.
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "core/os/sys.hpp"
+#include "core/process/epoll.hpp"
+#include "core/process/epoll_set.hpp"
+
+namespace rs::process {
+
+// One call, as the Source of wait_for().
+class EpollSet::Wait {
+public:
+    Wait(EpollSet& set, int fd, std::span<epoll_event> events)
+        : set_(set), fd_(fd), events_(events) {}
+    ~Wait() {
+        if (set_.sleeper_count_ != 0 || set_.hidden_) set_.hand_over();
+    }
+    Wait(const Wait&) = delete;
+    Wait& operator=(const Wait&) = delete;
+
+    int look(os::Time time, bool at_kernel) {
+        kernel_count_ = 0;
+        const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
+        if (kernel_first && !ask_kernel(events_)) return kernel_count_;
+        const int ours = set_.harvest(events_.subspan(kernel_count_), time, false, worth_spinning_);
+        // A member may just have gone back to the kernel.
+        at_kernel = at_kernel || (ours == 0 && set_.holds_ == 0);
+        if (at_kernel && !kernel_first && !ask_kernel(events_.subspan(ours))) {
+            return ours != 0 ? ours : kernel_count_;
+        }
+        // When the array is too short, the two kinds take turns to go first.
+        if (at_kernel && static_cast<std::size_t>(ours) + kernel_count_ == events_.size()) {
+            set_.kernel_first_.store(!kernel_first, std::memory_order_relaxed);
+        }
+        return ours + kernel_count_;
+    }
+
+    int sleep(os::Time deadline, const sigset_t* mask) {
+        kernel_count_ = 0;
+        pollfd fds[1 + os::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
+        {
+            Listed listed(set_);
+            if (const int ours = set_.harvest(events_, {}, true, worth_spinning_); ours != 0)
+                return ours;
+            if (const int result = listed.sleeper.sleep(fds, 1, deadline, mask); result < 0)
+                return result;
+        }
+        return look(os::now(), fds[0].revents != 0);
+    }
+
+    [[nodiscard]] bool kernel_answered() const { return kernel_count_ > 0; }
+    [[nodiscard]] bool worth_spinning() const { return worth_spinning_; }
+
+private:
+    class Listed : public Asleep {
+    public:
+        explicit Listed(EpollSet& set) : set_(set) {
+            sleeper.prepare();
+            const os::Lock lock(set_.queue_mutex_);
+            set_.sleepers_.push_back(*this);
+            ++set_.sleeper_count_;
+        }
+        ~Listed() {
+            const os::Lock lock(set_.queue_mutex_);
+            set_.sleepers_.remove(*this);
+            --set_.sleeper_count_;
+        }
+        Listed(const Listed&) = delete;
+        Listed& operator=(const Listed&) = delete;
+
+    private:
+        EpollSet& set_;
+    };
+
+    // False after an error, which is left in kernel_count_.
+    bool ask_kernel(std::span<epoll_event> room) {
+        if (room.empty()) return true;
+        if (set_.flag_raised_) {
+            const os::Lock lock(set_.queue_mutex_);
+            set_.update_flag();
+        }
+        const int count =
+            sys::call_int(SYS_epoll_pwait, fd_, room.data(), room.size(), 0, nullptr, 0);
+        kernel_count_ = count < 0 ? count : drop_flag_event(room.first(count));
+        return count >= 0;
+    }
+
+    EpollSet& set_;
+    int fd_;
+    std::span<epoll_event> events_;
+    int kernel_count_ = 0;
+    bool worth_spinning_ = false;
+};
+
+// -EAGAIN if the wait has to go on with our members.
+int EpollSet::wait_in_kernel(std::span<epoll_event> events, Attempt direct) {
+    struct Counted {
+        std::atomic<unsigned>& count;
+        ~Counted() { --count; }
+    } const counted{kernel_waiters_};
+    ++kernel_waiters_;
+    if (holds_ != 0) return -EAGAIN;
+    const auto count = static_cast<int>(direct());
+    if (count <= 0) return count;
+    const int left = drop_flag_event(events.first(count));
+    return left != 0 ? left : -EAGAIN;
+}
+
+int EpollSet::wait(int fd, std::span<epoll_event> events, const WaitLimits& limits,
+                   Attempt direct) {
+    WaitLimits rest = limits;
+    timespec left{};
+    if (holds_.load(std::memory_order_relaxed) == 0) {
+        if (BOOST_UNLIKELY(any_incoming_.load(std::memory_order_relaxed) ||
+                           __atomic_load_n(&hot_count_, __ATOMIC_RELAXED) != 0)) {
+            hand_over();  // lets go of members that have left
+        }
+        const os::Time start = limits.timeout != nullptr ? os::now() : os::Time{};
+        if (const int count = wait_in_kernel(events, direct); count != -EAGAIN) return count;
+        if (limits.timeout != nullptr) {
+            left = os::time_left(start + os::to_duration(*limits.timeout));
+            rest.timeout = &left;
+        }
+    }
+    pthread_testcancel();
+    const os::Critical critical;
+    Wait call(*this, fd, events);
+    return wait_for(call, rest);
+}
+
+int drop_flag_event(std::span<epoll_event> events) {
+    const auto end = std::remove_if(events.begin(), events.end(), [](const epoll_event& event) {
+        return event.data.u64 == flag_data;
+    });
+    return static_cast<int>(end - events.begin());
+}
+
+}  // namespace rs::process

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "core/socket/socket.hpp"
+
+namespace rs::process {
+
+// A call that is in the kernel on an unmanaged socket. False if the socket is managed.
+class KernelVisit {
+public:
+    KernelVisit() = default;
+    KernelVisit(Socket& socket, Direction direction) { begin(socket, direction); }
+    ~KernelVisit() { end(); }
+    KernelVisit(const KernelVisit&) = delete;
+    KernelVisit& operator=(const KernelVisit&) = delete;
+
+    bool begin(Socket& socket, Direction direction) {
+        socket_ = socket.enter_kernel(direction) ? &socket : nullptr;
+        direction_ = direction;
+        return socket_ != nullptr;
+    }
+    void end() {
+        if (socket_ != nullptr) std::exchange(socket_, nullptr)->leave_kernel(direction_);
+    }
+    explicit operator bool() const { return socket_ != nullptr; }
+
+private:
+    Socket* socket_ = nullptr;
+    Direction direction_ = Direction::send;
+};
+
+}  // namespace rs::process

@@ -1,0 +1,156 @@
+#include "core/process/lifecycle.hpp"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <cstring>
+
+#include "core/os/log.hpp"
+#include "core/os/service.hpp"
+#include "core/process/sockets.hpp"
+#include "core/process/table.hpp"
+
+namespace rs::process {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr os::Duration join_limit = 2s;
+
+void answer_knock() {
+    for_each_description([](int /*fd*/, Description& description) {
+        if (description.contested()) description.evict(os::Reason::shared_by_fork);
+    });
+}
+
+// In two passes, so that the peers work on all of them at once.
+void return_all(os::Reason reason) {
+    for_each_own_socket([reason](Socket& socket) { socket.evict(reason); });
+    for_each_own_socket([](Socket& socket) { socket.await_return(); });
+}
+
+bool leave(Description& description, os::Reason reason) {
+    description.use();
+    return description.leave(reason);
+}
+
+}  // namespace
+
+void start_up() {
+    os::settings();
+    os::process_id();
+    set_knock_handler(answer_knock);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+void before_fork() {
+    if (descriptions.end() != 0 && note_fork()) {
+        for_each_description(
+            [](int /*fd*/, Description& description) { description.prepare_for_fork(); });
+    }
+    os::before_fork();
+}
+
+void after_fork_in_parent() {
+    os::after_fork_in_parent();
+}
+
+void after_fork_in_child() {
+    os::after_fork_in_child();
+}
+
+bool let_go(int fd, os::Reason reason) {
+    const os::Ref<Description> description = peek(fd);
+    return !description || leave(*description, reason);
+}
+
+bool let_go_of_rights(const msghdr& message) {
+    auto* header = const_cast<msghdr*>(&message);
+    const auto* end =
+        static_cast<const unsigned char*>(message.msg_control) + message.msg_controllen;
+    for (cmsghdr* part = CMSG_FIRSTHDR(header); part != nullptr; part = CMSG_NXTHDR(header, part)) {
+        if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS) continue;
+        for (std::size_t at = CMSG_LEN(0); at + sizeof(int) <= part->cmsg_len; at += sizeof(int)) {
+            const auto* place = reinterpret_cast<const unsigned char*>(part) + at;
+            if (place + sizeof(int) > end) break;
+            int fd = -1;
+            std::memcpy(&fd, place, sizeof fd);
+            if (!let_go(fd, os::Reason::passed)) return false;
+        }
+    }
+    return true;
+}
+
+void let_go_of_everything(os::Reason reason) {
+    if (!os::in_vfork_child()) {
+        forbid_lanes(reason);
+        return_all(reason);
+    }
+    for_each_description(
+        [reason](int /*fd*/, Description& description) { leave(description, reason); });
+    vacate(reason);
+}
+
+void before_spawn() {
+    for_each_description([](int fd, Description& description) {
+        if (sys::call(SYS_fcntl, fd, F_GETFD) == 0) leave(description, os::Reason::exec);
+    });
+}
+
+void before_exec() {
+    before_spawn();
+    if (os::in_vfork_child()) return;
+    return_all(os::Reason::requested);
+    os::settle_residents(os::Resident::Occasion::exit);
+}
+
+void before_exit() {
+    // Also guards against a child made by an inline clone, which we never heard of.
+    if (descriptions.end() != 0 && sys::call(SYS_getpid) != os::process_id()) return;
+    if (os::in_vfork_child()) return;
+    for_each_own_socket([](Socket& socket) { socket.process_exiting(); });
+    for_each_own_socket([](Socket& socket) {
+        socket.await_return();
+        socket.retire_status();
+    });
+    os::settle_residents(os::Resident::Occasion::exit);
+    for_each_description([](int /*fd*/, Description& description) { description.quit(); });
+    os::print_summary();
+}
+
+void before_daemon() {
+    return_all(os::Reason::requested);
+    os::settle_residents(os::Resident::Occasion::exit);
+    for_each_description([](int /*fd*/, Description& description) { description.quit(); });
+}
+
+void before_unshare(int flags) {
+    // From another network namespace, a forked child could not reach its parent's door.
+    if ((flags & CLONE_NEWNET) != 0) {
+        for_each_description([](int /*fd*/, Description& description) { description.use(); });
+    }
+    // Our thread would go on with the old descriptors, and a new one with the caller's.
+    if ((flags & CLONE_FILES) != 0) let_go_of_everything(os::Reason::single_thread);
+    vacate(os::Reason::single_thread);
+}
+
+void vacate(os::Reason reason) {
+    if (os::next_internal(0) < 0 || os::this_thread.critical_depth != 0 ||
+        os::this_thread.is_service || os::in_vfork_child()) {
+        return;
+    }
+    return_all(reason);
+    os::settle_residents(os::Resident::Occasion::vacate);
+    bool still_needed = false;
+    for_each_own_socket([&](const Socket& socket) { still_needed |= socket.managed(); });
+    if (!still_needed) os::join_service(os::now() + join_limit);
+}
+
+bool make_room() {
+    if (!os::internal_within_limit()) return false;
+    vacate(os::Reason::no_descriptors);
+    return true;
+}
+
+}  // namespace rs::process

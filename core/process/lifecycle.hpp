@@ -1,0 +1,38 @@
+// What happens to sockets when the process forks, execs, exits or changes what it may do.
+#pragma once
+
+#include <sys/socket.h>
+
+#include "core/os/reason.hpp"
+
+namespace rs::process {
+
+void start_up();
+
+void before_fork();
+void after_fork_in_parent();
+void after_fork_in_child();
+
+// The descriptor is about to leave our sight. False if it cannot work there.
+bool let_go(int fd, os::Reason reason);
+// The same for those in a message's SCM_RIGHTS.
+bool let_go_of_rights(const msghdr& message);
+// The same for every descriptor, now and from now on.
+void let_go_of_everything(os::Reason reason);
+
+// Another program is about to inherit the descriptors that are not close-on-exec.
+void before_spawn();
+// It is also about to replace this one, unless the call fails.
+void before_exec();
+void before_exit();
+// The process is about to fork and exit at once.
+void before_daemon();
+// unshare() or setns(), with these CLONE_ flags.
+void before_unshare(int flags);
+
+// Returns the lanes and ends the service thread, if it can. Sockets may be promoted again.
+void vacate(os::Reason reason);
+// After EMFILE: whether we have freed descriptors, so that the call is worth repeating.
+bool make_room();
+
+}  // namespace rs::process

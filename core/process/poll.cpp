@@ -1,0 +1,189 @@
+#include "core/process/poll.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "core/process/kernel_visit.hpp"
+#include "core/process/scratch.hpp"
+#include "core/socket/sleeper_watcher.hpp"
+
+namespace rs::process {
+namespace {
+
+constexpr std::size_t short_list = 16;
+constexpr short input = POLLIN | POLLRDNORM;
+constexpr short output = POLLOUT | POLLWRNORM | POLLWRBAND;
+
+// One of our sockets in the call.
+struct Entry {
+    pollfd* request;
+    os::Ref<Socket> socket;
+    KernelVisit visits[2];
+    SleeperWatcher watcher;
+    bool managed;
+
+    void classify() {
+        managed =
+            socket->managed() ||
+            ((request->events & input) != 0 && !visits[0].begin(*socket, Direction::receive)) ||
+            ((request->events & output) != 0 && !visits[1].begin(*socket, Direction::send));
+        if (managed) visits[0].end();
+    }
+};
+
+class Poll {
+public:
+    Poll(pollfd* fds, nfds_t count) : fds_(fds, count) {
+        entries_.reserve(count);
+        for (pollfd& request : fds_) {
+            if (is_ours(request.fd)) add(request);
+        }
+    }
+
+    bool any_managed() {
+        return std::any_of(entries_.begin(), entries_.end(),
+                           [](const Entry& entry) { return entry.managed; });
+    }
+
+    int wait(const WaitLimits& limits) {
+        kernel_fds_.reserve(fds_.size() + os::Sleeper::spare_entries);
+        pthread_testcancel();
+        const os::Critical critical;
+        list_kernel_fds();
+        const int result = wait_for(*this, limits);
+        entries_.clear();  // before any handler runs
+        return result;
+    }
+
+    int look(os::Time /*time*/, bool at_kernel) {
+        kernel_ready_ = 0;
+        const int ready = look_at_sockets(nullptr);
+        if ((std::exchange(relisted_, false) || at_kernel) && kernel_fds_.size() != 0) {
+            const timespec at_once{};
+            const int result = sys::call_int(SYS_ppoll, kernel_fds_.begin(), kernel_fds_.size(),
+                                             &at_once, nullptr, 0);
+            if (result < 0 && result != -EINTR) return result;
+            if (result > 0) take_kernel_results();
+        }
+        return ready + kernel_ready_;
+    }
+
+    int sleep(os::Time deadline, const sigset_t* mask) {
+        kernel_ready_ = 0;
+        os::Sleeper sleeper;
+        const Unwatch unwatch{*this};
+        sleeper.prepare();
+        if (const int ready = look_at_sockets(&sleeper); ready != 0) return ready;
+        const int result = sleeper.sleep(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask);
+        if (result < 0) return result;
+        if (result > 0) take_kernel_results();
+        return look_at_sockets(nullptr) + kernel_ready_;
+    }
+
+    [[nodiscard]] bool kernel_answered() const { return kernel_ready_ != 0; }
+    [[nodiscard]] bool worth_spinning() const { return worth_spinning_; }
+
+private:
+    struct Unwatch {
+        Poll& poll;
+        ~Unwatch() {
+            for (Entry& entry : poll.entries_) entry.watcher.stop();
+        }
+    };
+
+    void add(pollfd& request) {
+        os::Ref<Socket> socket = find_socket(request.fd);
+        if (!socket) {
+            // An epoll set, whose readiness the kernel must now know in full.
+            if (const os::Ref<Description> set = peek(request.fd)) {
+                set->use();
+                set->leave(os::Reason::epoll_hidden);
+            }
+            return;
+        }
+        if (socket->reviews_every_call()) socket->review_wait();
+        Entry& entry = entries_.add();
+        entry.request = &request;
+        entry.socket = std::move(socket);
+        entry.classify();
+    }
+
+    // Calls visit(request) for each request that the kernel answers, in order.
+    template <typename Visit>
+    void for_each_kernel_request(Visit visit) {
+        Entry* entry = entries_.begin();
+        for (pollfd& request : fds_) {
+            const bool ours = entry != entries_.end() && entry->request == &request;
+            if (!ours || !entry++->managed) visit(request);
+        }
+    }
+
+    void list_kernel_fds() {
+        kernel_fds_.clear();
+        for_each_kernel_request([this](pollfd& request) {
+            if (kernel_ready_ == 0) request.revents = 0;
+            kernel_fds_.add() = request;
+        });
+    }
+
+    void take_kernel_results() {
+        const pollfd* answer = kernel_fds_.begin();
+        for_each_kernel_request([&](pollfd& request) {
+            request.revents = answer++->revents;
+            kernel_ready_ += request.revents != 0;
+        });
+    }
+
+    // With a sleeper, also arms each socket to wake it.
+    int look_at_sockets(os::Sleeper* sleeper) {
+        int ready = 0;
+        bool returned = false;
+        worth_spinning_ = false;
+        for (Entry& entry : entries_) {
+            if (!entry.managed) continue;
+            Socket& socket = *entry.socket;
+            const auto wanted = static_cast<std::uint16_t>(entry.request->events);
+            if (sleeper != nullptr) entry.watcher.start(socket, *sleeper);
+            std::uint32_t events = POLLNVAL;
+            {
+                const os::Lock lock(socket.mutex());
+                if (descriptions.get(entry.request->fd) == &socket) {
+                    if (sleeper != nullptr) socket.arm(wanted);
+                    events =
+                        socket.managed() ? socket.ready(wanted) & (wanted | POLLERR | POLLHUP) : 0;
+                    worth_spinning_ = worth_spinning_ || socket.worth_spinning();
+                }
+            }
+            entry.request->revents = static_cast<short>(events);
+            ready += events != 0;
+            if (events == 0 && !socket.managed()) {
+                entry.classify();
+                returned = true;
+            }
+        }
+        if (returned) list_kernel_fds();
+        if (returned && sleeper != nullptr && any_managed()) sleeper->wake();
+        relisted_ = relisted_ || returned;
+        return ready;
+    }
+
+    std::span<pollfd> fds_;
+    Scratch<Entry, short_list> entries_;
+    Scratch<pollfd, short_list + os::Sleeper::spare_entries> kernel_fds_;
+    int kernel_ready_ = 0;
+    bool worth_spinning_ = false;
+    bool relisted_ = false;
+};
+
+}  // namespace
+
+int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct) {
+    Poll call(fds, count);
+    if (!call.any_managed() || (limits.timeout != nullptr && !os::is_valid(*limits.timeout))) {
+        return static_cast<int>(direct());
+    }
+    return call.wait(limits);
+}
+
+}  // namespace rs::process

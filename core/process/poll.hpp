@@ -1,0 +1,41 @@
+// poll and select over a mix of managed sockets and kernel descriptors.
+//
+// `direct` makes the program's own call, and returns its count or -errno. It is used when no socket
+// in the call is managed.
+#pragma once
+
+#include <poll.h>
+#include <sys/select.h>
+
+#include "core/process/table.hpp"
+#include "core/process/wait.hpp"
+
+namespace rs::process {
+
+inline bool any_is_ours(const pollfd* fds, nfds_t count) {
+    if (descriptions.end() == 0 || fds == nullptr) return false;
+    for (nfds_t i = 0; i < count; ++i) {
+        if (is_ours(fds[i].fd)) return true;
+    }
+    return false;
+}
+
+int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct);
+
+struct SelectSets {
+    int count;
+    fd_set* read;
+    fd_set* write;
+    fd_set* except;
+};
+
+// Some programs pass their descriptor limit with an ordinary fd_set, and are saved by the kernel
+// stopping at the end of its descriptor table, which our high descriptors lengthen.
+int safe_select_count(int count);
+
+bool any_is_ours(const SelectSets& sets);
+
+// If it waits itself, it stores the time that was left in `left`, if that is not null.
+int select(const SelectSets& sets, const WaitLimits& limits, timeval* left, Attempt direct);
+
+}  // namespace rs::process

@@ -1,0 +1,118 @@
+#include "core/process/sockets.hpp"
+
+#include <netinet/in.h>
+#include <unistd.h>
+
+#include "core/datagram/create.hpp"
+#include "core/native/create.hpp"
+#include "core/os/log.hpp"
+#include "core/process/table.hpp"
+#include "core/stream/create.hpp"
+
+namespace rs::process {
+namespace {
+
+constexpr int type_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+constinit std::atomic<os::Reason> forbidden{os::Reason::none};
+
+bool is_supported(int domain, int type, int protocol) {
+    if (domain == AF_IB) return true;
+    if (domain != AF_INET && domain != AF_INET6) return false;
+    return (type == SOCK_STREAM && (protocol == 0 || protocol == IPPROTO_TCP)) ||
+           (type == SOCK_DGRAM && (protocol == 0 || protocol == IPPROTO_UDP));
+}
+
+void warn_about_settings() {
+    static constinit std::atomic<bool> warned{false};
+    if (warned.load(std::memory_order_relaxed) || warned.exchange(true)) return;
+    for (const std::string& warning : os::settings().warnings)
+        os::log_warning("%s", warning.c_str());
+}
+
+// Puts a new socket in the table. False if it is a plain descriptor after all.
+bool enter(int fd, const os::Ref<Socket>& socket) {
+    if (!socket) {
+        uninstall(fd);
+        return false;
+    }
+    const os::Reason reason = fd <= STDERR_FILENO ? os::Reason::stdio : forbidden.load();
+    // Under a filter, even publishing the reason could be fatal.
+    const bool skip = reason == os::Reason::seccomp && !socket->managed();
+    if (skip || !install(fd, socket)) {
+        socket->close();
+        return false;
+    }
+    if (reason != os::Reason::none) socket->leave(reason);
+    return true;
+}
+
+int open_infiniband(int type, const config::Policy& policy) {
+    if ((type & ~type_flags) != SOCK_STREAM) {
+        os::log_warning("AF_IB sockets must be streams; use AF_INET or AF_INET6 for datagrams");
+        return -EPROTONOSUPPORT;
+    }
+    int fd = sys::call_int(SYS_socket, AF_INET6, type, 0);
+    if (fd == -EAFNOSUPPORT) fd = sys::call_int(SYS_socket, AF_INET, type, 0);
+    if (fd < 0 || enter(fd, native::create(fd, AF_IB, policy))) return fd;
+    sys::call(SYS_close, fd);
+    return -ENOMEM;
+}
+
+}  // namespace
+
+const config::Policy* policy_for(int domain, int type, int protocol) {
+    if (!is_supported(domain, type & ~type_flags, protocol) || os::this_thread.foreign_depth != 0 ||
+        forbidden == os::Reason::seccomp || os::in_vfork_child()) {
+        return nullptr;
+    }
+    warn_about_settings();
+    const config::Policy* policy = os::settings().policy_for(domain, type, protocol);
+    if (policy != nullptr && (policy->via_shm || policy->via_rdma)) return policy;
+    os::log_info("a socket stays on the kernel: %s",
+                 text_of(policy == nullptr ? os::Reason::no_rule : os::Reason::excluded));
+    return nullptr;
+}
+
+int open_socket(int domain, int type, int protocol, const config::Policy& policy) {
+    if (domain == AF_IB) return open_infiniband(type, policy);
+    const int fd = sys::call_int(SYS_socket, domain, type, protocol);
+    if (fd < 0) return fd;
+    if ((type & ~type_flags) == SOCK_DGRAM) {
+        enter(fd, datagram::create(fd, domain, policy));
+    } else if (policy.handshake == config::Handshake::native) {
+        enter(fd, native::create(fd, domain, policy));
+    } else {
+        enter(fd, stream::create(fd, policy));
+    }
+    return fd;
+}
+
+int accept_on(Socket& listener, int fd, sockaddr* address, socklen_t* length, int flags) {
+    const Accepted accepted = listener.accept(fd, address, length, flags);
+    if (accepted.fd < 0) return accepted.fd;
+    const bool needs_us = accepted.socket && accepted.socket->managed();
+    if (enter(accepted.fd, accepted.socket) || !needs_us) return accepted.fd;
+    sys::call(SYS_close, accepted.fd);
+    return -ENOMEM;
+}
+
+void adopt_listener(int listener, int accepted) {
+    int domain = 0;
+    int protocol = 0;
+    if (forbidden == os::Reason::seccomp || os::settings().matches.empty() ||
+        sys::get_option(listener, SOL_SOCKET, SO_PROTOCOL, protocol) < 0 ||
+        protocol != IPPROTO_TCP || sys::get_option(listener, SOL_SOCKET, SO_DOMAIN, domain) < 0) {
+        return;
+    }
+    const config::Policy* policy = policy_for(domain, SOCK_STREAM, protocol);
+    if (policy == nullptr || policy->handshake == config::Handshake::native) return;
+    if (!is_ours(listener)) enter(listener, stream::create_listener(listener, *policy));
+    enter(accepted, stream::create(accepted, *policy));
+}
+
+void forbid_lanes(os::Reason reason) {
+    if (forbidden != os::Reason::seccomp) forbidden = reason;
+}
+
+}  // namespace rs::process

@@ -1,0 +1,25 @@
+// Making sockets. Each function returns a descriptor or -errno.
+#pragma once
+
+#include <sys/socket.h>
+
+#include "core/socket/socket.hpp"
+
+namespace rs::process {
+
+// The policy for the program's socket() call, or null if the socket is left to the kernel.
+const config::Policy* policy_for(int domain, int type, int protocol);
+
+// `policy` lives as long as the process.
+int open_socket(int domain, int type, int protocol, const config::Policy& policy);
+
+int accept_on(Socket& listener, int fd, sockaddr* address, socklen_t* length, int flags);
+
+// `accepted` came from a listener that we did not make, such as one that was inherited across exec.
+// The listener's past is unknown, but its connections start in our sight.
+void adopt_listener(int listener, int accepted);
+
+// From now on, new sockets stay on the kernel.
+void forbid_lanes(os::Reason reason);
+
+}  // namespace rs::process

@@ -1,0 +1,50 @@
+#include "core/process/table.hpp"
+
+#include "core/process/epoll_member.hpp"
+
+namespace rs::process {
+namespace {
+
+int other_descriptor(const Description& description) {
+    int fd = descriptions.next(0);
+    while (fd >= 0 && descriptions.get(fd) != &description) fd = descriptions.next(fd + 1);
+    return fd;
+}
+
+}  // namespace
+
+constinit os::Slots<Description> descriptions;
+
+bool install(int fd, const os::Ref<Description>& description) {
+    auto* slot = descriptions.slot(fd);
+    if (slot == nullptr) return false;
+    description->add_descriptor();
+    description->retain();
+    // An entry that is still there was closed behind our back. It has no descriptor left to use.
+    if (Description* stale = slot->exchange(description.get())) {
+        if (stale->fd() == fd) stale->switch_descriptor(other_descriptor(*stale));
+        if (stale->drop_descriptor() == 0 && stale->adopted()) stale->close();
+        if (stale->adopted()) stale->release();
+    }
+    return true;
+}
+
+void uninstall(int fd) {
+    if (!is_ours(fd) || os::in_vfork_child()) return;
+    Description* description = descriptions.slot(fd)->exchange(nullptr);
+    if (description == nullptr) return;
+    if (description->drop_descriptor() != 0) {
+        // The kernel keeps such a registration, under a number by which we could not restore it.
+        if (description->kind() == Description::Kind::socket && description->adopted() &&
+            EpollMember::registered_as(static_cast<Socket&>(*description), fd)) {
+            description->leave(os::Reason::epoll_hidden);
+        }
+        if (description->fd() == fd) description->switch_descriptor(other_descriptor(*description));
+    } else if (description->adopted()) {
+        description->close();
+    }
+    // What a forked child never touched is the parent's, and must not be destroyed.
+    if (description->adopted()) description->release();
+}
+
+}  // namespace rs::process

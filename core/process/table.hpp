@@ -1,0 +1,69 @@
+// Which of the program's descriptors are ours.
+#pragma once
+
+#include "core/os/slots.hpp"
+#include "core/socket/socket.hpp"
+
+namespace rs::process {
+
+// Each entry holds a reference.
+extern constinit os::Slots<Description> descriptions;
+
+// All that a descriptor which is not ours costs.
+inline bool is_ours(int fd) {
+    return descriptions.get(fd) != nullptr;
+}
+
+// As it stands: in a forked child, it may still be the parent's. See Description::use().
+inline os::Ref<Description> peek(int fd) {
+    for (;;) {
+        Description* found = descriptions.get(fd);
+        if (found == nullptr) return {};
+        if (!found->try_retain()) continue;
+        auto reference = os::Ref<Description>::adopt(found);
+        if (BOOST_LIKELY(descriptions.get(fd) == found)) return reference;
+    }
+}
+
+// Ready for use by this process, or empty.
+template <typename T>
+os::Ref<T> find_as(int fd, Description::Kind kind) {
+    os::Ref<Description> found = peek(fd);
+    if (!found || found->kind() != kind) return {};
+    found->use();
+    // Its descriptors may no longer be the ones that the table describes.
+    if (BOOST_UNLIKELY(os::this_thread.may_be_vfork_child) && os::in_vfork_child()) {
+        found->leave(os::Reason::shared_by_fork);
+        return {};
+    }
+    return os::Ref<T>::adopt(static_cast<T*>(found.leak()));
+}
+
+inline os::Ref<Socket> find_socket(int fd) {
+    return find_as<Socket>(fd, Description::Kind::socket);
+}
+
+// Enters a new descriptor. False if memory is short.
+bool install(int fd, const os::Ref<Description>& description);
+// Call just before the descriptor is closed.
+void uninstall(int fd);
+
+// Calls visit(fd, description) for each entry, as peek() finds it.
+template <typename Visit>
+void for_each_description(Visit visit) {
+    for (int fd = descriptions.next(0); fd >= 0; fd = descriptions.next(fd + 1)) {
+        if (const os::Ref<Description> found = peek(fd)) visit(fd, *found);
+    }
+}
+
+// Calls visit(socket) for each socket that this process made or has touched.
+template <typename Visit>
+void for_each_own_socket(Visit visit) {
+    for_each_description([&](int /*fd*/, Description& description) {
+        if (description.kind() == Description::Kind::socket && description.adopted()) {
+            visit(static_cast<Socket&>(description));
+        }
+    });
+}
+
+}  // namespace rs::process

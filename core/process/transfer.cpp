@@ -1,0 +1,139 @@
+#include "core/process/transfer.hpp"
+
+#include <unistd.h>
+
+#include <climits>
+#include <memory>
+
+namespace rs::process {
+namespace {
+
+// Runs a whole batch in the kernel if the socket is unmanaged. Otherwise returns false.
+bool batch_in_kernel(Socket& socket, Direction direction, mmsghdr* messages, int flags,
+                     Attempt call, int& result) {
+    KernelVisit visit(socket, direction);
+    if (!visit) return false;
+    const socklen_t room =
+        direction == Direction::send ? sizeof(sockaddr_storage) : messages->msg_hdr.msg_namelen;
+    result = static_cast<int>(call());
+    visit.end();
+    for (int i = 0; i < result && (flags & (MSG_PEEK | MSG_ERRQUEUE)) == 0; ++i) {
+        count(socket, direction, messages[i].msg_hdr, room, messages[i].msg_len);
+    }
+    return true;
+}
+
+std::size_t length_of(const msghdr& message) {
+    std::size_t total = 0;
+    for (const iovec& vector : std::span(message.msg_iov, message.msg_iovlen))
+        total += vector.iov_len;
+    return total;
+}
+
+ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length) {
+    constexpr std::size_t small = 4096;
+    constexpr std::size_t large = 60 << 10;
+    std::byte on_stack[small];
+    const std::unique_ptr<std::byte[]> on_heap(length > small ? new (std::nothrow) std::byte[large]
+                                                              : nullptr);
+    std::byte* buffer = on_heap ? on_heap.get() : on_stack;
+
+    std::size_t done = 0;
+    ssize_t result = 0;
+    while (done < length) {
+        const std::size_t wanted = std::min(length - done, on_heap ? large : small);
+        const ssize_t got = result = sys::call(SYS_pread64, file, buffer, wanted, position);
+        if (got <= 0) break;
+        iovec vector{buffer, static_cast<std::size_t>(got)};
+        result = socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0}, done != 0 ? MSG_NOSIGNAL : 0);
+        if (result <= 0) break;
+        done += result;
+        position += result;
+        if (result < got) break;
+    }
+    if (done != 0) return static_cast<ssize_t>(done);
+    return result == -EISDIR ? -EINVAL : result;
+}
+
+}  // namespace
+
+int send_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int flags) {
+    count = std::min<unsigned>(count, IOV_MAX);
+    for (const mmsghdr& message : std::span(messages, count)) {
+        if (const int refusal = review(socket, Direction::send, message.msg_hdr, flags);
+            refusal < 0) {
+            return refusal;
+        }
+    }
+    int sent = 0;
+    const auto direct = [&] { return sys::cancellable(SYS_sendmmsg, fd, messages, count, flags); };
+    if (batch_in_kernel(socket, Direction::send, messages, flags, direct, sent)) return sent;
+
+    for (mmsghdr& message : std::span(messages, count)) {
+        const ssize_t result = socket.send(message.msg_hdr, flags);
+        if (result < 0) return sent != 0 ? sent : static_cast<int>(result);
+        message.msg_len = result;
+        ++sent;
+        if (message.msg_len < length_of(message.msg_hdr)) break;
+    }
+    return sent;
+}
+
+int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int flags,
+                 timespec* timeout) {
+    if (const int refusal = review(socket, Direction::receive, messages->msg_hdr, flags);
+        refusal < 0) {
+        return refusal;
+    }
+    int received = 0;
+    const auto direct = [&] {
+        return sys::cancellable(SYS_recvmmsg, fd, messages, count, flags, timeout);
+    };
+    if (batch_in_kernel(socket, Direction::receive, messages, flags, direct, received))
+        return received;
+
+    if (timeout != nullptr && !os::is_valid(*timeout)) return -EINVAL;
+    const os::Time deadline =
+        timeout == nullptr ? os::never : os::now() + os::to_duration(*timeout);
+    for (mmsghdr& message : std::span(messages, count)) {
+        const ssize_t result = socket.receive(message.msg_hdr, flags & ~MSG_WAITFORONE);
+        if (result < 0) return received != 0 ? received : static_cast<int>(result);
+        message.msg_len = result;
+        ++received;
+        if ((flags & MSG_WAITFORONE) != 0) flags |= MSG_DONTWAIT;
+        // As in the kernel, the time-out is looked at only after a message.
+        if (timeout == nullptr) continue;
+        *timeout = os::time_left(deadline);
+        if (timeout->tv_sec == 0 && timeout->tv_nsec == 0) break;
+    }
+    return received;
+}
+
+ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t length) {
+    const msghdr unnamed{};
+    if (const int refusal = review(socket, Direction::send, unnamed, 0); refusal < 0)
+        return refusal;
+    if (KernelVisit visit{socket, Direction::send}) {
+        const ssize_t result = sys::call(SYS_sendfile, fd, file, offset, length);
+        visit.end();
+        if (result > 0) count(socket, Direction::send, unnamed, 0, result);
+        return result;
+    }
+
+    off_t position = offset != nullptr ? *offset : sys::call(SYS_lseek, file, 0, SEEK_CUR);
+    if (position < 0) return position == -EBADF && offset == nullptr ? -EBADF : -EINVAL;
+    const ssize_t result =
+        copy_file(socket, file, position, std::min<std::size_t>(length, INT_MAX & ~4095));
+    if (result == -EINVAL && socket.leave(os::Reason::splice)) {
+        // O_DIRECT, say. The kernel has its own ways, and its own errors.
+        return sys::call(SYS_sendfile, fd, file, offset, length);
+    }
+    if (offset != nullptr) {
+        *offset = position;
+    } else if (result > 0) {
+        sys::call(SYS_lseek, file, position, SEEK_SET);
+    }
+    return result;
+}
+
+}  // namespace rs::process

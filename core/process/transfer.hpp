@@ -1,0 +1,59 @@
+// Sends and receives on our sockets. Each function returns a count or -errno.
+//
+// `direct` makes the program's own call through libc, and returns libc's result.
+#pragma once
+
+#include <pthread.h>
+#include <sys/socket.h>
+
+#include "core/os/sys.hpp"
+#include "core/process/kernel_visit.hpp"
+
+namespace rs::process {
+
+inline constexpr int rare_flags = MSG_OOB | MSG_FASTOPEN | MSG_ZEROCOPY | MSG_ERRQUEUE;
+
+inline int review(Socket& socket, Direction direction, const msghdr& message, int flags) {
+    const bool ancillary = direction == Direction::send && message.msg_controllen != 0;
+    if (BOOST_LIKELY(!socket.reviews_every_call() && (flags & rare_flags) == 0 && !ancillary))
+        return 0;
+    return socket.review_call(direction, flags, ancillary);
+}
+
+// `room` is what msg_namelen was before the call.
+inline void count(Socket& socket, Direction direction, const msghdr& message, socklen_t room,
+                  std::size_t bytes) {
+    const bool named =
+        message.msg_name != nullptr && message.msg_namelen != 0 && message.msg_namelen <= room;
+    socket.add_kernel_bytes(bytes);
+    socket.count_traffic(direction, bytes,
+                         named ? static_cast<const sockaddr*>(message.msg_name) : nullptr,
+                         named ? message.msg_namelen : 0);
+}
+
+template <Direction direction, typename Message, typename Direct>
+ssize_t transfer(Socket& socket, Message& message, int flags, Direct direct) {
+    if (const int refusal = review(socket, direction, message, flags); refusal < 0) return refusal;
+    if (KernelVisit visit{socket, direction}) {
+        const socklen_t room = message.msg_namelen;
+        const ssize_t result = sys::from_libc<ssize_t>(direct());
+        visit.end();
+        if (result >= 0 && (flags & (MSG_PEEK | MSG_ERRQUEUE)) == 0) {
+            count(socket, direction, message, room, result);
+        }
+        return result;
+    }
+    pthread_testcancel();
+    if constexpr (direction == Direction::send) {
+        return socket.send(message, flags);
+    } else {
+        return socket.receive(message, flags);
+    }
+}
+
+int send_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int flags);
+int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int flags,
+                 timespec* timeout);
+ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t length);
+
+}  // namespace rs::process

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <vector>
+
+#include "core/os/mapping.hpp"
+#include "core/os/service.hpp"
+#include "core/shm/layout.hpp"
+#include "core/socket/lane.hpp"
+
+namespace rs::shm {
+
+// The process at the other end of a link.
+struct PeerProcess {
+    pid_t pid;
+    uid_t user;
+    std::uint64_t token;
+
+    bool operator==(const PeerProcess&) const = default;
+};
+
+// Where a link reaches one of its lanes.
+struct Port {
+    enum Event : std::uint32_t { peer_gone = 1, tick = 2 };
+
+    std::atomic<std::uint32_t> events{0};
+    // Guarded by the link's lock.
+    Listener* listener = nullptr;
+    std::uint32_t slot = 0;
+    bool wants_tick = false;
+};
+
+// What all the lanes between two processes share, so that a lane needs no descriptor: a Unix
+// connection that wakes the peer and shows its death, and the bells that say which lane is meant.
+// It closes with its last port.
+class Link : public os::RefCounted, public os::ListNode<> {
+public:
+    enum class Bell : std::uint8_t { wake, attention };
+
+    Link(std::uint64_t id, const PeerProcess& peer, unsigned side, os::Mapping bells);
+
+    // An open link to this process: with id 0, one that we offered; else that one, which it
+    // offered.
+    static os::Ref<Link> find(const PeerProcess& peer, std::uint64_t id);
+
+    // Takes over the rendezvous connection. Returns 0 or -errno.
+    int open(os::Fd& socket);
+    [[nodiscard]] std::uint64_t id() const { return id_; }
+
+    // False if the link is full or has closed.
+    bool add(Port& port);
+    void listen(Port& port, Listener& listener);
+    void remove(Port& port);
+    // Asks for one Port::tick, about a second from now.
+    void want_tick(Port& port);
+
+    void ring(std::uint32_t peer_slot, Bell bell);
+    // Tells the ports now if the peer has gone.
+    void check_peer();
+
+private:
+    Bells& bells_of(unsigned side) { return reinterpret_cast<Bells*>(memory_.data())[side]; }
+    void answer();
+    void tick();
+    // Under the lock.
+    void dispatch();
+    void hang_up();
+    static void signal(Port& port, Port::Event event);
+
+    const std::uint64_t id_;
+    const PeerProcess peer_;
+    const unsigned side_;
+    os::Mapping memory_;
+    os::Fd socket_;
+    os::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
+    os::Task ticker_{*this, [this] { tick(); }};
+
+    os::Mutex mutex_;
+    std::vector<Port*> ports_;
+    std::vector<std::uint32_t> free_slots_;
+    bool closed_ = false;
+};
+
+}  // namespace rs::shm

@@ -1,0 +1,173 @@
+#include "core/shm/ring.hpp"
+
+#include <sys/mman.h>
+
+#include "core/os/clock.hpp"
+#include "core/os/mutex.hpp"
+#include "core/os/sys.hpp"
+
+namespace rs::shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t page = 4096;
+// A writer waits for a reader that keeps consuming, for less time than the kernel would take over
+// the same bytes. Spilling instead would move the stream out of the cache.
+constexpr os::Duration reader_pause = 15us;
+constexpr os::Duration longest_wait = 100us;
+
+}  // namespace
+
+bool Reader::take_in(std::uint64_t written) {
+    if (written < written_ || written - consumed_ > spill_size) {
+        corrupt_ = true;
+        return false;
+    }
+    written_ = written;
+    // Read after `written`: these change only for later bytes, or when there are none left to read.
+    rings_.base = pipe_.base.load(std::memory_order_relaxed);
+    rings_.spill_from = pipe_.spill_from.load(std::memory_order_relaxed);
+    const std::byte* first = rings_.at(consumed_).data();
+    __builtin_prefetch(first);
+    __builtin_prefetch(first + std::min<std::size_t>(readable() - 1, 64));
+    return true;
+}
+
+std::size_t Reader::consume(Cursor& data, bool discard, bool& wake_writer) {
+    const std::span<const std::byte> bytes = rings_.at(consumed_);
+    const std::size_t count = std::min({bytes.size(), readable(), data.remaining(), piece_size});
+    if (discard) {
+        data.advance(count);
+    } else {
+        data.fill_from(bytes.data(), count);
+    }
+    // Fails once the pipe is frozen. Pairs with Writer::arm().
+    std::uint64_t expected = consumed_;
+    consumed_ += count;
+    pipe_.consumed.compare_exchange_strong(expected, consumed_);
+    const std::uint64_t wake_at = pipe_.writer_armed.load();
+    wake_writer = wake_at != 0 && consumed_ >= wake_at && pipe_.writer_armed.exchange(0) != 0;
+    return count;
+}
+
+std::size_t Reader::peek(Cursor& data, std::size_t skip) const {
+    std::uint64_t offset = consumed_ + skip;
+    while (offset < written_ && !data.empty()) {
+        const std::span<const std::byte> bytes = rings_.at(offset);
+        const auto count =
+            std::min<std::uint64_t>({bytes.size(), written_ - offset, data.remaining()});
+        data.fill_from(bytes.data(), count);
+        offset += count;
+    }
+    return offset - consumed_ - skip;
+}
+
+void Reader::arm() {
+    pipe_.reader_armed.store(1);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+std::uint64_t Reader::freeze() {
+    const std::uint64_t offset = pipe_.consumed.fetch_or(Pipe::frozen) & ~Pipe::frozen;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    corrupt_ = corrupt_ || offset > consumed_ || consumed_ - offset > spill_size;
+    return std::min(offset, consumed_);
+}
+
+Writer::Writer(Pipe& pipe, Rings rings) : pipe_(pipe), rings_(rings) {
+    pipe_.spill_from.store(no_spill, std::memory_order_relaxed);
+}
+
+std::size_t Writer::backlog() {
+    const std::uint64_t consumed = pipe_.consumed.load() & ~Pipe::frozen;
+    if (consumed < consumed_ || consumed > written_) {
+        corrupt_ = true;
+    } else {
+        consumed_ = consumed;
+    }
+    return written_ - consumed_;
+}
+
+// Starts again from the first page, so that light traffic touches no other.
+void Writer::restart() {
+    rings_.base = written_;
+    rings_.spill_from = no_spill;
+    pipe_.base.store(written_, std::memory_order_relaxed);
+    pipe_.spill_from.store(no_spill, std::memory_order_relaxed);
+}
+
+bool Writer::await_reader(std::size_t backlog_wanted) {
+    if (written_ < impatient_until_) return false;
+    const os::Time start = os::now();
+    os::Time moved = start;
+    for (std::size_t last = backlog(); last > backlog_wanted;) {
+        for (int i = 0; i < 4; ++i) os::cpu_relax();
+        const os::Time time = os::now();
+        if (std::exchange(last, backlog()) != last) moved = time;
+        if (time - moved > reader_pause) impatient_until_ = written_ + main_size;
+        if (time - moved > reader_pause || time - start > longest_wait) return false;
+    }
+    return true;
+}
+
+// Decides which ring the next bytes go to, and returns how many of `wanted` fit.
+std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
+    const bool spilling = rings_.spill_from != no_spill;
+    if (backlog() != 0 && may_spin && (spilling || backlog() + wanted > main_size)) {
+        await_reader(spilling ? 0 : main_size - wanted);
+    }
+    const std::size_t waiting = written_ - consumed_;
+    if (waiting == 0) {
+        restart();
+    } else if (!spilling && waiting + wanted > main_size && waiting < limit_) {
+        rings_.spill_from = written_;
+        pipe_.spill_from.store(written_, std::memory_order_relaxed);
+    }
+    grown_ = grown_ || waiting != 0 || wanted > page;
+    return waiting < limit_ ? std::min(wanted, limit_ - waiting) : 0;
+}
+
+std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
+    std::size_t count = std::min(data.remaining(), piece_size);
+    // Reading the reader's offset costs a cache miss, so a write within one page goes without.
+    const std::size_t in_page = (written_ - rings_.base) % page;
+    if (in_page == 0 || in_page + count > page || rings_.spill_from != no_spill ||
+        written_ - consumed_ + count > std::min(main_size, limit_)) {
+        count = make_room(count, may_spin && (count > page || in_page + count >= page));
+        if (count == 0) return 0;
+    }
+    const std::span<std::byte> room = rings_.at(written_);
+    count = std::min(count, room.size());
+    data.copy_to(room.data(), count);
+    written_ += count;
+    // Pairs with Reader::arm() and Reader::freeze().
+    pipe_.written.store(written_);
+    wake_reader = pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
+    return count;
+}
+
+void Writer::arm() {
+    if (written_ > low_water()) pipe_.writer_armed.store(written_ - low_water());
+}
+
+std::uint64_t Writer::freeze() {
+    pipe_.consumed.fetch_or(Pipe::frozen);
+    backlog();
+    return consumed_;
+}
+
+std::span<const std::byte> Writer::retained(std::uint64_t offset) const {
+    const std::span<const std::byte> bytes = rings_.at(offset);
+    return bytes.first(std::min<std::uint64_t>(bytes.size(), written_ - offset));
+}
+
+void Writer::trim() {
+    if (std::exchange(written_at_trim_, written_) != written_ || backlog() != 0) return;
+    restart();
+    sys::call(SYS_madvise, rings_.main, main_size, MADV_REMOVE);
+    sys::call(SYS_madvise, rings_.spill, spill_size, MADV_REMOVE);
+    grown_ = false;
+}
+
+}  // namespace rs::shm

@@ -1,0 +1,107 @@
+// The two ends of one Pipe. Neither trusts what the other has written: offsets are checked, and
+// positions are masked.
+#pragma once
+
+#include <span>
+
+#include "core/shm/layout.hpp"
+#include "core/socket/lane.hpp"
+
+namespace rs::shm {
+
+// Where a pipe's bytes are.
+struct Rings {
+    std::byte* main;
+    std::byte* spill;
+    std::uint64_t base = 0;
+    std::uint64_t spill_from = no_spill;
+
+    // The contiguous room at `offset`.
+    [[nodiscard]] std::span<std::byte> at(std::uint64_t offset) const {
+        if (offset >= spill_from) {
+            const std::size_t position = (offset - spill_from) % spill_size;
+            return {spill + position, spill_size - position};
+        }
+        const std::size_t position = (offset - base) % main_size;
+        return {main + position,
+                std::min<std::uint64_t>(main_size - position, spill_from - offset)};
+    }
+};
+
+// Large transfers are published in pieces of this size, so that the two copies overlap.
+inline constexpr std::size_t piece_size = 32 << 10;
+
+class Reader {
+public:
+    Reader(Pipe& pipe, Rings rings) : pipe_(pipe), rings_(rings) {}
+
+    // Whether bytes have arrived since the last call.
+    bool poll() {
+        const std::uint64_t written = pipe_.written.load(std::memory_order_acquire);
+        return written != written_ && take_in(written);
+    }
+    [[nodiscard]] std::size_t readable() const { return written_ - consumed_; }
+    [[nodiscard]] std::uint64_t consumed() const { return consumed_; }
+    [[nodiscard]] bool corrupt() const { return corrupt_; }
+
+    // Moves up to a piece. Sets `wake_writer` if the writer's bell must be rung.
+    std::size_t consume(Cursor& data, bool discard, bool& wake_writer);
+    std::size_t peek(Cursor& data, std::size_t skip) const;
+    // The caller polls once more before it sleeps.
+    void arm();
+    // Returns the offset at which the pipe has stopped. Reading may go on beyond it.
+    std::uint64_t freeze();
+
+private:
+    bool take_in(std::uint64_t written);
+
+    Pipe& pipe_;
+    Rings rings_;
+    std::uint64_t written_ = 0;
+    std::uint64_t consumed_ = 0;
+    bool corrupt_ = false;
+};
+
+class Writer {
+public:
+    Writer(Pipe& pipe, Rings rings);
+
+    void set_limit(std::size_t limit) { limit_ = std::min(limit, spill_size); }
+    [[nodiscard]] std::uint64_t written() const { return written_; }
+    [[nodiscard]] bool corrupt() const { return corrupt_; }
+    std::size_t backlog();
+    // As in TCP, a third of the limit must be free.
+    bool has_room() { return written_ - consumed_ <= low_water() || backlog() <= low_water(); }
+
+    // Moves up to a piece; 0 if there is no room. `may_spin` allows a short wait for a reader that
+    // is running. Sets `wake_reader` if the reader's bell must be rung.
+    std::size_t write(Cursor& data, bool may_spin, bool& wake_reader);
+    // The caller looks at has_room() once more before it sleeps.
+    void arm();
+    // Returns the offset at which the pipe has stopped.
+    std::uint64_t freeze();
+    [[nodiscard]] std::span<const std::byte> retained(std::uint64_t offset) const;
+
+    // Whether pages beyond the first have been touched.
+    [[nodiscard]] bool has_grown() const { return grown_; }
+    // Frees them, if nothing has been written since the last call and the pipe is empty.
+    void trim();
+
+private:
+    [[nodiscard]] std::size_t low_water() const { return limit_ - limit_ / 3; }
+    std::size_t make_room(std::size_t wanted, bool may_spin);
+    bool await_reader(std::size_t backlog_wanted);
+    void restart();
+
+    Pipe& pipe_;
+    Rings rings_;
+    std::uint64_t written_ = 0;
+    std::uint64_t consumed_ = 0;  // as last seen
+    std::size_t limit_ = spill_size;
+    std::uint64_t written_at_trim_ = 0;
+    std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
+    bool grown_ = false;
+    bool corrupt_ = false;
+};
+
+}  // namespace rs::shm

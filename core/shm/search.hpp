@@ -1,0 +1,16 @@
+// Finds the shared-memory lane for a TCP connection.
+#pragma once
+
+#include "core/socket/lane.hpp"
+
+namespace rs::shm {
+
+// Whether the other end is in this network namespace. At most three system calls.
+bool peer_is_local(const Endpoints& endpoints);
+
+// Call on the service thread. `inode` is that of our TCP socket. Empty only if memory is short:
+// every other failure comes as a later lane_refused.
+os::Ref<Search> start_search(const Endpoints& endpoints, std::uint64_t inode,
+                             os::Ref<Search::Client> client);
+
+}  // namespace rs::shm

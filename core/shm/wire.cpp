@@ -1,0 +1,83 @@
+#include "core/shm/wire.hpp"
+
+#include <array>
+#include <cstring>
+
+namespace rs::shm {
+namespace {
+
+constexpr std::size_t most_descriptors = 2;
+
+struct Control {
+    alignas(cmsghdr) char bytes[CMSG_SPACE(most_descriptors * sizeof(int))];
+};
+
+std::array<char, 33> hex_of(const os::Address& address) {
+    std::array<char, 33> text{};
+    const in6_addr bytes = address.as_v6();
+    for (std::size_t i = 0; i < sizeof bytes; ++i)
+        std::snprintf(&text[2 * i], 3, "%02x", bytes.s6_addr[i]);
+    return text;
+}
+
+// Maps and closes the descriptors that came with a message.
+int map_memory(const msghdr& header, Memory& memory) {
+    const cmsghdr* part = CMSG_FIRSTHDR(&header);
+    if (part == nullptr || part->cmsg_type != SCM_RIGHTS) return 0;
+    int result = 0;
+    for (std::size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= part->cmsg_len; ++i) {
+        int fd = -1;
+        std::memcpy(&fd, CMSG_DATA(part) + i * sizeof fd, sizeof fd);
+        os::Mapping& mapping = i == 0 ? memory.lane : memory.bells;
+        const std::size_t size = i == 0 ? lane_size : link_size;
+        if (!os::is_sealed_memory(fd, size)) {
+            result = -EPROTO;
+        } else if (mapping = os::Mapping::shared(fd, size); !mapping) {
+            result = -ENOMEM;
+        }
+        sys::call(SYS_close, fd);
+    }
+    return result;
+}
+
+}  // namespace
+
+os::LocalName rendezvous_name(const os::Address& client, const os::Address& server) {
+    return os::LocalName("rspreload/shm/%s:%u/%s:%u", hex_of(client).data(), client.port(),
+                         hex_of(server).data(), server.port());
+}
+
+int send_message(int fd, const Message& message, std::span<const int> descriptors) {
+    iovec vector{const_cast<Message*>(&message), sizeof message};
+    msghdr header{nullptr, 0, &vector, 1, nullptr, 0, 0};
+    Control control{};
+    if (!descriptors.empty()) {
+        header.msg_control = &control;
+        header.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+        cmsghdr* part = CMSG_FIRSTHDR(&header);
+        part->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+        part->cmsg_level = SOL_SOCKET;
+        part->cmsg_type = SCM_RIGHTS;
+        std::memcpy(CMSG_DATA(part), descriptors.data(), descriptors.size_bytes());
+    }
+    return std::min(0, sys::call_int(SYS_sendmsg, fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL));
+}
+
+int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory) {
+    iovec vector{&message, sizeof message};
+    Control control{};
+    msghdr header{nullptr, 0, &vector, 1, &control, sizeof control, 0};
+    const os::Lock lock(os::descriptor_creation_mutex());
+    const long length = sys::call(SYS_recvmsg, fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    if (length < 0) return static_cast<int>(length);
+    const int mapped = map_memory(header, memory);
+    if (length == 0) return -ECONNRESET;
+    if (length < 8 || message.magic != Message::right_magic) return -EPROTO;
+    if (message.version != version) return -EPROTONOSUPPORT;
+    if ((header.msg_flags & MSG_CTRUNC) != 0) return -EMFILE;
+    const bool well_formed = length == sizeof message && (header.msg_flags & MSG_TRUNC) == 0 &&
+                             message.kind == kind && message.slot < Bells::slots;
+    return well_formed ? mapped : -EPROTO;
+}
+
+}  // namespace rs::shm

@@ -1,0 +1,182 @@
+// A managed stream's bytes and readiness.
+#include "core/os/sys.hpp"
+#include "core/stream/stream.hpp"
+#include "core/stream/tcp.hpp"
+
+namespace rs::stream {
+namespace {
+
+constexpr std::uint32_t input = POLLIN | POLLRDNORM;
+constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
+constexpr std::uint32_t ended = POLLRDHUP | POLLHUP | POLLERR;
+
+}  // namespace
+
+Promotion* Stream::refresh() {
+    Promotion* promotion = with_lane();
+    if (BOOST_UNLIKELY(promotion == nullptr)) return nullptr;
+    if (BOOST_LIKELY(flags_of(promotion->lane->poll()) == promotion->peer_seen)) {
+        // The lane may just have been drained, and the kernel have had the last word for some time.
+        if (BOOST_LIKELY(promotion->reason == os::Reason::none && (kernel_events() & POLLIN) == 0))
+            return promotion;
+        if (promotion->receiver.uses_tcp() || promotion->lane->readable() != 0) return promotion;
+        if ((kernel_events() & POLLIN) == 0 && !promotion->lane->poll().gone) return promotion;
+    } else {
+        kernel_changed();
+    }
+    advance();
+    return with_lane();
+}
+
+ssize_t Stream::try_send(Cursor& data, const msghdr& /*message*/, int flags, std::size_t done) {
+    Promotion* promotion = refresh();
+    if (promotion == nullptr) return send_by_tcp(data, flags, done);
+    if (BOOST_UNLIKELY((promotion->shutdown_pending & 2) != 0))
+        return done != 0 ? 0 : raise_sigpipe(flags);
+    if (BOOST_UNLIKELY(promotion->sender.uses_tcp())) return send_by_tcp(data, flags, done);
+    if (data.empty()) return 0;
+    if (BOOST_UNLIKELY(promotion->sender.state() == Sender::State::resending)) return -EAGAIN;
+
+    const std::size_t count = promotion->sender.write(*promotion->lane, data);
+    status()->lane_sent.add(count);
+    // A peer that has just stopped may not have seen these bytes, and counts on us to resend them.
+    refresh();
+    if (count != 0) return static_cast<ssize_t>(count);
+    return with_lane() != nullptr && !promotion_->sender.uses_tcp()
+               ? -EAGAIN
+               : send_by_tcp(data, flags, done);
+}
+
+ssize_t Stream::send_by_tcp(Cursor& data, int flags, std::size_t done) {
+    kernel_changed();
+    // The error belongs to the next call.
+    if (done != 0 && (pending_error_ != 0 || (kernel_events() & (POLLERR | POLLHUP)) != 0))
+        return 0;
+    if (pending_error_ != 0) {
+        const int error = std::exchange(pending_error_, 0);
+        become_unmanaged();
+        return -error;
+    }
+    const ssize_t result = tcp::send(fd(), data, done != 0 ? flags | MSG_NOSIGNAL : flags);
+    kernel_changed();
+    if (result > 0) count_managed_traffic(result);
+    return result;
+}
+
+ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) {
+    if (BOOST_UNLIKELY((flags & (MSG_OOB | MSG_ERRQUEUE)) != 0)) {
+        kernel_changed();
+        return sys::call(SYS_recvmsg, fd(), &message, flags | MSG_DONTWAIT);
+    }
+    const std::size_t peeked = (flags & MSG_PEEK) != 0 ? done : 0;
+    Promotion* promotion = with_lane();
+    // With enough known to be there, spare the cache line that the writer is using.
+    if (promotion == nullptr || promotion->receiver.state() != Receiver::State::lane ||
+        promotion->lane->readable() <= peeked + data.remaining()) {
+        promotion = refresh();
+    }
+    if (promotion == nullptr) return receive_by_tcp(data, flags, done);
+    Receiver& receiver = promotion->receiver;
+    if (BOOST_LIKELY(receiver.state() == Receiver::State::lane && receiver.tcp_left() <= peeked)) {
+        const ssize_t result = receive_by_lane(data, flags, peeked - receiver.tcp_left());
+        return result == -EAGAIN && peeked != 0 && (kernel_events() & ended) != 0 ? 0 : result;
+    }
+    if (receiver.state() == Receiver::State::resuming) return -EAGAIN;
+
+    // After the peer's FIN, the last word must wait for a look at the lane.
+    const bool undecided = receiver.state() == Receiver::State::granted;
+    if (undecided && tcp::unread(fd()) == 0) {
+        kernel_changed();
+        if ((kernel_events() & POLLIN) == 0) return -EAGAIN;
+        advance();
+        if (with_lane() == nullptr || receiver.state() != Receiver::State::granted) {
+            return try_receive(data, message, flags, done);
+        }
+    }
+    const bool catching_up = receiver.state() == Receiver::State::lane;
+    Cursor part = catching_up ? data.first(receiver.tcp_left() - peeked) : data;
+    const ssize_t count = receive_by_tcp(part, flags, done);
+    if (count <= 0) return count;
+    data.advance(count);
+    if ((flags & MSG_PEEK) == 0) receiver.count_tcp(count);
+    // A short read tells the program that nothing more is waiting, so go on into the lane.
+    if (data.empty() || (catching_up && !part.empty()) || !(catching_up || undecided)) return count;
+    const ssize_t more = try_receive(data, message, flags, done + count);
+    return count + std::max<ssize_t>(more, 0);
+}
+
+ssize_t Stream::receive_by_lane(Cursor& data, int flags, std::size_t skip) {
+    Promotion& promotion = *promotion_;
+    if (promotion.lane->readable() <= skip) return -EAGAIN;
+    const ReadMode mode = (flags & MSG_PEEK) != 0    ? ReadMode::peek
+                          : (flags & MSG_TRUNC) != 0 ? ReadMode::discard
+                                                     : ReadMode::consume;
+    if (BOOST_UNLIKELY((flags & (MSG_PEEK | MSG_TRUNC)) == (MSG_PEEK | MSG_TRUNC))) {
+        const std::size_t count = std::min(data.remaining(), promotion.lane->readable() - skip);
+        data.advance(count);
+        return static_cast<ssize_t>(count);
+    }
+    const std::size_t count = promotion.receiver.read(*promotion.lane, data, mode, skip);
+    if (mode != ReadMode::peek) status()->lane_received.add(count);
+    return static_cast<ssize_t>(count);
+}
+
+ssize_t Stream::receive_by_tcp(Cursor& data, int flags, std::size_t done) {
+    kernel_changed();
+    if ((done != 0 || pending_error_ != 0) &&
+        tcp::unread(fd()) <= ((flags & MSG_PEEK) != 0 ? done : 0)) {
+        // The error belongs to the next call.
+        if (done != 0)
+            return pending_error_ != 0 || (kernel_events() & (ended | POLLPRI)) != 0 ? 0 : -EAGAIN;
+        const int error = std::exchange(pending_error_, 0);
+        become_unmanaged();
+        return -error;
+    }
+    if ((flags & MSG_PEEK) != 0) return tcp::peek(fd(), data, flags, done);
+    const ssize_t result = tcp::receive(fd(), data, flags);
+    if (result > 0) count_managed_traffic(result);
+    return result;
+}
+
+void Stream::count_managed_traffic(std::size_t bytes) {
+    add_kernel_bytes(bytes);
+    // A long call that began on a lane is all that some connections ever make.
+    if (!promotion_ && threshold_.count(bytes)) consider_search();
+}
+
+std::uint32_t Stream::ready(std::uint32_t /*wanted*/) {
+    Promotion* promotion = refresh();
+    std::uint32_t events = kernel_events();
+    if (BOOST_UNLIKELY(pending_error_ != 0)) events |= POLLERR;
+    if (promotion == nullptr) return events;
+
+    if (!promotion->receiver.uses_tcp()) {
+        const bool readable = promotion->receiver.state() == Receiver::State::lane &&
+                              promotion->lane->readable() != 0;
+        events = (events & ~input) | (readable ? input : 0);
+    }
+    if (BOOST_UNLIKELY((promotion->shutdown_pending & 2) != 0)) return events | output;
+    if (!promotion->sender.uses_tcp()) {
+        const bool writable =
+            promotion->sender.state() == Sender::State::lane && promotion->lane->writable();
+        events = (events & ~output) | (writable ? output : 0);
+    }
+    return events;
+}
+
+void Stream::arm(std::uint32_t wanted) {
+    if (Promotion* promotion = with_lane()) {
+        if (promotion->sender.state() != Sender::State::lane) wanted &= ~output;
+        promotion->lane->arm(((wanted & input) != 0 ? POLLIN : 0) |
+                             ((wanted & output) != 0 ? POLLOUT : 0));
+    }
+}
+
+bool Stream::worth_spinning() const {
+    const Promotion* promotion = with_lane();
+    return promotion != nullptr && promotion->lane->worth_spinning() &&
+           (promotion->sender.state() == Sender::State::lane ||
+            promotion->receiver.state() == Receiver::State::lane);
+}
+
+}  // namespace rs::stream

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+namespace rs::stream {
+
+// Counts a connection's traffic on the kernel, and says when a lane is worth looking for.
+//
+// Both ends see the same bytes, and often the same calls. Each limit only ever doubles, so that the
+// two reach theirs at the same moments. Counting takes no lock, and may lose a call.
+class Threshold {
+public:
+    struct Limits {
+        std::uint64_t calls;
+        std::uint64_t bytes;
+    };
+
+    // Whether a limit has been reached.
+    bool count(std::size_t bytes) {
+        calls_.store(calls_.load(relaxed) + 1, relaxed);
+        bytes_.store(bytes_.load(relaxed) + bytes, relaxed);
+        return reached();
+    }
+    [[nodiscard]] bool reached() const {
+        return calls_.load(relaxed) >= next_calls_.load(relaxed) ||
+               bytes_.load(relaxed) >= next_bytes_.load(relaxed);
+    }
+    [[nodiscard]] bool below(Limits limits) const {
+        return calls_ < limits.calls && bytes_ < limits.bytes;
+    }
+
+    void restart(Limits first) {
+        calls_ = bytes_ = 0;
+        set(first);
+    }
+    // Waits for the next doubling of `first`.
+    void back_off(Limits first) { set({above(first.calls, calls_), above(first.bytes, bytes_)}); }
+    void retry_soon() { set({calls_ + 16, bytes_ + (256 << 10)}); }
+    void suspend() { set({~0ULL, ~0ULL}); }
+
+private:
+    static constexpr std::memory_order relaxed = std::memory_order_relaxed;
+
+    static std::uint64_t above(std::uint64_t limit, std::uint64_t count) {
+        for (limit = std::max<std::uint64_t>(limit, 1); limit <= count;) limit *= 2;
+        return limit;
+    }
+    void set(Limits limits) {
+        next_calls_ = limits.calls;
+        next_bytes_ = limits.bytes;
+    }
+
+    std::atomic<std::uint64_t> calls_{0};
+    std::atomic<std::uint64_t> bytes_{0};
+    std::atomic<std::uint64_t> next_calls_{0};
+    std::atomic<std::uint64_t> next_bytes_{0};
+};
+
+}  // namespace rs::stream

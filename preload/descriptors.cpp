@@ -1,0 +1,127 @@
+// Closing, copying and controlling descriptors.
+#include "core/process/descriptors.hpp"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstdarg>
+
+#include "core/process/table.hpp"
+#include "preload/entry.hpp"
+#include "preload/hooks.hpp"
+
+using namespace rs;
+using namespace rs::preload;
+
+// Every command takes at most one argument, which fits a pointer.
+#define RS_LAST_ARGUMENT(previous)             \
+    va_list arguments;                         \
+    va_start(arguments, previous);             \
+    void* argument = va_arg(arguments, void*); \
+    va_end(arguments)
+
+namespace {
+
+// To the program, our descriptors are not open. rdma-core owns some of them.
+bool is_hidden(int fd) {
+    return BOOST_UNLIKELY(os::is_internal(fd)) && os::this_thread.critical_depth == 0;
+}
+
+template <typename Copy>
+int route_copy(int fd, Copy copy) {
+    const int result = with_room(copy);
+    if (result < 0 || !process::is_ours(fd)) return result;
+    return to_libc([&] { return process::duplicated(fd, result); });
+}
+
+template <typename Real>
+int route_fcntl(Real& real, int fd, int command, void* argument) {
+    const auto direct = [&] { return real(fd, command, argument); };
+    if (is_hidden(fd)) return fail(EBADF);
+    if (command == F_DUPFD || command == F_DUPFD_CLOEXEC) return route_copy(fd, direct);
+    if (command != F_SETFL || !process::is_ours(fd)) return direct();
+    return to_libc([&] {
+        const os::Ref<Socket> socket = process::find_socket(fd);
+        const auto flags = static_cast<int>(reinterpret_cast<long>(argument));
+        // Only the kernel sends SIGIO.
+        if (socket && (flags & O_ASYNC) != 0 && !socket->leave(os::Reason::socket_option))
+            return -EOPNOTSUPP;
+        const int result = sys::from_libc(direct());
+        if (socket && result == 0) socket->status_flags_changed(flags);
+        return result;
+    });
+}
+
+}  // namespace
+
+RS_HOOK(int, close, (int fd)) {
+    if (process::is_ours(fd)) {
+        quietly([fd] { process::uninstall(fd); });
+    } else if (is_hidden(fd)) {
+        return fail(EBADF);
+    }
+    return real::close(fd);
+}
+
+RS_EXPORT(int, close_range, (unsigned first, unsigned last, int flags)) {
+    return to_libc([&] { return process::close_between(first, last, flags); });
+}
+
+RS_HOOK(void, closefrom, (int first)) {
+    first = std::max(first, 0);
+    if (hook_close_range(first, UINT_MAX, 0) == 0) return;
+    // A kernel without close_range. Above the last descriptor that we know of, libc finds them.
+    for (; first < process::descriptions.end() || os::next_internal(first) >= 0; ++first)
+        hook_close(first);
+    real::closefrom(first);
+}
+
+RS_HOOK(int, dup, (int fd)) {
+    if (is_hidden(fd)) return fail(EBADF);
+    return route_copy(fd, [fd] { return real::dup(fd); });
+}
+
+RS_HOOK(int, dup2, (int fd, int target)) {
+    if (fd == target) return is_hidden(fd) ? fail(EBADF) : real::dup2(fd, target);
+    return to_libc([&] {
+        return process::duplicate_onto(fd, target,
+                                       [&] { return sys::from_libc(real::dup2(fd, target)); });
+    });
+}
+
+RS_HOOK(int, dup3, (int fd, int target, int flags)) {
+    if (fd == target || (flags & ~O_CLOEXEC) != 0) return real::dup3(fd, target, flags);
+    return to_libc([&] {
+        return process::duplicate_onto(
+            fd, target, [&] { return sys::from_libc(real::dup3(fd, target, flags)); });
+    });
+}
+
+RS_HOOK(int, fcntl, (int fd, int command, ...)) {
+    RS_LAST_ARGUMENT(command);
+    return route_fcntl(real::fcntl, fd, command, argument);
+}
+
+RS_HOOK(int, fcntl64, (int fd, int command, ...)) {
+    RS_LAST_ARGUMENT(command);
+    return route_fcntl(real::fcntl64, fd, command, argument);
+}
+
+RS_HOOK(int, ioctl, (int fd, unsigned long request, ...)) {
+    RS_LAST_ARGUMENT(request);
+    // The last two are about the descriptor, and must not count as a forked child's use.
+    if (BOOST_LIKELY(!process::is_ours(fd)) || request == FIOCLEX || request == FIONCLEX) {
+        return real::ioctl(fd, request, argument);
+    }
+    return to_libc([&] {
+        const os::Ref<Socket> socket = process::find_socket(fd);
+        if (!socket) return sys::from_libc(real::ioctl(fd, request, argument));
+        if (request == FIOASYNC && argument != nullptr && *static_cast<int*>(argument) != 0 &&
+            !socket->leave(os::Reason::socket_option)) {
+            return -EOPNOTSUPP;
+        }
+        return socket->ioctl(fd, request, argument);
+    });
+}

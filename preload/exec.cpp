@@ -1,0 +1,89 @@
+// Starting other programs. Inside libc these do not call one another, so each needs its own hook.
+#include <alloca.h>
+#include <spawn.h>
+#include <unistd.h>
+#include <wordexp.h>
+
+#include <cstdarg>
+#include <cstdio>
+
+#include "preload/entry.hpp"
+
+using namespace rs;
+using namespace rs::preload;
+
+using Strings = char* const*;
+
+#define RS_EXECS(name, parameters, arguments) \
+    RS_HOOK(int, name, parameters) {          \
+        quietly(process::before_exec);        \
+        return real::name arguments;          \
+    }
+
+RS_EXECS(execve, (const char* path, Strings argv, Strings envp), (path, argv, envp))
+RS_EXECS(execv, (const char* path, Strings argv), (path, argv))
+RS_EXECS(execvp, (const char* file, Strings argv), (file, argv))
+RS_EXECS(execvpe, (const char* file, Strings argv, Strings envp), (file, argv, envp))
+RS_EXECS(fexecve, (int fd, Strings argv, Strings envp), (fd, argv, envp))
+RS_EXECS(execveat, (int directory, const char* path, Strings argv, Strings envp, int flags),
+         (directory, path, argv, envp, flags))
+
+namespace {
+
+// Gathers execl's arguments on the stack, since this may be a vfork child, and calls `run`.
+template <typename Run>
+int with_argv(const char* first, va_list arguments, Run run) {
+    va_list counting;
+    va_copy(counting, arguments);
+    std::size_t count = 1;
+    for (const char* next = first; next != nullptr; next = va_arg(counting, const char*)) ++count;
+    va_end(counting);
+
+    auto** argv = static_cast<char**>(alloca(count * sizeof(char*)));
+    argv[0] = const_cast<char*>(first);
+    for (std::size_t i = 1; i < count; ++i) argv[i] = va_arg(arguments, char*);
+    return run(argv, arguments);
+}
+
+}  // namespace
+
+#define RS_EXECS_LIST(name, call)                                                            \
+    RS_EXPORT(int, name, (const char* path, const char* first, ...)) {                       \
+        va_list arguments;                                                                   \
+        va_start(arguments, first);                                                          \
+        const int result =                                                                   \
+            with_argv(first, arguments,                                                      \
+                      [path](Strings argv, [[maybe_unused]] va_list rest) { return call; }); \
+        va_end(arguments);                                                                   \
+        return result;                                                                       \
+    }
+
+RS_EXECS_LIST(execl, hook_execv(path, argv))
+RS_EXECS_LIST(execlp, hook_execvp(path, argv))
+RS_EXECS_LIST(execle, hook_execve(path, argv, va_arg(rest, Strings)))
+
+#define RS_SPAWNS(Result, name, parameters, arguments) \
+    RS_HOOK(Result, name, parameters) {                \
+        quietly(process::before_spawn);                \
+        return real::name arguments;                   \
+    }
+
+#define RS_POSIX_SPAWNS(name)                                                            \
+    RS_SPAWNS(int, name,                                                                 \
+              (void* child, const char* path, const posix_spawn_file_actions_t* actions, \
+               const posix_spawnattr_t* attributes, Strings argv, Strings envp),         \
+              (child, path, actions, attributes, argv, envp))
+
+RS_POSIX_SPAWNS(posix_spawn)
+RS_POSIX_SPAWNS(posix_spawnp)
+RS_SPAWNS(int, system, (const char* command), (command))
+RS_SPAWNS(FILE*, popen, (const char* command, const char* mode), (command, mode))
+RS_SPAWNS(int, wordexp, (const char* words, wordexp_t* result, int flags), (words, result, flags))
+
+// The copy is inherited even if the descriptor is close-on-exec.
+RS_HOOK(int, posix_spawn_file_actions_adddup2,
+        (posix_spawn_file_actions_t * actions, int fd, int target)) {
+    bool works = true;
+    quietly([&] { works = process::let_go(fd, os::Reason::exec); });
+    return works ? real::posix_spawn_file_actions_adddup2(actions, fd, target) : EOPNOTSUPP;
+}

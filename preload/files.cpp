@@ -1,0 +1,55 @@
+// Other calls that make descriptors. They are hooked only so that ours never cause their EMFILE.
+#include <dirent.h>
+#include <fcntl.h>
+
+#include <csignal>
+#include <cstdarg>
+#include <cstdio>
+
+#include "preload/entry.hpp"
+
+using namespace rs::preload;
+
+#define RS_MAKES_DESCRIPTOR(name, parameters, arguments)        \
+    RS_HOOK(int, name, parameters) {                            \
+        return with_room([&] { return real::name arguments; }); \
+    }
+
+#define RS_OPENS(name, parameters, ...)                                               \
+    RS_HOOK(int, name, parameters) {                                                  \
+        va_list arguments;                                                            \
+        va_start(arguments, flags);                                                   \
+        const mode_t mode = __OPEN_NEEDS_MODE(flags) ? va_arg(arguments, mode_t) : 0; \
+        va_end(arguments);                                                            \
+        return with_room([&] { return real::name(__VA_ARGS__, flags, mode); });       \
+    }
+
+#define RS_MAKES_STREAM(Type, name, parameters, arguments)                                   \
+    RS_HOOK(Type*, name, parameters) {                                                       \
+        return with_room([&] { return real::name arguments; }, static_cast<Type*>(nullptr)); \
+    }
+
+RS_OPENS(open, (const char* path, int flags, ...), path)
+RS_OPENS(open64, (const char* path, int flags, ...), path)
+RS_OPENS(openat, (int directory, const char* path, int flags, ...), directory, path)
+RS_OPENS(openat64, (int directory, const char* path, int flags, ...), directory, path)
+RS_MAKES_DESCRIPTOR(__open_2, (const char* path, int flags), (path, flags))
+RS_MAKES_DESCRIPTOR(__open64_2, (const char* path, int flags), (path, flags))
+RS_MAKES_DESCRIPTOR(__openat_2, (int directory, const char* path, int flags),
+                    (directory, path, flags))
+RS_MAKES_DESCRIPTOR(__openat64_2, (int directory, const char* path, int flags),
+                    (directory, path, flags))
+RS_MAKES_DESCRIPTOR(creat, (const char* path, mode_t mode), (path, mode))
+RS_MAKES_DESCRIPTOR(creat64, (const char* path, mode_t mode), (path, mode))
+RS_MAKES_DESCRIPTOR(pipe, (int* ends), (ends))
+RS_MAKES_DESCRIPTOR(pipe2, (int* ends, int flags), (ends, flags))
+RS_MAKES_DESCRIPTOR(socketpair, (int domain, int type, int protocol, int* ends),
+                    (domain, type, protocol, ends))
+RS_MAKES_DESCRIPTOR(eventfd, (unsigned count, int flags), (count, flags))
+RS_MAKES_DESCRIPTOR(signalfd, (int fd, const sigset_t* mask, int flags), (fd, mask, flags))
+RS_MAKES_DESCRIPTOR(timerfd_create, (int clock, int flags), (clock, flags))
+RS_MAKES_DESCRIPTOR(inotify_init1, (int flags), (flags))
+RS_MAKES_DESCRIPTOR(memfd_create, (const char* name, unsigned flags), (name, flags))
+RS_MAKES_STREAM(FILE, fopen, (const char* path, const char* mode), (path, mode))
+RS_MAKES_STREAM(FILE, fopen64, (const char* path, const char* mode), (path, mode))
+RS_MAKES_STREAM(DIR, opendir, (const char* path), (path))

@@ -1,0 +1,189 @@
+// Forking, exiting, and changes to what the process may do. fork() itself is followed by atfork.
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cstdarg>
+
+#include "core/os/fd.hpp"
+#include "core/os/fork.hpp"
+#include "preload/entry.hpp"
+#include "preload/hooks.hpp"
+
+using namespace rs;
+using namespace rs::preload;
+
+RS_HOOK(pid_t, _Fork, ()) {
+    process::before_fork();
+    const pid_t child = real::_Fork();
+    quietly(child == 0 ? process::after_fork_in_child : process::after_fork_in_parent);
+    return child;
+}
+
+RS_NEXT(pid_t, vfork, ())
+
+// vfork returns twice on one stack, so its hook cannot have a frame: it jumps to libc's.
+extern "C" [[gnu::used]] void* rs_before_vfork() {
+    os::process_id();
+    os::this_thread.may_be_vfork_child = true;
+    return real::vfork.get();
+}
+
+asm(R"(
+    .pushsection .text
+    .globl vfork
+    .type vfork, %function
+vfork:
+)"
+#if defined(__x86_64__)
+    R"(
+    endbr64
+    sub $8, %rsp
+    call rs_before_vfork
+    add $8, %rsp
+    jmp *%rax
+)"
+#else
+    R"(
+    hint 34
+    stp x29, x30, [sp, -16]!
+    bl rs_before_vfork
+    ldp x29, x30, [sp], 16
+    mov x16, x0
+    br x16
+)"
+#endif
+    R"(
+    .size vfork, . - vfork
+    .popsection
+)");
+
+namespace {
+
+struct CloneStart {
+    int (*function)(void*);
+    void* argument;
+};
+
+int start_forked_clone(void* copy) {
+    const CloneStart start = *static_cast<CloneStart*>(copy);
+    process::after_fork_in_child();
+    const int status = start.function(start.argument);
+    quietly(process::before_exit);
+    return status;
+}
+
+void need_single_thread() {
+    quietly([] { process::vacate(os::Reason::single_thread); });
+}
+
+}  // namespace
+
+RS_HOOK(int, clone, (int (*function)(void*), void* stack, int flags, void* argument, ...)) {
+    va_list arguments;
+    va_start(arguments, argument);
+    void* parent_id = va_arg(arguments, void*);
+    void* tls = va_arg(arguments, void*);
+    void* child_id = va_arg(arguments, void*);
+    va_end(arguments);
+    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || function == nullptr) {
+        if ((flags & CLONE_VFORK) != 0) rs_before_vfork();
+        return real::clone(function, stack, flags, argument, parent_id, tls, child_id);
+    }
+    CloneStart start{function, argument};
+    process::before_fork();
+    const int child =
+        real::clone(start_forked_clone, stack, flags, &start, parent_id, tls, child_id);
+    quietly(process::after_fork_in_parent);
+    return child;
+}
+
+// Its parent exits inside libc.
+RS_HOOK(int, daemon, (int keep_directory, int keep_stdio)) {
+    quietly(process::before_daemon);
+    return real::daemon(keep_directory, keep_stdio);
+}
+
+#define RS_EXITS(name)                  \
+    RS_HOOK(void, name, (int status)) { \
+        quietly(process::before_exit);  \
+        real::name(status);             \
+        __builtin_unreachable();        \
+    }
+RS_EXITS(_exit)
+RS_EXITS(_Exit)
+
+// After the main thread has gone, ours would keep the process alive.
+RS_HOOK(void, pthread_exit, (void* result)) {
+    if (sys::call(SYS_gettid) == os::process_id()) {
+        quietly([] { process::let_go_of_everything(os::Reason::single_thread); });
+    }
+    real::pthread_exit(result);
+    __builtin_unreachable();
+}
+
+// The kernel refuses these in a threaded process, or applies them to one thread only, or has libc
+// abort when our thread's capabilities differ from the caller's.
+#define RS_NEEDS_SINGLE_THREAD(name, parameters, arguments) \
+    RS_HOOK(int, name, parameters) {                        \
+        need_single_thread();                               \
+        return real::name arguments;                        \
+    }
+RS_NEEDS_SINGLE_THREAD(setuid, (uid_t id), (id))
+RS_NEEDS_SINGLE_THREAD(setgid, (gid_t id), (id))
+RS_NEEDS_SINGLE_THREAD(seteuid, (uid_t id), (id))
+RS_NEEDS_SINGLE_THREAD(setegid, (gid_t id), (id))
+RS_NEEDS_SINGLE_THREAD(setreuid, (uid_t id, uid_t effective), (id, effective))
+RS_NEEDS_SINGLE_THREAD(setregid, (gid_t id, gid_t effective), (id, effective))
+RS_NEEDS_SINGLE_THREAD(setresuid, (uid_t id, uid_t effective, uid_t saved), (id, effective, saved))
+RS_NEEDS_SINGLE_THREAD(setresgid, (gid_t id, gid_t effective, gid_t saved), (id, effective, saved))
+RS_NEEDS_SINGLE_THREAD(setgroups, (size_t count, const gid_t* groups), (count, groups))
+RS_NEEDS_SINGLE_THREAD(initgroups, (const char* user, gid_t group), (user, group))
+RS_NEEDS_SINGLE_THREAD(capset, (void* header, const void* data), (header, data))
+
+RS_HOOK(int, unshare, (int flags)) {
+    quietly([flags] { process::before_unshare(flags); });
+    return real::unshare(flags);
+}
+
+RS_HOOK(int, setns, (int fd, int type)) {
+    quietly([type] { process::before_unshare(type == 0 ? CLONE_NEWNET : type); });
+    return real::setns(fd, type);
+}
+
+void rs::preload::before_prctl(long option) {
+    if (option == PR_SET_SECCOMP) {
+        quietly([] { process::let_go_of_everything(os::Reason::seccomp); });
+    } else if (option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ||
+               option == PR_CAPBSET_DROP) {
+        need_single_thread();
+    }
+}
+
+RS_HOOK(int, prctl, (int option, ...)) {
+    va_list arguments;
+    va_start(arguments, option);
+    unsigned long values[4];
+    for (unsigned long& value : values) value = va_arg(arguments, unsigned long);
+    va_end(arguments);
+    // Programs probe for filters with a null one.
+    if (option != PR_SET_SECCOMP || values[0] != 2 || values[1] != 0) before_prctl(option);
+    return real::prctl(option, values[0], values[1], values[2], values[3]);
+}
+
+// The soft limit on descriptors is raised for a moment while one of ours is placed.
+#define RS_USES_LIMITS(name, parameters, arguments)                 \
+    RS_HOOK(int, name, parameters) {                                \
+        if (resource != RLIMIT_NOFILE) return real::name arguments; \
+        const os::Lock lock(os::descriptor_limit_mutex());          \
+        return real::name arguments;                                \
+    }
+RS_USES_LIMITS(getrlimit, (int resource, rlimit* limit), (resource, limit))
+RS_USES_LIMITS(getrlimit64, (int resource, rlimit* limit), (resource, limit))
+RS_USES_LIMITS(setrlimit, (int resource, const rlimit* limit), (resource, limit))
+RS_USES_LIMITS(setrlimit64, (int resource, const rlimit* limit), (resource, limit))
+RS_USES_LIMITS(prlimit, (pid_t id, int resource, const rlimit* limit, rlimit* old),
+               (id, resource, limit, old))
+RS_USES_LIMITS(prlimit64, (pid_t id, int resource, const rlimit* limit, rlimit* old),
+               (id, resource, limit, old))

@@ -1,0 +1,107 @@
+// The write and send family, sendfile and splice.
+#include "preload/hooks.hpp"
+#include "preload/route.hpp"
+
+using namespace rs;
+using namespace rs::preload;
+
+namespace {
+
+constexpr Direction out = Direction::send;
+
+// Returns 0, or -1 with errno set if a descriptor in the message cannot work elsewhere.
+int release_rights(const msghdr& message) {
+    if (BOOST_LIKELY(message.msg_controllen == 0) || message.msg_control == nullptr) return 0;
+    return to_libc([&] { return process::let_go_of_rights(message) ? 0 : -EOPNOTSUPP; });
+}
+
+template <typename Real>
+ssize_t route_sendfile(Real& real, int fd, int file, off_t* offset, size_t length) {
+    return to_libc([&]() -> ssize_t {
+        if (!process::let_go(file, os::Reason::splice)) return -EOPNOTSUPP;
+        const os::Ref<Socket> socket = process::find_socket(fd);
+        if (!socket) return sys::from_libc(real(fd, file, offset, length));
+        return process::send_file(*socket, fd, file, offset, length);
+    });
+}
+
+}  // namespace
+
+RS_HOOK(ssize_t, write, (int fd, const void* buffer, size_t length)) {
+    return route_buffer<out>(fd, buffer, length, 0,
+                             [=] { return real::write(fd, buffer, length); });
+}
+
+RS_HOOK(ssize_t, writev, (int fd, const iovec* vectors, int count)) {
+    return route_vectors<out>(fd, vectors, count, 0,
+                              [=] { return real::writev(fd, vectors, count); });
+}
+
+RS_HOOK(ssize_t, pwritev2, (int fd, const iovec* vectors, int count, off_t offset, int flags)) {
+    return route_positioned<out>(real::pwritev2, fd, vectors, count, offset, flags);
+}
+
+RS_HOOK(ssize_t, pwritev64v2, (int fd, const iovec* vectors, int count, off_t offset, int flags)) {
+    return route_positioned<out>(real::pwritev64v2, fd, vectors, count, offset, flags);
+}
+
+RS_HOOK(ssize_t, send, (int fd, const void* buffer, size_t length, int flags)) {
+    return route_buffer<out>(fd, buffer, length, flags,
+                             [=] { return real::send(fd, buffer, length, flags); });
+}
+
+RS_HOOK(ssize_t, sendto,
+        (int fd, const void* buffer, size_t length, int flags, const sockaddr* target,
+         socklen_t target_length)) {
+    const auto direct = [=] {
+        return real::sendto(fd, buffer, length, flags, target, target_length);
+    };
+    if (BOOST_LIKELY(!process::is_ours(fd))) return direct();
+    iovec vector{const_cast<void*>(buffer), std::min<size_t>(length, INT_MAX)};
+    const msghdr message{const_cast<sockaddr*>(target),
+                         target != nullptr ? target_length : 0,
+                         &vector,
+                         1,
+                         nullptr,
+                         0,
+                         0};
+    return route_message<out>(fd, message, flags, direct);
+}
+
+RS_HOOK(ssize_t, sendmsg, (int fd, const msghdr* message, int flags)) {
+    const auto direct = [=] { return real::sendmsg(fd, message, flags); };
+    if (message == nullptr) return direct();
+    if (process::is_ours(fd)) return route_message<out>(fd, *message, flags, direct);
+    return release_rights(*message) < 0 ? -1 : direct();
+}
+
+RS_HOOK(int, sendmmsg, (int fd, mmsghdr* messages, unsigned count, int flags)) {
+    if (messages == nullptr || count == 0) return real::sendmmsg(fd, messages, count, flags);
+    return to_libc([&] {
+        if (const os::Ref<Socket> socket = process::find_socket(fd)) {
+            return process::send_many(*socket, fd, messages, count, flags);
+        }
+        for (const mmsghdr& message : std::span(messages, std::min<unsigned>(count, IOV_MAX))) {
+            if (release_rights(message.msg_hdr) < 0) return -errno;
+        }
+        return sys::from_libc(real::sendmmsg(fd, messages, count, flags));
+    });
+}
+
+RS_HOOK(ssize_t, sendfile, (int fd, int file, off_t* offset, size_t length)) {
+    return route_sendfile(real::sendfile, fd, file, offset, length);
+}
+
+RS_HOOK(ssize_t, sendfile64, (int fd, int file, off_t* offset, size_t length)) {
+    return route_sendfile(real::sendfile64, fd, file, offset, length);
+}
+
+RS_HOOK(ssize_t, splice,
+        (int from, loff_t* from_offset, int to, loff_t* to_offset, size_t length, unsigned flags)) {
+    return to_libc([&]() -> ssize_t {
+        // EINVAL is how the kernel says that a descriptor cannot splice, and programs then copy.
+        if (!process::let_go(from, os::Reason::splice) || !process::let_go(to, os::Reason::splice))
+            return -EINVAL;
+        return sys::from_libc(real::splice(from, from_offset, to, to_offset, length, flags));
+    });
+}

@@ -1,0 +1,89 @@
+// Making, connecting, naming and configuring sockets.
+#include "core/process/sockets.hpp"
+
+#include "core/process/table.hpp"
+#include "preload/entry.hpp"
+#include "preload/hooks.hpp"
+
+using namespace rs;
+using namespace rs::preload;
+
+namespace {
+
+// Calls the socket's method if the descriptor is ours, and libc's function if not.
+template <auto method, typename Real, typename... Args>
+int route(Real& real, int fd, Args... args) {
+    if (BOOST_LIKELY(!process::is_ours(fd))) return real(fd, args...);
+    return to_libc([&] {
+        const os::Ref<Socket> socket = process::find_socket(fd);
+        return socket ? (socket.get()->*method)(fd, args...) : sys::from_libc(real(fd, args...));
+    });
+}
+
+template <typename Direct>
+int route_accept(int fd, sockaddr* address, socklen_t* length, int flags, Direct direct) {
+    return with_room([&] {
+        return to_libc([&] {
+            if (const os::Ref<Socket> listener = process::find_socket(fd)) {
+                return process::accept_on(*listener, fd, address, length, flags);
+            }
+            const int accepted = sys::from_libc(direct());
+            if (accepted >= 0) process::adopt_listener(fd, accepted);
+            return accepted;
+        });
+    });
+}
+
+}  // namespace
+
+RS_HOOK(int, socket, (int domain, int type, int protocol)) {
+    return with_room([&] {
+        return to_libc([&] {
+            if (const config::Policy* policy = process::policy_for(domain, type, protocol)) {
+                return process::open_socket(domain, type, protocol, *policy);
+            }
+            return sys::from_libc(real::socket(domain, type, protocol));
+        });
+    });
+}
+
+RS_HOOK(int, bind, (int fd, const sockaddr* address, socklen_t length)) {
+    return route<&Socket::bind>(real::bind, fd, address, length);
+}
+
+RS_HOOK(int, listen, (int fd, int backlog)) {
+    return route<&Socket::listen>(real::listen, fd, backlog);
+}
+
+RS_HOOK(int, connect, (int fd, const sockaddr* address, socklen_t length)) {
+    return route<&Socket::connect>(real::connect, fd, address, length);
+}
+
+RS_HOOK(int, accept, (int fd, sockaddr* address, socklen_t* length)) {
+    return route_accept(fd, address, length, 0, [&] { return real::accept(fd, address, length); });
+}
+
+RS_HOOK(int, accept4, (int fd, sockaddr* address, socklen_t* length, int flags)) {
+    return route_accept(fd, address, length, flags,
+                        [&] { return real::accept4(fd, address, length, flags); });
+}
+
+RS_HOOK(int, shutdown, (int fd, int how)) {
+    return route<&Socket::shutdown>(real::shutdown, fd, how);
+}
+
+RS_HOOK(int, getsockname, (int fd, sockaddr* address, socklen_t* length)) {
+    return route<&Socket::local_name>(real::getsockname, fd, address, length);
+}
+
+RS_HOOK(int, getpeername, (int fd, sockaddr* address, socklen_t* length)) {
+    return route<&Socket::peer_name>(real::getpeername, fd, address, length);
+}
+
+RS_HOOK(int, getsockopt, (int fd, int level, int name, void* value, socklen_t* length)) {
+    return route<&Socket::get_option>(real::getsockopt, fd, level, name, value, length);
+}
+
+RS_HOOK(int, setsockopt, (int fd, int level, int name, const void* value, socklen_t length)) {
+    return route<&Socket::set_option>(real::setsockopt, fd, level, name, value, length);
+}

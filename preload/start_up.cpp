@@ -1,0 +1,91 @@
+// Loading and unloading, and the allocator behind the library's own `new`.
+#include <dlfcn.h>
+
+#include <span>
+
+#include "core/os/heap.hpp"
+#include "preload/entry.hpp"
+
+// The linker defines these around the section that RS_NEXT fills.
+extern "C" {
+extern rs::preload::NextSymbol next_symbols_begin[] __asm__("__start_rs_next");
+extern rs::preload::NextSymbol next_symbols_end[] __asm__("__stop_rs_next");
+}
+
+namespace rs::preload {
+namespace {
+
+long not_implemented() {
+    return fail(ENOSYS);
+}
+
+[[gnu::constructor]] void load() {
+    quietly([] {
+        resolve_next_symbols();
+        process::start_up();
+    });
+}
+
+[[gnu::destructor]] void unload() {
+    quietly(process::before_exit);
+}
+
+void* allocate_or_throw(std::size_t size, std::size_t alignment) {
+    void* memory = os::allocate(size, alignment);
+    if (memory == nullptr) throw std::bad_alloc();
+    return memory;
+}
+
+constexpr std::size_t default_alignment = alignof(std::max_align_t);
+
+}  // namespace
+
+void* NextSymbol::resolve() {
+    void* found = dlsym(RTLD_NEXT, name);
+    if (found == nullptr) {
+        dlerror();  // an older libc; the program must not find our error
+        found = reinterpret_cast<void*>(not_implemented);
+    }
+    address.store(found, std::memory_order_relaxed);
+    return found;
+}
+
+void resolve_next_symbols() {
+    for (NextSymbol& symbol : std::span(+next_symbols_begin, +next_symbols_end)) symbol.get();
+}
+
+}  // namespace rs::preload
+
+// Hidden by the export map, so the program keeps its own. The array and sized forms call these.
+using rs::preload::allocate_or_throw;
+using rs::preload::default_alignment;
+
+void* operator new(std::size_t size) {
+    return allocate_or_throw(size, default_alignment);
+}
+void* operator new(std::size_t size, std::align_val_t alignment) {
+    return allocate_or_throw(size, static_cast<std::size_t>(alignment));
+}
+// Throwing would call malloc.
+void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
+    return rs::os::allocate(size, default_alignment);
+}
+void* operator new[](std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
+    return rs::os::allocate(size, default_alignment);
+}
+void* operator new(std::size_t size, std::align_val_t alignment,
+                   const std::nothrow_t& /*tag*/) noexcept {
+    return rs::os::allocate(size, static_cast<std::size_t>(alignment));
+}
+void operator delete(void* memory) noexcept {
+    rs::os::deallocate(memory);
+}
+void operator delete(void* memory, std::size_t /*size*/) noexcept {
+    rs::os::deallocate(memory);
+}
+void operator delete(void* memory, std::align_val_t /*alignment*/) noexcept {
+    rs::os::deallocate(memory);
+}
+void operator delete(void* memory, std::size_t /*size*/, std::align_val_t /*alignment*/) noexcept {
+    rs::os::deallocate(memory);
+}

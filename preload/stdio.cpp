@@ -1,0 +1,126 @@
+// Ways to read, write and close a descriptor that stay inside libc or another library.
+#include <aio.h>
+#include <dlfcn.h>
+
+#include <cstdarg>
+#include <cstdio>
+#include <span>
+
+#include "core/process/table.hpp"
+#include "preload/entry.hpp"
+
+using namespace rs;
+using namespace rs::preload;
+
+namespace {
+
+// False, with errno set, if the descriptor cannot work without our hooks.
+bool hand_over(int fd, os::Reason reason = os::Reason::stdio) {
+    return !process::is_ours(fd) ||
+           to_libc([&] { return process::let_go(fd, reason) ? 0 : -EOPNOTSUPP; }) == 0;
+}
+
+void before_closing(FILE* stream) {
+    if (stream != nullptr) quietly([stream] { process::uninstall(fileno_unlocked(stream)); });
+}
+
+bool hand_over_all(aiocb* const* list, int count) {
+    for (const aiocb* request : std::span(list, std::max(count, 0))) {
+        if (request != nullptr && !hand_over(request->aio_fildes, os::Reason::async_io))
+            return false;
+    }
+    return true;
+}
+
+// liburing makes its system calls inline. It may have been loaded where RTLD_NEXT does not look.
+template <typename... Args>
+int start_ring(const char* name, Args... args) {
+    void* function = dlsym(RTLD_NEXT, name);
+    for (const char* library : {"liburing.so.2", "liburing.so.1", "liburing-ffi.so.2"}) {
+        if (function != nullptr) break;
+        if (void* handle = dlopen(library, RTLD_NOW | RTLD_NOLOAD)) function = dlsym(handle, name);
+    }
+    if (function == nullptr) return -ENOSYS;
+    const int result = reinterpret_cast<int (*)(Args...)>(function)(args...);
+    if (result >= 0) quietly([] { process::let_go_of_everything(os::Reason::async_io); });
+    return result;
+}
+
+}  // namespace
+
+RS_HOOK(FILE*, fdopen, (int fd, const char* mode)) {
+    return hand_over(fd) ? real::fdopen(fd, mode) : nullptr;
+}
+
+RS_HOOK(int, fclose, (FILE * stream)) {
+    before_closing(stream);
+    return real::fclose(stream);
+}
+
+RS_HOOK(FILE*, freopen, (const char* path, const char* mode, FILE* stream)) {
+    before_closing(stream);
+    return real::freopen(path, mode, stream);
+}
+
+RS_HOOK(FILE*, freopen64, (const char* path, const char* mode, FILE* stream)) {
+    before_closing(stream);
+    return real::freopen64(path, mode, stream);
+}
+
+RS_HOOK(int, vdprintf, (int fd, const char* format, va_list arguments)) {
+    return hand_over(fd) ? real::vdprintf(fd, format, arguments) : -1;
+}
+
+RS_HOOK(int, __vdprintf_chk, (int fd, int level, const char* format, va_list arguments)) {
+    return hand_over(fd) ? real::__vdprintf_chk(fd, level, format, arguments) : -1;
+}
+
+RS_EXPORT(int, dprintf, (int fd, const char* format, ...)) {
+    va_list arguments;
+    va_start(arguments, format);
+    const int result = hook_vdprintf(fd, format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+RS_EXPORT(int, __dprintf_chk, (int fd, int level, const char* format, ...)) {
+    va_list arguments;
+    va_start(arguments, format);
+    const int result = hook___vdprintf_chk(fd, level, format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+#define RS_ASYNC_IO(name)                                             \
+    RS_HOOK(int, name, (aiocb * request)) {                           \
+        return hand_over_all(&request, 1) ? real::name(request) : -1; \
+    }
+RS_ASYNC_IO(aio_read)
+RS_ASYNC_IO(aio_read64)
+RS_ASYNC_IO(aio_write)
+RS_ASYNC_IO(aio_write64)
+
+RS_HOOK(int, lio_listio, (int mode, aiocb* const* list, int count, sigevent* event)) {
+    return hand_over_all(list, count) ? real::lio_listio(mode, list, count, event) : -1;
+}
+
+RS_HOOK(int, lio_listio64, (int mode, aiocb* const* list, int count, sigevent* event)) {
+    return hand_over_all(list, count) ? real::lio_listio64(mode, list, count, event) : -1;
+}
+
+RS_EXPORT(int, io_uring_setup, (unsigned entries, void* parameters)) {
+    return start_ring("io_uring_setup", entries, parameters);
+}
+
+RS_EXPORT(int, io_uring_queue_init, (unsigned entries, void* ring, unsigned flags)) {
+    return start_ring("io_uring_queue_init", entries, ring, flags);
+}
+
+RS_EXPORT(int, io_uring_queue_init_params, (unsigned entries, void* ring, void* parameters)) {
+    return start_ring("io_uring_queue_init_params", entries, ring, parameters);
+}
+
+RS_EXPORT(int, io_uring_queue_init_mem,
+          (unsigned entries, void* ring, void* parameters, void* memory, size_t size)) {
+    return start_ring("io_uring_queue_init_mem", entries, ring, parameters, memory, size);
+}

@@ -1,0 +1,202 @@
+// syscall(), through which a program can make any of the calls that we hook.
+#include <linux/aio_abi.h>
+#include <linux/sched.h>
+#include <linux/seccomp.h>
+
+#include <array>
+#include <cstdarg>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "core/process/table.hpp"
+#include "preload/entry.hpp"
+#include "preload/hooks.hpp"
+
+using namespace rs;
+using namespace rs::preload;
+
+RS_NEXT(long, syscall, (long, ...))
+
+namespace {
+
+using Words = std::array<long, 6>;
+
+template <typename T>
+T from_word(long word) {
+    if constexpr (std::is_pointer_v<T>) {
+        return reinterpret_cast<T>(word);
+    } else {
+        return static_cast<T>(word);
+    }
+}
+
+template <typename Result, typename... Args>
+long forward(Result (*hook)(Args...), const Words& words) {
+    return [&]<std::size_t... i>(std::index_sequence<i...> /*indices*/)->long {
+        return hook(from_word<Args>(words[i])...);
+    }
+    (std::index_sequence_for<Args...>());
+}
+
+long pass(long number, const Words& words) {
+    return real::syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+}
+
+#define RS_FORWARD(name) \
+    case SYS_##name:     \
+        return forward(hook_##name, words)
+
+// Calls whose first argument is a descriptor, and which matter only if it is ours.
+std::optional<long> on_our_descriptor(long number, const Words& words) {
+    const auto fd = static_cast<int>(words[0]);
+    switch (number) {
+        RS_FORWARD(read);
+        RS_FORWARD(readv);
+        RS_FORWARD(recvfrom);
+        RS_FORWARD(recvmsg);
+        RS_FORWARD(recvmmsg);
+        RS_FORWARD(write);
+        RS_FORWARD(writev);
+        RS_FORWARD(sendto);
+        RS_FORWARD(bind);
+        RS_FORWARD(listen);
+        RS_FORWARD(connect);
+        RS_FORWARD(accept);
+        RS_FORWARD(accept4);
+        RS_FORWARD(shutdown);
+        RS_FORWARD(getsockname);
+        RS_FORWARD(getpeername);
+        RS_FORWARD(getsockopt);
+        RS_FORWARD(setsockopt);
+        RS_FORWARD(close);
+        RS_FORWARD(dup);
+        RS_FORWARD(epoll_pwait);
+        RS_FORWARD(epoll_pwait2);
+#ifdef SYS_epoll_wait
+        RS_FORWARD(epoll_wait);
+#endif
+        case SYS_preadv2:
+            return forward(hook_preadv2, {words[0], words[1], words[2], words[3], words[5]});
+        case SYS_pwritev2:
+            return forward(hook_pwritev2, {words[0], words[1], words[2], words[3], words[5]});
+        case SYS_fcntl:
+            return hook_fcntl(fd, static_cast<int>(words[1]), words[2]);
+        case SYS_ioctl:
+            return hook_ioctl(fd, words[1], words[2]);
+        default:
+            return {};
+    }
+}
+
+// Calls that may name our descriptors anywhere. A socket() made this way stays a plain one.
+std::optional<long> on_any_descriptor(long number, const Words& words) {
+    switch (number) {
+        RS_FORWARD(sendmsg);
+        RS_FORWARD(sendmmsg);
+        RS_FORWARD(sendfile);
+        RS_FORWARD(splice);
+        RS_FORWARD(dup3);
+        RS_FORWARD(close_range);
+        RS_FORWARD(epoll_ctl);
+        RS_FORWARD(ppoll);
+#ifdef SYS_poll
+        RS_FORWARD(poll);
+        RS_FORWARD(select);
+        RS_FORWARD(dup2);
+#endif
+        case SYS_pselect6: {
+            const long mask = words[5] != 0 ? *from_word<const long*>(words[5]) : 0;
+            return forward(hook_pselect, {words[0], words[1], words[2], words[3], words[4], mask});
+        }
+        default:
+            return {};
+    }
+}
+
+long fork_by(long number, const Words& words, std::uint64_t flags) {
+    if ((flags & (CLONE_VM | CLONE_FILES)) != 0) return pass(number, words);
+    process::before_fork();
+    const long child = pass(number, words);
+    quietly(child == 0 ? process::after_fork_in_child : process::after_fork_in_parent);
+    return child;
+}
+
+void before_process_call(long number, const Words& words) {
+    switch (number) {
+        case SYS_execve:
+        case SYS_execveat:
+            return process::before_exec();
+        case SYS_exit_group:
+            return process::before_exit();
+        case SYS_prctl:
+            return before_prctl(words[0]);
+        case SYS_seccomp:
+            // Programs probe for filters with a null one, and libseccomp for strict mode with
+            // flags.
+            if (words[0] == SECCOMP_SET_MODE_STRICT
+                    ? words[1] == 0
+                    : words[0] == SECCOMP_SET_MODE_FILTER && words[2] != 0) {
+                process::let_go_of_everything(os::Reason::seccomp);
+            }
+            return;
+        case SYS_unshare:
+            return process::before_unshare(static_cast<int>(words[0]));
+        case SYS_setns:
+            return process::before_unshare(CLONE_NEWNET);
+        case SYS_io_submit:
+            if (words[2] == 0 || words[1] < 0) return;
+            for (const iocb* request : std::span(from_word<iocb**>(words[2]), words[1])) {
+                if (request != nullptr)
+                    process::let_go(static_cast<int>(request->aio_fildes), os::Reason::async_io);
+            }
+            return;
+        case SYS_setuid:
+        case SYS_setgid:
+        case SYS_setreuid:
+        case SYS_setregid:
+        case SYS_setresuid:
+        case SYS_setresgid:
+        case SYS_setgroups:
+        case SYS_capset:
+        case SYS_landlock_restrict_self:
+            return process::vacate(os::Reason::single_thread);
+        default:
+            return;
+    }
+}
+
+long dispatch(long number, const Words& words) {
+    if (number == SYS_futex || os::this_thread.critical_depth != 0) return pass(number, words);
+    const auto first = static_cast<int>(words[0]);
+    if (process::is_ours(first) || (number == SYS_close && os::is_internal(first))) {
+        if (const auto result = on_our_descriptor(number, words)) return *result;
+    }
+    if (process::descriptions.end() != 0) {
+        if (const auto result = on_any_descriptor(number, words)) return *result;
+    }
+#ifdef SYS_fork
+    if (number == SYS_fork) return fork_by(number, words, 0);
+#endif
+    if (number == SYS_clone) return fork_by(number, words, words[0]);
+    if (number == SYS_clone3 && words[0] != 0) {
+        return fork_by(number, words, from_word<const clone_args*>(words[0])->flags);
+    }
+    quietly([&] { before_process_call(number, words); });
+    const long result = pass(number, words);
+    if (number == SYS_io_uring_setup && result >= 0) {
+        quietly([] { process::let_go_of_everything(os::Reason::async_io); });
+    }
+    return result;
+}
+
+}  // namespace
+
+RS_EXPORT(long, syscall, (long number, ...)) {
+    va_list arguments;
+    va_start(arguments, number);
+    Words words{};
+    for (long& word : words) word = va_arg(arguments, long);
+    va_end(arguments);
+    return dispatch(number, words);
+}
