@@ -52,7 +52,11 @@ public:
     void reposted() { limit_ = count_ + depth_; }
 
     // Whether enough are owed to be worth a message of their own.
-    [[nodiscard]] bool due() const { return owed() >= (depth_ + 1U) / 2; }
+    [[nodiscard]] bool due() const { return owed() >= half(); }
+    // A sender may stop at half its credits, so by then they must be on their way back.
+    [[nodiscard]] bool half_used() const {
+        return static_cast<std::uint16_t>(count_ + depth_ - told_) >= half() && !due();
+    }
     std::uint16_t take_limit() { return told_ = limit_; }
     std::uint8_t take_some() {
         const auto some = static_cast<std::uint8_t>(std::min(owed(), 255U));
@@ -61,6 +65,7 @@ public:
     }
 
 private:
+    [[nodiscard]] unsigned half() const { return std::max(depth_ / 2U, 1U); }
     [[nodiscard]] unsigned owed() const { return static_cast<std::uint16_t>(limit_ - told_); }
 
     std::uint16_t depth_ = 0;

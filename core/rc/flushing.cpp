@@ -1,11 +1,9 @@
 #include "core/rc/flushing.hpp"
 
-#include <linux/futex.h>
-
 #include "core/os/fork.hpp"
+#include "core/os/futex.hpp"
 #include "core/os/log.hpp"
 #include "core/os/service.hpp"
-#include "core/os/sys.hpp"
 
 namespace rs::rc::flushing {
 namespace {
@@ -25,7 +23,7 @@ public:
                 return;
             }
             const timespec timeout = os::to_timespec(wait);
-            sys::call(SYS_futex, &count, FUTEX_WAIT_PRIVATE, left, &timeout);
+            os::futex_wait(&count, left, &timeout);
         }
     }
 
@@ -45,7 +43,7 @@ void made_progress() {
 }
 
 void end() {
-    if (--flushes->count == 0) sys::call(SYS_futex, &flushes->count, FUTEX_WAKE_PRIVATE, INT32_MAX);
+    if (--flushes->count == 0) os::futex_wake(&flushes->count);
 }
 
 void enrol() {

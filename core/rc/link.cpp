@@ -214,7 +214,7 @@ void Link::after_completions() {
     if (corrupt_) return end("the peer broke the protocol");
     if (fault_ != nullptr) return end(fault_);
     if (phase_ == Phase::opening || phase_ == Phase::ended) return;
-    if (poster_.receives_due()) {
+    if (poster_.receives_due() || protocol_.needs_repost()) {
         if (!poster_.post_receives()) return end("the device refused a receive");
         protocol_.on_reposted();
     }

@@ -9,6 +9,7 @@ namespace {
 
 constexpr std::uint32_t least_depth = 16;
 constexpr std::uint32_t most_depth = 65534;
+constexpr std::uint32_t repost_batch = 8;
 constexpr std::uint32_t most_inline = 1024;
 
 ibv_sge piece_of(const Buffer& buffer) {
@@ -82,7 +83,7 @@ bool Poster::post(std::span<const Action> actions) {
 
 bool Poster::receives_due() const {
     const std::uint64_t missing = receives_taken_ + capacity().max_recv_wr - receives_posted_;
-    return missing >= std::min(credits() / 2U, 8U);
+    return missing >= repost_batch;
 }
 
 bool Poster::post_receives() {

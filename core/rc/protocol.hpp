@@ -43,6 +43,7 @@ public:
 
     // Events. False means that the peer has broken the protocol.
     [[nodiscard]] bool on_message(Message message);
+    [[nodiscard]] bool needs_repost() const { return receive_credits_.half_used(); }
     void on_reposted() { receive_credits_.reposted(); }
     void on_completed(std::uint64_t id);
     // Call until it is false, after every event or request, and post the actions in order.

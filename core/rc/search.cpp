@@ -2,13 +2,11 @@
 // any process that serves a connection can promote it, with no listener to share.
 #include "core/rc/search.hpp"
 
-#include <sys/random.h>
-
 #include <cstring>
 
 #include "core/os/fork.hpp"
 #include "core/os/log.hpp"
-#include "core/os/sys.hpp"
+#include "core/os/random.hpp"
 #include "core/rc/handshake.hpp"
 #include "core/rc/lane.hpp"
 #include "core/rc/rendezvous.hpp"
@@ -97,9 +95,7 @@ private:
             task_.post_after(listen_time);
             return;
         }
-        if (sys::call(SYS_getrandom, &name_.token, sizeof name_.token, GRND_NONBLOCK) < 0) {
-            name_.token = os::now().time_since_epoch().count() * 0x9E3779B97F4A7C15ULL;
-        }
+        name_.token = os::random_number();
         dial();
     }
 
