@@ -1,6 +1,6 @@
 subdir('unit')
-subdir('lab')
 subdir('support')
+subdir('lab')
 subdir('conformance')
 subdir('differential')
 subdir('stress')

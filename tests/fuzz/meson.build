@@ -5,6 +5,8 @@
 fuzz_targets = {
   # name: further sources
   'config': [],
+  'rc_hello': [],
+  'rc_messages': [],
 }
 
 libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('cpp_args')

@@ -7,3 +7,15 @@ lab_test = {
 }
 
 test('lab-selftest', find_program('selftest.sh'), kwargs: lab_test, priority: 30)
+
+rc_duplex = executable('rc-duplex', 'rc_duplex.cpp',
+  link_with: support_library, dependencies: [threads, dl], include_directories: root_include,
+  override_options: test_options)
+rc_bad_peer = executable('rc-bad-peer', 'rc_bad_peer.cpp', '../../core/rc/wire.cpp',
+  link_with: support_library, include_directories: root_include,
+  dependencies: [threads, dl, dependency('librdmacm'), dependency('libibverbs')],
+  override_options: test_options)
+test('lab-rc', find_program('rc.sh'), kwargs: lab_test, priority: 90,
+  depends: [rc_duplex, rc_bad_peer])
+test('lab-failover', find_program('failover.sh'), kwargs: lab_test, priority: 60,
+  depends: rc_duplex)

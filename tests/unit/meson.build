@@ -15,6 +15,7 @@ catch2 = declare_dependency(
 # Each directory adds its test files to unit_sources.
 unit_sources = []
 subdir('config')
+subdir('rc')
 
 unit_tests = executable('unit-tests', unit_sources,
   dependencies: [catch2, core], override_options: test_options)

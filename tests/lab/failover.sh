@@ -1,0 +1,75 @@
+#!/usr/bin/env bash
+# One stream between two hosts, under verified duplex load, while RoCE fails in each way in turn.
+# Under auto it goes on over TCP and is promoted again. Under native it is reset.
+# shellcheck source=tests/lab/rc_lib.sh
+source "$(dirname "$0")/rc_lib.sh"
+need_guests
+need nft rdma
+
+break_drop() {
+	nft 'add table inet lab; add chain inet lab in { type filter hook input priority 0; }
+		add rule inet lab in udp dport 4791 drop'
+}
+mend_drop() { nft delete table inet lab; }
+
+# It returns only when every process has let go of the device.
+break_removal() { timeout 60 rdma link del "$LAB_DEVICE"; }
+mend_removal() { rdma link add "$LAB_DEVICE" type rxe netdev "$LAB_NETDEV"; }
+
+# start NAME PORT [VARIABLE=VALUE...]: sets `stream` to its state file's name, and `pid`.
+start() {
+	if [[ $LAB_HOST == b ]]; then
+		stream=$1.1
+		duplex "$1" serve "$LAB_B" "${@:2}"
+		pid=$!
+		await_port "$2"
+		meet "listening-$1"
+	else
+		stream=$1
+		meet "listening-$1"
+		duplex "$1" dial "$LAB_B" "${@:2}"
+		pid=$!
+	fi
+	flows "$1 is on RC" "$stream" rc
+}
+
+tenths() { echo $((${EPOCHREALTIME/./} / 100000)); }
+
+# survives FAULT HOSTS [native]: with `native`, a native stream meets the same fault.
+survives() {
+	local what="$1 on $2" began port=$((7100 + ++round)) auto=$stream auto_pid=$pid
+	[[ -z ${3:-} ]] || start "native$round" $port RS_HANDSHAKE=native
+	meet "break-$round"
+	began=$(tenths)
+	[[ $2 != *$LAB_HOST* ]] || check "$what" "break_$1"
+	if [[ -n ${3:-} ]]; then
+		ends "$what: the native stream is reset" "$stream" ECONNRESET
+		echo "     after $((($(tenths) - began) * 100)) ms"
+		[[ $LAB_HOST == a ]] || kill "$pid"
+		stream=$auto pid=$auto_pid
+	fi
+	await is_on "$stream" kernel
+	echo "     on TCP after $((($(tenths) - began) * 100)) ms"
+	flows "$what: the stream goes on over TCP" "$stream" kernel
+	meet "mend-$round"
+	[[ $2 != *$LAB_HOST* ]] || check "$what is undone" "mend_$1"
+	began=$(tenths)
+	flows "$what: it is promoted again" "$stream" rc
+	echo "     after $((($(tenths) - began) * 100)) ms"
+}
+
+host() {
+	round=0
+	start auto 7100
+	survives removal a native
+	survives removal b
+	survives removal ab
+	survives drop a native
+	survives drop ab
+	meet finish
+	[[ $LAB_HOST == b ]] || kill "$pid"
+	nothing_lost "$stream"
+	meet done
+}
+
+lab_run --timeout 800 --peer host host

@@ -1,0 +1,147 @@
+#!/usr/bin/env bash
+# rc.sh [PART...]: the RC lane under auto, on both fabrics, and native streams with bad peers.
+# shellcheck source=tests/lab/rc_lib.sh
+source "$(dirname "$0")/rc_lib.sh"
+need rdma
+
+pinned_kib() { awk '$1 == "VmPin:" {print $2}' "/proc/$1/status"; }
+pins_little() { (($(pinned_kib "$1") <= 16)); }
+threads() { awk '$1 == "Threads:" {print $2}' "/proc/$1/status"; }
+has_one_thread() { [[ $(threads "$1") == 1 ]]; }
+
+is_silent() {
+	local before
+	before=$(rdma_packets)
+	sleep 1.2
+	(($(rdma_packets) == before))
+}
+
+# finishes PID CLIENT SERVER: on one host.
+finishes() {
+	local expected
+	kill "$1"
+	ends "$2 ends cleanly" "$2" finished
+	expected="$sent $received"
+	ends "$3 ends cleanly" "$3" finished
+	check_equal "every byte of $2 arrived" "$expected" "$received $sent"
+}
+
+idles() {
+	local server client
+	duplex idle serve-mixed "$LAB_A6" 7001 RS_VIA=rdma
+	server=$!
+	await_port 7001
+	duplex idler dial "$LAB_A6" 7001 RS_VIA=rdma
+	client=$!
+	flows "an IPv6 stream is promoted within one host" idler "$(lane_name)"
+	check_at_least "a busy lane has grown, in KiB" 256 "$(pinned_kib $client)"
+	kill -USR1 $server $client
+	await pins_little $client && ok "an idle lane pins $(pinned_kib $client) KiB"
+	if [[ $LAB_FABRIC == rxe ]]; then await is_silent && ok "an idle lane sends nothing"; fi
+	kill -USR1 $server $client
+	flows "it wakes again" idler "$(lane_name)"
+	duplex second dial "$LAB_A6" 7001 RS_VIA=rdma
+	flows "a child of a process that uses the device gets a lane too" idle.2 "$(lane_name)"
+	finishes $! second idle.2
+	finishes $client idler idle.1
+	await has_one_thread $server && ok "the service thread ends with the last lane"
+	check_equal "nothing stays pinned or open" "0 0" \
+		"$(pinned_kib $server) $(find "/proc/$server/fd" -lname '*infiniband*' | wc -l)"
+	kill $server
+}
+
+# A child has no capability, so the limit binds it.
+short_of_pinned_memory() {
+	local server client
+	ulimit -Sl "$1"
+	duplex "short$1" serve-forked 127.0.0.1 "$2" RS_VIA=rdma
+	server=$!
+	ulimit -Sl hard
+	await_port "$2"
+	duplex "beggar$1" dial 127.0.0.1 "$2" RS_VIA=rdma
+	client=$!
+	if [[ $3 == kernel ]]; then await has_reason "short$1.1" no_pinned_memory; fi
+	flows "with $1 KiB to pin, a loopback stream takes the $3 path" "beggar$1" "$3"
+	finishes $client "beggar$1" "short$1.1"
+	kill $server
+}
+
+has_reason() { state "$1" && [[ $reason == "$2" ]]; }
+
+bad_peers() {
+	local server client fault number=1 native=(RS_HANDSHAKE=native RS_RQ_SIZE=16)
+	duplex victim serve "$LAB_A" 7004 "${native[@]}"
+	server=$!
+	await_port rdma 7004
+	duplex bystander dial "$LAB_A" 7004 "${native[@]}"
+	client=$!
+	await has_received bystander 1
+	kill -USR1 $client
+	for fault in hello-{version,credits,slots,buffer} none count limit slot reach overrun lying-key; do
+		check "a peer with the fault '$fault'" \
+			"$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 $server $fault
+		[[ $fault != hello-* ]] || continue
+		number=$((number + 1))
+		await has_ended victim.$number
+		check_equal "its connection is reset" ECONNRESET "$how"
+	done
+	flows "another connection carries on" bystander rc
+	finishes $client bystander victim.1
+	kill $server
+}
+
+one_host() {
+	idles
+	[[ $LAB_FABRIC == rxe ]] || return 0
+	short_of_pinned_memory 0 7002 kernel
+	short_of_pinned_memory 512 7003 rc
+	bad_peers
+}
+
+# Soft-iWARP is TCP, and has no counters; there the lane's own count has to do.
+forking_server() {
+	local asked=()
+	[[ $LAB_FABRIC == rxe ]] || asked=(RS_VIA=rdma)
+	duplex plain serve "$LAB_B" 7006
+	duplex worker serve-forked "$LAB_B" 7005 "${asked[@]}"
+	await_port 7005
+	await_port 7006
+	meet listening
+	flows "an unprivileged worker's stream is promoted" worker.1 "$(lane_name)"
+	meet first
+	nothing_lost worker.1
+	meet done
+}
+
+client() {
+	local asked=() packets segments pid
+	[[ $LAB_FABRIC == rxe ]] || asked=(RS_VIA=rdma)
+	meet listening
+	duplex worker dial "$LAB_B" 7005 "${asked[@]}"
+	pid=$!
+	flows "a stream between two hosts is promoted" worker "$(lane_name)"
+	if [[ $LAB_FABRIC == rxe ]]; then
+		packets=$(rdma_packets) segments=$(kernel_counter Tcp InSegs)
+		flows "it stays promoted" worker rc
+		check_at_least "device packets" 256 $(($(rdma_packets) - packets))
+		check_equal "TCP segments meanwhile" "$segments" "$(kernel_counter Tcp InSegs)"
+	fi
+	meet first
+	kill $pid
+	nothing_lost worker
+	if [[ $LAB_FABRIC == siw ]]; then
+		duplex unasked dial "$LAB_B" 7006
+		await has_reason unasked iwarp_not_asked && flows "iWARP is not used unasked" unasked kernel
+	fi
+	meet done
+}
+
+status=0
+(($#)) || set -- rxe-1 siw-1 rxe-2 siw-2
+for part; do
+	case $part in
+	*-1) lab_run --fabric "${part%-1}" --timeout 400 one_host ;;
+	*-2) lab_run --fabric "${part%-2}" --timeout 400 --peer forking_server client ;;
+	esac || status=1
+done
+exit $status

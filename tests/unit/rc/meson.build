@@ -1,0 +1,1 @@
+unit_sources += files('protocol.cpp', 'schedules.cpp', 'wire.cpp')
