@@ -4,6 +4,7 @@ preload_sources = files(
   'files.cpp',
   'process.cpp',
   'receive.cpp',
+  'rsocket_api.cpp',
   'send.cpp',
   'signals.cpp',
   'sockets.cpp',

@@ -19,3 +19,11 @@ test('lab-rc', find_program('rc.sh'), kwargs: lab_test, priority: 90,
   depends: [rc_duplex, rc_bad_peer])
 test('lab-failover', find_program('failover.sh'), kwargs: lab_test, priority: 60,
   depends: rc_duplex)
+native_transfer = executable('native-transfer', 'native_transfer.cpp')
+foreach fabric : ['rxe', 'siw']
+  foreach part : ['sockets', 'hosts']
+    test('native-@0@-@1@'.format(part, fabric), find_program('native_@0@.sh'.format(part)),
+      args: fabric, kwargs: lab_test, priority: 50,
+      depends: [preload_library, native_transfer, direct_write])
+  endforeach
+endforeach

@@ -16,6 +16,7 @@ catch2 = declare_dependency(
 unit_sources = []
 subdir('config')
 subdir('rc')
+subdir('native')
 
 unit_tests = executable('unit-tests', unit_sources,
   dependencies: [catch2, core], override_options: test_options)

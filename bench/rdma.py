@@ -1,0 +1,147 @@
+#!/usr/bin/python3
+"""Runs rstream on this library's core and on rdma-core's, interleaved, and compares them.
+
+With no --address it boots the lab and runs both ends there. For real cards, give the server's
+address and the command that reaches its host, which must have the build at the same path.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+SOURCE = Path(__file__).resolve().parent.parent
+CORES = ("rdma-core", "ours")
+COUNTS = ("work requests", "doorbells", "signalled completions", "system calls")
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    size: int
+    burst: int  # messages one way before the other end answers with as many
+    turns: int
+    unit: str
+
+    def figure(self, microseconds: float) -> float:
+        """The headline figure, from the time that one message takes."""
+        rates = {"k/s": 1000 / microseconds, "MB/s": self.size / microseconds}
+        return rates.get(self.unit, microseconds)
+
+
+WORKS = (
+    Work("64 B ping-pong", 64, 1, 1000, "us"),
+    Work("64 B streaming", 64, 10000, 2, "k/s"),
+    Work("1 MiB transfers", 1 << 20, 4, 3, "MB/s"),
+)
+
+
+def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> Figures:
+    """One run. Gives the client's totals, and the microseconds for each message."""
+    options.port += 1
+    rstream = ["rstream", "-p", str(options.port), "-S", str(work.size), "-C", str(work.burst),
+               "-I", str(turns), *([] if options.spin else ["-T", "b"])]
+    library = f"{options.build}/preload/librspreload.so" if core == "ours" else ""
+    server_command = ["env", "RS_REQUIRE=1", f"LD_PRELOAD={library}", "timeout", "300", *rstream]
+    if options.peer:
+        server_command = [*shlex.split(options.peer), shlex.join(server_command)]
+    with subprocess.Popen(server_command, stdout=subprocess.DEVNULL) as server, \
+            tempfile.NamedTemporaryFile("r") as totals:
+        environment = dict(os.environ, RS_REQUIRE="1", RDMA_COUNTERS_FILE=totals.name,
+                           LD_PRELOAD=f"{library} {options.build}/bench/rdma-counters.so")
+        for _ in range(50):  # until the server listens
+            time.sleep(0.3)
+            client = subprocess.run([*rstream, "-s", options.address], env=environment,
+                                    capture_output=True, text=True, timeout=300)
+            if "refused" not in client.stderr:
+                break
+        if client.returncode != 0:
+            server.terminate()
+            sys.exit(f"rstream failed on {core}: {client.stderr}")
+        figures: Figures = json.load(totals)
+    figures["microseconds"] = float(client.stdout.split()[-1])
+    return figures
+
+
+def measure(options: argparse.Namespace, work: Work) -> dict[str, Any]:
+    turns = work.turns * options.scale
+    # An empty run's counts are the cost of starting, connecting and closing.
+    idle = {core: run_pair(options, core, Work("", work.size, 1, 1, ""), 1) for core in CORES}
+    runs: dict[str, list[Figures]] = {core: [] for core in CORES}
+    for number in range(options.rounds):
+        print(f"{work.name}: round {number + 1} of {options.rounds}", file=sys.stderr, flush=True)
+        for core in CORES:
+            runs[core].append(run_pair(options, core, work, turns))
+    values = {core: statistics.median(work.figure(run["microseconds"]) for run in runs[core])
+              for core in CORES}
+    speed = values["ours"] / values["rdma-core"]
+    return {
+        "name": work.name, "unit": work.unit, "values": values,
+        "speedup": 1 / speed if work.unit == "us" else speed,
+        "per_message": {core: {
+            count: max(statistics.median(run[count] for run in runs[core]) - idle[core][count], 0)
+            / (work.burst * turns - 1) for count in COUNTS if count in idle[core]
+        } for core in CORES},
+    }
+
+
+def show(results: list[dict[str, Any]]) -> None:
+    print("| Work | Core | Result | Speed-up | " + " | ".join(COUNTS) + " |")
+    print("|---" * (4 + len(COUNTS)) + "|")
+    for result in results:
+        for core in CORES:
+            counts = result["per_message"][core]
+            cells = [result["name"], core, f"{result['values'][core]:.1f} {result['unit']}",
+                     f"{result['speedup']:.2f}" if core == "ours" else "",
+                     *(f"{counts[count]:.3g}" if count in counts else "-" for count in COUNTS)]
+            print("| " + " | ".join(cells) + " |")
+
+
+def run_in_lab(options: argparse.Namespace) -> list[dict[str, Any]]:
+    command = shlex.join(["/usr/bin/python3", str(Path(__file__).resolve()), *sys.argv[1:],
+                          "--build", str(options.build), "--address", "10.77.0.1", "--quiet"])
+    with tempfile.TemporaryDirectory() as out:
+        subprocess.run(
+            [SOURCE / "scripts/rdma-lab", "--fabric", options.fabric, "--cpus", "2",
+             f"mount -t tracefs none /sys/kernel/tracing; {command} --json $LAB_OUT/rdma.json"],
+            env=dict(os.environ, RDMA_LAB_OUT=out), check=True)
+        results: list[dict[str, Any]] = json.loads(Path(out, "rdma.json").read_text())["results"]
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=lambda path: Path(path).resolve(), default=SOURCE / "build")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="the works whose names contain this")
+    parser.add_argument("--spin", action="store_true", help="non-blocking calls in a busy loop")
+    parser.add_argument("--quiet", action="store_true", help="print no table")
+    parser.add_argument("--fabric", choices=("rxe", "siw"), default="rxe", help="the lab's")
+    parser.add_argument("--address", help="the server's address on a real device")
+    parser.add_argument("--peer", help="runs a command on the server's host, as in 'ssh b'")
+    parser.add_argument("--scale", type=int, default=1, help="lengthens runs: 100 suits cards")
+    parser.add_argument("--port", type=int, default=17400, help="the first of about 40")
+    options = parser.parse_args()
+    if options.address:
+        results = [measure(options, work) for work in WORKS if options.only in work.name]
+    else:
+        results = run_in_lab(options)
+    if options.json:
+        report = {"emulated": not options.address, "results": results}
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    if not options.quiet:
+        show(results)
+
+
+if __name__ == "__main__":
+    main()

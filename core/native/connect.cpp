@@ -1,0 +1,204 @@
+// Dialling, and falling back to TCP.
+#include <fcntl.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/native/ib_address.hpp"
+#include "core/native/names.hpp"
+#include "core/native/socket.hpp"
+#include "core/os/log.hpp"
+#include "core/os/sys.hpp"
+#include "core/verbs/api.hpp"
+
+namespace rs::native {
+namespace {
+
+using namespace std::chrono_literals;
+
+// With nothing to fall back to, there is no reason to hurry.
+constexpr os::Duration patient_dial = 30s;
+
+// Targets that lately left a dial unanswered, so that only one connection waits for each.
+class SilentTargets {
+public:
+    void add(const os::Address& target) {
+        const os::Lock lock(mutex_);
+        entries_[next_++ % entries_.size()] = {target, os::now() + 30s};
+    }
+    bool contains(const os::Address& target) {
+        const os::Lock lock(mutex_);
+        const os::Time now = os::now();
+        return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
+            return now < entry.expiry && entry.target == target;
+        });
+    }
+
+private:
+    struct Entry {
+        os::Address target;
+        os::Time expiry;
+    };
+
+    os::Mutex mutex_;
+    std::array<Entry, 32> entries_{};
+    std::size_t next_ = 0;
+};
+
+constinit os::PerProcess<SilentTargets> silent_targets;
+
+// Starts a kernel connect without waiting, even on a blocking socket.
+int start_tcp(int fd, const sockaddr* address, socklen_t length) {
+    const bool blocking = (sys::call(SYS_fcntl, fd, F_GETFL) & O_NONBLOCK) == 0;
+    const auto set_nonblocking = [fd](int on) { sys::call(SYS_ioctl, fd, FIONBIO, &on); };
+    if (blocking) set_nonblocking(1);
+    const int result = sys::call_int(SYS_connect, fd, address, length);
+    if (blocking) set_nonblocking(0);
+    return result;
+}
+
+// What start_connect returns when the call is the kernel's to answer.
+constexpr int ask_kernel = 1;
+
+}  // namespace
+
+os::Reason reason_for_dial(int error) {
+    if (error == -ECONNREFUSED) return os::Reason::rdma_refused;
+    if (error == -ETIMEDOUT || error == -EHOSTUNREACH) return os::Reason::rdma_timeout;
+    return error == -EPROTO ? os::Reason::peer_misbehaved : verbs::reason_for(error);
+}
+
+int Socket::connect(int fd, const sockaddr* address, socklen_t length) {
+    int started = 0;
+    {
+        const os::Lock lock(mutex());
+        started = start_connect(address, length);
+    }
+    if (started == -EINPROGRESS || started == -EALREADY) {
+        if (nonblocking()) return started;
+        const ssize_t outcome = block(Direction::send, 0, [this] { return connect_outcome(); });
+        if (outcome != -EAGAIN) started = static_cast<int>(outcome);
+    }
+    // After a fall-back, this second call waits for the connection that the first has started.
+    return started == ask_kernel ? rs::Socket::connect(fd, address, length) : started;
+}
+
+int Socket::start_connect(const sockaddr* address, socklen_t length) {
+    switch (state_) {
+        case State::fresh:
+            break;
+        case State::dialling:
+            return -EALREADY;
+        case State::stream:
+            return connect_unreported_ ? static_cast<int>(connect_outcome()) : -EISCONN;
+        case State::listening:
+        case State::inherited:
+            return -EISCONN;
+        case State::kernel:
+            return ask_kernel;
+    }
+    rc::DialRequest request;
+    if (const int result = choose_ends(address, length, request)) return result;
+    request.sizes = options_.sizes();
+    request.route = options_.route();
+    if (rdma_only()) request.timeout = patient_dial;
+    peer_ = request.target;
+
+    os::Reason reason = obstacle();
+    int error = -ENODEV;
+    if (reason == os::Reason::none && !rdma_only() && silent_targets->contains(to_ip(peer_))) {
+        reason = os::Reason::rdma_timeout;
+    }
+    if (reason == os::Reason::none) {
+        release_acceptor();
+        lent_port_ = bound_ && lend_port(fd());
+        auto done = [self = os::Ref(this), dial = ++dials_](auto connection, int failure) {
+            const os::Lock lock(self->mutex());
+            if (dial == self->dials_) self->finish_dial(std::move(connection), failure);
+        };
+        error = rc::dial(std::move(request), done, dial_);
+        if (error == 0) {
+            connect_unreported_ = true;
+            enter(State::dialling);
+            return -EINPROGRESS;
+        }
+        cancel_dial();
+        reason = verbs::reason_for(error);
+    }
+    if (rdma_only()) {
+        os::log_warning("cannot connect over RDMA: %s", os::text_of(reason));
+        return error;
+    }
+    use_kernel(reason);
+    return ask_kernel;
+}
+
+int Socket::choose_ends(const sockaddr* address, socklen_t length, rc::DialRequest& request) {
+    if (domain_ == AF_IB) {
+        request.source = local_;
+        const int error = ib_to_cm(address, length, End::remote, local_ports(), request.target);
+        if (error != 0) return error;
+    } else {
+        const os::Address target =
+            address == nullptr ? os::Address() : os::Address(address, length);
+        if (!target || address->sa_family != domain_) return ask_kernel;  // which refuses it
+        int v6_only = 0;
+        if (target.family() != domain_) sys::get_option(fd(), IPPROTO_IPV6, IPV6_V6ONLY, v6_only);
+        if (v6_only != 0) return -ENETUNREACH;
+        request.target = to_storage(target);
+        if (bound_) request.source = to_storage(os::Address::local_of(fd()));
+    }
+    const os::Address source = to_ip(request.source);
+    if (source && source.is_any() && source.family() != request.target.ss_family) {
+        request.source = {};
+        request.source.ss_family = request.target.ss_family;
+        request.source = to_storage(to_ip(request.source).with_port(source.port()));
+    }
+    return 0;
+}
+
+// Also ends what is left of a dial that has finished.
+void Socket::cancel_dial() {
+    ++dials_;
+    if (dial_) dial_->cancel();
+    dial_ = {};
+    if (std::exchange(lent_port_, false)) reclaim_port(fd());
+}
+
+void Socket::finish_dial(std::unique_ptr<rc::Connection> connection, int error) {
+    dial_ = {};
+    cancel_dial();
+    if (connection) return use_connection(std::move(connection));
+
+    const os::Reason reason = reason_for_dial(error);
+    if (!rdma_only()) {
+        if (error == -ETIMEDOUT) silent_targets->add(to_ip(peer_));
+        sockaddr_in6 target{};
+        socklen_t length = sizeof target;
+        copy_name(peer_, domain_, reinterpret_cast<sockaddr*>(&target), &length);
+        error = start_tcp(fd(), reinterpret_cast<sockaddr*>(&target), length);
+        if (error == 0 || error == -EINPROGRESS) {
+            use_kernel(reason);
+            return wake();
+        }
+    }
+    stream_.fail(-error);
+    enter(State::stream);
+    report(os::Path::kernel, os::Path::kernel, reason);
+    notify(POLLIN | POLLOUT);
+}
+
+ssize_t Socket::connect_outcome() {
+    if (state_ == State::dialling) return -EAGAIN;
+    if (state_ == State::kernel) return ask_kernel;
+    connect_unreported_ = false;
+    if (stream_.connection() != nullptr) return 0;
+    // As on the kernel, the program may try again.
+    const int error = stream_.take_error();
+    stream_ = {};
+    enter(State::fresh);
+    return error != 0 ? -error : -ECONNABORTED;
+}
+
+}  // namespace rs::native

@@ -1,0 +1,156 @@
+// The native socket's states, and what happens to it at close, fork and exec.
+#include "core/native/socket.hpp"
+
+#include "core/native/ib_address.hpp"
+#include "core/native/names.hpp"
+#include "core/os/log.hpp"
+#include "core/os/sys.hpp"
+#include "core/verbs/api.hpp"
+
+namespace rs::native {
+
+bool lend_port(int fd) {
+    int set = 0;
+    sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, set);
+    return set == 0 && sys::set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) == 0;
+}
+
+void reclaim_port(int fd) {
+    sys::set_option(fd, SOL_SOCKET, SO_REUSEADDR, 0);
+}
+
+Socket::Socket(int fd, int domain, const config::Policy& policy)
+    : rs::Socket(fd, true, policy), domain_(domain) {
+    status()->reason = os::Reason::not_connected;
+}
+
+Socket::~Socket() {
+    if (!used()) abandon_rdma();
+}
+
+void Socket::enter(State state) {
+    state_ = state;
+    // A listener must see a forked child's first wait.
+    set_review_every_call(state == State::listening);
+    set_managed(state != State::fresh && state != State::kernel);
+}
+
+void Socket::use_kernel(os::Reason reason) {
+    enter(State::kernel);
+    report(os::Path::kernel, os::Path::kernel, reason);
+}
+
+void Socket::use_connection(std::unique_ptr<rc::Connection> connection) {
+    const os::Path path = connection->path();
+    local_ = connection->local_address();
+    peer_ = connection->peer_address();
+    connection->set_keepalive(options_.probe_interval());
+    stream_.open(std::move(connection), *this);
+    enter(State::stream);
+    report(path, path, os::Reason::none);
+    status().publish_addresses(to_ip(local_), to_ip(peer_));
+    if (os::logs(config::LogLevel::info) && local_.ss_family != AF_IB) {
+        os::log_info("descriptor %d is the native connection %s -> %s", fd(),
+                     to_ip(local_).text().data(), to_ip(peer_).text().data());
+    }
+    notify(POLLIN | POLLOUT);
+}
+
+os::Reason Socket::obstacle() const {
+    return policy().via_rdma ? verbs::availability() : os::Reason::excluded;
+}
+
+int Socket::refuse(const char* use) {
+    if (!std::exchange(refusal_logged_, true)) {
+        os::log_warning("descriptor %d is a native RDMA socket, which cannot work when %s%s", fd(),
+                        use, domain_ == AF_IB ? "" : "; handshake=auto can");
+    }
+    return -EOPNOTSUPP;
+}
+
+void Socket::release_acceptor() {
+    if (acceptor_) acceptor_->close();
+    acceptor_ = {};
+}
+
+int Socket::bind(int fd, const sockaddr* address, socklen_t length) {
+    const os::Lock lock(mutex());
+    if (state_ != State::fresh && state_ != State::kernel) return -EINVAL;
+    if (domain_ != AF_IB) {
+        const int result = sys::call_int(SYS_bind, fd, address, length);
+        bound_ = bound_ || result == 0;
+        return result;
+    }
+    sockaddr_storage wanted{};
+    if (const int error = ib_to_cm(address, length, End::local, local_ports(), wanted))
+        return error;
+    if (bound_) return -EINVAL;
+    if (obstacle() != os::Reason::none) return -ENODEV;
+    int reuse = 0;
+    sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuse);
+    rc::BindOptions how{.reuse_address = reuse != 0, .v6_only = {}};
+    if (wanted.ss_family == AF_INET6) how.v6_only = false;
+    if (const int error = rc::bind(wanted, how, acceptor_)) return error;
+    local_ = acceptor_->local_address();
+    bound_ = true;
+    return 0;
+}
+
+int Socket::local_name(int fd, sockaddr* address, socklen_t* length) {
+    const os::Lock lock(mutex());
+    if (domain_ == AF_IB || local_.ss_family != AF_UNSPEC) {
+        return copy_name(local_, domain_, address, length);
+    }
+    return sys::call_int(SYS_getsockname, fd, address, length);
+}
+
+int Socket::peer_name(int fd, sockaddr* address, socklen_t* length) {
+    const os::Lock lock(mutex());
+    if (state_ == State::inherited || (state_ == State::stream && !stream_.broken())) {
+        return copy_name(peer_, domain_, address, length);
+    }
+    return sys::call_int(SYS_getpeername, fd, address, length);
+}
+
+bool Socket::leave(os::Reason reason) {
+    adopt();
+    const os::Lock lock(mutex());
+    if (state_ == State::kernel) return true;
+    // A server that runs a helper goes on serving.
+    const bool to_child = reason == os::Reason::exec || reason == os::Reason::shared_by_fork;
+    if (to_child && state_ == State::listening && listening_ && listening_->serving) return true;
+    if (!rdma_only() && (state_ == State::fresh || state_ == State::listening)) {
+        if (state_ == State::listening) {
+            stop_listening();
+            sys::call(SYS_listen, fd(), backlog_);
+        }
+        use_kernel(reason);
+        return true;
+    }
+    refuse(os::text_of(reason));
+    return false;
+}
+
+void Socket::on_close() {
+    cancel_dial();
+    if (state_ == State::listening) stop_listening();
+    release_acceptor();
+    stream_.close(options_.resets_on_close());
+}
+
+void Socket::abandon_rdma() {
+    stream_.abandon();
+    stream_ = {};
+    dial_.leak();
+    acceptor_.leak();
+    static_cast<void>(listening_.release());
+}
+
+void Socket::forget_parent() {
+    rs::Socket::forget_parent();
+    abandon_rdma();
+    refusal_logged_ = false;
+    enter(state_ == State::dialling || state_ == State::stream ? State::inherited : state_);
+}
+
+}  // namespace rs::native

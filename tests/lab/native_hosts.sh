@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# Two hosts: transfers with rdma-core's preload, real programs, and a link that dies.
+# usage: native_hosts.sh rxe|siw
+# shellcheck source=tests/lab/native_lib.sh
+source "$(dirname "$0")/native_lib.sh"
+need iperf3 sockperf socat nc redis-server redis-benchmark redis-cli rdma
+
+serve_programs() {
+	ours iperf3 -s -p 7010 >/dev/null &
+	ours sockperf server --tcp -i "$LAB_B" -p 7011 >/dev/null &
+	ours socat -t 60 TCP-LISTEN:7012 EXEC:sha256sum &
+	ours nc -l "$LAB_B" 7013 >"$LAB_OUT/nc" &
+	ours redis-server --port 7014 --bind "$LAB_B" --protected-mode no --save '' >/dev/null &
+	for port in 7010 7011 7012 7013 7014; do await_port rdma $port; done
+}
+
+# says PATTERN COMMAND...
+says() {
+	local output
+	output=$("${@:2}") && echo "$output" && grep -q "$1" <<<"$output"
+}
+
+use_programs() {
+	local file=/tmp/native-$$ segments
+	head -c 2000000 /dev/urandom >$file
+	segments=$(kernel_counter Tcp OutSegs)
+	check_rdma iperf3 1000 ours iperf3 -c "$LAB_B" -p 7010 -n 8M -P 2
+	check_rdma sockperf 20 says 'dropped messages = 0' \
+		ours sockperf ping-pong --tcp -i "$LAB_B" -p 7011 -t 1 --data-integrity
+	check_rdma socat 400 says "$(sha256sum <$file)" ours socat -t 60 "OPEN:$file!!-" "TCP:$LAB_B:7012"
+	check_rdma nc 400 ours nc -N "$LAB_B" 7013 <$file
+	check "nc's file arrives" await cmp -s $file "$LAB_OUT/nc"
+	check_rdma redis-benchmark 100 ours redis-benchmark -h "$LAB_B" -p 7014 -t incr -n 1000 -c 5 -q
+	check_equal "Redis counted each request" 1000 \
+		"$(ours redis-cli -h "$LAB_B" -p 7014 get counter:__rand_int__)"
+	[[ -n ${RDMA_TEST_DEVICE:-} ]] ||
+		check_equal "TCP carried nothing" "$segments" "$(kernel_counter Tcp OutSegs)"
+	rm $file
+}
+
+# A transfer ends with ECONNRESET at both ends when host A's device goes.
+lose_link() {
+	local before
+	ours "$transfer" bulk "$LAB_B" 7003 100000000000 2>"$LAB_OUT/lost-a" &
+	before=$(kernel_counter IpExt OutOctets)
+	await more_octets_than $((before + 500000))
+	rdma link del "$LAB_DEVICE"
+	wait $!
+	check "a removed device resets its connection" grep 'Connection reset' "$LAB_OUT/lost-a"
+	lab_await lost
+	check "and resets the peer" grep 'Connection reset' "$LAB_OUT/lost-b"
+}
+more_octets_than() { (($(kernel_counter IpExt OutOctets) > $1)); }
+
+host_b() {
+	ours "$transfer" serve :: 7001 3 &
+	debian "$transfer" serve 0.0.0.0 7002 2 &
+	{ ours "$transfer" serve 0.0.0.0 7003 1 2>"$LAB_OUT/lost-b" || lab_signal lost; } &
+	for port in 7001 7002 7003; do await_port rdma $port; done
+	[[ $LAB_FABRIC == siw ]] || serve_programs
+	lab_signal ready
+	wait
+}
+
+host_a() {
+	lab_await ready
+	check_native "ours to ours, IPv6" 1000 ours "$transfer" bulk "$LAB_B6" 7001 6000000
+	check_native "debian to ours" 1000 debian "$transfer" bulk "$LAB_B" 7001 3000000
+	check_native "ours to debian" 1000 ours "$transfer" bulk "$LAB_B" 7002 3000000
+	# rdma-core sends each write as a message, so these wrap the 16-bit credits that we grant.
+	check_native "debian to ours, 70,000 messages" 70000 debian "$transfer" drip "$LAB_B" 7001 70000
+	check_native "ours to debian, 70,000 messages" 70000 ours "$transfer" drip "$LAB_B" 7002 70000
+	[[ $LAB_FABRIC == siw ]] || use_programs
+	[[ -n ${RDMA_TEST_DEVICE:-} ]] || lose_link
+}
+
+lab_run --fabric "$1" --peer host_b host_a
