@@ -11,7 +11,6 @@
 #include "core/os/sys.hpp"
 
 namespace rs::os {
-void write_log(const char* text, std::size_t length);
 namespace {
 
 using Total = std::atomic<std::uint64_t>;

@@ -27,3 +27,5 @@ foreach fabric : ['rxe', 'siw']
       depends: [preload_library, native_transfer, direct_write])
   endforeach
 endforeach
+test('lab-tools', find_program('tools.sh'), kwargs: lab_test, priority: 25,
+  depends: preload_library)

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# rsocket-run --check and rsocket-stat on a host that has an RDMA device.
+# shellcheck source=tests/lab/lib.sh
+source "$(dirname "$0")/lib.sh"
+need_guests
+need socat
+
+run=$build_dir/scripts/rsocket-run
+
+# says PATTERN COMMAND...
+says() {
+	local text
+	text=$("${@:2}") && echo "$text" && grep -Eq "$1" <<<"$text"
+}
+
+shows() { says "$1" "$build_dir/tools/rsocket-stat" >/dev/null; }
+
+# stream HANDSHAKE PORT
+stream() {
+	"$run" --via rdma --handshake "$1" socat -u "TCP-LISTEN:$2" OPEN:/dev/null &
+	local server=$! client before
+	await_port "$2"
+	before=$(rdma_packets)
+	"$run" --via rdma --handshake "$1" socat -u OPEN:/dev/zero "TCP:$LAB_A:$2" &
+	client=$!
+	check "$1: the client is on rc" await shows "^$client +socat .* $LAB_A:$2 +rc(/kernel)? +[0-9.]+ MiB"
+	check_at_least "$1: device packets" 200 $(($(rdma_packets) - before))
+	kill "$client" "$server"
+	wait
+}
+
+host() {
+	check "an active port" says "rxe0 port 1 +ACTIVE, RoCE on eth0" "$run" --check
+	check "nothing is wrong" says "No problem found" "$run" --via rdma --check
+	stream auto 7001
+	stream native 7002
+
+	ip link set eth0 down
+	chmod 0 /dev/infiniband/rdma_cm
+	local report
+	report=$(prlimit --memlock=65536 setpriv --bounding-set=-all --inh-caps=-all "$run" --via rdma --check)
+	check_equal "a host's problems are no error" 0 $?
+	for words in "ip link set eth0 up" "rdma_cm cannot be opened" "64.0 KiB of pinned" "no port is usable"; do
+		check "reported: $words" says "$words" echo "$report"
+	done
+}
+
+lab_run --timeout 400 host
