@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Everything that is installed builds for aarch64, without a warning.
+# shellcheck source=tests/install/lib.sh
+source "$(dirname "$0")/lib.sh"
+clone_with aarch64-linux-gnu-g++
+
+meson setup build --cross-file scripts/aarch64.ini -Dtests=false -Dwerror=true \
+	-Doptimization=0 -Ddebug=false
+ninja -C build -j "$(nproc)"
+for file in preload/librspreload.so tools/rsocket-stat tools/rsocket-check; do
+	[[ $(readelf -h "build/$file") == *AArch64* ]] || die "$file is not built for aarch64"
+done
