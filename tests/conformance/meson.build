@@ -15,3 +15,4 @@ conformance = executable('conformance', conformance_sources,
   dependencies: [support, dependency('liburing')], override_options: test_options)
 test('conformance-kernel', conformance, args: '~[library]',
   depends: support_helpers, suite: 'host', timeout: 600)
+test('conformance-shm', conformance, args: '~[udp]', kwargs: on_shared_memory, priority: 20)

@@ -15,3 +15,14 @@ support_helpers = [
   executable('echo-program-static', 'echo_program.cpp', link_args: '-static',
     override_options: ['b_sanitize=none']),
 ]
+
+on_shared_memory = {
+  'env': {
+    'LD_PRELOAD': preload_library.full_path(),
+    'RS_PROMOTE_AFTER': '0',
+    'RSTEST_PATH': 'shm',
+  },
+  'depends': support_helpers + [preload_library],
+  'suite': 'host',
+  'timeout': 900,
+}
