@@ -54,6 +54,9 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(plain_peer, "the peer connected over plain TCP")                                         \
     X(no_ud, "the device has no datagram queue pairs")                                         \
     X(multicast, "it uses multicast or broadcast")                                             \
+    X(same_host, "the peer is on this host, where datagrams stay on the kernel")               \
+    X(rdma_not_allowed, "via does not allow rdma, the only lane for datagrams")                \
+    X(lease_lapsed, "its datagram lease was not renewed in time")                              \
     X(not_connected, "it is not connected")                                                    \
     X(rdma_port_taken, "another socket or process listens for RDMA on its port")
 

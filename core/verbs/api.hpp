@@ -30,7 +30,7 @@ namespace rs::verbs {
     X(ibv_modify_qp)            \
     X(ibv_destroy_qp)           \
     X(ibv_create_ah)            \
-    X(ibv_init_ah_from_wc)      \
+    X(_ibv_query_gid_ex)        \
     X(ibv_destroy_ah)
 
 #define RS_CM_FUNCTIONS(X)        \

@@ -1,0 +1,132 @@
+// The program's datagrams on an auto socket.
+#include <sys/ioctl.h>
+
+#include <algorithm>
+
+#include "core/datagram/auto_socket.hpp"
+#include "core/os/sys.hpp"
+
+namespace rs::datagram {
+namespace {
+
+void count_up(std::uint16_t& count) {
+    if (count != ud::LeaseHeader::uncounted) ++count;
+}
+
+}  // namespace
+
+AutoSocket::Peer* AutoSocket::count(const os::Address& address) {
+    if (phase() != Phase::active) return nullptr;
+    activity_->used_at = activity_->clock;
+    Peer* peer = address ? activity_->peers.find_or_add(address) : nullptr;
+    if (peer == nullptr) return nullptr;
+    peer->seen_at = activity_->clock;
+    if (++peer->calls == peer_threshold()) schedule();
+    return peer;
+}
+
+void AutoSocket::count_sent(Peer& peer) {
+    peer.sent_since_asking = true;
+    if (++peer.sends == peer_threshold()) schedule();
+}
+
+ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std::size_t /*done*/) {
+    collect();  // a revocation may have come
+    Peer* peer = phase() == Phase::active ? activity_->peers.find(destination(message)) : nullptr;
+    if (peer == nullptr || !peer->lease.route.usable()) return send_to_kernel(message, flags);
+
+    Lease& lease = peer->lease;
+    const std::size_t size = data.remaining();
+    const os::Time now = os::now();
+    if (size <= lease.max_payload && now < lease.expires_at && !corked_ && !lease.probe.due(now) &&
+        suits_ud(message, flags)) {
+        const ud::LeaseHeader header{.kernel_before = lease.kernel_before, .ticket = lease.ticket};
+        const int error = lease.route.send(lease.queue_pair, header.encode().bytes(), data);
+        if (error == -EAGAIN) return error;
+        if (error == 0) {
+            lease.kernel_before = 0;
+            peer->sent_since_asking = true;
+            peer->seen_at = activity_->used_at = activity_->clock;
+            status()->lane_sent.add(size);
+            return static_cast<ssize_t>(size);
+        }
+    }
+    const ssize_t result = send_to_kernel(message, flags);
+    if (result >= 0 && !corked_) {
+        lease.probe.sent(now);
+        count_up(lease.kernel_before);
+    }
+    return result;
+}
+
+ssize_t AutoSocket::send_to_kernel(const msghdr& message, int flags) {
+    const ssize_t result = sys::call(SYS_sendmsg, fd(), &message, flags | MSG_DONTWAIT);
+    if (result < 0) {
+        kernel_changed();
+        return keep_watching(result);
+    }
+    // A lease's first datagram is a probe, so this also learns of a cork from before it was
+    // managed.
+    corked_ = (flags & MSG_MORE) != 0;
+    add_kernel_bytes(static_cast<std::size_t>(result));
+    if (Peer* peer = count(destination(message))) count_sent(*peer);
+    return result;
+}
+
+ssize_t AutoSocket::try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) {
+    return keep_watching(DatagramSocket::try_receive(data, message, flags, done));
+}
+
+// A call that began just as the socket went back to the kernel must still be woken.
+ssize_t AutoSocket::keep_watching(ssize_t result) {
+    if (result != -EAGAIN || managed() || !has_waiters()) return result;
+    return watch_kernel() == 0 ? result : -ENOMEM;
+}
+
+bool AutoSocket::admit(ud::Message& message) {
+    const std::optional<ud::LeaseHeader> header = ud::LeaseHeader::parse(message.bytes);
+    if (header && header->kind == ud::LeaseHeader::Kind::revoke) {
+        on_revoked(header->ticket);
+        return false;
+    }
+    Peer& peer = activity_->peers[header ? header->ticket : 0];
+    Grant& grant = peer.grant;
+    if (!header || grant.ticket == 0 || grant.ticket != header->ticket ||
+        grant.queue_pair != message.source_queue_pair) {
+        count_malformed();
+        return false;
+    }
+    const std::uint16_t seen = std::exchange(grant.kernel_seen, 0);
+    const bool counted = header->kernel_before != ud::LeaseHeader::uncounted;
+    message.kernel_before =
+        header->kernel_before - (counted ? std::min(seen, header->kernel_before) : 0);
+    message.bytes = message.bytes.subspan(ud::LeaseHeader::size);
+    message.source = peer.address;
+    peer.seen_at = activity_->used_at = activity_->clock;
+    return true;
+}
+
+ssize_t AutoSocket::receive_from_kernel(Cursor& /*data*/, msghdr& message, int flags,
+                                        os::Address& source) {
+    return call_recvmsg(message.msg_iov, message.msg_iovlen, message, flags, source);
+}
+
+int AutoSocket::kernel_queued() {
+    int size = 0;
+    sys::call(SYS_ioctl, fd(), FIONREAD, &size);
+    return size;
+}
+
+bool AutoSocket::heard(const os::Address& source, bool awaited) {
+    Peer* peer = count(source);
+    if (!source && phase() == Phase::active && !std::exchange(activity_->anonymous, true)) {
+        // Only a managed call can learn who is sending.
+        manage();
+    }
+    if (peer == nullptr) return false;
+    peer->heard_at = activity_->clock;
+    if (!awaited) count_up(peer->grant.kernel_seen);
+    return peer->grant.ticket != 0;
+}
+
+}  // namespace rs::datagram

@@ -1,0 +1,181 @@
+// When an auto datagram socket starts to look for UD, and when it stops.
+#include "core/datagram/auto_socket.hpp"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+
+#include "core/datagram/options.hpp"
+#include "core/datagram/source_address.hpp"
+#include "core/os/random.hpp"
+
+namespace rs::datagram {
+namespace {
+
+using os::Reason;
+
+constexpr std::uint32_t default_threshold = 1000;
+constexpr std::uint32_t default_peer_threshold = 100;
+// After a refusal, the clock is read no more often than this.
+constexpr std::uint32_t calls_between_reviews = 16;
+
+}  // namespace
+
+AutoSocket::AutoSocket(int fd, int domain, const config::Policy& policy, Reason bar)
+    : DatagramSocket(fd, domain, policy), calls_until_review_(threshold()), bar_(bar) {
+    if (bar != Reason::none) status()->reason = bar;
+}
+
+std::uint32_t AutoSocket::threshold() const {
+    return policy().require ? 0 : policy().promote_after.value_or(default_threshold);
+}
+
+std::uint32_t AutoSocket::peer_threshold() const {
+    return std::clamp(threshold(), 1U, default_peer_threshold);
+}
+
+void AutoSocket::count_traffic(Direction direction, std::size_t /*bytes*/, const sockaddr* peer,
+                               socklen_t length) {
+    if (!counts_peers_.load(std::memory_order_relaxed)) {
+        const std::uint32_t left = calls_until_review_.load(std::memory_order_relaxed);
+        if (BOOST_LIKELY(left > 1)) {
+            calls_until_review_.store(left - 1, std::memory_order_relaxed);
+            return;
+        }
+    }
+    const os::Lock lock(mutex());
+    os::Address address(peer, length);
+    if (phase() == Phase::dormant && !closed()) review(address);
+    if (phase() != Phase::active) return;
+    if (!address) address = connected();
+    if (direction == Direction::receive) {
+        heard(address, false);
+    } else if (Peer* counted = count(address)) {
+        count_sent(*counted);
+    }
+}
+
+void AutoSocket::review(const os::Address& peer) {
+    calls_until_review_ = std::max(threshold(), calls_between_reviews);
+    const os::Time now = os::now();
+    if (!starting_.due(now)) return;
+    const Reason reason = start(peer);
+    if (reason == Reason::none) return;
+    starting_.failed(now);
+    // A reason that was set before the socket was busy has not been published yet.
+    if (reason == bar_ && !std::exchange(bar_published_, true)) status()->reason = Reason::none;
+    report_paths(false, false, reason);
+}
+
+Reason AutoSocket::start(const os::Address& peer) {
+    if (bar_ != Reason::none) return bar_;
+    if (share().contested()) return Reason::shared_by_fork;
+    const os::Address other = peer ? peer : os::Address::peer_of(fd());
+    if (other.is_loopback() && policy().via_shm) return Reason::same_host;
+    if (is_multicast(other)) return Reason::multicast;
+    if (const Reason reason = verbs::availability(); reason != Reason::none) return reason;
+
+    activity_.reset(new (std::nothrow) Activity(os::random_number()));
+    if (!activity_ || !activate()) return Reason::no_memory;
+    if (schedule() != 0) {
+        withdraw(Reason::no_thread);
+        activity_.reset();
+        return Reason::no_thread;
+    }
+    counts_peers_ = true;
+    return Reason::none;
+}
+
+int AutoSocket::set_option(int fd, int level, int name, const void* value, socklen_t length) {
+    const int result = DatagramSocket::set_option(fd, level, name, value, length);
+    if (result == 0 && needs_kernel(level, name, value, length)) bar(Reason::socket_option);
+    return result;
+}
+
+int AutoSocket::ioctl(int fd, unsigned long request, void* argument) {
+    const int result = DatagramSocket::ioctl(fd, request, argument);
+    if (result == 0 && request == FIOASYNC && *static_cast<int*>(argument) != 0) {
+        bar(Reason::socket_option);
+    }
+    return result;
+}
+
+void AutoSocket::status_flags_changed(int flags) {
+    DatagramSocket::status_flags_changed(flags);
+    if ((flags & O_ASYNC) != 0) bar(Reason::socket_option);
+}
+
+void AutoSocket::bar(Reason reason) {
+    const os::Lock lock(mutex());
+    if (bar_ != Reason::none || closed()) return;
+    bar_ = reason;
+    withdraw(reason);
+    status()->reason = reason;
+}
+
+void AutoSocket::evict(Reason reason) {
+    // Each return may strand datagrams in this process, so a second user is not risked twice.
+    if (reason == Reason::shared_by_fork) return bar(reason);
+    DatagramSocket::evict(reason);
+}
+
+bool AutoSocket::leave(Reason reason) {
+    bar(reason);
+    await_return();
+    return true;
+}
+
+void AutoSocket::on_connected() {
+    withdraw(Reason::below_threshold);
+}
+
+Reason AutoSocket::manage() {
+    using namespace std::chrono_literals;
+    activity_->managed_until = os::now() + 2s;
+    if (const Reason reason = share().claim(false); reason != Reason::none) return reason;
+    if (const int error = watch_kernel()) return verbs::reason_for(error);
+    set_managed(true);
+    return registration_stuck() ? Reason::epoll_hidden : Reason::none;
+}
+
+void AutoSocket::unmanage() {
+    if (has_unread()) return;
+    set_managed(false);
+    if (!has_waiters()) unwatch_kernel();
+}
+
+void AutoSocket::waiters_left() {
+    if (!managed()) unwatch_kernel();
+}
+
+void AutoSocket::dismiss_peers() {
+    activity_->peers.for_each([](Peer& peer) {
+        if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
+        peer.lease = {};
+        revoke(peer);
+    });
+}
+
+void AutoSocket::on_dormant() {
+    if (activity_) {
+        for (const os::Ref<ud::Responder>& responder : activity_->responders) responder->close();
+        activity_.reset();
+        starting_.failed(os::now());
+    }
+    counts_peers_ = false;
+    calls_until_review_ = threshold();
+    if (!closed()) unmanage();
+}
+
+void AutoSocket::forget_parent() {
+    DatagramSocket::forget_parent();
+    static_cast<void>(activity_.release());
+    counts_peers_ = false;
+    calls_until_review_ = threshold();
+    starting_ = {};
+    bar_published_ = false;
+    if (bar_ != Reason::none) status()->reason = bar_;
+}
+
+}  // namespace rs::datagram

@@ -1,0 +1,145 @@
+// A datagram socket under the auto handshake.
+//
+// It is the kernel's until it is busy. Then it counts its peers, offers the CM's datagram service
+// at its own port, and asks busy destinations for a lease on their queue pair. It becomes managed
+// only once a peer has shown that it runs this library.
+#pragma once
+
+#include "core/datagram/backoff.hpp"
+#include "core/datagram/datagram_socket.hpp"
+#include "core/datagram/peer_table.hpp"
+#include "core/datagram/probe.hpp"
+#include "core/ud/lookup.hpp"
+#include "core/ud/responder.hpp"
+
+namespace rs::datagram {
+
+class AutoSocket final : public DatagramSocket {
+public:
+    // With a `bar`, it stays on the kernel for that reason.
+    AutoSocket(int fd, int domain, const config::Policy& policy, os::Reason bar);
+
+    int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
+    int ioctl(int fd, unsigned long request, void* argument) override;
+    void status_flags_changed(int flags) override;
+    void count_traffic(Direction direction, std::size_t bytes, const sockaddr* peer,
+                       socklen_t length) override;
+    void evict(os::Reason reason) override;
+    bool leave(os::Reason reason) override;
+    [[nodiscard]] bool has_kernel_path() const override { return true; }
+
+private:
+    // Our right to send to a peer's queue pair.
+    struct Lease {
+        ud::Route route;
+        std::uint64_t ticket = 0;
+        std::uint32_t queue_pair = 0;
+        std::size_t max_payload = 0;
+        os::Time expires_at{};
+        std::uint16_t kernel_before = ud::LeaseHeader::uncounted;
+        Probe probe;
+    };
+    // A peer's right to send to ours.
+    struct Grant {
+        ud::Route route;  // for revoking it
+        os::Ref<ud::Lookup> lookup;
+        std::uint64_t ticket = 0;
+        std::uint32_t queue_pair = 0;
+        os::Time expires_at{};
+        std::uint16_t kernel_seen = 0;  // since its last UD message
+    };
+    struct Peer {
+        [[nodiscard]] bool in_use() const {
+            return lookup || lease.ticket != 0 || grant.expires_at != os::Time();
+        }
+
+        os::Address address;
+        os::Address local;  // ours, once a device with UD is known to serve it
+        std::uint64_t calls = 0;
+        std::uint64_t sends = 0;
+        bool sent_since_asking = false;
+        os::Time asked_at{};
+        os::Time seen_at{};
+        os::Time heard_at{};  // through the kernel socket
+        Backoff<500, 8'000> placing;
+        Backoff<10, 16'000> asking;
+        os::Ref<ud::Lookup> lookup;
+        Lease lease;
+        Grant grant;
+    };
+    // What it has while it is not dormant.
+    struct Activity {
+        explicit Activity(std::uint64_t seed) : peers(seed) {}
+
+        PeerTable<Peer> peers;
+        std::vector<os::Ref<ud::Responder>> responders;  // the service thread's
+        os::Time clock = os::now();                      // as of the last tend()
+        os::Time started_at = clock;
+        os::Time used_at = clock;
+        os::Time managed_until{};
+        os::Reason reason = os::Reason::below_threshold;
+        os::Reason obstacle = os::Reason::none;  // our own, which matters more than a peer's
+        bool unserved = false;   // a busy peer has turned out to be beyond UD's reach
+        bool anonymous = false;  // the program reads without asking for the source
+    };
+
+    // auto_socket.cpp: when to start and stop.
+    [[nodiscard]] std::uint32_t threshold() const;
+    [[nodiscard]] std::uint32_t peer_threshold() const;
+    void review(const os::Address& peer);
+    os::Reason start(const os::Address& peer);
+    void bar(os::Reason reason);
+    os::Reason manage();
+    void unmanage();
+    void waiters_left() override;
+    void dismiss_peers() override;
+    void on_dormant() override;
+    void on_connected() override;
+    void forget_parent() override;
+
+    // auto_data.cpp: the program's datagrams.
+    Peer* count(const os::Address& address);
+    void count_sent(Peer& peer);
+    ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
+    ssize_t send_to_kernel(const msghdr& message, int flags);
+    ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
+    ssize_t keep_watching(ssize_t result);
+    bool admit(ud::Message& message) override;
+    ssize_t receive_from_kernel(Cursor& data, msghdr& message, int flags,
+                                os::Address& source) override;
+    int kernel_queued() override;
+    bool heard(const os::Address& source, bool awaited) override;
+
+    // auto_peers.cpp: on the service thread. Those that take no Peer take the lock themselves.
+    void tend() override;
+    std::vector<os::Address> tend_peers();
+    void expire(Peer& peer);
+    void conclude();
+    void place(const os::Address& address);
+    ud::Responder* responder_at(const os::Address& local);
+    os::Reason offer_service(const os::Address& local);
+    os::Reason prepare_port(const os::Address& local, os::Ref<ud::QueuePair>& port);
+    os::Reason find_or_add_port(const os::Address& local, os::Ref<ud::QueuePair>& port);
+
+    // auto_leases.cpp: likewise.
+    void ask(Peer& peer);
+    void on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result);
+    void on_revoked(std::uint64_t ticket);
+    ud::Responder::Answer on_question(const os::Address& local, const os::Address& host,
+                                      ud::Bytes question);
+    ud::LeaseReply::Verdict consider(const os::Address& source);
+    bool grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queue_pair);
+    void on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result);
+    static void revoke(Peer& peer);
+
+    // Dormant, these two are all that a call touches, and a lost count does no harm.
+    std::atomic<std::uint32_t> calls_until_review_;
+    std::atomic<bool> counts_peers_{false};
+    os::Reason bar_;
+    bool bar_published_ = false;
+    bool corked_ = false;
+    Backoff<100, 30'000> starting_;
+    std::unique_ptr<Activity> activity_;
+};
+
+}  // namespace rs::datagram

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <algorithm>
+
+#include "core/os/clock.hpp"
+
+namespace rs::datagram {
+
+// When something that has failed may be tried again.
+template <int first_ms, int longest_ms>
+class Backoff {
+public:
+    [[nodiscard]] bool due(os::Time now) const { return now >= next_; }
+    [[nodiscard]] os::Time next() const { return next_; }
+
+    void failed(os::Time now) {
+        next_ = now + std::chrono::milliseconds(wait_ms_);
+        wait_ms_ = std::min(2 * wait_ms_, longest_ms);
+    }
+    void succeeded() { *this = {}; }
+
+private:
+    os::Time next_{};
+    int wait_ms_ = first_ms;
+};
+
+}  // namespace rs::datagram

@@ -1,0 +1,186 @@
+// Reading the kernel's queue and the queue pairs as one, and readiness.
+#include <sys/ioctl.h>
+
+#include <algorithm>
+
+#include "core/datagram/datagram_socket.hpp"
+#include "core/os/sys.hpp"
+
+namespace rs::datagram {
+namespace {
+
+using Turn = Inbox::Turn;
+
+constexpr std::uint32_t readable = POLLIN | POLLRDNORM;
+constexpr std::uint32_t writable = POLLOUT | POLLWRNORM | POLLWRBAND;
+
+}  // namespace
+
+void DatagramSocket::collect() {
+    if (!lanes_) return;
+    ud::Messages arrived;
+    for (const os::Ref<ud::QueuePair>& port : ports()) port->collect(arrived);
+    while (ud::Message* message = arrived.pop_front()) {
+        // An empty one is a peer's flush. The kernel's filter for a connected socket is ours too.
+        if (!message->bytes.empty() && !closed() && admit(*message) &&
+            (!connected_ || message->source == connected_)) {
+            lanes_->inbox.push(*message);
+        } else {
+            ud::QueuePair::recycle(*message);
+        }
+    }
+}
+
+void DatagramSocket::discard_unread() {
+    lanes_->holding = false;
+    while (has_unread()) ud::QueuePair::recycle(lanes_->inbox.pop());
+}
+
+Turn DatagramSocket::next_turn(bool kernel_readable) {
+    if (!lanes_) return kernel_readable ? Turn::kernel : Turn::nobody;
+    Inbox& inbox = lanes_->inbox;
+    if (inbox.waits() && !kernel_readable) {
+        kernel_changed();
+        kernel_readable = (kernel_state() & POLLIN) != 0;
+    }
+    const Turn turn = inbox.turn(kernel_readable);
+    const bool was_holding = std::exchange(lanes_->holding, turn == Turn::nobody && !inbox.empty());
+    if (lanes_->holding) {
+        schedule(inbox.front().hold_until);
+    } else if (was_holding) {
+        notify(POLLIN);
+    }
+    return turn;
+}
+
+std::uint32_t DatagramSocket::ready(std::uint32_t /*wanted*/) {
+    std::uint32_t events = kernel_state();
+    if (!lanes_) return events;
+    collect();
+    if (has_unread() && next_turn((events & POLLIN) != 0) != Turn::nobody) events |= readable;
+    for (const os::Ref<ud::QueuePair>& port : ports()) {
+        if (!port->writable()) events &= ~writable;
+    }
+    return events;
+}
+
+void DatagramSocket::arm(std::uint32_t /*wanted*/) {
+    if (!lanes_) return;
+    for (const os::Ref<ud::QueuePair>& port : ports()) port->arm();
+}
+
+ssize_t DatagramSocket::try_receive(Cursor& data, msghdr& message, int flags,
+                                    std::size_t /*done*/) {
+    os::Address source;
+    if ((flags & MSG_ERRQUEUE) != 0) {
+        const ssize_t result =
+            call_recvmsg(message.msg_iov, message.msg_iovlen, message, flags, source);
+        kernel_changed();
+        return result;
+    }
+    collect();
+    const bool may_wait = (flags & MSG_DONTWAIT) == 0 && !nonblocking();
+    // What we know of the kernel's queue may be behind, and such a call has no second chance.
+    bool ask_kernel = !has_unread() && (!may_wait || last_turn_ == Turn::kernel);
+    const std::uint32_t events = ask_kernel ? 0 : kernel_state();
+    // The kernel reports an error before any datagram.
+    ask_kernel = ask_kernel || (events & POLLERR) != 0;
+    if (ask_kernel || next_turn((events & POLLIN) != 0) == Turn::kernel) {
+        const ssize_t result = take_from_kernel(data, message, flags);
+        if (result != -EAGAIN) return result;
+    }
+    if (has_unread() && next_turn(false) == Turn::lane) {
+        return receive_from_lane(data, message, flags);
+    }
+    if (!may_wait || has_unread() || (kernel_events() & POLLRDHUP) == 0) return -EAGAIN;
+    message.msg_namelen = 0;
+    message.msg_controllen = 0;
+    return 0;
+}
+
+ssize_t DatagramSocket::take_from_kernel(Cursor& data, msghdr& message, int flags) {
+    os::Address source;
+    const ssize_t result = receive_from_kernel(data, message, flags, source);
+    kernel_changed();
+    if (result < 0) {
+        if (last_turn_ == Turn::kernel) last_turn_ = Turn::nobody;
+        if (lanes_) lanes_->inbox.kernel_empty();
+        return result;
+    }
+    last_turn_ = Turn::kernel;
+    if ((flags & MSG_PEEK) != 0) {
+        if (lanes_) lanes_->inbox.pin(Turn::kernel);
+        return result;
+    }
+    add_kernel_bytes(static_cast<std::size_t>(result));
+    const bool awaited = lanes_ && lanes_->inbox.kernel_read(source);
+    if (heard(source, awaited) && lanes_) lanes_->inbox.end_kernel_turn();
+    return result;
+}
+
+ssize_t DatagramSocket::receive_from_lane(Cursor& data, msghdr& message, int flags) {
+    Inbox& inbox = lanes_->inbox;
+    const ud::Message& next = inbox.front();
+    if (message.msg_name != nullptr) {
+        next.source.copy_out(domain_, static_cast<sockaddr*>(message.msg_name),
+                             &message.msg_namelen);
+    }
+    message.msg_controllen = 0;
+    message.msg_flags = flags & MSG_CMSG_CLOEXEC;
+    const ssize_t result = copy_out(next.bytes, data, message, flags);
+    last_turn_ = Turn::lane;
+    if ((flags & MSG_PEEK) != 0) {
+        inbox.pin(Turn::lane);
+        return result;
+    }
+    status()->lane_received.add(next.bytes.size());
+    ud::QueuePair::recycle(inbox.pop());
+    if (phase_ == Phase::dormant && inbox.empty()) on_dormant();
+    return result;
+}
+
+ssize_t DatagramSocket::copy_out(ud::Bytes payload, Cursor& data, msghdr& message, int flags) {
+    const std::size_t size = std::min(payload.size(), data.remaining());
+    data.fill_from(payload.data(), size);
+    if (size < payload.size()) message.msg_flags |= MSG_TRUNC;
+    return static_cast<ssize_t>((flags & MSG_TRUNC) != 0 ? payload.size() : size);
+}
+
+ssize_t DatagramSocket::call_recvmsg(iovec* vectors, std::size_t count, msghdr& message, int flags,
+                                     os::Address& source) {
+    sockaddr_in6 name{};
+    msghdr own = message;
+    own.msg_name = &name;
+    own.msg_namelen = sizeof name;
+    own.msg_iov = vectors;
+    own.msg_iovlen = count;
+    const ssize_t result = sys::call(SYS_recvmsg, fd(), &own, flags | MSG_DONTWAIT);
+    if (result < 0) return result;
+    source = {reinterpret_cast<const sockaddr*>(&name), own.msg_namelen};
+    if (message.msg_name != nullptr) {
+        std::memcpy(message.msg_name, &name, std::min(message.msg_namelen, own.msg_namelen));
+        message.msg_namelen = own.msg_namelen;
+    }
+    message.msg_controllen = own.msg_controllen;
+    message.msg_flags = own.msg_flags;
+    return result;
+}
+
+int DatagramSocket::ioctl(int fd, unsigned long request, void* argument) {
+    if (request != FIONREAD || argument == nullptr || !managed()) {
+        return Socket::ioctl(fd, request, argument);
+    }
+    const os::Lock lock(mutex());
+    if (closed()) return -EBADF;
+    collect();
+    kernel_changed();
+    const Turn turn = next_turn((kernel_state() & POLLIN) != 0);
+    // The program will size its buffer by the answer.
+    if (lanes_) lanes_->inbox.pin(turn);
+    int size = turn == Turn::kernel ? kernel_queued() : 0;
+    if (turn == Turn::lane) size = static_cast<int>(lanes_->inbox.front().bytes.size());
+    std::memcpy(argument, &size, sizeof size);
+    return 0;
+}
+
+}  // namespace rs::datagram

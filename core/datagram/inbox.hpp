@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+
+#include "core/ud/queue_pair.hpp"
+
+namespace rs::datagram {
+
+// The datagrams that have come by UD, and their turns with those in the kernel's queue.
+//
+// The two queues share no clock. What was here when the kernel's first showed goes first, unless
+// its sender says that it sent some through the kernel before it. Those may still be on their way,
+// so it waits for them, briefly.
+class Inbox {
+public:
+    enum class Turn : std::uint8_t { nobody, kernel, lane };
+
+    static constexpr auto longest_hold = std::chrono::milliseconds(1);
+
+    // `message.kernel_before` of its source's datagrams are to be read from the kernel before it.
+    void push(ud::Message& message);
+    [[nodiscard]] bool empty() const { return size_ == 0; }
+    ud::Message& front() { return *messages_.front(); }
+    // Whether front() waits for the kernel, which turn() must then know about exactly.
+    [[nodiscard]] bool waits() { return !empty() && front().kernel_before != 0; }
+
+    Turn turn(bool kernel_readable);
+    // The program has peeked, so the turn must not change until it reads.
+    void pin(Turn turn) { pinned_ = turn; }
+    // The kernel had nothing after all.
+    void kernel_empty() {
+        if (pinned_ == Turn::kernel) pinned_ = Turn::nobody;
+    }
+
+    ud::Message& pop();
+    // A datagram was read from the kernel. True if one here was waiting for it.
+    bool kernel_read(const os::Address& source);
+    // The kernel's next datagram may be newer than any that is here now.
+    void end_kernel_turn() { ahead_of_kernel_.reset(); }
+
+private:
+    void stop_waiting(ud::Message& message);
+
+    ud::Messages messages_;
+    std::size_t size_ = 0;
+    std::size_t waiting_ = 0;
+    std::optional<std::size_t> ahead_of_kernel_;
+    unsigned kernel_streak_ = 0;
+    Turn pinned_ = Turn::nobody;
+};
+
+}  // namespace rs::datagram

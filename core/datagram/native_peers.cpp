@@ -1,0 +1,186 @@
+// How a native datagram socket learns its peers' queue pairs and tells them of its own.
+#include <algorithm>
+
+#include "core/datagram/native_socket.hpp"
+#include "core/datagram/source_address.hpp"
+#include "core/os/random.hpp"
+#include "core/os/sys.hpp"
+
+namespace rs::datagram {
+namespace {
+
+using namespace std::chrono_literals;
+using os::Reason;
+
+constexpr std::uint32_t no_queue_pair = ud::UdpHeader::no_queue_pair;
+// A probe goes by UDP at least once a second, and is answered. Silence means that the peer has
+// gone.
+constexpr auto longest_silence = 1750ms;
+constexpr auto idle_time = 5s;
+
+}  // namespace
+
+bool NativeSocket::start() {
+    activity_.reset(new (std::nothrow) Activity(os::random_number()));
+    if (activity_ && activate()) return true;
+    activity_.reset();
+    return false;
+}
+
+NativeSocket::Peer* NativeSocket::meet(const os::Address& address) {
+    if (phase() == Phase::dormant) start();
+    if (phase() != Phase::active) return nullptr;
+    Peer* peer = activity_->peers.find_or_add(address);
+    if (peer == nullptr) return nullptr;
+    peer->seen_at = activity_->clock = os::now();
+    ++peer->calls;
+    if (!peer->local) peer->local = source_address(bound(), address);
+    schedule(activity_->clock + tick_period);
+    return peer;
+}
+
+// The first packet must name the queue pair: rdma-core takes any number for one, and keeps it.
+ud::QueuePair* NativeSocket::port_for(const Peer& peer) {
+    if (!peer.local) return nullptr;
+    if (ud::QueuePair* port = ports().find(peer.local)) return port;
+    std::array<Refusal, 4>& refusals = activity_->refusals;
+    auto* refusal = std::find_if(refusals.begin(), refusals.end(), [&peer](const Refusal& entry) {
+        return entry.local == peer.local;
+    });
+    const bool known = refusal != refusals.end();
+    if ((known && !refusal->opening.due(activity_->clock)) || os::in_signal_handler())
+        return nullptr;
+
+    const Reason reason = add_port(peer.local);
+    if (reason == Reason::none) {
+        if (known) *refusal = {};
+        return ports().find(peer.local);
+    }
+    if (!known) {
+        refusal = &refusals[activity_->next_refusal++ % refusals.size()];
+        *refusal = {peer.local, {}};
+    }
+    refusal->opening.failed(activity_->clock);
+    activity_->reason = reason;
+    schedule();
+    return nullptr;
+}
+
+Reason NativeSocket::add_port(const os::Address& local) {
+    if (ports().size() == Ports::capacity) return Reason::no_memory;
+    if (const Reason reason = share().claim(false); reason != Reason::none) return reason;
+    os::Ref<ud::QueuePair> port;
+    if (const int error = open_port(local, next_depths(), port)) return ud::reason_for(error);
+    ports().add(std::move(port));
+    activity_->reason = Reason::peer_silent;
+    wake();  // a sleeper has not armed it
+    return Reason::none;
+}
+
+bool NativeSocket::reachable(const Peer& peer, os::Time now) {
+    return peer.route.usable() && peer.queue_pair != no_queue_pair &&
+           now - peer.announced_at < longest_silence;
+}
+
+void NativeSocket::on_header(const os::Address& source, const ud::UdpHeader& header) {
+    Peer* peer = meet(source);
+    if (peer == nullptr) return;
+    if (std::exchange(peer->queue_pair, header.queue_pair) != header.queue_pair) {
+        peer->route = {};  // it may be on another port now
+        schedule();
+    }
+    peer->announced_at = activity_->clock;
+    const ud::QueuePair* port = port_for(*peer);
+    if (port == nullptr) return;
+    if (!header.control) announce(*peer, port->number());
+    resolve(*peer);
+}
+
+void NativeSocket::announce(const Peer& peer, std::uint32_t queue_pair) {
+    const ud::Encoded header = ud::UdpHeader{true, queue_pair}.encode(peer.local);
+    sockaddr_in6 name{};
+    socklen_t length = sizeof name;
+    peer.address.copy_out(domain(), reinterpret_cast<sockaddr*>(&name), &length);
+    const ssize_t result = sys::call(SYS_sendto, fd(), header.data.data(), header.size,
+                                     MSG_DONTWAIT | MSG_NOSIGNAL, &name, length);
+    if (result == -ECONNREFUSED) keep_error(result);
+}
+
+void NativeSocket::resolve(Peer& peer) {
+    if (peer.queue_pair == no_queue_pair || peer.in_use() || activity_->lookups == most_lookups ||
+        !peer.resolving.due(activity_->clock)) {
+        return;
+    }
+    peer.lookup = ud::Lookup::start(
+        peer.local, peer.address, std::nullopt,
+        [self = os::Ref<NativeSocket>(this)](ud::Lookup& lookup, const ud::Lookup::Result& result) {
+            self->on_path(lookup, result);
+        });
+    if (peer.lookup) ++activity_->lookups;
+}
+
+void NativeSocket::on_path(ud::Lookup& lookup, const ud::Lookup::Result& result) {
+    const os::Lock lock(mutex());
+    Peer* peer = phase() == Phase::active ? activity_->peers.find(lookup.peer()) : nullptr;
+    if (peer == nullptr || peer->lookup.get() != &lookup) return;
+    peer->lookup = {};
+    --activity_->lookups;
+    schedule();
+    ud::QueuePair* port = ports().find(lookup.local());
+    int error = port != nullptr ? result.error : -ENODEV;
+    if (error == 0) error = port->make_route(result.path, peer->route);
+    if (error == 0) return peer->resolving.succeeded();
+    peer->resolving.failed(os::now());
+    activity_->reason = ud::reason_for(error);
+}
+
+// The queue pairs stay while the socket is open, because rdma-core's peers never stop using them.
+void NativeSocket::tend() {
+    const os::Lock lock(mutex());
+    if (phase() != Phase::active) return;
+    if (!next_size_ && (kernel_state() & POLLIN) != 0) notify(POLLIN);
+    const os::Time now = activity_->clock = os::now();
+    bool sends = false;
+    bool any = false;
+    activity_->peers.for_each([&](Peer& peer) {
+        if (peer.local && ports().find(peer.local) == nullptr && peer.route.max_message() != 0) {
+            peer.route = {};
+            announce(peer, no_queue_pair);
+            activity_->reason = Reason::lane_failed;
+        }
+        sends = sends || reachable(peer, now);
+        any = true;
+        if (!peer.lookup && now - peer.seen_at > idle_time) activity_->peers.erase(peer);
+    });
+    if (ports().size() == 0 || now - activity_->received_at > idle_time)
+        activity_->received_at = {};
+    const bool receives = activity_->received_at != os::Time();
+    report_paths(sends, receives, activity_->reason);
+    if (any || receives) schedule(now + tick_period);
+}
+
+void NativeSocket::dismiss_peers() {
+    activity_->peers.for_each([this](Peer& peer) {
+        if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
+        peer.route = {};
+        if (peer.local && ports().find(peer.local) != nullptr) announce(peer, no_queue_pair);
+    });
+}
+
+void NativeSocket::on_dormant() {
+    activity_.reset();
+    // The next call starts it again. Until then the process may want to be without our thread.
+    if (!has_waiters() && !has_registrations()) unwatch_kernel();
+}
+
+// Connecting fixes the local address, and disconnecting may free it.
+void NativeSocket::on_connected() {
+    if (phase() != Phase::active) return;
+    activity_->peers.for_each([this](Peer& peer) {
+        if (peer.local.same_host(bound())) return;
+        peer.local = {};
+        peer.route = {};
+    });
+}
+
+}  // namespace rs::datagram

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <sys/socket.h>
+
+namespace rs::datagram {
+
+// Whether a setsockopt that the kernel has accepted asks for something that UD would not honour.
+// An option that we do not know is taken to.
+bool needs_kernel(int level, int name, const void* value, socklen_t length);
+
+}  // namespace rs::datagram

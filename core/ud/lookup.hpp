@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "core/os/service.hpp"
+#include "core/ud/queue_pair.hpp"
+
+namespace rs::ud {
+
+// Finds the path to a peer in the background, and may then ask its datagram service a question.
+class Lookup : public os::RefCounted {
+public:
+    struct Result {
+        // -ECONNREFUSED if the service refused, or there is none; else as for reason_for().
+        int error = 0;
+        Path path;
+        std::uint32_t queue_pair = 0;
+        Bytes answer;  // of a refusal too
+    };
+    // Called once, within a few seconds, on the service thread with no lock held, then destroyed.
+    using Callback = std::function<void(Lookup& lookup, const Result& result)>;
+
+    // Under any lock. Empty if memory or threads are short.
+    static os::Ref<Lookup> start(const os::Address& local, const os::Address& peer,
+                                 const std::optional<Encoded>& question, Callback callback);
+    // Under any lock. The callback may still run if it is about to.
+    void cancel();
+
+    [[nodiscard]] const os::Address& local() const { return local_; }
+    [[nodiscard]] const os::Address& peer() const { return peer_; }
+
+    // For make_ref.
+    Lookup(const os::Address& local, const os::Address& peer,
+           const std::optional<Encoded>& question, Callback callback);
+
+private:
+    void on_task();
+    int begin();
+    void on_event(const verbs::CmEvent& event);
+    int advance(const verbs::CmEvent& event);
+    void finish(int error);
+
+    os::Address local_;
+    os::Address peer_;
+    std::optional<Encoded> question_;
+    Callback callback_;
+    Result result_;
+    std::atomic<bool> cancelled_{false};
+    verbs::CmId id_{*this, [this](verbs::CmEvent& event) { on_event(event); }};
+    os::Task task_{*this, [this] { on_task(); }};
+};
+
+}  // namespace rs::ud

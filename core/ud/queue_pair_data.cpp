@@ -1,0 +1,149 @@
+// Sending and receiving on a UD queue pair.
+#include <poll.h>
+
+#include <algorithm>
+
+#include "core/os/sys.hpp"
+#include "core/ud/queue_pair.hpp"
+
+namespace rs::ud {
+namespace {
+
+constexpr std::size_t receive_batch = 16;
+// A datagram's completion needs nothing from the peer, so only a dead port takes this long.
+constexpr auto longest_flush = std::chrono::milliseconds(250);
+
+}  // namespace
+
+bool Route::usable() const {
+    return handle_ != nullptr && queue_pair_->usable();
+}
+
+int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload) const {
+    if (!usable()) return -EIO;
+    QueuePair& sender = *queue_pair_;
+    const os::Lock lock(sender.device_->mutex());
+    // The last entry is kept for flush().
+    if (sender.posted_ - sender.completed_ + 1 >= sender.queue_pair_.capacity().max_send_wr) {
+        if (!sender.full_.exchange(true)) sender.full_since_ = os::now();
+        return -EAGAIN;
+    }
+    const std::uint64_t unsignalled = sender.posted_ - sender.signalled_;
+    return sender.send(*handle_, remote_queue_pair, header, payload,
+                       unsignalled >= sender.queue_pair_.capacity().max_send_wr / 4);
+}
+
+int QueuePair::send(Route::Handle& handle, std::uint32_t remote, Bytes header, Cursor payload,
+                    bool signal) {
+    const ibv_qp_cap& capacity = queue_pair_.capacity();
+    const std::size_t size = header.size() + payload.remaining();
+    std::byte* buffer = send_memory_.data() + posted_ % capacity.max_send_wr * mtu_;
+    payload.copy_to(std::copy(header.begin(), header.end(), buffer), payload.remaining());
+
+    ibv_sge piece{reinterpret_cast<std::uintptr_t>(buffer), static_cast<std::uint32_t>(size),
+                  send_memory_.lkey()};
+    ibv_send_wr request{};
+    request.wr_id = send_bit | (posted_ + 1);
+    request.sg_list = &piece;
+    request.num_sge = size != 0 ? 1 : 0;
+    request.opcode = IBV_WR_SEND;
+    if (signal) request.send_flags |= IBV_SEND_SIGNALED;
+    if (size != 0 && size <= capacity.max_inline_data) request.send_flags |= IBV_SEND_INLINE;
+    request.wr.ud = {handle.handle.get(), remote, RDMA_UDP_QKEY};
+    ibv_send_wr* refused = nullptr;
+    const os::Foreign foreign;  // a soft device rings its doorbell with write()
+    if (ibv_post_send(queue_pair_.get(), &request, &refused) != 0) {
+        on_failure();
+        return -EIO;
+    }
+    handle.last_send = ++posted_;
+    if (signal) signalled_ = posted_;
+    last_handle_ = &handle;
+    last_remote_ = remote;
+    return 0;
+}
+
+void QueuePair::flush() {
+    for (const os::Time deadline = os::now() + longest_flush; usable() && os::now() < deadline;) {
+        {
+            const os::Lock lock(device_->mutex());
+            device_->poll();
+            if (completed_ == posted_) return;
+            // Only a signalled send tells. Every receiver ignores an empty one.
+            if (signalled_ != posted_) send(*last_handle_, last_remote_, {}, {nullptr, 0}, true);
+        }
+        sys::call(SYS_sched_yield);  // a soft device needs the processor
+    }
+}
+
+void QueuePair::collect(Messages& messages) {
+    const os::Lock lock(device_->mutex());
+    device_->poll();
+    while (Message* message = arrived_.pop_front()) {
+        retain();
+        messages.push_back(*message);
+    }
+}
+
+void QueuePair::recycle(Message& message) {
+    const auto self = os::Ref<QueuePair>::adopt(message.owner);
+    if (!self->usable()) return;
+    self->recycled_.push_back(message);
+    if (++self->recycled_count_ < std::min(receive_batch, self->slots_.size() / 8)) return;
+    const os::Lock lock(self->device_->mutex());
+    self->post_receives();
+}
+
+void QueuePair::post_receives() {
+    ibv_sge pieces[receive_batch];
+    ibv_recv_wr requests[receive_batch];
+    recycled_count_ = 0;
+    const os::Foreign foreign;
+    while (!recycled_.empty()) {
+        std::size_t count = 0;
+        for (; count < receive_batch && !recycled_.empty(); ++count) {
+            const auto slot = static_cast<std::size_t>(recycled_.pop_front() - slots_.data());
+            pieces[count] = {reinterpret_cast<std::uintptr_t>(receive_buffer(slot)),
+                             static_cast<std::uint32_t>(grh_size + mtu_), receive_memory_.lkey()};
+            requests[count] = {slot, requests + count + 1, &pieces[count], 1};
+        }
+        requests[count - 1].next = nullptr;
+        ibv_recv_wr* refused = nullptr;
+        if (ibv_post_recv(queue_pair_.get(), requests, &refused) != 0) return on_failure();
+    }
+}
+
+void QueuePair::arm() {
+    const os::Lock lock(device_->mutex());
+    queue_pair_.set_awaited(true);
+}
+
+void QueuePair::on_completion(const ibv_wc& completion) {
+    if (completion.status != IBV_WC_SUCCESS) return on_failure();
+    if ((completion.wr_id & send_bit) != 0) {
+        completed_ = completion.wr_id & ~send_bit;
+        if (full_.exchange(false)) edges_ |= POLLOUT;
+        return;
+    }
+    Message& message = slots_[completion.wr_id];
+    const std::size_t size =
+        std::clamp<std::size_t>(completion.byte_len, grh_size, grh_size + mtu_);
+    message.bytes = {receive_buffer(completion.wr_id) + grh_size, size - grh_size};
+    message.source_queue_pair = completion.src_qp;
+    arrived_.push_back(message);
+    edges_ |= POLLIN;
+}
+
+void QueuePair::after_completions() {
+    if (edges_ == 0) return;
+    queue_pair_.set_awaited(false);
+    listener_.notify(std::exchange(edges_, 0));
+}
+
+void QueuePair::on_failure() {
+    if (!usable_.exchange(false)) return;
+    if (full_.exchange(false)) listener_.notify(POLLOUT);
+    listener_.attention();
+}
+
+}  // namespace rs::ud

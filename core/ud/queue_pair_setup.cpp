@@ -1,0 +1,179 @@
+// Making and ending a UD queue pair and its address handles.
+#include <algorithm>
+#include <cstring>
+
+#include "core/ud/queue_pair.hpp"
+
+namespace rs::ud {
+namespace {
+
+constexpr std::uint32_t fewest_receives = 16;
+// A port that is down may complete no send, and report nothing.
+constexpr auto longest_stall = std::chrono::seconds(2);
+
+std::size_t bytes_of(unsigned mtu) {
+    return std::size_t{128} << std::clamp<unsigned>(mtu, IBV_MTU_256, IBV_MTU_4096);
+}
+
+}  // namespace
+
+int bind_datagram_id(verbs::CmId& id, const os::Address& local) {
+    if (const int error = id.open(RDMA_PS_UDP)) return error;
+    if (const int error = id.bind(local.get())) return error;
+    const ibv_context* context = id.get()->verbs;
+    if (context == nullptr) return -ENODEV;
+    return context->device->transport_type == IBV_TRANSPORT_IB ? 0 : -EOPNOTSUPP;
+}
+
+os::Reason reason_for(int error) {
+    return error == -EOPNOTSUPP ? os::Reason::no_ud : verbs::reason_for(error);
+}
+
+QueuePair::QueuePair(Listener& listener, const os::Address& local)
+    : listener_(listener), local_(local.with_port(0)), id_(*this, [this](verbs::CmEvent& event) {
+          if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) on_failure();
+      }) {}
+
+int QueuePair::open(Depths depths) {
+    if (const int error = open_device()) return error;
+    if (const int error = open_buffers(depths)) return error;
+    const ibv_qp_cap wanted{depths.send, depths.receive, 1, 1, depths.inline_bytes};
+    if (const int error = queue_pair_.open(*device_, IBV_QPT_UD, id_.get()->port_num, wanted)) {
+        return error;
+    }
+    number_ = queue_pair_.get()->qp_num;
+    slots_.resize(queue_pair_.capacity().max_recv_wr);
+    for (Message& slot : slots_) {
+        slot.owner = this;
+        recycled_.push_back(slot);
+    }
+    return start();
+}
+
+int QueuePair::open_device() {
+    if (const int error = bind_datagram_id(id_, local_)) return error;
+    if (const int error = id_.device(device_)) return error;
+    if (const int error = device_->query_port(id_.get()->port_num, port_)) return error;
+    mtu_ = bytes_of(port_.active_mtu);
+    return port_.state == IBV_PORT_ACTIVE ? 0 : -ENETDOWN;
+}
+
+int QueuePair::open_buffers(Depths& depths) {
+    const auto most = static_cast<std::uint32_t>(device_->limits().max_qp_wr);
+    depths.send = std::min(depths.send, most);
+    const int error = send_memory_.open(*device_, depths.send * mtu_, verbs::Access::local_read);
+    if (error != 0) return error;
+    for (depths.receive = std::min(depths.receive, most);; depths.receive /= 2) {
+        const std::size_t size = depths.receive * (grh_size + mtu_);
+        const bool last_try = depths.receive / 2 < fewest_receives;
+        if (!last_try && !verbs::can_spare_pinned(size)) continue;
+        const int result = receive_memory_.open(*device_, size, verbs::Access::local_write);
+        if (result != -ENOBUFS || last_try) return result;
+    }
+}
+
+// For a datagram identifier, the CM gives the attributes of the first step only.
+int QueuePair::start() {
+    if (const int error = id_.advance(queue_pair_, IBV_QPS_INIT)) return error;
+    ibv_qp_attr attributes{};
+    attributes.qp_state = IBV_QPS_RTR;
+    if (const int error = queue_pair_.modify(attributes, IBV_QP_STATE)) return error;
+    attributes.qp_state = IBV_QPS_RTS;
+    if (const int error = queue_pair_.modify(attributes, IBV_QP_STATE | IBV_QP_SQ_PSN))
+        return error;
+    const os::Lock lock(device_->mutex());
+    usable_ = true;
+    post_receives();
+    return usable() ? 0 : -EIO;
+}
+
+// RoCE lists each address once for each protocol version. The CM prefers v2, and so do we.
+int QueuePair::find_gid(const ibv_gid& gid) {
+    const os::Foreign foreign;
+    const int count = std::min(port_.gid_tbl_len, 256);  // a GRH's index is one byte
+    for (int index = 0; index < count; ++index) {
+        ibv_gid_entry entry{};
+        if (verbs::api()._ibv_query_gid_ex(device_->context(), id_.get()->port_num, index, &entry,
+                                           0, sizeof entry) != 0 ||
+            std::memcmp(&entry.gid, &gid, sizeof gid) != 0) {
+            continue;
+        }
+        gid_index_ = static_cast<std::uint8_t>(index);
+        if (entry.gid_type != IBV_GID_TYPE_ROCE_V1) break;
+    }
+    return gid_index_ ? 0 : -EADDRNOTAVAIL;
+}
+
+int QueuePair::attributes_for(const ibv_sa_path_rec& record, ibv_ah_attr& attributes) {
+    attributes.dlid = ntohs(record.dlid);
+    attributes.sl = record.sl;
+    attributes.src_path_bits = ntohs(record.slid) & ((1U << port_.lmc) - 1);
+    attributes.static_rate = record.rate;
+    attributes.port_num = id_.get()->port_num;
+    if (port_.link_layer != IBV_LINK_LAYER_ETHERNET && record.hop_limit <= 1) return 0;
+
+    if (const int error = gid_index_ ? 0 : find_gid(record.sgid)) return error;
+    attributes.is_global = 1;
+    attributes.grh.dgid = record.dgid;
+    attributes.grh.flow_label = ntohl(record.flow_label);
+    attributes.grh.sgid_index = gid_index_.value_or(0);
+    attributes.grh.hop_limit = std::max<std::uint8_t>(record.hop_limit, 1);
+    attributes.grh.traffic_class = record.traffic_class;
+    return 0;
+}
+
+int QueuePair::make_route(const Path& path, Route& route) {
+    if (!usable()) return -EIO;
+    ibv_ah_attr attributes = path.attributes.value_or(ibv_ah_attr{});
+    if (const int error = path.attributes ? 0 : attributes_for(path.record, attributes))
+        return error;
+    auto handle = std::make_unique<Route::Handle>();
+    {
+        const os::Foreign foreign;
+        handle->handle.reset(verbs::api().ibv_create_ah(device_->domain(), &attributes));
+        if (!handle->handle) return errno == ENOMEM ? -ENOMEM : -EHOSTUNREACH;
+    }
+    Route made;
+    made.queue_pair_ = os::Ref<QueuePair>(this);
+    made.max_message_ = std::min(mtu_, bytes_of(path.record.mtu));
+    {
+        const os::Lock lock(device_->mutex());
+        made.handle_ = handles_.emplace_back(std::move(handle)).get();
+    }
+    route = std::move(made);
+    return 0;
+}
+
+void QueuePair::sweep() {
+    std::vector<std::unique_ptr<Route::Handle>> finished;  // destroyed after the lock is released
+    const os::Lock lock(device_->mutex());
+    for (std::unique_ptr<Route::Handle>& handle : handles_) {
+        if (handle->dropped && handle->last_send <= completed_)
+            finished.push_back(std::move(handle));
+    }
+    std::erase(handles_, nullptr);
+    if (full_ && os::now() - full_since_ > longest_stall) on_failure();
+}
+
+void QueuePair::close() {
+    usable_ = false;
+    queue_pair_.close();
+    for (const std::unique_ptr<Route::Handle>& handle : handles_) handle->handle.reset();
+    send_memory_ = {};
+    receive_memory_.deregister();
+    device_ = {};
+    id_.reset();
+}
+
+Route& Route::operator=(Route&& other) noexcept {
+    std::swap(queue_pair_, other.queue_pair_);
+    std::swap(handle_, other.handle_);
+    std::swap(max_message_, other.max_message_);
+    return *this;
+}
+
+Route::~Route() {
+    if (handle_ != nullptr) handle_->dropped = true;
+}
+
+}  // namespace rs::ud
