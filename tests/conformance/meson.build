@@ -9,6 +9,7 @@ conformance_sources = files(
   'promotion.cpp',
   'signals.cpp',
   'transfer.cpp',
+  'udp.cpp',
 )
 
 conformance = executable('conformance', conformance_sources,

@@ -7,6 +7,7 @@ fuzz_targets = {
   'config': [],
   'rc_hello': [],
   'rc_messages': [],
+  'datagram': [],
 }
 
 libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('cpp_args')

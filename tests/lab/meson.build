@@ -29,3 +29,9 @@ foreach fabric : ['rxe', 'siw']
 endforeach
 test('lab-tools', find_program('tools.sh'), kwargs: lab_test, priority: 25,
   depends: preload_library)
+
+datagram_peer = executable('datagram-peer', 'datagram_peer.cpp',
+  include_directories: root_include, link_with: support_library, dependencies: [threads, dl],
+  override_options: test_options)
+test('lab-datagram', find_program('datagram.sh'), kwargs: lab_test, priority: 100,
+  depends: [datagram_peer, conformance])

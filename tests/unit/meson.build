@@ -17,6 +17,7 @@ unit_sources = []
 subdir('config')
 subdir('rc')
 subdir('native')
+subdir('ud')
 
 unit_tests = executable('unit-tests', unit_sources,
   dependencies: [catch2, core], override_options: test_options)

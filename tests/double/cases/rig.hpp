@@ -1,0 +1,100 @@
+// What the cases on the double share.
+#pragma once
+
+#include <arpa/inet.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <thread>
+
+#include "core/os/address.hpp"
+#include "core/os/fork.hpp"
+#include "core/os/service.hpp"
+#include "core/socket/lane.hpp"
+#include "tests/double/fabric.hpp"
+#include "tests/unit/catch.hpp"
+
+namespace rs::test_double {
+
+// Loopback addresses, so that kernel sockets can have them too.
+inline constexpr const char* host_a = "127.0.0.2";
+inline constexpr const char* host_b = "127.0.0.3";
+
+inline os::Address address(const char* host, std::uint16_t port = 0) {
+    sockaddr_in name{AF_INET, htons(port), {inet_addr(host)}, {}};
+    return {reinterpret_cast<sockaddr*>(&name), sizeof name};
+}
+
+// RSTEST_SEEDS asks for a longer run.
+inline std::uint64_t seeds(std::uint64_t usual) {
+    const char* text = std::getenv("RSTEST_SEEDS");
+    return text != nullptr ? std::strtoull(text, nullptr, 10) : usual;
+}
+
+template <typename Condition>
+bool eventually(Condition condition) {
+    for (const os::Time deadline = os::now() + std::chrono::seconds(20); !condition();) {
+        if (os::now() > deadline) return false;
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+    return true;
+}
+
+// Whether `body` returns true in a forked child.
+template <typename Body>
+bool in_child(Body body) {
+    os::before_fork();
+    const pid_t child = fork();
+    if (child == 0) {
+        os::after_fork_in_child();
+        alarm(60);
+        _exit(body() ? 0 : 1);
+    }
+    os::after_fork_in_parent();
+    int status = -1;
+    return waitpid(child, &status, 0) == child && status == 0;
+}
+
+// Two cards, whose limits depend on the seed.
+class Rig : public Fabric {
+public:
+    Rig(Link link, std::uint64_t seed) : Fabric(seed) {
+        constexpr std::uint32_t inline_limits[] = {0, 16, 220};
+        constexpr int depths[] = {4096, 64, 16, 500};
+        for (const char* host : {host_a, host_b}) {
+            add_card({.link = link,
+                      .addresses = {host},
+                      .max_inline = inline_limits[seed % 3],
+                      .max_queue_depth = depths[seed % 4]});
+        }
+    }
+
+    // Once everything has been closed: the rules that were broken, and whatever is left.
+    std::string faults() {
+        const bool clean = eventually([this] {
+            os::settle_residents(os::Resident::Occasion::vacate);
+            return live_objects().empty();
+        });
+        const bool stopped = clean && os::join_service(os::now() + std::chrono::seconds(20));
+        return violations() + live_objects() + (stopped ? "" : " and the service thread runs");
+    }
+};
+
+// Counts calls, so that a test can sleep as a program would and notice a lost wake-up.
+class Bell final : public Listener {
+public:
+    void notify(std::uint32_t /*events*/) override { ++rings; }
+    void wake() override { ++rings; }
+    void attention() override { ++rings; }
+
+    std::atomic<unsigned> rings{0};
+};
+
+// The byte at `offset` of a stream or datagram.
+inline std::byte pattern(std::uint64_t key, std::uint64_t offset) {
+    return static_cast<std::byte>(((offset + key * 0x10001) * 0x9e3779b97f4a7c15ULL) >> 56);
+}
+
+}  // namespace rs::test_double

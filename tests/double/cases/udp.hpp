@@ -1,0 +1,152 @@
+// The two ends of the datagram cases.
+#pragma once
+
+#include <future>
+
+#include "core/datagram/create.hpp"
+#include "core/os/sys.hpp"
+#include "core/ud/lookup.hpp"
+#include "rspreload.h"
+#include "tests/double/cases/rig.hpp"
+
+namespace rs::test_double {
+
+using config::Handshake;
+
+inline constexpr config::Policy automatic{.via_shm = false, .promote_after = 0};
+inline constexpr config::Policy native{.handshake = Handshake::native, .promote_after = 0};
+inline constexpr config::Policy plain{.via_shm = false, .via_rdma = false, .promote_after = 0};
+
+// A bound socket, called as the hooks call it.
+class Udp {
+public:
+    Udp(const config::Policy& policy, const os::Address& name)
+        : fd_(socket(AF_INET, SOCK_DGRAM, 0)), socket_(datagram::create(fd_, AF_INET, policy)) {
+        socket_->use();
+        const timeval patience{20, 0};
+        socket_->set_option(fd_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+        REQUIRE(socket_->bind(fd_, name.get(), name.length()) == 0);
+    }
+    Udp(const config::Policy& policy, const char* host) : Udp(policy, address(host)) {}
+    Udp(const Udp&) = delete;
+    Udp& operator=(const Udp&) = delete;
+    ~Udp() {
+        socket_->close();
+        close(fd_);
+    }
+
+    [[nodiscard]] os::Address name() const { return os::Address::local_of(fd_); }
+    Socket* operator->() const { return socket_.get(); }
+
+    ssize_t send(const os::Address& to, std::string text) {
+        iovec piece{text.data(), text.size()};
+        msghdr message{const_cast<sockaddr*>(to.get()), to.length(), &piece, 1, nullptr, 0, 0};
+        return transfer(Direction::send, message, 0);
+    }
+    // Empty if there is none.
+    std::string receive(int flags = 0) {
+        char buffer[4096];
+        sockaddr_in from{};
+        iovec piece{buffer, sizeof buffer};
+        msghdr message{&from, sizeof from, &piece, 1, nullptr, 0, 0};
+        const ssize_t size = transfer(Direction::receive, message, flags);
+        source = {reinterpret_cast<sockaddr*>(&from), sizeof from};
+        return {buffer, static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
+    }
+    [[nodiscard]] rspreload_info info() const {
+        rspreload_info result{};
+        socklen_t length = sizeof result;
+        socket_->get_option(fd_, RSPRELOAD_SOL, RSPRELOAD_INFO, &result, &length);
+        return result;
+    }
+    [[nodiscard]] std::string reason() const { return info().reason; }
+
+    os::Address source;
+
+private:
+    ssize_t transfer(Direction direction, msghdr& message, int flags) {
+        const bool sends = direction == Direction::send;
+        if (!socket_->enter_kernel(direction)) {
+            return sends ? socket_->send(message, flags) : socket_->receive(message, flags);
+        }
+        const ssize_t size = sys::call(sends ? SYS_sendmsg : SYS_recvmsg, fd_, &message, flags);
+        socket_->leave_kernel(direction);
+        if (size < 0) return size;
+        socket_->count_traffic(direction, size, static_cast<sockaddr*>(message.msg_name),
+                               message.msg_namelen);
+        return size;
+    }
+
+    int fd_;
+    os::Ref<Socket> socket_;
+};
+
+inline std::string payload(std::uint64_t key, std::size_t size) {
+    std::string text(size, 0);
+    for (std::size_t i = 0; i < size; ++i) text[i] = static_cast<char>(pattern(key, i));
+    return text;
+}
+
+inline bool passes(Udp& from, Udp& to) {
+    return from.send(to.name(), "ping") == 4 && to.receive() == "ping" && to.source == from.name();
+}
+
+// Exchanges datagrams, none of which may be lost, until `done`.
+template <typename Done>
+bool talk_until(Udp& a, Udp& b, Done done) {
+    bool lost = false;
+    return eventually([&] { return (lost = !passes(a, b) || !passes(b, a)) || done(); }) && !lost;
+}
+
+inline bool promote(Udp& a, Udp& b) {
+    const std::uint64_t at_a = a.info().lane_bytes_received;
+    const std::uint64_t at_b = b.info().lane_bytes_received;
+    return talk_until(a, b, [&] {
+        return a.info().lane_bytes_received > at_a && b.info().lane_bytes_received > at_b;
+    });
+}
+
+// A peer that is driven by hand, at host A.
+class HandPeer {
+public:
+    explicit HandPeer(const os::Address& target) : target_(target) {
+        REQUIRE(port->open({16, 16, 0}) == 0);
+        REQUIRE(port->make_route(look_up(std::nullopt).first.path, route_) == 0);
+    }
+    HandPeer(const HandPeer&) = delete;
+    HandPeer& operator=(const HandPeer&) = delete;
+    ~HandPeer() { port->close(); }
+
+    // The result's `answer` is gone, so it comes parsed.
+    using Answer = std::pair<ud::Lookup::Result, std::optional<ud::LeaseReply>>;
+    Answer look_up(const std::optional<ud::Encoded>& question) {
+        auto promise = std::make_shared<std::promise<Answer>>();
+        ud::Lookup::start(address(host_a), target_, question,
+                          [promise](ud::Lookup& /*lookup*/, const ud::Lookup::Result& result) {
+                              promise->set_value({result, ud::LeaseReply::parse(result.answer)});
+                          });
+        return promise->get_future().get();
+    }
+    void send(std::uint32_t queue_pair, ud::Bytes header, std::string text) {
+        const iovec piece{text.data(), text.size()};
+        REQUIRE(route_.send(queue_pair, header, {&piece, text.size()}) == 0);
+        port->flush();
+    }
+
+    Bell bell;
+    os::Ref<ud::QueuePair> port = os::make_ref<ud::QueuePair>(bell, address(host_a));
+
+private:
+    os::Address target_;
+    ud::Route route_;
+};
+
+inline std::string text_of(ud::Bytes bytes) {
+    return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+inline ud::Bytes bytes_of(const std::string& text) {
+    return std::as_bytes(std::span(text));
+}
+
+}  // namespace rs::test_double

@@ -1,0 +1,76 @@
+// A strict, in-process stand-in for librdmacm and libibverbs, written from their manual pages.
+//
+// A thread plays the cards: it carries out work late, in seeded batches. Whatever the manuals
+// forbid is recorded as a violation. docs/real-cards.md lists the rules.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+namespace rs::test_double {
+
+enum class Link : std::uint8_t { roce, iwarp, infiniband };
+
+// One card with one port. Cards of one link type reach each other.
+struct CardSpec {
+    Link link = Link::roce;
+    std::vector<std::string> addresses;  // IPv4 or IPv6; the kernel need not know them
+    std::uint32_t max_inline = 32;
+    int max_queue_depth = 4096;
+    int max_cq_depth = 1 << 16;
+    ibv_mtu mtu = IBV_MTU_1024;
+    bool silent = false;  // a host without RDMA: its addresses resolve, and it never answers
+};
+
+struct Counts {
+    std::uint64_t work_requests = 0;
+    std::uint64_t bytes = 0;  // that reached a peer's memory
+    std::uint64_t datagrams = 0;
+    std::uint64_t datagrams_dropped = 0;
+    std::uint64_t lid_routed_handles = 0;  // address handles with no GRH
+    std::uint64_t route_queries = 0;       // calls of rdma_resolve_route
+    std::uint64_t paths_given = 0;         // accepted RDMA_OPTION_IB_PATH
+    std::uint64_t fallible_calls = 0;
+};
+
+// Plugs the double into core/verbs, and gives it cards. One exists at a time.
+class Fabric {
+public:
+    explicit Fabric(std::uint64_t seed);
+    // Removes its cards.
+    ~Fabric();
+    Fabric(const Fabric&) = delete;
+    Fabric& operator=(const Fabric&) = delete;
+
+    // Returns the card's index.
+    std::size_t add_card(const CardSpec& spec);
+    // As `rdma link del` or a hot unplug does.
+    void remove_card(std::size_t card);
+    // While its cable is out, a card's connections run out of retries and its datagrams vanish.
+    void set_cable(std::size_t card, bool plugged);
+    // An InfiniBand card has one GID. A RoCE card's first is its first IP address.
+    [[nodiscard]] ibv_gid gid(std::size_t card) const;
+
+    // Stops the cards from carrying out work requests, or lets them go on.
+    void pause(bool paused);
+    // As RLIMIT_MEMLOCK does.
+    void limit_pinned_memory(std::size_t bytes);
+    // The nth call from now that allocates something fails with ENOMEM. 0 fails none.
+    void fail_call(std::uint64_t nth);
+    // The name of the call that was failed, or empty.
+    [[nodiscard]] std::string failed_call() const;
+
+    [[nodiscard]] Counts counts() const;
+    [[nodiscard]] std::size_t pinned_bytes() const;
+    // One line for each broken rule.
+    [[nodiscard]] std::string violations() const;
+    // What has been created and not destroyed, such as "qp=1 mr=2", or empty.
+    [[nodiscard]] std::string live_objects() const;
+};
+
+}  // namespace rs::test_double
