@@ -205,7 +205,7 @@ void ForkModeSocket::offer() {
         if (error == 0) break;
         if (error != -EADDRINUSE) return finish(verbs::reason_for(error));
         if (os::now() >= give_up) return finish(os::Reason::rdma_port_taken);
-        block_until(os::now() + port_retry, []() -> ssize_t { return -EAGAIN; });
+        block_until(os::now() + jittered(port_retry), []() -> ssize_t { return -EAGAIN; });
     }
 
     const Marker marker = 0;

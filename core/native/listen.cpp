@@ -9,6 +9,7 @@
 #include "core/native/names.hpp"
 #include "core/native/socket.hpp"
 #include "core/os/log.hpp"
+#include "core/os/random.hpp"
 #include "core/os/sys.hpp"
 #include "core/verbs/api.hpp"
 
@@ -18,7 +19,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr os::Duration first_retry = 10ms;
-constexpr os::Duration slowest_retry = 2s;
+constexpr os::Duration slowest_retry = 1s;
 constexpr unsigned largest_backlog = 4096;
 
 // As on the kernel, a negative backlog is the largest.
@@ -27,6 +28,10 @@ int queue_limit(int backlog) {
 }
 
 }  // namespace
+
+os::Duration jittered(os::Duration delay) {
+    return delay + delay * static_cast<int>(os::random_number() % 64) / 64;
+}
 
 int Socket::listen(int fd, int backlog) {
     if (domain_ == AF_IB && !bound_) {
@@ -90,7 +95,7 @@ int Socket::open_ports() {
     } else if (error == -EADDRINUSE) {
         os::Duration& delay = listening_->retry_delay;
         delay = std::clamp(2 * delay, first_retry, slowest_retry);
-        listening_->retry.post_after(delay);
+        listening_->retry.post_after(jittered(delay));
         report(os::Path::kernel, os::Path::kernel, os::Reason::rdma_port_taken);
     } else {
         report(os::Path::kernel, os::Path::kernel, verbs::reason_for(error));

@@ -139,6 +139,9 @@ private:
 
 os::Reason reason_for_dial(int error);
 
+// Up to twice `delay`. Processes that try for a port at the same moment are all refused.
+os::Duration jittered(os::Duration delay);
+
 // iWARP binds a TCP socket of its own to the placeholder's port, which needs SO_REUSEADDR on both.
 // Returns whether it had to be set, and so must be cleared again.
 bool lend_port(int fd);

@@ -22,5 +22,5 @@ end_job() {
 	local child
 	read -r child <"/proc/$1/task/$1/children"
 	kill "${child:-$1}"
-	wait "$1" || true
+	wait "$1" 2>/dev/null || true
 }

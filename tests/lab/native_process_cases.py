@@ -14,6 +14,7 @@ from native_support import (HOST, LANE, Case, eventually, in_child, info, libc, 
 
 
 def rdma_listeners(port):
+    """The threads that made them."""
     listing = subprocess.check_output(["rdma", "resource", "show", "cm_id"], text=True, env={
         "PATH": os.environ["PATH"]})
     return [int(line.split(" pid ")[1].split()[0]) for line in listing.splitlines()
@@ -23,7 +24,8 @@ def rdma_listeners(port):
 class Processes(Case):
     def await_listener(self, port, processes):
         if LANE:
-            eventually(lambda: set(rdma_listeners(port)) & set(processes))
+            eventually(lambda: any(os.path.exists(f"/proc/{process}/task/{thread}")
+                                   for thread in rdma_listeners(port) for process in processes))
 
     def echo_once(self, listener):
         with listener.accept()[0] as server:
@@ -118,7 +120,9 @@ class Processes(Case):
         libc.fdopen.restype = ctypes.c_void_p
         self.assertIsNone(libc.fdopen(client.fileno(), b"r+"))
         self.assertEqual(ctypes.get_errno(), errno.EOPNOTSUPP)
-        writer = subprocess.run(["/bin/echo", "lost"], stdout=client, stderr=subprocess.DEVNULL)
+        self.assert_fails(errno.EOPNOTSUPP, os.dup2, client.fileno(), 0)
+        writer = subprocess.run(["/bin/bash", "-c", f"echo lost >&{client.fileno()}"],
+                                pass_fds=[client.fileno()], stderr=subprocess.DEVNULL)
         self.assertNotEqual(writer.returncode, 0)
         self.assert_talks(client, server)
 
