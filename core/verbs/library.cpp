@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstring>
@@ -52,6 +53,13 @@ bool has_device() {
         at += entry->d_reclen;
     }
     return false;
+}
+
+// libibverbs would say so on the program's stderr.
+bool can_pin_too_little() {
+    rlimit limit{};
+    return sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &limit) == 0 &&
+           limit.rlim_cur <= 32768 && sys::call(SYS_geteuid) != 0;
 }
 
 template <typename Function>
@@ -145,6 +153,7 @@ os::Reason reason_for(int error) {
 
 int load_library() {
     if (use->count == 0 && !replaced()) {
+        if (can_pin_too_little()) return -ENOBUFS;
         errno = 0;
         if (!open_libraries()) {
             if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) return -errno;

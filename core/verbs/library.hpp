@@ -21,7 +21,7 @@ private:
     os::Foreign foreign_;
 };
 
-// Counted. 0, -ENODEV or -ELIBACC.
+// Counted. 0 or -errno.
 int load_library();
 void unload_library();
 

@@ -75,7 +75,7 @@ bad_peers() {
 	await_port rdma 7004
 	duplex bystander dial "$LAB_A" 7004 "${native[@]}"
 	client=$!
-	await has_received bystander 1
+	await has_reached bystander received 1
 	kill -USR1 $client
 	for fault in hello-{version,credits,slots,buffer} none count limit slot reach overrun lying-key; do
 		check "a peer with the fault '$fault'" \

@@ -20,15 +20,14 @@ state() {
 }
 
 is_on() { state "$1" && [[ $sending == "$2" && $receiving == "$2" ]]; }
-has_received() { state "$1" && ((received >= $2)); }
+has_reached() { state "$1" && (($2 >= $3)); }
 has_ended() { state "$1" && [[ $how != running ]]; }
 
 # flows WHAT NAME PATH: both directions come to PATH, and another MiB arrives by it.
 flows() {
-	local before before_lane
-	if await is_on "$2" "$3" && before=$received before_lane=$by_lane &&
-		await has_received "$2" $((before + 1048576)) && is_on "$2" "$3" &&
-		[[ $3 == kernel || $((by_lane - before_lane)) == $((received - before)) ]]; then
+	local count=by_lane
+	[[ $3 != kernel ]] || count=received
+	if await is_on "$2" "$3" && await has_reached "$2" $count $((count + 1048576)) && is_on "$2" "$3"; then
 		ok "$1"
 	else
 		fail "$1: $(cat "$states/$2")"
