@@ -1,0 +1,1 @@
+test('model', find_program('check.sh'), suite: 'host', timeout: 300)
