@@ -172,18 +172,29 @@ RS_HOOK(int, prctl, (int option, ...)) {
     return real::prctl(option, values[0], values[1], values[2], values[3]);
 }
 
+namespace {
+
 // The soft limit on descriptors is raised for a moment while one of ours is placed.
-#define RS_USES_LIMITS(name, parameters, arguments)                 \
-    RS_HOOK(int, name, parameters) {                                \
-        if (resource != RLIMIT_NOFILE) return real::name arguments; \
-        const os::Lock lock(os::descriptor_limit_mutex());          \
-        return real::name arguments;                                \
+template <typename Call>
+int use_limit(int resource, const rlimit* new_limit, Call call) {
+    if (resource != RLIMIT_NOFILE) return call();
+    if (new_limit != nullptr)
+        quietly([=] { process::before_descriptor_limit(new_limit->rlim_cur); });
+    const os::Lock lock(os::descriptor_limit_mutex());
+    return call();
+}
+
+}  // namespace
+
+#define RS_USES_LIMITS(name, parameters, arguments, new_limit)                       \
+    RS_HOOK(int, name, parameters) {                                                 \
+        return use_limit(resource, new_limit, [=] { return real::name arguments; }); \
     }
-RS_USES_LIMITS(getrlimit, (int resource, rlimit* limit), (resource, limit))
-RS_USES_LIMITS(getrlimit64, (int resource, rlimit* limit), (resource, limit))
-RS_USES_LIMITS(setrlimit, (int resource, const rlimit* limit), (resource, limit))
-RS_USES_LIMITS(setrlimit64, (int resource, const rlimit* limit), (resource, limit))
+RS_USES_LIMITS(getrlimit, (int resource, rlimit* limit), (resource, limit), nullptr)
+RS_USES_LIMITS(getrlimit64, (int resource, rlimit* limit), (resource, limit), nullptr)
+RS_USES_LIMITS(setrlimit, (int resource, const rlimit* limit), (resource, limit), limit)
+RS_USES_LIMITS(setrlimit64, (int resource, const rlimit* limit), (resource, limit), limit)
 RS_USES_LIMITS(prlimit, (pid_t id, int resource, const rlimit* limit, rlimit* old),
-               (id, resource, limit, old))
+               (id, resource, limit, old), limit)
 RS_USES_LIMITS(prlimit64, (pid_t id, int resource, const rlimit* limit, rlimit* old),
-               (id, resource, limit, old))
+               (id, resource, limit, old), limit)

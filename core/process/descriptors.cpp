@@ -49,7 +49,6 @@ int duplicate_onto(int fd, int target, Attempt direct) {
     if (is_ours(target) && sys::call(SYS_fcntl, fd, F_GETFD) < 0) return -EBADF;
     if (target >= 0 && !keeps_working(fd, target)) return -EOPNOTSUPP;
     uninstall(target);
-    if (os::is_internal(target)) vacate(os::Reason::no_descriptors);
 
     const int result = replace(target, direct);
     return result < 0 ? result : record(fd, target);

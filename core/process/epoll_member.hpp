@@ -43,7 +43,9 @@ public:
 
     void wake() override;
     void mode_changed() override;
-    [[nodiscard]] bool in_kernel() const override { return state_ == State::kernel; }
+    [[nodiscard]] bool in_kernel() const override {
+        return state_ == State::kernel && (event_.events & (EPOLLIN | EPOLLRDNORM)) != 0;
+    }
     [[nodiscard]] bool stuck() const override;
     void socket_closed() override;
 

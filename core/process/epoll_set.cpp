@@ -9,12 +9,6 @@
 #include "core/process/epoll.hpp"
 
 namespace rs::process {
-namespace {
-
-// A waiter that left by a jump is counted for ever, so the flag cannot wait for the count alone.
-constexpr os::Duration fetch_limit = std::chrono::seconds(1);
-
-}  // namespace
 
 void EpollSet::add(EpollMember& member) {
     const os::Lock lock(queue_mutex_);
@@ -40,7 +34,6 @@ bool EpollSet::hold(bool regardless) {
         share().release();
         return false;
     }
-    fetch_until_ = os::now() + fetch_limit;
     update_flag();
     return true;
 }
@@ -65,8 +58,7 @@ bool EpollSet::open_flag() {
 
 void EpollSet::update_flag() {
     if (!flag_) return;
-    const bool wanted =
-        (hidden_ && any_incoming_) || (kernel_waiters_ != 0 && os::now() < fetch_until_);
+    const bool wanted = (hidden_ && any_incoming_) || kernel_waiters_ != 0;
     if (flag_raised_.exchange(wanted) == wanted) return;
     std::uint64_t count = 1;
     sys::call(wanted ? SYS_write : SYS_read, flag_.get(), &count, sizeof count);

@@ -70,7 +70,6 @@ private:
     // and to make a hidden set readable for members that cannot go back to the kernel.
     os::Fd flag_;
     std::atomic<bool> flag_raised_{false};
-    os::Time fetch_until_{};
 };
 
 }  // namespace rs::process

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/os/on_jump.hpp"
 #include "core/os/sys.hpp"
 #include "core/process/epoll.hpp"
 #include "core/process/epoll_set.hpp"
@@ -97,10 +98,14 @@ private:
 // -EAGAIN if the wait has to go on with our members.
 int EpollSet::wait_in_kernel(std::span<epoll_event> events, Attempt direct) {
     struct Counted {
-        std::atomic<unsigned>& count;
-        ~Counted() { --count; }
-    } const counted{kernel_waiters_};
+        std::atomic<unsigned>* count;
+        ~Counted() { end(); }
+        void end() {
+            if (count != nullptr) --*std::exchange(count, nullptr);
+        }
+    } counted{&kernel_waiters_};
     ++kernel_waiters_;
+    const os::OnJump on_jump(counted);
     if (holds_ != 0) return -EAGAIN;
     const auto count = static_cast<int>(direct());
     if (count <= 0) return count;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/os/on_jump.hpp"
 #include "core/socket/socket.hpp"
 
 namespace rs::process {
@@ -8,7 +9,6 @@ namespace rs::process {
 class KernelVisit {
 public:
     KernelVisit() = default;
-    KernelVisit(Socket& socket, Direction direction) { begin(socket, direction); }
     ~KernelVisit() { end(); }
     KernelVisit(const KernelVisit&) = delete;
     KernelVisit& operator=(const KernelVisit&) = delete;
@@ -26,6 +26,15 @@ public:
 private:
     Socket* socket_ = nullptr;
     Direction direction_ = Direction::send;
+};
+
+// One that lasts for a scope, however that is left.
+class ScopedVisit : public KernelVisit {
+public:
+    ScopedVisit(Socket& socket, Direction direction) { begin(socket, direction); }
+
+private:
+    os::OnJump on_jump_{*this};
 };
 
 }  // namespace rs::process

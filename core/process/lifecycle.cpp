@@ -30,6 +30,10 @@ void return_all(os::Reason reason) {
     for_each_own_socket([](Socket& socket) { socket.await_return(); });
 }
 
+void use_all() {
+    for_each_description([](int /*fd*/, Description& description) { description.use(); });
+}
+
 bool leave(Description& description, os::Reason reason) {
     description.use();
     return description.leave(reason);
@@ -107,7 +111,8 @@ void before_exec() {
 
 void before_exit() {
     // Also guards against a child made by an inline clone, which we never heard of.
-    if (descriptions.end() != 0 && sys::call(SYS_getpid) != os::process_id()) return;
+    if (descriptions.end() != 0 && !is_filtered() && sys::call(SYS_getpid) != os::process_id())
+        return;
     if (os::in_vfork_child()) return;
     for_each_own_socket([](Socket& socket) { socket.process_exiting(); });
     for_each_own_socket([](Socket& socket) {
@@ -125,11 +130,14 @@ void before_daemon() {
     for_each_description([](int /*fd*/, Description& description) { description.quit(); });
 }
 
+void before_descriptor_limit(unsigned long limit) {
+    // A forked child needs a descriptor to knock on its parent's door.
+    if (limit <= static_cast<unsigned long>(descriptions.end()) && !os::in_vfork_child()) use_all();
+}
+
 void before_unshare(int flags) {
     // From another network namespace, a forked child could not reach its parent's door.
-    if ((flags & CLONE_NEWNET) != 0) {
-        for_each_description([](int /*fd*/, Description& description) { description.use(); });
-    }
+    if ((flags & CLONE_NEWNET) != 0) use_all();
     // Our thread would go on with the old descriptors, and a new one with the caller's.
     if ((flags & CLONE_FILES) != 0) let_go_of_everything(os::Reason::single_thread);
     vacate(os::Reason::single_thread);

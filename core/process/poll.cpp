@@ -52,9 +52,11 @@ public:
         const os::Critical critical;
         list_kernel_fds();
         const int result = wait_for(*this, limits);
-        entries_.clear();  // before any handler runs
+        end();  // before any handler runs
         return result;
     }
+
+    void end() { entries_.clear(); }
 
     int look(os::Time /*time*/, bool at_kernel) {
         kernel_ready_ = 0;
@@ -181,6 +183,7 @@ private:
 int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct) {
     Poll call(fds, count);
     if (!call.any_managed() || (limits.timeout != nullptr && !os::is_valid(*limits.timeout))) {
+        const os::OnJump on_jump(call);
         return static_cast<int>(direct());
     }
     return call.wait(limits);

@@ -63,7 +63,7 @@ int open_infiniband(int type, const config::Policy& policy) {
 
 const config::Policy* policy_for(int domain, int type, int protocol) {
     if (!is_supported(domain, type & ~type_flags, protocol) || os::this_thread.foreign_depth != 0 ||
-        forbidden == os::Reason::seccomp || os::in_vfork_child()) {
+        is_filtered() || os::in_vfork_child()) {
         return nullptr;
     }
     warn_about_settings();
@@ -100,7 +100,7 @@ int accept_on(Socket& listener, int fd, sockaddr* address, socklen_t* length, in
 void adopt_listener(int listener, int accepted) {
     int domain = 0;
     int protocol = 0;
-    if (forbidden == os::Reason::seccomp || os::settings().matches.empty() ||
+    if (is_filtered() || os::settings().matches.empty() ||
         sys::get_option(listener, SOL_SOCKET, SO_PROTOCOL, protocol) < 0 ||
         protocol != IPPROTO_TCP || sys::get_option(listener, SOL_SOCKET, SO_DOMAIN, domain) < 0) {
         return;
@@ -112,7 +112,11 @@ void adopt_listener(int listener, int accepted) {
 }
 
 void forbid_lanes(os::Reason reason) {
-    if (forbidden != os::Reason::seccomp) forbidden = reason;
+    if (!is_filtered()) forbidden = reason;
+}
+
+bool is_filtered() {
+    return forbidden == os::Reason::seccomp;
 }
 
 }  // namespace rs::process

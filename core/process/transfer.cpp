@@ -11,7 +11,7 @@ namespace {
 // Runs a whole batch in the kernel if the socket is unmanaged. Otherwise returns false.
 bool batch_in_kernel(Socket& socket, Direction direction, mmsghdr* messages, int flags,
                      Attempt call, int& result) {
-    KernelVisit visit(socket, direction);
+    ScopedVisit visit(socket, direction);
     if (!visit) return false;
     const socklen_t room =
         direction == Direction::send ? sizeof(sockaddr_storage) : messages->msg_hdr.msg_namelen;
@@ -113,7 +113,7 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
     const msghdr unnamed{};
     if (const int refusal = review(socket, Direction::send, unnamed, 0); refusal < 0)
         return refusal;
-    if (KernelVisit visit{socket, Direction::send}) {
+    if (ScopedVisit visit{socket, Direction::send}) {
         const ssize_t result = sys::call(SYS_sendfile, fd, file, offset, length);
         visit.end();
         if (result > 0) count(socket, Direction::send, unnamed, 0, result);

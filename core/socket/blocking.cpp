@@ -160,6 +160,9 @@ ssize_t Socket::send(const msghdr& message, int flags) {
 ssize_t Socket::receive(msghdr& message, int flags) {
     const ssize_t total = total_of(message);
     if (total < 0) return total;
+    // These read something other than the stream, and never wait for it.
+    const bool aside = (flags & (is_stream_ ? MSG_ERRQUEUE | MSG_OOB : MSG_ERRQUEUE)) != 0;
+    if (aside) flags = (flags | MSG_DONTWAIT) & ~MSG_WAITALL;
     const bool faults = has_null_buffer(message) && !(is_stream_ && (flags & MSG_TRUNC) != 0);
     Cursor data(message.msg_iov, total);
     std::size_t done = 0;
@@ -173,7 +176,7 @@ ssize_t Socket::receive(msghdr& message, int flags) {
         }
     };
     const ssize_t result = block(Direction::receive, flags, attempt, &done);
-    if (is_stream_ && (done != 0 || result == 0)) {
+    if (is_stream_ && !aside && (done != 0 || result == 0)) {
         message.msg_namelen = 0;
         message.msg_controllen = 0;
         message.msg_flags = flags & MSG_CMSG_CLOEXEC;

@@ -11,6 +11,9 @@ using os::Reason;
 
 constexpr std::uint32_t dead = POLLERR | POLLHUP;
 
+// A dying process closes its descriptors one by one.
+constexpr os::Duration fin_delay = std::chrono::milliseconds(250);
+
 void give_reason(Promotion& promotion, Reason reason) {
     if (promotion.reason == Reason::none) promotion.reason = reason;
 }
@@ -108,13 +111,19 @@ void Stream::advance_sender(const PeerState& peer, std::uint32_t kernel) {
     bool connection_dead = (kernel & dead) != 0;
 
     if (sender.state() == Sender::State::lane && lane.exact() && peer.gone &&
-        !peer.stopped_receiving && !peer.resending && (kernel & (POLLRDHUP | dead)) == POLLRDHUP &&
-        lane.backlog() != 0 && promotion.receiver.tcp_left() == 0) {
-        // It died with bytes unread. Its kernel did not know of them, or it would have sent a
-        // reset.
-        tcp::reset(fd());
-        kernel_changed();
-        connection_dead = true;
+        !peer.stopped_receiving && !connection_dead && lane.backlog() != 0 &&
+        promotion.receiver.tcp_left() == 0) {
+        // It died with bytes unread. Its kernel did not know of them, or it would send a reset in
+        // place of the FIN that is about to come, unless another process holds the socket.
+        if ((kernel & POLLRDHUP) != 0 && !peer.resending) {
+            tcp::reset(fd());
+            kernel_changed();
+            connection_dead = true;
+        } else if ((kernel & POLLRDHUP) == 0) {
+            promotion.await_fin_until = std::min(promotion.await_fin_until, os::now() + fin_delay);
+            if (os::now() < promotion.await_fin_until)
+                return promotion.post_at(promotion.await_fin_until);
+        }
     }
     if (peer.stopped_receiving || peer.gone || promotion.lane_failed || connection_dead) {
         give_reason(promotion, Reason::peer_returned);

@@ -158,12 +158,20 @@ int Stream::set_option(int fd, int level, int name, const void* value, socklen_t
 }
 
 int Stream::ioctl(int fd, unsigned long request, void* argument) {
-    if (request != SIOCINQ || !managed()) return Socket::ioctl(fd, request, argument);
+    const bool about_queue = request == SIOCINQ || request == SIOCOUTQ || request == SIOCOUTQNSD;
+    if (!about_queue || !managed()) return Socket::ioctl(fd, request, argument);
     const os::Lock lock(mutex());
     const Promotion* promotion = refresh();
     const int result = Socket::ioctl(fd, request, argument);
     if (result < 0 || promotion == nullptr) return result;
     int& count = *static_cast<int*>(argument);
+    if (request != SIOCINQ) {
+        // What a receive buffer would hold counts as delivered, or a wait for 0 would need a read.
+        if (promotion->sender.uses_tcp()) return 0;
+        const std::size_t backlog = promotion->lane->backlog();
+        count += static_cast<int>(backlog - std::min(backlog, tcp::buffer_size(fd, SO_RCVBUF)));
+        return 0;
+    }
     const Receiver& receiver = promotion->receiver;
     if (receiver.state() == Receiver::State::resuming) count = 0;
     if (receiver.state() == Receiver::State::lane &&

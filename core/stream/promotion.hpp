@@ -42,6 +42,7 @@ public:
     int shutdown_pending = 0;              // bit 0: SHUT_RD; bit 1: SHUT_WR
     os::Reason reason = os::Reason::none;  // why it is returning
     os::Time give_up_at = os::never;
+    os::Time await_fin_until = os::never;
     const Endpoints endpoints;
     const bool by_shm;
 
