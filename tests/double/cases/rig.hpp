@@ -21,6 +21,9 @@ namespace rs::test_double {
 // Loopback addresses, so that kernel sockets can have them too.
 inline constexpr const char* host_a = "127.0.0.2";
 inline constexpr const char* host_b = "127.0.0.3";
+// The same cards' other addresses, for code that treats loopback specially.
+inline constexpr const char* far_a = "192.0.2.2";
+inline constexpr const char* far_b = "192.0.2.3";
 
 inline os::Address address(const char* host, std::uint16_t port = 0) {
     sockaddr_in name{AF_INET, htons(port), {inet_addr(host)}, {}};
@@ -62,10 +65,10 @@ class Rig : public Fabric {
 public:
     Rig(Link link, std::uint64_t seed) : Fabric(seed) {
         constexpr std::uint32_t inline_limits[] = {0, 16, 220};
-        constexpr int depths[] = {4096, 64, 16, 500};
-        for (const char* host : {host_a, host_b}) {
+        constexpr int depths[] = {4096, 64, 32, 500};
+        for (const auto& [host, far] : {std::pair{host_a, far_a}, std::pair{host_b, far_b}}) {
             add_card({.link = link,
-                      .addresses = {host},
+                      .addresses = {host, far},
                       .max_inline = inline_limits[seed % 3],
                       .max_queue_depth = depths[seed % 4]});
         }

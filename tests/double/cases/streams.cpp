@@ -84,8 +84,8 @@ Ends<rc::Connection> connect(const sockaddr_storage& server, const rc::Sizes& si
 class Seeker final : public Search::Client {
 public:
     explicit Seeker(bool is_client) {
-        const os::Address client = address(host_a, 40000);
-        const os::Address server = address(host_b, 80);
+        const os::Address client = address(far_a, 40000);
+        const os::Address server = address(far_b, 80);
         endpoints_ = {is_client ? client : server, is_client ? server : client, is_client, {}};
         endpoints_.policy.require = true;
         start_.post();
