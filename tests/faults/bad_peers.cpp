@@ -1,0 +1,314 @@
+// Peers that break the shared-memory protocol, and strangers at the rendezvous. The formats are
+// spelt out here, apart from the library's, so that a change to them is noticed.
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include <cstring>
+#include <sstream>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+constexpr std::size_t header_size = 1280;
+constexpr std::size_t lane_size = (64 + 2 * 256 + 2 * 4096) << 10;
+constexpr std::size_t link_size = 2 * 8448;
+
+struct Message {
+    enum Kind : std::uint32_t { hello = 1, offer, accept };
+    std::uint32_t magic = 0x6d687372;
+    std::uint32_t version = 1;
+    std::uint32_t kind = hello;
+    std::uint32_t slot = 0;
+    std::uint64_t inode = 0;
+    std::uint64_t process = 42;
+    std::uint64_t link = 0;
+};
+
+// A connection between the library and a socket that it does not know, whose part a test plays.
+struct Meeting {
+    Meeting() {
+        std::snprintf(name.sun_path + 1, sizeof name.sun_path - 1, "rspreload/shm/%s:%d/%s:%d",
+                      loopback, Address::local(theirs).port(), loopback, listener.address.port());
+        length = offsetof(sockaddr_un, sun_path) + 1 + std::strlen(name.sun_path + 1);
+        struct stat status {};
+        must(fstat(theirs, &status), "fstat");
+        true_hello.inode = status.st_ino;
+    }
+    [[nodiscard]] Fd take_name() const {
+        Fd fd(must(socket(AF_UNIX, SOCK_SEQPACKET, 0), "socket"));
+        must(bind(fd, reinterpret_cast<const sockaddr*>(&name), length), "bind");
+        must(listen(fd, 8), "listen");
+        return fd;
+    }
+    [[nodiscard]] Fd dial_name() const {
+        Fd fd(must(socket(AF_UNIX, SOCK_SEQPACKET, 0), "socket"));
+        const auto* address = reinterpret_cast<const sockaddr*>(&name);
+        expect(eventually([&] { return connect(fd, address, length) == 0; }), "a listener");
+        return fd;
+    }
+    void start_search() const { expect(talks(ours, theirs), "an exchange"); }
+    // Why the search ended, once the connection has shown that it goes on over TCP.
+    [[nodiscard]] std::string outcome() const {
+        Info now;
+        expect(eventually([&] { return (now = info(ours)).reason != "searching"; }), "an outcome");
+        const std::uint64_t before = kernel_received(theirs);
+        expect(talks(ours, theirs) && kernel_received(theirs) == before + 4, "an exchange by TCP");
+        return now.reason;
+    }
+
+    static constexpr const char* loopback = "00000000000000000000ffff7f000001";
+    Listener listener{"127.0.0.1"};
+    Fd theirs = dial_unseen(listener.address);
+    Fd ours = listener.accept();
+    sockaddr_un name{AF_UNIX, {}};
+    socklen_t length = 0;
+    Message true_hello;
+};
+
+void tell(int fd, Message message, const std::vector<int>& memory = {},
+          std::size_t size = sizeof(Message)) {
+    std::string bytes(reinterpret_cast<char*>(&message), sizeof message);
+    bytes.resize(size);
+    iovec piece{bytes.data(), size};
+    std::vector<char> control(memory.empty() ? 0 : CMSG_SPACE(memory.size() * sizeof(int)));
+    msghdr header{nullptr, 0, &piece, 1, control.data(), control.size(), 0};
+    if (cmsghdr* part = CMSG_FIRSTHDR(&header)) {
+        *part = {CMSG_LEN(memory.size() * sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+        std::memcpy(CMSG_DATA(part), memory.data(), memory.size() * sizeof(int));
+    }
+    sendmsg(fd, &header, MSG_NOSIGNAL);  // the library may have hung up already
+}
+
+struct Heard {
+    long bytes;
+    bool memory;
+};
+
+Heard hear(int fd) {
+    Message message;
+    iovec piece{&message, sizeof message};
+    msghdr header{nullptr, 0, &piece, 1, nullptr, 0, 0};
+    const long got = result(recvmsg(fd, &header, 0));
+    return {std::max(got, 0L), (header.msg_flags & MSG_CTRUNC) != 0};
+}
+
+Fd memory_of(std::size_t size, bool sealed = true) {
+    Fd fd(must(memfd_create("offer", MFD_ALLOW_SEALING), "memfd_create"));
+    must(ftruncate(fd, static_cast<off_t>(size)), "ftruncate");
+    if (sealed) must(fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), "seals");
+    return fd;
+}
+
+std::uint64_t* mapping_named(const std::string& name) {
+    std::istringstream maps(read_file("/proc/self/maps"));
+    for (std::string line; std::getline(maps, line);) {
+        if (line.find("memfd:" + name) == std::string::npos) continue;
+        return reinterpret_cast<std::uint64_t*>(std::stoull(line, nullptr, 16));
+    }
+    fail("no mapping named " + name);
+}
+
+// Noise is easy to reject, so most values are near the true one, or at an edge.
+void scribble(std::uint64_t* words, std::size_t count, Random& random) {
+    constexpr std::size_t words_per_field_group = 16;
+    const std::size_t group = random.below(count / words_per_field_group) * words_per_field_group;
+    const std::atomic_ref word(
+        words[random.one_in(4) ? random.below(count) : group + random.below(3)]);
+    const std::uint64_t values[] = {random.next(),
+                                    0,
+                                    ~0ULL,
+                                    random.below(64),
+                                    word + random.size(23),
+                                    word - random.size(23),
+                                    word ^ 1ULL << random.below(64)};
+    word = values[random.below(std::size(values))];
+}
+
+// Makes every kind of call on a connection whose bytes mean nothing. Returns false at its end.
+bool poke(int fd, const Epoll& set, Random& random) {
+    send(fd, pattern(0, 1).data(), random.size(19), MSG_DONTWAIT | MSG_NOSIGNAL);
+    pollfd entry{fd, POLLIN, 0};
+    poll(&entry, 1, 1);
+    static_cast<void>(set.wait_for(fd, 0));
+    ioctl_value(fd, FIONREAD);
+    if (random.one_in(100)) request_return(fd);
+    const long got = try_recv(fd, MSG_DONTWAIT | (random.one_in(4) ? MSG_PEEK : 0));
+    return got > 0 || got == -EAGAIN;
+}
+
+}  // namespace
+
+TEST_CASE("a peer that scribbles over the mapping harms only its own connection", "[bad-peers]") {
+    const std::uint64_t rounds = setting("RSTEST_ROUNDS", 1000) / 4;
+    const Remote bystander([](int fd) { echo(fd); });
+    const std::uint64_t bystander_kernel_bytes = kernel_received(bystander.fd);
+    std::uint64_t caught = 0;
+    for (std::uint64_t seed = first_seed(); seed < first_seed() + rounds; ++seed) {
+        INFO("RSTEST_SEED=" << seed);
+        Random random(seed);
+        Remote scribbler([&](int fd) {
+            std::uint64_t* lane = mapping_named("rspreload-lane");
+            std::uint64_t* bells = mapping_named("rspreload-link");
+            for (int step = 0; step < 20; ++step) {
+                send(fd, pattern(0, 1).data(), random.size(19), MSG_DONTWAIT | MSG_NOSIGNAL);
+                scribble(lane, header_size / 8, random);
+                scribble(bells, link_size / 8, random);
+                usleep(100);
+            }
+            raise(SIGKILL);
+        });
+        const Epoll set;
+        set.add(scribbler.fd, EPOLLIN | EPOLLOUT | EPOLLET);
+        while (poke(scribbler.fd, set, random)) expect(echoes(bystander.fd), "an echo");
+        caught += info(scribbler.fd).reason == "peer_misbehaved" ? 1 : 0;
+        REQUIRE(scribbler.child.wait() == -SIGKILL);
+    }
+    std::printf("%lu peers, %lu of them caught and reset\n", rounds, caught);
+    REQUIRE(caught > 0);
+    REQUIRE(kernel_received(bystander.fd) == bystander_kernel_bytes);
+}
+
+TEST_CASE("only a true hello is offered memory", "[bad-peers]") {
+    const Meeting meeting;
+    meeting.start_search();
+    Fd fd = meeting.dial_name();
+    Message hello = meeting.true_hello;
+    std::size_t size = sizeof hello;
+    std::string reason = "peer_misbehaved";
+    SECTION("a true one, then a false acceptance") {
+        tell(fd, hello);
+        REQUIRE(hear(fd).memory);
+        hello.kind = Message::accept;
+        hello.slot = ~0U;
+    }
+    SECTION("another socket's") {
+        ++hello.inode;
+        reason = "peer_untrusted";
+    }
+    SECTION("another version's") {
+        hello.version = 999;
+        reason = "peer_version";
+    }
+    SECTION("wrong magic") {
+        hello.magic = 0;
+    }
+    SECTION("wrong kind") {
+        hello.kind = Message::accept;
+    }
+    SECTION("short") {
+        size = 12;
+    }
+    SECTION("long") {
+        size = 4096;
+    }
+    tell(fd, hello, {}, size);
+    REQUIRE(!hear(fd).memory);
+    REQUIRE(meeting.outcome() == reason);
+}
+
+TEST_CASE("a peer that dials and says nothing delays no byte", "[bad-peers]") {
+    const Meeting meeting;
+    meeting.start_search();
+    const Fd fd = meeting.dial_name();
+    REQUIRE(talks(meeting.ours, meeting.theirs));
+    REQUIRE(hear(fd).bytes == 0);
+    REQUIRE(meeting.outcome() == "peer_silent");
+}
+
+TEST_CASE("an offer of memory that could fault is refused", "[bad-peers]") {
+    const Meeting meeting;
+    const Fd name = meeting.take_name();
+    meeting.start_search();
+    const Fd fd(must(accept(name, nullptr, nullptr), "accept"));
+    REQUIRE(hear(fd).bytes == sizeof(Message));
+    Message offer = meeting.true_hello;
+    offer.kind = Message::offer;
+    offer.link = 1;
+    Fd lane = memory_of(lane_size);
+    Fd bells = memory_of(link_size);
+    bool sound = false;
+    SECTION("a sound one is accepted") {
+        sound = true;
+    }
+    SECTION("it can shrink") {
+        lane = memory_of(lane_size, false);
+    }
+    SECTION("it is too small") {
+        lane = memory_of(4096);
+    }
+    SECTION("its bells are too small") {
+        bells = memory_of(0);
+    }
+    SECTION("it is no memory") {
+        lane = Fd(open("/dev/null", O_RDWR));
+    }
+    SECTION("its slot is out of range") {
+        offer.slot = 1U << 30;
+    }
+    tell(fd, offer, {lane, bells});
+    REQUIRE(hear(fd).bytes == (sound ? sizeof(Message) : 0));
+    if (!sound) REQUIRE(meeting.outcome() == "peer_misbehaved");
+}
+
+TEST_CASE("a third user who takes the name hears nothing", "[bad-peers]") {
+    skip_unless_root();
+    const Meeting meeting;
+    const Gate taken;
+    Child stranger([&] {
+        become_user(65533);
+        const Fd name = meeting.take_name();
+        taken.open();
+        REQUIRE(hear(Fd(accept(name, nullptr, nullptr))).bytes == 0);
+    });
+    taken.wait();
+    meeting.start_search();
+    REQUIRE(stranger.wait() == 0);
+    REQUIRE(meeting.outcome() == "peer_untrusted");
+}
+
+TEST_CASE("a third user who dials gets nothing, and does not keep the peer out", "[bad-peers]") {
+    skip_unless_root();
+    const Meeting meeting;
+    meeting.start_search();
+    Child stranger([&] {
+        become_user(65533);
+        for (int attempt = 0; attempt < 10; ++attempt) {
+            const Fd fd = meeting.dial_name();
+            tell(fd, meeting.true_hello);
+            REQUIRE(hear(fd).bytes == 0);
+        }
+    });
+    REQUIRE(stranger.wait() == 0);
+    REQUIRE(talks(meeting.ours, meeting.theirs));
+    const Fd fd = meeting.dial_name();
+    tell(fd, meeting.true_hello);
+    REQUIRE(hear(fd).memory);
+}
+
+TEST_CASE("killing both ends leaves no name and no file", "[bad-peers]") {
+    enter_private_network();
+    REQUIRE(unshare(CLONE_NEWNS) == 0);
+    REQUIRE(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0);
+    const char* const places[] = {"/dev/shm", "/run", "/tmp"};
+    for (const char* place : places) REQUIRE(mount("test", place, "tmpfs", 0, nullptr) == 0);
+    const Gate busy;
+    Child both([&] {
+        const Pair promoted;
+        const Meeting searching;
+        searching.start_search();
+        const Fd fd = searching.dial_name();
+        expect(read_file("/proc/self/net/unix").find("rspreload") != std::string::npos, "a name");
+        busy.open();
+        sleep_forever();
+    });
+    busy.wait();
+    both.kill();
+    REQUIRE(read_file("/proc/self/net/unix").find("rspreload") == std::string::npos);
+    for (const char* place : places) REQUIRE(list_directory(place).empty());
+}
+
+}  // namespace rs::test
