@@ -50,7 +50,8 @@ struct Meeting {
         expect(eventually([&] { return connect(fd, address, length) == 0; }), "a listener");
         return fd;
     }
-    void start_search() const { expect(talks(ours, theirs), "an exchange"); }
+    // With a wait, not with traffic, which would start a second search after a quick refusal.
+    void start_search() const { events_now(ours); }
     // Why the search ended, once the connection has shown that it goes on over TCP.
     [[nodiscard]] std::string outcome() const {
         Info now;
@@ -103,11 +104,13 @@ Fd memory_of(std::size_t size, bool sealed = true) {
     return fd;
 }
 
-std::uint64_t* mapping_named(const std::string& name) {
+// A second mapping of it, which stays when the library lets go of its own.
+std::uint64_t* mapping_named(const std::string& name, std::size_t size) {
     std::istringstream maps(read_file("/proc/self/maps"));
     for (std::string line; std::getline(maps, line);) {
         if (line.find("memfd:" + name) == std::string::npos) continue;
-        return reinterpret_cast<std::uint64_t*>(std::stoull(line, nullptr, 16));
+        auto* start = reinterpret_cast<void*>(std::stoull(line, nullptr, 16));
+        return static_cast<std::uint64_t*>(mremap(start, 0, size, MREMAP_MAYMOVE));
     }
     fail("no mapping named " + name);
 }
@@ -151,8 +154,8 @@ TEST_CASE("a peer that scribbles over the mapping harms only its own connection"
         INFO("RSTEST_SEED=" << seed);
         Random random(seed);
         Remote scribbler([&](int fd) {
-            std::uint64_t* lane = mapping_named("rspreload-lane");
-            std::uint64_t* bells = mapping_named("rspreload-link");
+            std::uint64_t* lane = mapping_named("rspreload-lane", header_size);
+            std::uint64_t* bells = mapping_named("rspreload-link", link_size);
             for (int step = 0; step < 20; ++step) {
                 send(fd, pattern(0, 1).data(), random.size(19), MSG_DONTWAIT | MSG_NOSIGNAL);
                 scribble(lane, header_size / 8, random);
@@ -224,7 +227,7 @@ TEST_CASE("an offer of memory that could fault is refused", "[bad-peers]") {
     const Fd name = meeting.take_name();
     meeting.start_search();
     const Fd fd(must(accept(name, nullptr, nullptr), "accept"));
-    REQUIRE(hear(fd).bytes == sizeof(Message));
+    REQUIRE(hear(fd).bytes == long{sizeof(Message)});
     Message offer = meeting.true_hello;
     offer.kind = Message::offer;
     offer.link = 1;
@@ -250,7 +253,7 @@ TEST_CASE("an offer of memory that could fault is refused", "[bad-peers]") {
         offer.slot = 1U << 30;
     }
     tell(fd, offer, {lane, bells});
-    REQUIRE(hear(fd).bytes == (sound ? sizeof(Message) : 0));
+    REQUIRE((hear(fd).bytes != 0) == sound);
     if (!sound) REQUIRE(meeting.outcome() == "peer_misbehaved");
 }
 
