@@ -44,7 +44,8 @@ void Stream::count_traffic(Direction /*direction*/, std::size_t bytes, const soc
 
 void Stream::review_wait() {
     const os::Lock lock(mutex());
-    if (threshold_.reached() && tcp::has_connected(fd())) consider_search();
+    if (pinned_ == Reason::none && threshold_.reached() && tcp::has_connected(fd()))
+        consider_search();
 }
 
 int Stream::review_call(Direction direction, int flags, bool ancillary) {
