@@ -53,8 +53,8 @@ lose_link() {
 more_octets_than() { (($(kernel_counter IpExt OutOctets) > $1)); }
 
 host_b() {
-	ours "$transfer" serve :: 7001 3 &
-	debian "$transfer" serve 0.0.0.0 7002 2 &
+	ours "$transfer" serve :: 7001 2 &
+	debian "$transfer" serve 0.0.0.0 7002 1 &
 	{ ours "$transfer" serve 0.0.0.0 7003 1 2>"$LAB_OUT/lost-b" || lab_signal lost; } &
 	for port in 7001 7002 7003; do await_port rdma $port; done
 	[[ $LAB_FABRIC == siw ]] || serve_programs
@@ -67,9 +67,6 @@ host_a() {
 	check_native "ours to ours, IPv6" 1000 ours "$transfer" bulk "$LAB_B6" 7001 6000000
 	check_native "debian to ours" 1000 debian "$transfer" bulk "$LAB_B" 7001 3000000
 	check_native "ours to debian" 1000 ours "$transfer" bulk "$LAB_B" 7002 3000000
-	# rdma-core sends each write as a message, so these wrap the 16-bit credits that we grant.
-	check_native "debian to ours, 70,000 messages" 70000 debian "$transfer" drip "$LAB_B" 7001 70000
-	check_native "ours to debian, 70,000 messages" 70000 ours "$transfer" drip "$LAB_B" 7002 70000
 	[[ $LAB_FABRIC == siw ]] || use_programs
 	[[ -n ${RDMA_TEST_DEVICE:-} ]] || lose_link
 }

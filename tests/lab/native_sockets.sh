@@ -36,6 +36,15 @@ transfers() {
 	done
 }
 
+# Over 65,536 messages each way, so that both ends' 16-bit credits wrap.
+credits() {
+	local log=/tmp/credits-$$
+	both_ends "credits wrap with debian" 132000 "debian $transfer serve $LAB_A PORT 1" \
+		"ours RS_LOG=debug RS_LOG_FILE=$log $transfer volley $LAB_A PORT 9600"
+	check_at_least "our doorbells" 65537 "$(grep -oP 'doorbells=\K\d+' $log)"
+	rm -f $log
+}
+
 tools() {
 	local ends server client options file=/tmp/rcopy-$$
 	head -c 1000000 /dev/urandom >$file
@@ -81,5 +90,5 @@ run_all() { for part; do "$part"; done; }
 
 fabric=$1
 shift
-(($#)) || set -- cases transfers tools fork_mode
+(($#)) || set -- cases transfers credits tools fork_mode
 lab_run --fabric "$fabric" run_all "$@"

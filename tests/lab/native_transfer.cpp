@@ -1,10 +1,10 @@
 // A checked transfer over one blocking TCP socket, using only calls that rdma-core's preload knows.
 //
 //	native-transfer serve|fork-serve ADDRESS PORT CONNECTIONS
-//	native-transfer bulk|drip|ping ADDRESS PORT COUNT
+//	native-transfer bulk|volley ADDRESS PORT COUNT
 //
-// bulk sends COUNT bytes each way in writes of random sizes, drip sends COUNT one-byte writes each
-// way, and ping makes COUNT round trips. Every byte is a function of its offset and direction.
+// bulk sends COUNT bytes each way in writes of random sizes. volley makes COUNT round trips of
+// seven one-byte writes, too few to be gathered. Every byte depends on its offset and direction.
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -20,7 +20,7 @@
 
 namespace {
 
-enum class Mode : std::uint64_t { bulk = 1, drip, ping };
+enum class Mode : std::uint64_t { bulk = 1, volley };
 
 struct Request {
     Mode mode;
@@ -88,8 +88,8 @@ private:
 
 void exchange(int fd, Request request, bool is_client) {
     Channel channel(fd, is_client);
-    const std::uint64_t rounds = request.mode == Mode::ping ? request.count : 1;
-    const std::uint64_t bytes = request.count / rounds;
+    const std::uint64_t rounds = request.mode == Mode::volley ? request.count : 1;
+    const std::uint64_t bytes = request.mode == Mode::volley ? 7 : request.count;
     const std::size_t largest = request.mode == Mode::bulk ? largest_write : 1;
     for (std::uint64_t round = 0; round < rounds; ++round) {
         if (is_client) channel.send(bytes, largest);
@@ -130,7 +130,7 @@ void serve(int listener, const addrinfo& address, std::uint64_t connections, boo
 }  // namespace
 
 int main(int argc, char** argv) {
-    require(argc == 5, "usage: serve|fork-serve|bulk|drip|ping ADDRESS PORT COUNT");
+    require(argc == 5, "usage: serve|fork-serve|bulk|volley ADDRESS PORT COUNT");
     const std::string_view verb = argv[1];
     const std::uint64_t count = std::strtoull(argv[4], nullptr, 10);
     addrinfo hints{};
@@ -144,9 +144,7 @@ int main(int argc, char** argv) {
     if (verb.ends_with("serve")) {
         serve(fd, *address, count, verb == "fork-serve");
     } else {
-        Request request{Mode::bulk, count};
-        if (verb == "drip") request.mode = Mode::drip;
-        if (verb == "ping") request.mode = Mode::ping;
+        const Request request{verb == "volley" ? Mode::volley : Mode::bulk, count};
         require(connect(fd, address->ai_addr, address->ai_addrlen) == 0, "connect failed");
         require(write(fd, &request, sizeof request) == sizeof request, "write failed");
         exchange(fd, request, true);
