@@ -86,7 +86,12 @@ fork_mode() {
 		"ours RDMAV_FORK_SAFE=1 $transfer bulk $LAB_A PORT 1000"
 }
 
-run_all() { for part; do "$part"; done; }
+run_all() {
+	for part; do
+		"$part"
+		echo "     $part: done at $SECONDS s"
+	done
+}
 
 fabric=$1
 shift

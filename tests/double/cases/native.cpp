@@ -71,7 +71,10 @@ bool has_gid(const sockaddr_ib& name, const ibv_gid& gid) {
 }
 
 TEST_CASE("AF_IB sockets connect on InfiniBand, by resolved and by given routes", "[native]") {
-    if (!native::local_ports().empty()) return WARN("skipped: real ports would decide the mapping");
+    if (!native::local_ports().empty()) {
+        WARN("skipped: this host's real ports would decide how a GID is mapped");
+        return;
+    }
     Rig rig(Link::infiniband, 0);
     {
         sockaddr_ib target = native::ib_from_cm({});
