@@ -17,6 +17,7 @@ public:
         next_ = now + std::chrono::milliseconds(wait_ms_);
         wait_ms_ = std::min(2 * wait_ms_, longest_ms);
     }
+    void no_later_than(os::Time time) { next_ = std::min(next_, time); }
     void succeeded() { *this = {}; }
 
 private:

@@ -170,7 +170,7 @@ void DatagramSocket::withdraw(os::Reason reason) {
     if (phase_ != Phase::active) return;
     phase_ = Phase::withdrawing;
     dismiss_peers();
-    report_paths(false, false, reason);
+    if (!closed()) report_paths(false, false, reason);
     lanes_->withdrawn_at = os::now() + (closed() || ports().size() == 0 ? 0ms : grace);
     // With no thread to be had, nothing has been made that needs one.
     if (schedule() != 0) {

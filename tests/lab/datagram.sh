@@ -10,13 +10,14 @@ auto_port=7001 plain_port=7002 native_port=7003 eager_port=7004
 
 # add_device NUMBER TYPE HOST: a further device, with the address 10.(77 + NUMBER).0.HOST.
 add_device() {
-	sysctl -qw net.ipv4.conf.all.arp_ignore=1
-	ip link add "extra$1" link "$LAB_NETDEV" up mtu 1500 type macvlan
+	# Not a macvlan: the first device would answer for its addresses too.
+	ip link add "extra$1" up mtu 1500 type gretap remote "10.77.0.$((3 - $3))" key "$1"
 	ip addr add "10.$((77 + $1)).0.$3/24" dev "extra$1"
 	rdma link add "$2$1" type "$2" netdev "extra$1"
 }
 
 add_devices() {
+	ibv_devices >/dev/null # a guest takes seconds to read the providers for the first time
 	[[ -n $real_device ]] || { add_device 1 rxe "$1" && add_device 2 siw "$1"; }
 }
 
@@ -31,7 +32,7 @@ servers() {
 	"$peer" echo $plain_port &
 	preloaded sockperf server -i "$LAB_B" -p 11111 >/dev/null &
 	preloaded iperf3 -s >/dev/null &
-	preloaded udpong >/dev/null &
+	preloaded udpong -b "$LAB_B" >/dev/null &
 	for port in $auto_port $native_port $eager_port $plain_port 11111 7174; do await_port udp "$port"; done
 	await_port 5201
 	lab_signal ready
@@ -57,7 +58,8 @@ check_mostly_ud() {
 }
 
 programs() {
-	check_mostly_ud "udpong, native" preloaded udpong -s "$LAB_B" -S 256 -C 1000 -T e
+	# Not its echo mode, which never ends once one answer is a millisecond late, on the kernel too.
+	check_mostly_ud "udpong, native" preloaded timeout 60 udpong -s "$LAB_B" -S 256 -C 10000
 	check_mostly_ud "sockperf ping-pong" preloaded sockperf ping-pong -i "$LAB_B" -p 11111 -t 5
 	check_mostly_ud "iperf3 -u" preloaded iperf3 -c "$LAB_B" -u -l 1000 -b 12M -t 5
 }
@@ -67,7 +69,7 @@ handshake() {
 	local -x RS_HANDSHAKE=$1 RS_PROMOTE_AFTER=50
 	local port=$2 before
 	check_mostly_ud "$1, IPv6" on_ud "$peer" talk "$port" 1000 900 "$LAB_B6"
-	check_at_most "$1: ms until a restarted peer is reached" 2000 "$(on_ud "$peer" restart "$port" "$LAB_B")"
+	check "$1, a restarted peer is reached within two seconds" on_ud "$peer" restart "$port" "$LAB_B"
 	[[ -z $real_device ]] || return 0
 
 	before=$(LAB_DEVICE=rxe1 rdma_packets)

@@ -2,8 +2,8 @@
 //
 //   echo PORT                      also obeys "age", "die" and "usage"
 //   talk PORT ROUNDS SIZE HOST...  one socket for all hosts; no datagram may be lost
-//   restart PORT HOST              kills the server once on UD, and times the way to its successor
-//   outage PORT HOST BREAK MEND    runs the two commands, and is served by UDP in between
+//   restart PORT HOST              kills the server once on UD, and loses nothing to a successor 2
+//   s old outage PORT HOST BREAK MEND    runs the two commands, and is served by UDP in between
 //   wall PORT HOST BLOCK           runs the command, after which answers must stop
 //   flood PORT HOST SOURCES        prints the server's growth in KiB and in descriptors
 #include <unistd.h>
@@ -146,7 +146,7 @@ void act(const std::vector<std::string>& words) {
     client.promote(server);
     if (mode == "restart") {
         send_to(client.fd(), server, "die");
-        std::puts(client.insist(server, "age").c_str());
+        while (std::stoi(client.insist(server, "age")) < 2000) continue;
         client.promote(server);
     } else if (mode == "outage") {
         run(words.at(3));

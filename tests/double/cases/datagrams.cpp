@@ -97,6 +97,22 @@ TEST_CASE("a removed card's datagrams stay readable, and UD returns with a new c
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("no lease is granted while a thread sleeps in the kernel, and one is soon after",
+          "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(b->enter_kernel(Direction::receive));
+        // A pause that doubled each time would allow ten questions, and outlast b's preparations.
+        REQUIRE(eventually([&] { return !passes(a, b) || rig.counts().route_queries >= 15; }));
+        CHECK(b.info().lane_bytes_received == 0);
+        b->leave_kernel(Direction::receive);
+        CHECK(promote(a, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a full send queue blocks the sender, and close sends what is left", "[ud][concurrent]") {
     Rig rig(Link::roce, 0);
     {
