@@ -102,9 +102,4 @@ int Sleeper::sleep(pollfd* fds, nfds_t count, Time deadline, const sigset_t* mas
     return sleep_in_poll(fds, count, std::min(deadline, now() + 1ms), mask);
 }
 
-void Sleeper::sleep(Time deadline) {
-    pollfd spare[spare_entries];
-    sleep(spare, 0, deadline, nullptr);
-}
-
 }  // namespace rs::os

@@ -32,7 +32,6 @@ public:
     // Call with no lock held. It may return early. The result is how many of `fds` are ready, or
     // -errno; -EINTR means that a handler ran which we could not defer.
     int sleep(pollfd* fds, nfds_t count, Time deadline, const sigset_t* mask);
-    void sleep(Time deadline);
 
 private:
     enum State : std::uint32_t { awake, prepared, in_futex, in_poll };

@@ -30,9 +30,12 @@ int record(int fd, int copy) {
 int replace(int target, Attempt direct) {
     if (os::this_thread.foreign_depth != 0 || os::in_vfork_child())
         return static_cast<int>(direct());
-    const os::Lock lock(os::descriptor_creation_mutex());
-    if (os::is_internal(target) && os::move_internal(target) < 0) return -EBUSY;
-    return static_cast<int>(direct());
+    for (;;) {
+        if (os::is_internal(target) && os::move_internal(target) < 0) return -EBUSY;
+        const os::Lock creation(os::descriptor_creation_mutex());
+        const os::Lock placement(os::descriptor_limit_mutex());
+        if (!os::is_internal(target)) return static_cast<int>(direct());
+    }
 }
 
 }  // namespace

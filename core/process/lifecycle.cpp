@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "core/os/log.hpp"
@@ -45,6 +46,9 @@ void start_up() {
     os::settings();
     os::process_id();
     set_knock_handler(answer_knock);
+    // Fork must take our locks before the allocator's, so the allocator has to register first.
+    void* volatile first_allocation = std::malloc(1);
+    std::free(first_allocation);
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 

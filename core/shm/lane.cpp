@@ -102,7 +102,6 @@ bool Lane::worth_spinning() const {
 void Lane::arm(std::uint32_t events) {
     note_cpu();
     if ((events & (POLLIN | POLLRDNORM)) != 0) reader_.arm();
-    if ((events & (POLLOUT | POLLWRNORM)) != 0 && (wants_room_ || !writable())) writer_.arm();
 }
 
 void Lane::set_buffers(std::size_t send_bytes, std::size_t receive_bytes) {
@@ -145,9 +144,15 @@ void Lane::commit(std::uint64_t tcp_offset) {
 }
 
 bool Lane::writable() {
-    const bool room = writer_.has_room();
-    wants_room_ = wants_room_ || !room;
-    return room;
+    if (BOOST_LIKELY(writer_.has_room())) return true;
+    want_room();
+    return writer_.has_room();
+}
+
+// A full pipe is rare, so it always arms: whoever waits may have armed while there was still room.
+void Lane::want_room() {
+    wants_room_ = true;
+    writer_.arm();
 }
 
 std::size_t Lane::write(Cursor& data) {
@@ -159,7 +164,7 @@ std::size_t Lane::write(Cursor& data) {
         const std::size_t count = writer_.write(data, may_spin, wake_reader);
         if (BOOST_UNLIKELY(wake_reader)) link_->ring(peer_slot_, Link::Bell::wake);
         if (count == 0) {
-            wants_room_ = true;
+            want_room();
             break;
         }
         done += count;

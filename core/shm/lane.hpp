@@ -54,6 +54,7 @@ private:
     void take_in_events();
     void note_stop();
     void note_cpu();
+    void want_room();
     void update_limit();
 
     os::Mapping memory_;

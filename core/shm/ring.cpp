@@ -148,7 +148,8 @@ std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
 }
 
 void Writer::arm() {
-    if (written_ > low_water()) pipe_.writer_armed.store(written_ - low_water());
+    const std::uint64_t wake_at = written_ - std::min<std::uint64_t>(written_, low_water());
+    if (pipe_.writer_armed.load() != wake_at) pipe_.writer_armed.store(wake_at);
 }
 
 std::uint64_t Writer::freeze() {

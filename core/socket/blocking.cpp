@@ -5,6 +5,7 @@
 #include "core/os/service.hpp"
 #include "core/os/signals.hpp"
 #include "core/os/spinner.hpp"
+#include "core/socket/kernel_watch.hpp"
 #include "core/socket/sleeper_watcher.hpp"
 #include "core/socket/socket.hpp"
 
@@ -85,6 +86,7 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt 
             watcher.start(*this, sleeper);
         }
         bool spin = false;
+        pollfd kernel[1 + os::Sleeper::spare_entries] = {{-1, static_cast<short>(events), 0}};
         {
             const os::Lock lock(mutex());
             if (for_program && closed_) return -EBADF;
@@ -92,6 +94,8 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt 
             const ssize_t result = waiting.try_once(attempt);
             if (result != -EAGAIN) return result;
             spin = for_program && worth_spinning();
+            // It has gone back to the kernel under this call, and nobody follows the socket now.
+            if (for_program && !managed() && !kernel_watch_) kernel[0].fd = fd();
         }
         if (interruptible && os::interrupted()) {
             return os::this_thread.deferred_without_restart ? -EINTR : restart;
@@ -101,7 +105,7 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt 
             continue;
         }
         if (deadline != os::never && os::now() >= deadline) return -EAGAIN;
-        sleeper.sleep(deadline);
+        sleeper.sleep(kernel, kernel[0].fd >= 0 ? 1 : 0, deadline, nullptr);
         // Look before arming again, or the peer's next write would ring for nobody.
         watcher.stop();
         sleepy = false;

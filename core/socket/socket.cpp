@@ -92,8 +92,9 @@ int Socket::watch_kernel() {
 }
 
 void Socket::unwatch_kernel() {
-    if (kernel_watch_) kernel_watch_->stop();
-    kernel_watch_ = {};
+    if (!kernel_watch_) return;
+    std::exchange(kernel_watch_, {})->stop();
+    wake();
 }
 
 std::uint32_t Socket::kernel_events() {
@@ -108,14 +109,19 @@ void Socket::switch_descriptor(int other) {
     adopt();
     const os::Lock lock(mutex());
     set_fd(other);
-    if (kernel_watch_) kernel_watch_->start();
+    follow_descriptor();
 }
 
 int Socket::hold_open() {
     if (held()) return 0;
     if (const int result = held().duplicate(fd()); result < 0) return result;
-    if (kernel_watch_) kernel_watch_->start();
+    follow_descriptor();
     return 0;
+}
+
+void Socket::follow_descriptor() {
+    if (kernel_watch_) kernel_watch_->start();
+    wake();
 }
 
 int Socket::linger() {

@@ -239,6 +239,7 @@ private:
     void finish_close();
     void read_blocking_mode();
     int hold_open();
+    void follow_descriptor();
     int get_info(void* value, socklen_t* length);
 
     const config::Policy& policy_;

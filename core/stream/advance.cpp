@@ -198,12 +198,7 @@ void Stream::end_promotion(Reason reason) {
 void Stream::become_unmanaged() {
     if (with_lane() != nullptr || (pending_error_ != 0 && !closed() && !returning_)) return;
     set_managed(false);
-    // A call that is blocked here goes on here, and needs the kernel's events.
-    if (!has_waiters() || closed()) unwatch_kernel();
-}
-
-void Stream::waiters_left() {
-    if (!managed()) unwatch_kernel();
+    unwatch_kernel();
 }
 
 void Stream::on_kernel_event(std::uint32_t events) {

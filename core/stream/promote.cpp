@@ -152,18 +152,20 @@ void Stream::search_failed(Reason reason, bool tried) {
     if (!policy().require) set_review_every_call(false);
     become_unmanaged();
     report(os::Path::kernel, os::Path::kernel, reason);
+    returning_ = false;
     wake();
 }
 
 bool Stream::serve(Promotion& promotion) {
     const os::Lock lock(mutex());
     if (!is_current(promotion)) return false;
-    if (promotion.lane) advance();
+    if (std::exchange(promotion.asked_to_leave, false)) begin_return(pinned_);
+    advance();
     return is_current(promotion) && !promotion.lane;
 }
 
 void Stream::attach(std::unique_ptr<Lane> lane) {
-    Reason refusal = tcp::obstacle(fd());
+    Reason refusal = pinned_ != Reason::none ? pinned_.load() : tcp::obstacle(fd());
     if (refusal == Reason::none) refusal = share().claim(!lane->exact());
     if (refusal == Reason::none && watch_kernel() < 0) refusal = Reason::no_memory;
     if (refusal != Reason::none) {

@@ -38,6 +38,7 @@ public:
     // The peer's flags that the two have been advanced to.
     std::uint8_t peer_seen = 0;
     bool lane_failed = false;
+    bool asked_to_leave = false;
     bool closing = false;                  // the program has closed the socket, or is exiting
     int shutdown_pending = 0;              // bit 0: SHUT_RD; bit 1: SHUT_WR
     os::Reason reason = os::Reason::none;  // why it is returning

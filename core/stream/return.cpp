@@ -25,7 +25,7 @@ void Stream::pin(Reason reason) {
     if (pinned_ == Reason::none) pinned_ = reason;
     if (promotion_ && !promotion_->lane) return search_failed(pinned_, true);
     // Under a filter, publishing the reason could be fatal.
-    if (reason == Reason::seccomp || os::in_vfork_child()) {
+    if (reason == Reason::seccomp) {
         if (!promotion_ && !is_listener_) status()->reason = pinned_.load();
     } else if (!promotion_ && !is_listener_) {
         report(os::Path::kernel, os::Path::kernel, pinned_);
@@ -57,12 +57,7 @@ void Stream::begin_return(Reason reason) {
     } else {
         hurry_receiver();
     }
-    // A vfork child must not close descriptors for its parent.
-    if (os::in_vfork_child()) {
-        promotion.post();
-    } else {
-        advance();
-    }
+    advance();
 }
 
 void Stream::evict(Reason reason) {
@@ -76,10 +71,16 @@ bool Stream::leave(Reason reason) {
         const os::Lock lock(mutex());
         // A listener's connections are new sockets, which inherit only its options.
         if (closed() || (is_listener_ && reason != Reason::socket_option)) return true;
-        pin(reason);
-        if (refresh() != nullptr && !os::in_vfork_child()) replace_descriptor();
-        begin_return(reason);
-        if (with_lane() == nullptr && std::exchange(pending_error_, 0) != 0) become_unmanaged();
+        if (os::in_vfork_child()) {
+            // Its descriptors are not the parent's, so the parent's service thread does it all.
+            if (pinned_ == Reason::none) status()->reason = pinned_ = reason;
+            if (promotion_) promotion_->asked_to_leave = returning_ = promotion_->post() == 0;
+        } else {
+            pin(reason);
+            if (refresh() != nullptr) replace_descriptor();
+            begin_return(reason);
+            if (with_lane() == nullptr && std::exchange(pending_error_, 0) != 0) become_unmanaged();
+        }
     }
     await_return();
     return true;

@@ -80,7 +80,6 @@ private:
     void become_unmanaged();
     void kernel_users_left() override { advance(); }
     void on_kernel_event(std::uint32_t events) override;
-    void waiters_left() override;
 
     // return.cpp
     void pin(os::Reason reason);

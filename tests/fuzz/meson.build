@@ -8,6 +8,8 @@ fuzz_targets = {
   'rc_hello': [],
   'rc_messages': [],
   'datagram': [],
+  'shm_ring': [],
+  'shm_hello': [],
 }
 
 libfuzzer = '-fsanitize=fuzzer-no-link' in get_option('cpp_args')

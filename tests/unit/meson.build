@@ -15,6 +15,8 @@ catch2 = declare_dependency(
 # Each directory adds its test files to unit_sources.
 unit_sources = []
 subdir('config')
+subdir('os')
+subdir('shm')
 subdir('rc')
 subdir('native')
 subdir('ud')

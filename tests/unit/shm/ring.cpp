@@ -1,0 +1,143 @@
+#include "core/shm/ring.hpp"
+
+#include <algorithm>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "core/os/mapping.hpp"
+#include "tests/unit/catch.hpp"
+
+namespace {
+
+using namespace rs;
+using namespace rs::shm;
+
+std::byte byte_at(std::uint64_t offset) {
+    return static_cast<std::byte>(offset ^ offset >> 8 ^ offset >> 17);
+}
+
+struct Pair {
+    Pipe pipe{};
+    os::Mapping memory = os::Mapping::anonymous(main_size + spill_size);
+    Rings rings{memory.data(), memory.data() + main_size};
+    Writer writer{pipe, rings};
+    Reader reader{pipe, rings};
+    bool reader_rung = false;
+    bool writer_rung = false;
+
+    std::size_t write(std::size_t length) {
+        std::vector<std::byte> bytes(length);
+        for (std::size_t i = 0; i < length; ++i) bytes[i] = byte_at(writer.written() + i);
+        const iovec vector{bytes.data(), length};
+        Cursor data(&vector, length);
+        for (bool rung = false; !data.empty() && writer.write(data, false, rung) != 0;)
+            reader_rung |= rung;
+        return length - data.remaining();
+    }
+
+    // How many bytes came, or -1 if one was wrong.
+    long read(std::size_t length) {
+        const std::uint64_t start = reader.consumed();
+        std::vector<std::byte> bytes(length);
+        const iovec vector{bytes.data(), length};
+        Cursor data(&vector, length);
+        reader.poll();
+        while (!data.empty() && reader.readable() != 0) {
+            bool rung = false;
+            reader.consume(data, false, rung);
+            writer_rung |= rung;
+        }
+        const std::size_t count = length - data.remaining();
+        for (std::size_t i = 0; i < count; ++i) {
+            if (bytes[i] != byte_at(start + i)) return -1;
+        }
+        return static_cast<long>(count);
+    }
+};
+
+}  // namespace
+
+TEST_CASE("light traffic stays in the ring's first page", "[shm]") {
+    Pair p;
+    for (int i = 0; i < 1000; ++i) {
+        REQUIRE(p.write(100) == 100);
+        REQUIRE(p.read(100) == 100);
+    }
+    CHECK_FALSE(p.writer.has_grown());
+    CHECK(std::all_of(p.rings.main + 4096, p.rings.main + main_size,
+                      [](std::byte b) { return b == std::byte{}; }));
+}
+
+TEST_CASE("a reader that pauses makes the pipe spill, and catching up ends it", "[shm]") {
+    Pair p;
+    REQUIRE(p.write(spill_size + 5) == spill_size);
+    CHECK(p.pipe.spill_from == main_size);
+    CHECK_FALSE(p.writer.has_room());
+    REQUIRE(p.read(spill_size) == spill_size);
+    REQUIRE(p.write(10) == 10);
+    CHECK(p.pipe.spill_from == no_spill);
+    CHECK(p.read(100) == 10);
+}
+
+TEST_CASE("a sleeper is rung once, and a writer only when a third is free", "[shm]") {
+    Pair p;
+    p.writer.set_limit(3000);
+    p.reader.arm();
+    REQUIRE(p.write(1) == 1);
+    CHECK(std::exchange(p.reader_rung, false));
+    REQUIRE(p.write(5000) == 2999);
+    CHECK_FALSE(p.reader_rung);
+    p.writer.arm();
+    REQUIRE(p.read(999) == 999);
+    CHECK_FALSE(p.writer_rung);
+    REQUIRE(p.read(1) == 1);
+    CHECK(p.writer_rung);
+}
+
+TEST_CASE("both ends agree where a pipe stopped, whatever is read afterwards", "[shm]") {
+    Pair p;
+    REQUIRE(p.write(100) == 100);
+    REQUIRE(p.read(30) == 30);
+    CHECK(p.writer.freeze() == 30);
+    REQUIRE(p.read(20) == 20);
+    CHECK(p.reader.freeze() == 30);
+    CHECK(p.writer.backlog() == 70);
+    CHECK(p.writer.retained(30).size() == 70);
+    CHECK(p.writer.retained(30).front() == byte_at(30));
+}
+
+TEST_CASE("offsets that cannot be true mark the pipe corrupt", "[shm]") {
+    Pair p;
+    REQUIRE(p.write(100) == 100);
+    REQUIRE(p.read(50) == 50);
+    p.pipe.written = GENERATE(std::uint64_t{99}, spill_size + 51, ~std::uint64_t{0});
+    CHECK_FALSE(p.reader.poll());
+    CHECK(p.reader.corrupt());
+    p.pipe.consumed = 101;
+    p.writer.backlog();
+    CHECK(p.writer.corrupt());
+}
+
+TEST_CASE("two threads pass a stream through one pipe", "[shm][concurrent]") {
+    constexpr std::uint64_t total = 6 << 20;
+    Pair p;
+    p.writer.set_limit(main_size * 3);
+    std::thread writer([&] {
+        std::minstd_rand random(1);
+        while (p.writer.written() < total) {
+            const std::size_t size = std::min<std::uint64_t>(1 + random() % (1U << random() % 17),
+                                                             total - p.writer.written());
+            if (p.write(size) == 0) std::this_thread::yield();
+        }
+    });
+    std::minstd_rand random(2);
+    bool intact = true;
+    while (p.reader.consumed() < total) {
+        const long count = p.read(1 + random() % (1U << random() % 17));
+        intact = intact && count >= 0;
+        if (count == 0) std::this_thread::yield();
+    }
+    writer.join();
+    CHECK(intact);
+}
