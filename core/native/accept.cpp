@@ -29,10 +29,10 @@ private:
 
 }  // namespace
 
-void Socket::enqueue(const rc::Acceptor* from, std::unique_ptr<rc::Connection> connection) {
+void Socket::enqueue(rc::Acceptor* from, std::unique_ptr<rc::Connection> connection) {
     const os::Lock lock(mutex());
-    if (from != acceptor_.get()) return connection->abort();
-    listening_->queue.push_back(std::move(connection));
+    if (from != acceptor_.get() && from != v4_acceptor_.get()) return connection->abort();
+    listening_->queue.push_back({from, std::move(connection)});
     notify(POLLIN);
 }
 
@@ -50,9 +50,9 @@ int Socket::accept_rdma(int flags, std::unique_ptr<rc::Connection>& connection) 
     if (family == AF_IB) sys::get_option(fd(), SOL_SOCKET, SO_DOMAIN, family);
     const int placeholder = sys::call_int(SYS_socket, family, SOCK_STREAM | flags, 0);
     if (placeholder < 0) return placeholder;
-    connection = std::move(queue.front());
+    connection = std::move(queue.front().connection);
+    queue.front().from->taken();
     queue.erase(queue.begin());
-    acceptor_->taken();
     return placeholder;
 }
 

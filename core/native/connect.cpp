@@ -111,7 +111,7 @@ int Socket::start_connect(const sockaddr* address, socklen_t length) {
         reason = os::Reason::rdma_timeout;
     }
     if (reason == os::Reason::none) {
-        release_acceptor();
+        release_acceptors();
         lent_port_ = bound_ && lend_port(fd());
         auto done = [self = os::Ref(this), dial = ++dials_](auto connection, int failure) {
             const os::Lock lock(self->mutex());
@@ -151,9 +151,7 @@ int Socket::choose_ends(const sockaddr* address, socklen_t length, rc::DialReque
     }
     const os::Address source = to_ip(request.source);
     if (source && source.is_any() && source.family() != request.target.ss_family) {
-        request.source = {};
-        request.source.ss_family = request.target.ss_family;
-        request.source = to_storage(to_ip(request.source).with_port(source.port()));
+        request.source = wildcard(request.target.ss_family, source.port());
     }
     return 0;
 }

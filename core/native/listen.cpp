@@ -22,10 +22,8 @@ constexpr os::Duration first_retry = 10ms;
 constexpr os::Duration slowest_retry = 1s;
 constexpr unsigned largest_backlog = 4096;
 
-// As on the kernel, a negative backlog is the largest.
-int queue_limit(int backlog) {
-    return static_cast<int>(std::min(static_cast<unsigned>(backlog), largest_backlog));
-}
+// Where a refused client cannot fall back, it fails, though the kernel would have let it retry.
+constexpr unsigned least_backlog_without_tcp = 128;
 
 }  // namespace
 
@@ -47,7 +45,7 @@ int Socket::listen(int fd, int backlog) {
             return start_listening();
         case State::listening:
             resize_listener();
-            if (!rdma_only()) sys::call(SYS_listen, fd, backlog);
+            if (listening_ && listening_->tcp) sys::call(SYS_listen, fd, backlog);
             return 0;
         case State::kernel:
             return sys::call_int(SYS_listen, fd, backlog);
@@ -61,14 +59,13 @@ int Socket::start_listening() {
     int error = -ENODEV;
     if (reason == os::Reason::none) {
         if (domain_ != AF_IB && !bound_) {
-            sockaddr_storage any{};
-            any.ss_family = domain_;
+            const sockaddr_storage any = wildcard(domain_, 0);
             if (const int failure = sys::call_int(SYS_bind, fd(), &any, sizeof any)) return failure;
             bound_ = true;
         }
         if (!listening_) listening_ = std::make_unique<Listening>(*this);
         enter(State::listening);
-        error = open_ports();
+        error = open_ports(true);
         if (error == 0 || (error == -EADDRINUSE && listening_->tcp)) return 0;
         stop_listening();
         enter(State::fresh);
@@ -83,12 +80,17 @@ int Socket::start_listening() {
     return 0;
 }
 
-// Returns the CM's answer. It goes first because on iWARP only one of the two can have the port.
-int Socket::open_ports() {
+// Returns the CM's answer. On iWARP only one of the two can have the port: so the CM is asked
+// before the kernel, and the kernel only the `first` time.
+int Socket::open_ports(bool first) {
     listening_->attempted = true;
     const int error = listen_on_rdma();
-    if (!listening_->tcp && !rdma_only()) listening_->tcp = listen_on_tcp() == 0;
+    if (first && !rdma_only()) sys::call(SYS_listen, fd(), backlog_);
+    int tcp = 0;
+    sys::get_option(fd(), SOL_SOCKET, SO_ACCEPTCONN, tcp);
+    listening_->tcp = tcp != 0 && watch_kernel() == 0;
     if (error == 0) {
+        resize_listener();
         listening_->retry_delay = {};
         share().claim(false);
         report(os::Path::kernel, os::Path::kernel, os::Reason::listening);
@@ -104,43 +106,52 @@ int Socket::open_ports() {
 }
 
 int Socket::listen_on_rdma() {
-    int error = 0;
-    if (!acceptor_) {
-        const sockaddr_storage address =
-            domain_ == AF_IB ? local_ : to_storage(os::Address::local_of(fd()));
-        // The kernel's bind has already judged SO_REUSEADDR.
-        rc::BindOptions how{.reuse_address = true, .v6_only = {}};
-        if (address.ss_family == AF_INET6) {
-            int v6_only = 0;
-            if (domain_ != AF_IB) sys::get_option(fd(), IPPROTO_IPV6, IPV6_V6ONLY, v6_only);
-            how.v6_only = v6_only != 0;
-        }
-        error = rc::bind(address, how, acceptor_);
-        if (error != 0) return error;
+    const os::Address local = domain_ == AF_IB ? to_ip(local_) : os::Address::local_of(fd());
+    int error = listen_at(acceptor_, domain_ == AF_IB ? local_ : to_storage(local));
+    // Soft-iWARP refuses IPv4 requests to an IPv6 listener, so each family gets its own.
+    int v6_only = 1;
+    if (domain_ == AF_INET6 && local.family() == AF_INET6 && local.is_any()) {
+        sys::get_option(fd(), IPPROTO_IPV6, IPV6_V6ONLY, v6_only);
     }
-    const bool lent = lend_port(fd());
-    error = acceptor_->listen(queue_limit(backlog_), options_.sizes(),
-                              [self = os::Ref(this), from = acceptor_.get()](auto connection) {
-                                  self->enqueue(from, std::move(connection));
-                              });
-    if (lent) reclaim_port(fd());
-    if (error != 0) release_acceptor();
+    if (error == 0 && v6_only == 0)
+        error = listen_at(v4_acceptor_, wildcard(AF_INET, local.port()));
+    if (error != 0) release_acceptors();
     return error;
 }
 
-void Socket::resize_listener() {
-    if (acceptor_) acceptor_->listen(queue_limit(backlog_), options_.sizes(), {});
+int Socket::listen_at(os::Ref<rc::Acceptor>& acceptor, const sockaddr_storage& address) {
+    if (!acceptor) {
+        // The kernel's bind has already judged SO_REUSEADDR.
+        rc::BindOptions how{.reuse_address = true, .v6_only = {}};
+        if (address.ss_family == AF_INET6) how.v6_only = domain_ != AF_IB;
+        if (const int error = rc::bind(address, how, acceptor)) return error;
+    }
+    const bool lent = lend_port(fd());
+    const int error =
+        acceptor->listen(queue_limit(), options_.sizes(),
+                         [self = os::Ref(this), from = acceptor.get()](auto connection) {
+                             self->enqueue(from, std::move(connection));
+                         });
+    if (lent) reclaim_port(fd());
+    return error;
 }
 
-int Socket::listen_on_tcp() {
-    const int error = sys::call_int(SYS_listen, fd(), backlog_);
-    return error != 0 ? error : watch_kernel();
+int Socket::queue_limit() const {
+    // As on the kernel, a negative backlog is the largest.
+    const unsigned least = listening_->tcp ? 0 : least_backlog_without_tcp;
+    return static_cast<int>(std::clamp(static_cast<unsigned>(backlog_), least, largest_backlog));
+}
+
+void Socket::resize_listener() {
+    for (rc::Acceptor* acceptor : {acceptor_.get(), v4_acceptor_.get()}) {
+        if (acceptor != nullptr) acceptor->listen(queue_limit(), options_.sizes(), {});
+    }
 }
 
 void Socket::serve() {
     if (!listening_) listening_ = std::make_unique<Listening>(*this);
     listening_->serving = true;
-    if (!listening_->attempted) open_ports();
+    if (!listening_->attempted) open_ports(false);
 }
 
 void Socket::review_wait() {
@@ -150,7 +161,7 @@ void Socket::review_wait() {
 
 void Socket::retry_listen() {
     const os::Lock lock(mutex());
-    if (state_ == State::listening && listening_->attempted && !acceptor_) open_ports();
+    if (state_ == State::listening && listening_->attempted && !acceptor_) open_ports(false);
 }
 
 void Socket::evict(os::Reason reason) {
@@ -161,10 +172,10 @@ void Socket::evict(os::Reason reason) {
 }
 
 void Socket::close_rdma_port() {
-    release_acceptor();
+    release_acceptors();
     listening_->attempted = false;
     listening_->retry.cancel();
-    for (const auto& connection : listening_->queue) connection->abort();
+    for (const Queued& queued : listening_->queue) queued.connection->abort();
     listening_->queue.clear();
 }
 

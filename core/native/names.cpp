@@ -14,6 +14,12 @@ sockaddr_storage to_storage(const os::Address& address) {
     return storage;
 }
 
+sockaddr_storage wildcard(int family, std::uint16_t port) {
+    sockaddr_storage storage{};
+    storage.ss_family = family;
+    return to_storage(to_ip(storage).with_port(port));
+}
+
 os::Address to_ip(const sockaddr_storage& address) {
     return {reinterpret_cast<const sockaddr*>(&address), sizeof address};
 }

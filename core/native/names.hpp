@@ -8,6 +8,7 @@
 namespace rs::native {
 
 sockaddr_storage to_storage(const os::Address& address);
+sockaddr_storage wildcard(int family, std::uint16_t port);
 // Empty for AF_IB.
 os::Address to_ip(const sockaddr_storage& address);
 

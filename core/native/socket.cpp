@@ -68,9 +68,10 @@ int Socket::refuse(const char* use) {
     return -EOPNOTSUPP;
 }
 
-void Socket::release_acceptor() {
+void Socket::release_acceptors() {
     if (acceptor_) acceptor_->close();
-    acceptor_ = {};
+    if (v4_acceptor_) v4_acceptor_->close();
+    acceptor_ = v4_acceptor_ = {};
 }
 
 int Socket::bind(int fd, const sockaddr* address, socklen_t length) {
@@ -134,7 +135,7 @@ bool Socket::leave(os::Reason reason) {
 void Socket::on_close() {
     cancel_dial();
     if (state_ == State::listening) stop_listening();
-    release_acceptor();
+    release_acceptors();
     stream_.close(options_.resets_on_close());
 }
 
@@ -143,6 +144,7 @@ void Socket::abandon_rdma() {
     stream_ = {};
     dial_.leak();
     acceptor_.leak();
+    v4_acceptor_.leak();
     static_cast<void>(listening_.release());
 }
 

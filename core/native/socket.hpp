@@ -75,11 +75,16 @@ protected:
     void use_connection(std::unique_ptr<rc::Connection> connection);
 
 private:
+    struct Queued {
+        rc::Acceptor* from;
+        std::unique_ptr<rc::Connection> connection;
+    };
+
     // What a socket needs once it has listened.
     struct Listening {
         explicit Listening(Socket& socket) : retry(socket, [&socket] { socket.retry_listen(); }) {}
 
-        std::vector<std::unique_ptr<rc::Connection>> queue;
+        std::vector<Queued> queue;
         os::Task retry;
         os::Duration retry_delay{};
         bool attempted = false;  // this process holds the CM's port, or is trying to
@@ -92,7 +97,7 @@ private:
     void abandon_rdma();
     ssize_t kernel_io(Direction direction, Cursor& data, int flags, std::size_t done);
     int refuse(const char* use);
-    void release_acceptor();
+    void release_acceptors();
     int get_tcp_info(int fd, void* value, socklen_t* length);
 
     // connect.cpp
@@ -105,16 +110,17 @@ private:
     // listen.cpp
     int start_listening();
     int listen_on_rdma();
+    int listen_at(os::Ref<rc::Acceptor>& acceptor, const sockaddr_storage& address);
+    [[nodiscard]] int queue_limit() const;
     void resize_listener();
-    int listen_on_tcp();
-    int open_ports();
+    int open_ports(bool first);
     void serve();
     void retry_listen();
     void close_rdma_port();
     void stop_listening();
 
     // accept.cpp
-    void enqueue(const rc::Acceptor* from, std::unique_ptr<rc::Connection> connection);
+    void enqueue(rc::Acceptor* from, std::unique_ptr<rc::Connection> connection);
     std::uint32_t listener_events();
     int accept_rdma(int flags, std::unique_ptr<rc::Connection>& connection);
     int accept_tcp(sockaddr* address, socklen_t* length, int flags);
@@ -134,6 +140,7 @@ private:
     Stream stream_;
     os::Ref<rc::Dial> dial_;
     os::Ref<rc::Acceptor> acceptor_;
+    os::Ref<rc::Acceptor> v4_acceptor_;  // for the IPv4 side of a dual-stack listener
     std::unique_ptr<Listening> listening_;
 };
 
