@@ -125,7 +125,7 @@ void before_exit() {
     });
     os::settle_residents(os::Resident::Occasion::exit);
     for_each_description([](int /*fd*/, Description& description) { description.quit(); });
-    os::print_summary();
+    if (!is_filtered()) os::print_summary();
 }
 
 void before_daemon() {
