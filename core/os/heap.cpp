@@ -16,7 +16,9 @@ constexpr std::size_t line = 64;
 constexpr std::size_t largest_fine = 4096;  // above it, sizes are powers of two
 constexpr std::size_t largest_pooled = 1 << 20;
 constexpr std::size_t class_count = largest_fine / line + 9;
-constexpr std::size_t arena_size = 8 << 20;
+// Small enough that the first touch cannot fault in a transparent huge page.
+constexpr std::size_t first_arena_size = 512 << 10;
+constexpr std::size_t arena_size = largest_pooled;
 
 struct Header {
     std::size_t size;
@@ -42,7 +44,7 @@ std::byte* map_pages(std::size_t size) {
     return address < 0 ? nullptr : reinterpret_cast<std::byte*>(address);
 }
 
-alignas(line) constinit std::byte first_arena[arena_size]{};
+alignas(line) constinit std::byte first_arena[first_arena_size]{};
 constinit std::atomic<std::size_t> first_arena_used{0};
 
 // A forked child drops the free lists, so that fork needs no lock on them.
@@ -57,7 +59,7 @@ struct Heap {
         const Lock lock(mutex);
         FreeBlock*& list = lists[class_of(rounded)];
         if (list != nullptr) return reinterpret_cast<std::byte*>(std::exchange(list, list->next));
-        if (first_arena_used + rounded <= arena_size) {
+        if (first_arena_used + rounded <= first_arena_size) {
             return first_arena + first_arena_used.fetch_add(rounded);
         }
         if (spare_size < rounded) {

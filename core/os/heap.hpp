@@ -1,5 +1,5 @@
 // The library's allocator. Hooks run inside signal handlers and inside malloc, so they cannot call
-// malloc; and the first few megabytes cost no system call.
+// malloc; and the first thousand connections cost no system call.
 #pragma once
 
 #include <cstddef>

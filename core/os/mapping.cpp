@@ -25,7 +25,10 @@ Mapping Mapping::anonymous(std::size_t size) {
 }
 
 Mapping Mapping::shared(int fd, std::size_t size) {
-    return map(size, MAP_SHARED, fd);
+    Mapping mapping = map(size, MAP_SHARED, fd);
+    // Most of it is never touched.
+    if (mapping) sys::call(SYS_madvise, mapping.data_, size, MADV_NOHUGEPAGE);
+    return mapping;
 }
 
 Mapping Mapping::map(std::size_t size, int flags, int fd) {

@@ -34,7 +34,9 @@ inline void count(Socket& socket, Direction direction, const msghdr& message, so
 template <Direction direction, typename Message, typename Direct>
 ssize_t transfer(Socket& socket, Message& message, int flags, Direct direct) {
     if (const int refusal = review(socket, direction, message, flags); refusal < 0) return refusal;
-    if (ScopedVisit visit{socket, direction}) {
+    while (!socket.managed()) {
+        ScopedVisit visit(socket, direction);
+        if (!visit) break;
         const socklen_t room = message.msg_namelen;
         const ssize_t result = sys::from_libc<ssize_t>(direct());
         visit.end();

@@ -4,6 +4,17 @@
 #include <sched.h>
 
 namespace rs::shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A flood is this many small reads in a row, each this soon after the last, with no write between.
+constexpr unsigned flood_reads = 8;
+constexpr std::size_t small_read = 4096;
+constexpr os::Duration flood_interval = 1500ns;
+constexpr os::Duration flood_pause = 700ns;
+
+}  // namespace
 
 Lane::Lane(os::Mapping memory, unsigned side)
     : memory_(std::move(memory)),
@@ -39,7 +50,22 @@ void Lane::announce(End::Flag flag) {
     if (link_ && peer_slot_ != no_slot) link_->ring(peer_slot_, Link::Bell::attention);
 }
 
+// Each look takes the writer's cache lines from it. In a flood of small writes, a reader that stays
+// away for a moment lets the writer run several times as fast, and gets more for each miss.
+void Lane::pace_reader(std::size_t bytes_read) {
+    if (bytes_read > small_read || reader_.readable() != 0 || ++reads_since_write_ < flood_reads)
+        return;
+    const os::Time time = os::now();
+    if (time - std::exchange(last_drained_, time) < flood_interval && worth_spinning()) {
+        next_poll_ = time + flood_pause;
+    }
+}
+
 const PeerState& Lane::poll() {
+    if (BOOST_UNLIKELY(next_poll_ != os::Time{})) {
+        while (os::now() < next_poll_) os::cpu_relax();
+        next_poll_ = {};
+    }
     // The flags first: whatever was written before one was set is then seen below.
     if (BOOST_UNLIKELY(port_.events.load(std::memory_order_acquire) != 0)) take_in_events();
     if (const std::uint32_t flags = other_.flags.load();
@@ -130,6 +156,7 @@ std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {
     }
     // What that poll found has had no edge.
     if (done >= piece_size && reader_.readable() != 0) listener_->notify(POLLIN);
+    pace_reader(done);
     return done;
 }
 
@@ -156,6 +183,7 @@ void Lane::want_room() {
 }
 
 std::size_t Lane::write(Cursor& data) {
+    reads_since_write_ = 0;
     note_cpu();
     const bool may_spin = other_.cpu.load(std::memory_order_relaxed) != cpu_;
     std::size_t done = 0;

@@ -55,6 +55,7 @@ private:
     void note_stop();
     void note_cpu();
     void want_room();
+    void pace_reader(std::size_t bytes_read);
     void update_limit();
 
     os::Mapping memory_;
@@ -69,6 +70,9 @@ private:
     std::uint32_t flags_seen_ = 0;
     PeerState peer_;
     std::size_t send_buffer_ = spill_size;
+    os::Time last_drained_{};
+    os::Time next_poll_{};
+    std::uint64_t reads_since_write_ = 0;
     int cpu_ = -1;
     bool wants_room_ = false;
     bool tick_asked_ = false;

@@ -143,6 +143,8 @@ std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
     written_ += count;
     // Pairs with Reader::arm() and Reader::freeze().
     pipe_.written.store(written_);
+    // The next write's line was last the reader's. Asking now keeps that miss out of its way.
+    if (room.size() - count > 128) __builtin_prefetch(room.data() + count + 128, 1);
     wake_reader = pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
     return count;
 }
