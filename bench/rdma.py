@@ -8,6 +8,7 @@ address and the command that reaches its host, which must have the build at the 
 import argparse
 import json
 import os
+import re
 import shlex
 import statistics
 import subprocess
@@ -56,7 +57,8 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
         server_command = [*shlex.split(options.peer), shlex.join(server_command)]
     with subprocess.Popen(server_command, stdout=subprocess.DEVNULL) as server, \
             tempfile.NamedTemporaryFile("r") as totals:
-        environment = dict(os.environ, RS_REQUIRE="1", RDMA_COUNTERS_FILE=totals.name,
+        environment = dict(os.environ, RS_REQUIRE="1", RS_LOG="debug",
+                           RDMA_COUNTERS_FILE=totals.name,
                            LD_PRELOAD=f"{library} {options.build}/bench/rdma-counters.so")
         for _ in range(50):  # until the server listens
             time.sleep(0.3)
@@ -68,6 +70,9 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
             server.terminate()
             sys.exit(f"rstream failed on {core}: {client.stderr}")
         figures: Figures = json.load(totals)
+    if core == "ours":  # it opens the device out of the counting preload's sight, and counts itself
+        for count, word in zip(COUNTS, ("work_requests", "doorbells", "signalled")):
+            figures[count] = int(re.findall(rf"{word}=(\d+)", client.stderr)[-1])
     figures["microseconds"] = float(client.stdout.split()[-1])
     return figures
 

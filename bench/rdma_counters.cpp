@@ -1,4 +1,4 @@
-// A preload that counts what a program asks of its RDMA device, whichever rsocket core it uses.
+// A preload that counts a program's system calls, and what librdmacm's rsockets ask of the device.
 // At exit it writes the totals, as JSON, to the file that RDMA_COUNTERS_FILE names.
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
@@ -17,14 +17,22 @@ std::atomic<unsigned long> doorbells;
 std::atomic<unsigned long> signalled;
 int system_call_counter = -1;
 decltype(ibv_context_ops::post_send) real_post_send;
+decltype(ibv_context_ops::poll_cq) real_poll_cq;
 
 int count_post_send(ibv_qp* queue_pair, ibv_send_wr* first, ibv_send_wr** bad) {
     ++doorbells;
     for (const ibv_send_wr* request = first; request != nullptr; request = request->next) {
         ++work_requests;
-        if ((request->send_flags & IBV_SEND_SIGNALED) != 0) ++signalled;
     }
     return real_post_send(queue_pair, first, bad);
+}
+
+int count_poll_cq(ibv_cq* queue, int room, ibv_wc* completions) {
+    const int count = real_poll_cq(queue, room, completions);
+    for (int i = 0; i < count; ++i) {
+        if ((completions[i].opcode & IBV_WC_RECV) == 0) ++signalled;
+    }
+    return count;
 }
 
 // Unlike strace, a tracepoint does not slow the program enough to change how it batches.
@@ -66,7 +74,13 @@ extern "C" [[gnu::visibility("default")]] ibv_context* ibv_open_device(ibv_devic
         reinterpret_cast<decltype(&ibv_open_device)>(dlsym(RTLD_NEXT, "ibv_open_device"));
     ibv_context* context = real_open(device);
     if (context == nullptr) return nullptr;
-    if (real_post_send == nullptr) real_post_send = context->ops.post_send;
-    if (context->ops.post_send == real_post_send) context->ops.post_send = count_post_send;
+    if (real_post_send == nullptr) {
+        real_post_send = context->ops.post_send;
+        real_poll_cq = context->ops.poll_cq;
+    }
+    if (context->ops.post_send == real_post_send) {
+        context->ops.post_send = count_post_send;
+        context->ops.poll_cq = count_poll_cq;
+    }
     return context;
 }

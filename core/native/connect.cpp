@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/native/create.hpp"
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"
 #include "core/native/socket.hpp"
@@ -17,7 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// With nothing to fall back to, there is no reason to hurry.
+// For programs that have asked for RDMA, whose peers may well have no TCP side.
 constexpr os::Duration patient_dial = 30s;
 
 // Targets that lately left a dial unanswered, so that only one connection waits for each.
@@ -102,7 +103,7 @@ int Socket::start_connect(const sockaddr* address, socklen_t length) {
     if (const int result = choose_ends(address, length, request)) return result;
     request.sizes = options_.sizes();
     request.route = options_.route();
-    if (rdma_only()) request.timeout = patient_dial;
+    if (rdma_only() || &policy() == &api_policy()) request.timeout = patient_dial;
     peer_ = request.target;
 
     os::Reason reason = obstacle();
