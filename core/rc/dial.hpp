@@ -17,7 +17,7 @@ struct DialRequest {
     sockaddr_storage target{};
     Sizes sizes;
     std::vector<ibv_path_data> route;  // RDMA_ROUTE: used in place of route resolution
-    os::Duration timeout = std::chrono::seconds(2);
+    os::Duration timeout = std::chrono::seconds(2);  // to find the route, and again for the answer
 };
 
 class Dial : public os::RefCounted {

@@ -94,7 +94,15 @@ void Handshake::on_task() {
     step_ = Step::resolving_address;
     task_.post_after(request_.timeout);
     divert_events();
-    if (const int error = resolve_address()) finish(error);
+    if (const int error = resolve_address()) return finish(error);
+    restart_timer();
+}
+
+// Loading rdma-core and opening the device must not use up the time that the peer is given.
+void Handshake::restart_timer() {
+    task_.cancel();
+    task_.post_after(request_.timeout);
+    if (cancelled_) task_.post();
 }
 
 void Handshake::on_event(verbs::CmEvent& event) {
@@ -155,6 +163,7 @@ int Handshake::connect() {
     rdma_conn_param request = parameters(bytes);
     // The driver's opening message on iWARP may be an RDMA read.
     request.initiator_depth = link_->device().is_iwarp() ? 1 : 0;
+    restart_timer();
     return link_->cm().connect(request);
 }
 

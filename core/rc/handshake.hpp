@@ -46,6 +46,7 @@ private:
     int make_ready();
     rdma_conn_param parameters(const HelloBytes& hello);
     void divert_events();
+    void restart_timer();
     void finish(int error);
 
     os::Ref<Link> link_;

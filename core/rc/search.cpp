@@ -19,8 +19,9 @@ using std::chrono::milliseconds;
 
 // The two ends reach their thresholds at slightly different moments.
 constexpr auto listen_time = milliseconds(3000);
-constexpr milliseconds redial_delays[] = {milliseconds(5), milliseconds(25), milliseconds(100),
-                                          milliseconds(400), milliseconds(1000)};
+constexpr milliseconds redial_delays[] = {milliseconds(5),    milliseconds(25),
+                                          milliseconds(100),  milliseconds(400),
+                                          milliseconds(1000), milliseconds(1500)};
 constexpr auto dial_timeout = milliseconds(3000);
 constexpr int listen_backlog = 4;
 constexpr unsigned most_accepts = 4;

@@ -22,7 +22,7 @@ start() {
 		stream=$1.1
 		duplex "$1" serve "$LAB_B" "${@:2}"
 		pid=$!
-		await_port "$2"
+		if [[ $1 == native* ]]; then await_port rdma "$2"; else await_port "$2"; fi
 		meet "listening-$1"
 	else
 		stream=$1
@@ -38,7 +38,7 @@ tenths() { echo $((${EPOCHREALTIME/./} / 100000)); }
 # survives FAULT HOSTS [native]: with `native`, a native stream meets the same fault.
 survives() {
 	local what="$1 on $2" began port=$((7100 + ++round)) auto=$stream auto_pid=$pid
-	[[ -z ${3:-} ]] || start "native$round" $port RS_HANDSHAKE=native
+	[[ -z ${3:-} ]] || start "native$round" $port RS_HANDSHAKE=native RS_REQUIRE=1
 	meet "break-$round"
 	began=$(tenths)
 	[[ $2 != *$LAB_HOST* ]] || check "$what" "break_$1"

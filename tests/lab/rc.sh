@@ -69,7 +69,7 @@ short_of_pinned_memory() {
 has_reason() { state "$1" && [[ $reason == "$2" ]]; }
 
 bad_peers() {
-	local server client fault number=1 native=(RS_HANDSHAKE=native RS_RQ_SIZE=16)
+	local server client fault number=1 native=(RS_HANDSHAKE=native RS_REQUIRE=1 RS_RQ_SIZE=16)
 	duplex victim serve "$LAB_A" 7004 "${native[@]}"
 	server=$!
 	await_port rdma 7004
