@@ -187,6 +187,13 @@ void hide_cm_context(ibv_context* context) {
     os::hide_descriptor(context->async_fd);
 }
 
+ibv_context* find_cm_context(const char* name) {
+    for (ibv_context* context : use->contexts) {
+        if (std::strcmp(context->device->dev_name, name) == 0) return context;
+    }
+    return nullptr;
+}
+
 void drop_cm_context(ibv_context* context) {
     if (std::erase(use->contexts, context) == 0) return;
     close_hidden(context->cmd_fd);

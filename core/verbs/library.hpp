@@ -27,6 +27,8 @@ void unload_library();
 
 // Hides the descriptors of a context that librdmacm has opened for us. It may be null.
 void hide_cm_context(ibv_context* context);
+// The hidden one whose device is named, for example, "uverbs0"; or null.
+ibv_context* find_cm_context(const char* name);
 // Its device has gone: closes them, and leaves the rest to librdmacm.
 void drop_cm_context(ibv_context* context);
 

@@ -6,5 +6,6 @@ core_sources += files(
   'memory.cpp',
   'owner.cpp',
   'queue_pair.cpp',
+  'removal.cpp',
   'session.cpp',
 )

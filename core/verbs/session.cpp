@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/os/fork.hpp"
@@ -61,7 +62,9 @@ os::Mutex& cm_mutex() {
 }
 
 Session::Session()
-    : watch_(*this, [this](std::uint32_t /*events*/) { dispatch(); }), linger_(*this, [this] {
+    : watch_(*this, [this](std::uint32_t /*events*/) { dispatch(); }),
+      notices_(*this, [this] { on_unplugged(); }),
+      linger_(*this, [this] {
           const os::Lock lock(cm_mutex());
           if (ids_.empty()) end();
       }) {}
@@ -99,11 +102,14 @@ int Session::begin() {
         if (channel_ == nullptr) return last_error();
         if (const int error = hide_and_unblock(channel_->fd)) return error;
     }
-    return watch_.start(channel_->fd, EPOLLIN, os::Watch::Queue::service);
+    const int error = watch_.start(channel_->fd, EPOLLIN, os::Watch::Queue::service);
+    if (error == 0) notices_.start();
+    return error;
 }
 
 void Session::end() {
     watch_.stop();
+    notices_.stop();
     linger_.cancel();
     for (const os::Ref<Device>& device : devices_) device->retire();
     devices_.clear();
@@ -240,18 +246,48 @@ void Session::dispatch() {
 // The channel will stay readable and can no longer be read.
 void Session::cut_off() {
     os::log_info("the process has changed its credentials, which ends its RDMA identifiers");
-    std::vector<std::pair<CmId*, os::Ref<os::RefCounted>>> targets;
     {
         const os::Lock lock(cm_mutex());
-        for (CmId& id : ids_) targets.emplace_back(&id, os::Ref<os::RefCounted>(&id.owner_));
         if (sessions->current.get() == this) sessions->current = {};
         watch_.stop();
         hurry();
     }
+    evict([](const rdma_cm_id& /*id*/) { return true; }, -EACCES);
+}
+
+void Session::on_unplugged() {
+    RemovalNotices::Name name{};
+    {
+        const os::Lock lock(cm_mutex());
+        if (!notices_.take(name)) return;
+    }
+    const auto is_it = [&name](const ibv_context* context) {
+        return context != nullptr && std::strcmp(context->device->dev_name, name.data()) == 0;
+    };
+    os::log_debug("the RDMA device %s is being removed", name.data());
+    evict([&is_it](const rdma_cm_id& id) { return is_it(id.verbs); }, 0);
+
+    const os::Lock lock(cm_mutex());
+    const auto found =
+        std::find_if(devices_.begin(), devices_.end(),
+                     [&](const os::Ref<Device>& device) { return is_it(device->context()); });
+    if (found != devices_.end()) remove_device((*found)->cm_context_);
+    const ForeignCall call;
+    drop_cm_context(find_cm_context(name.data()));
+}
+
+void Session::evict(const std::function<bool(const rdma_cm_id&)>& matches, int status) {
+    std::vector<std::pair<CmId*, os::Ref<os::RefCounted>>> targets;
+    {
+        const os::Lock lock(cm_mutex());
+        for (CmId& id : ids_) {
+            if (matches(*id.id_)) targets.emplace_back(&id, os::Ref<os::RefCounted>(&id.owner_));
+        }
+    }
     for (const auto& [id, owner] : targets) {
         CmEvent event;
         event.type = RDMA_CM_EVENT_DEVICE_REMOVAL;
-        event.status = -EACCES;
+        event.status = status;
         id->callback_(event);
     }
 }

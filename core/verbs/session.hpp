@@ -9,13 +9,14 @@
 
 #include "core/os/service.hpp"
 #include "core/verbs/cm.hpp"
+#include "core/verbs/removal.hpp"
 
 namespace rs::verbs {
 
 // Guards every session and identifier. After a socket's lock, before a device's.
 os::Mutex& cm_mutex();
 
-// Every method is called under cm_mutex().
+// Its public methods are called under cm_mutex().
 class Session : public os::RefCounted {
 public:
     Session();
@@ -37,6 +38,9 @@ private:
     void dispatch();
     int take_event(CmEvent& event, CmId*& target);
     void cut_off();
+    void on_unplugged();
+    // Gives DEVICE_REMOVAL to identifiers that the kernel will not, or not yet.
+    void evict(const std::function<bool(const rdma_cm_id&)>& matches, int status);
     void remove_device(ibv_context* cm_context);
 
     rdma_event_channel* channel_ = nullptr;
@@ -46,6 +50,7 @@ private:
     os::List<CmId, CmId> ids_;
     std::vector<os::Ref<Device>> devices_;
     os::Watch watch_;
+    RemovalNotices notices_;
     os::Task linger_;
 };
 
