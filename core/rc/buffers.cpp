@@ -30,12 +30,19 @@ std::size_t ring_limit(std::size_t wanted) {
     return std::bit_ceil(std::min(wanted, largest_limit));
 }
 
+// Growth stops at the least size on its way, in case no more can be pinned.
+std::size_t next_size(std::size_t size, std::size_t wanted, std::size_t limit) {
+    return std::min({wanted, size < Buffers::least_window ? Buffers::least_window : wanted, limit});
+}
+
 }  // namespace
 
 int Buffers::open(verbs::Device& device, const Sizes& sizes, Protocol::Setup& setup,
                   Buffer& words) {
     window_.limit = window_limit(sizes.receive_bytes.value_or(default_limit));
     ring_.limit = std::max(ring_limit(sizes.send_bytes.value_or(default_limit)), small_ring_size);
+    window_.usual_limit = window_.limit;
+    ring_.usual_limit = ring_.limit;
 
     const std::size_t table_bytes = Protocol::table_bytes(setup.iomap_entries);
     const std::size_t fixed = round_up(small_ring_size + table_bytes + words.size, 128);
@@ -57,10 +64,15 @@ int Buffers::open(verbs::Device& device, const Sizes& sizes, Protocol::Setup& se
     return 0;
 }
 
-void Buffers::raise_limits(std::size_t send_bytes, std::size_t receive_bytes) {
-    ring_.limit = std::max(ring_.limit, ring_limit(std::max(send_bytes, least_lane_ring)));
+void Buffers::follow_tcp(std::size_t send_bytes, std::size_t receive_bytes) {
+    // The kernel's own tuning never goes below these, so the program has asked for little.
+    constexpr std::size_t least_tuned_send = 46080;
+    constexpr std::size_t least_tuned_receive = 87380;
+    ring_.limit = std::max(send_bytes < least_tuned_send ? 0 : ring_.usual_limit,
+                           ring_limit(std::max(send_bytes, least_lane_ring)));
     unread_window_ = window_limit(std::max(receive_bytes, least_window));
-    window_.limit = std::max(window_.limit, unread_window_);
+    window_.limit =
+        std::max(receive_bytes < least_tuned_receive ? 0 : window_.usual_limit, unread_window_);
 }
 
 std::optional<bool> Buffers::Side::lap(std::uint64_t offset, std::size_t size) {
@@ -79,12 +91,14 @@ std::size_t Buffers::window_wanted(const Inbound& inbound, bool was_starved) {
     if (!can_grow(Use::window, size)) return 0;
     const std::optional<bool> quick = window_.lap(inbound.consumed(), size);
     if (!quick || !(*quick || was_starved)) return 0;
-    return std::min(std::bit_ceil(size) * growth, window_.limit);
+    return next_size(size, std::bit_ceil(size) * growth, window_.limit);
 }
 
 std::size_t Buffers::window_needed(const Inbound& inbound) const {
     const std::size_t needed = std::min(unread_window_, window_.limit);
-    return inbound.starved() && !window_.stuck && inbound.window().size < needed ? needed : 0;
+    const std::size_t size = inbound.window().size;
+    if (!inbound.starved() || window_.stuck || size >= needed) return 0;
+    return next_size(size, std::max(size * growth, least_window), needed);
 }
 
 std::size_t Buffers::ring_wanted(const SendRing& ring, std::size_t waiting) {
@@ -95,8 +109,7 @@ std::size_t Buffers::ring_wanted(const SendRing& ring, std::size_t waiting) {
         return 0;
     }
     const std::size_t wanted = std::max(size * growth, std::bit_ceil(ring.used() + waiting));
-    // Stop at the least on the way, in case no more can be pinned.
-    return std::min({wanted, size < least_lane_ring ? least_lane_ring : wanted, ring_.limit});
+    return next_size(size, wanted, ring_.limit);
 }
 
 verbs::Memory Buffers::allocate(verbs::Device& device, Use use, std::size_t size) {

@@ -19,12 +19,12 @@ public:
     // What a reader that is not reading takes in, as TCP does by default.
     static constexpr std::size_t least_window = 131072;
     // A lane that cannot pin a ring of this size would block programs that TCP does not.
-    static constexpr std::size_t least_lane_ring = 131072;
+    static constexpr std::size_t least_lane_ring = least_window;
 
     // Fills in the buffers of `setup`, and `words`. 0 or -errno.
     int open(verbs::Device& device, const Sizes& sizes, Protocol::Setup& setup, Buffer& words);
-    // Follows a TCP socket's buffer sizes, where they are larger than ours.
-    void raise_limits(std::size_t send_bytes, std::size_t receive_bytes);
+    // Fits the limits to a TCP socket's buffer sizes.
+    void follow_tcp(std::size_t send_bytes, std::size_t receive_bytes);
     [[nodiscard]] std::size_t limit(Use use) const { return side(use).limit; }
 
     // The size that each should grow to, or 0. `waiting` bytes did not fit in the ring.
@@ -51,6 +51,7 @@ public:
 private:
     struct Side {
         std::size_t limit = 0;
+        std::size_t usual_limit = 0;
         bool stuck = false;
         std::uint64_t lap_start = 0;
         os::Time lap_time{};

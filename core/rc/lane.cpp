@@ -16,7 +16,7 @@ public:
     const PeerState& poll() override { return peer_ = link_->poll().peer; }
     void arm(std::uint32_t events) override { link_->arm(events); }
     void set_buffers(std::size_t send_bytes, std::size_t receive_bytes) override {
-        link_->raise_limits(send_bytes, receive_bytes);
+        link_->follow_tcp(send_bytes, receive_bytes);
     }
 
     void grant() override {

@@ -39,7 +39,7 @@ public:
     ssize_t place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source);
     bool source_in_use();
     void set_keepalive(os::Duration interval);
-    void raise_limits(std::size_t send_bytes, std::size_t receive_bytes);
+    void follow_tcp(std::size_t send_bytes, std::size_t receive_bytes);
     void abort();
     // The owner has gone. What it wrote is still delivered.
     void close();

@@ -83,9 +83,9 @@ void Link::on_keepalive() {
     keepalive_task_.post_after(keepalive_);
 }
 
-void Link::raise_limits(std::size_t send_bytes, std::size_t receive_bytes) {
+void Link::follow_tcp(std::size_t send_bytes, std::size_t receive_bytes) {
     const os::Lock lock(lock_->mutex);
-    buffers_.raise_limits(send_bytes, receive_bytes);
+    buffers_.follow_tcp(send_bytes, receive_bytes);
     if (phase_ != Phase::ended && buffers_.window_needed(protocol_.inbound()) != 0) chore_.post();
     announce();
 }
