@@ -11,6 +11,7 @@ core_sources += files(
   'service_loop.cpp',
   'signals.cpp',
   'sleeper.cpp',
+  'spawn.cpp',
   'spinner.cpp',
   'status.cpp',
   'status_summary.cpp',

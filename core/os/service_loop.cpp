@@ -1,16 +1,15 @@
 #include "core/os/service_loop.hpp"
 
-#include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
-#include <csignal>
 #include <memory>
 
 #include "core/os/futex.hpp"
 #include "core/os/log.hpp"
+#include "core/os/spawn.hpp"
 
 namespace rs::os {
 namespace {
@@ -61,7 +60,6 @@ constinit PerProcess<Service> Service::instance;
 
 int Service::ensure_running() {
     if (running_) return 0;
-    if (in_signal_handler() || in_vfork_child()) return -EAGAIN;
     int result = open_epoll(epoll_);
     if (result == 0) result = open_epoll(inbox_);
     if (result == 0) result = kick_.open();
@@ -76,25 +74,11 @@ int Service::ensure_running() {
 }
 
 int Service::start_thread() {
-    const Foreign foreign;
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    sigset_t all;
-    sigset_t outer;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &outer);
-    pthread_t thread{};
-    const int error = pthread_create(
-        &thread, &attributes,
-        [](void* self) -> void* {
-            static_cast<Service*>(self)->run();
-            return nullptr;
-        },
-        this);
-    pthread_sigmask(SIG_SETMASK, &outer, nullptr);
-    pthread_attr_destroy(&attributes);
-    return -error;
+    const auto start = [](void* self) -> void* {
+        static_cast<Service*>(self)->run();
+        return nullptr;
+    };
+    return spawn_thread(start, this);
 }
 
 void Service::close_descriptors() {

@@ -1,5 +1,6 @@
 // When a stream looks for a lane, and what it does with the answer.
 #include "core/os/log.hpp"
+#include "core/os/spawn.hpp"
 #include "core/shm/search.hpp"
 #include "core/stream/stream.hpp"
 #include "core/stream/tcp.hpp"
@@ -100,6 +101,7 @@ void Stream::consider_search() {
         threshold_.suspend();
         return;
     }
+    if (!eager() && !os::descriptor_table_is_ready()) return threshold_.retry_soon();
     const Reason refusal = start_search();
     if (refusal != Reason::none) return search_failed(refusal, true);
     threshold_.suspend();
