@@ -8,6 +8,7 @@
 
 #include "core/os/fd.hpp"
 #include "core/os/fork.hpp"
+#include "core/process/standby.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
 
@@ -177,6 +178,9 @@ namespace {
 // The soft limit on descriptors is raised for a moment while one of ours is placed.
 template <typename Call>
 int use_limit(int resource, const rlimit* new_limit, Call call) {
+    if (resource == RLIMIT_NPROC && new_limit != nullptr && new_limit->rlim_cur == 0) {
+        quietly(process::keep_service_on_standby);
+    }
     if (resource != RLIMIT_NOFILE) return call();
     if (new_limit != nullptr)
         quietly([=] { process::before_descriptor_limit(new_limit->rlim_cur); });

@@ -1,6 +1,7 @@
 // Making, connecting, naming and configuring sockets.
 #include "core/process/sockets.hpp"
 
+#include "core/os/next.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
@@ -60,10 +61,12 @@ RS_HOOK(int, connect, (int fd, const sockaddr* address, socklen_t length)) {
 }
 
 RS_HOOK(int, accept, (int fd, sockaddr* address, socklen_t* length)) {
+    os::called_accept4 = false;
     return route_accept(fd, address, length, 0, [&] { return real::accept(fd, address, length); });
 }
 
 RS_HOOK(int, accept4, (int fd, sockaddr* address, socklen_t* length, int flags)) {
+    os::called_accept4 = true;
     return route_accept(fd, address, length, flags,
                         [&] { return real::accept4(fd, address, length, flags); });
 }
@@ -86,4 +89,12 @@ RS_HOOK(int, getsockopt, (int fd, int level, int name, void* value, socklen_t* l
 
 RS_HOOK(int, setsockopt, (int fd, int level, int name, const void* value, socklen_t length)) {
     return route<&Socket::set_option>(real::setsockopt, fd, level, name, value, length);
+}
+
+void rs::preload::publish_next_calls() {
+    os::next_calls = {real::socket.pointer(),      real::bind.pointer(),
+                      real::listen.pointer(),      real::connect.pointer(),
+                      real::accept.pointer(),      real::accept4.pointer(),
+                      real::getsockname.pointer(), real::getpeername.pointer(),
+                      real::getsockopt.pointer(),  real::setsockopt.pointer()};
 }

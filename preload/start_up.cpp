@@ -5,6 +5,7 @@
 
 #include "core/os/heap.hpp"
 #include "preload/entry.hpp"
+#include "preload/hooks.hpp"
 
 // The linker defines these around the section that RS_NEXT fills.
 extern "C" {
@@ -22,6 +23,7 @@ long not_implemented() {
 [[gnu::constructor]] void load() {
     quietly([] {
         resolve_next_symbols();
+        publish_next_calls();
         process::start_up();
     });
 }

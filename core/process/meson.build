@@ -8,6 +8,7 @@ core_sources += files(
   'poll.cpp',
   'select.cpp',
   'sockets.cpp',
+  'standby.cpp',
   'table.cpp',
   'transfer.cpp',
 )

@@ -6,6 +6,7 @@
 #include "core/datagram/create.hpp"
 #include "core/native/create.hpp"
 #include "core/os/log.hpp"
+#include "core/os/next.hpp"
 #include "core/process/table.hpp"
 #include "core/stream/create.hpp"
 
@@ -76,7 +77,7 @@ const config::Policy* policy_for(int domain, int type, int protocol) {
 
 int open_socket(int domain, int type, int protocol, const config::Policy& policy) {
     if (domain == AF_IB) return open_infiniband(type, policy);
-    const int fd = sys::call_int(SYS_socket, domain, type, protocol);
+    const int fd = os::call_next(os::next_calls.socket, SYS_socket, domain, type, protocol);
     if (fd < 0) return fd;
     if ((type & ~type_flags) == SOCK_DGRAM) {
         enter(fd, datagram::create(fd, domain, policy));
@@ -113,6 +114,10 @@ void adopt_listener(int listener, int accepted) {
 
 void forbid_lanes(os::Reason reason) {
     if (!is_filtered()) forbidden = reason;
+}
+
+bool lanes_forbidden() {
+    return forbidden != os::Reason::none;
 }
 
 bool is_filtered() {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "core/os/sys.hpp"
+#include "core/os/next.hpp"
 #include "core/socket/socket.hpp"
 #include "rspreload.h"
 
@@ -32,19 +32,21 @@ void copy_text(char (&target)[size], const char* text) {
 }  // namespace
 
 int Socket::bind(int fd, const sockaddr* address, socklen_t length) {
-    return sys::call_int(SYS_bind, fd, address, length);
+    return os::call_next(os::next_calls.bind, SYS_bind, fd, address, length);
 }
 
 int Socket::listen(int fd, int backlog) {
-    return sys::call_int(SYS_listen, fd, backlog);
+    return os::call_next(os::next_calls.listen, SYS_listen, fd, backlog);
 }
 
 int Socket::connect(int fd, const sockaddr* address, socklen_t length) {
-    return static_cast<int>(sys::cancellable(SYS_connect, fd, address, length));
+    return os::call_next(os::next_calls.connect, SYS_connect, fd, address, length);
 }
 
 Accepted Socket::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
-    return {static_cast<int>(sys::cancellable(SYS_accept4, fd, address, length, flags)), {}};
+    if (flags == 0 && !os::called_accept4)
+        return {os::call_next(os::next_calls.accept, SYS_accept, fd, address, length), {}};
+    return {os::call_next(os::next_calls.accept4, SYS_accept4, fd, address, length, flags), {}};
 }
 
 int Socket::shutdown(int fd, int how) {
@@ -52,17 +54,18 @@ int Socket::shutdown(int fd, int how) {
 }
 
 int Socket::local_name(int fd, sockaddr* address, socklen_t* length) {
-    return sys::call_int(SYS_getsockname, fd, address, length);
+    return os::call_next(os::next_calls.getsockname, SYS_getsockname, fd, address, length);
 }
 
 int Socket::peer_name(int fd, sockaddr* address, socklen_t* length) {
-    return sys::call_int(SYS_getpeername, fd, address, length);
+    return os::call_next(os::next_calls.getpeername, SYS_getpeername, fd, address, length);
 }
 
 int Socket::get_option(int fd, int level, int name, void* value, socklen_t* length) {
     if (level == RSPRELOAD_SOL)
         return name == RSPRELOAD_INFO ? get_info(value, length) : -ENOPROTOOPT;
-    const int result = sys::call_int(SYS_getsockopt, fd, level, name, value, length);
+    const int result =
+        os::call_next(os::next_calls.getsockopt, SYS_getsockopt, fd, level, name, value, length);
     if (level == SOL_SOCKET && name == SO_ERROR && managed()) {
         const os::Lock lock(mutex());
         kernel_changed();
@@ -76,7 +79,8 @@ int Socket::set_option(int fd, int level, int name, const void* value, socklen_t
         evict(os::Reason::requested);
         return 0;
     }
-    const int result = sys::call_int(SYS_setsockopt, fd, level, name, value, length);
+    const int result =
+        os::call_next(os::next_calls.setsockopt, SYS_setsockopt, fd, level, name, value, length);
     if (result == 0 && is_timeout(level, name)) {
         const os::Lock lock(mutex());
         if (managed() || waiters_ != 0) read_blocking_mode();

@@ -102,11 +102,12 @@ bool Stream::await_return_until(os::Time deadline) {
 bool Stream::replace_descriptor() {
     Promotion& promotion = *promotion_;
     Lane& lane = *promotion.lane;
+    kernel_changed();  // the FIN may not have been noticed yet
+    const std::uint32_t ending = kernel_events() & (POLLRDHUP | POLLERR | POLLHUP);
     const PeerState& peer = lane.poll();
     if (!lane.exact() || promotion.receiver.state() != Receiver::State::lane ||
-        lane.readable() == 0 || peer.resending ||
-        (kernel_events() & (POLLRDHUP | POLLERR | POLLHUP)) != POLLRDHUP ||
-        descriptor_count() != 1 || has_registrations() || has_waiters()) {
+        lane.readable() == 0 || peer.resending || ending != POLLRDHUP || descriptor_count() != 1 ||
+        has_registrations() || has_waiters()) {
         return false;
     }
     const int target = fd();
