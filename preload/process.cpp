@@ -114,6 +114,7 @@ RS_HOOK(int, daemon, (int keep_directory, int keep_stdio)) {
     }
 RS_EXITS(_exit)
 RS_EXITS(_Exit)
+RS_EXITS(quick_exit)
 
 // After the main thread has gone, ours would keep the process alive.
 RS_HOOK(void, pthread_exit, (void* result)) {

@@ -122,7 +122,7 @@ public:
         for (const auto& board : boards_) {
             if (board->release(record)) break;
         }
-        drop_unused();
+        if (!keeps_mappings) drop_unused();
     }
 
     void settle(Occasion occasion) override {
@@ -137,6 +137,7 @@ public:
     }
 
     std::atomic<std::uint32_t> generation{0};
+    std::atomic<bool> keeps_mappings{false};
 
 private:
     void drop_unused() {
@@ -160,6 +161,10 @@ BoardRecord* take_record() {
 
 void release_record(BoardRecord* record) {
     boards->release(record);
+}
+
+void keep_board_mapped() {
+    boards->keeps_mappings = true;
 }
 
 std::uint32_t board_generation() {

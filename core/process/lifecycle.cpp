@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "core/os/board.hpp"
 #include "core/os/log.hpp"
 #include "core/os/service.hpp"
 #include "core/process/sockets.hpp"
@@ -98,6 +99,7 @@ void let_go_of_everything(os::Reason reason) {
     for_each_description(
         [reason](int /*fd*/, Description& description) { leave(description, reason); });
     vacate(reason);
+    if (reason == os::Reason::seccomp) os::keep_board_mapped();
 }
 
 void before_spawn() {
@@ -135,6 +137,8 @@ void before_daemon() {
 }
 
 void before_descriptor_limit(unsigned long limit) {
+    // poll refuses more entries than the limit, and a lane's waiter needs two beside the socket.
+    if (limit < 3 && !os::in_vfork_child()) let_go_of_everything(os::Reason::no_descriptors);
     // A forked child needs a descriptor to knock on its parent's door.
     if (limit <= static_cast<unsigned long>(descriptions.end()) && !os::in_vfork_child()) use_all();
 }

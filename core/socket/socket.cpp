@@ -139,6 +139,7 @@ void Socket::stop_lingering() {
 }
 
 void Socket::close() {
+    if (managed()) before_close();
     const os::Lock lock(mutex());
     if (closed_ || close_pending_) return;
     for (Registration& registration : registrations_) registration.socket_closed();

@@ -180,6 +180,8 @@ protected:
     // open until it returns, or for longer with linger(). Not called in a forked child that never
     // used the socket.
     virtual void on_close() = 0;
+    // Earlier, while managed and with no lock held, so it may wait.
+    virtual void before_close() {}
     // Under the lock, while managed: a call or registration that was in the kernel has left it.
     virtual void kernel_users_left() {}
     // With no lock held, on the thread that pumps the inbox: the watched kernel socket had an

@@ -195,8 +195,16 @@ void Stream::end_promotion(Reason reason) {
     notify(POLLIN | POLLOUT);
 }
 
+// The kernel must report it in our place, or a short stream would end in a clean EOF.
+void Stream::hand_back_error() {
+    if (std::exchange(pending_error_, 0) == 0 || (closed() && !may_have_other_holders())) return;
+    tcp::reset(fd());
+    kernel_changed();
+}
+
 void Stream::become_unmanaged() {
     if (with_lane() != nullptr || (pending_error_ != 0 && !closed() && !returning_)) return;
+    hand_back_error();
     set_managed(false);
     unwatch_kernel();
 }

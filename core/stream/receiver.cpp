@@ -17,6 +17,8 @@ bool Receiver::grant(Lane& lane, int fd) {
     const std::optional<std::uint64_t> offset = tcp::read_offset(fd);
     if (!offset) return false;
     tcp_offset_ = *offset;
+    // A return waits until TCP has taken all that the lane holds, whether or not we read.
+    tcp::grow_receive_buffer(fd);
     state_ = State::granted;
     lane.grant();
     return true;

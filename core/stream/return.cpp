@@ -46,6 +46,10 @@ void Stream::hurry_receiver() {
 }
 
 void Stream::begin_return(Reason reason) {
+    if (with_lane() == nullptr && pending_error_ != 0) {
+        hand_back_error();
+        become_unmanaged();
+    }
     if (!promotion_) return;
     Promotion& promotion = *promotion_;
     if (!promotion.lane) return search_failed(reason, reason != Reason::requested);
@@ -77,9 +81,9 @@ bool Stream::leave(Reason reason) {
             if (promotion_) promotion_->asked_to_leave = returning_ = promotion_->post() == 0;
         } else {
             pin(reason);
+            kernel_changed();  // a peer's death may not have reached the cache yet
             if (refresh() != nullptr) replace_descriptor();
             begin_return(reason);
-            if (with_lane() == nullptr && std::exchange(pending_error_, 0) != 0) become_unmanaged();
         }
     }
     await_return();
@@ -162,9 +166,37 @@ void Stream::process_exiting() {
     if (promotion_ && !closed()) prepare_to_close();
 }
 
+::linger Stream::program_linger() {
+    ::linger value{};
+    sys::get_option(fd(), SOL_SOCKET, SO_LINGER, value);
+    return promotion_->sender.saved_linger().value_or(value);
+}
+
+// A lingering close waits for the return here, and then in the kernel for delivery.
+void Stream::before_close() {
+    ::linger wanted{};
+    {
+        const os::Lock lock(mutex());
+        if (with_lane() == nullptr || has_waiters() || closed()) return;
+        wanted = program_linger();
+        if (wanted.l_onoff == 0 || wanted.l_linger == 0) return;
+        prepare_to_close();
+    }
+    await_return_until(os::now() + std::chrono::seconds(static_cast<unsigned>(wanted.l_linger)));
+}
+
 void Stream::on_close() {
     if (promotion_) prepare_to_close();
     if (with_lane() == nullptr) return become_unmanaged();
+    // The service thread makes the last close, and must not wait in it.
+    if (program_linger().l_linger != 0) {
+        std::optional<::linger>& saved = promotion_->sender.saved_linger();
+        if (saved) {
+            saved = ::linger{};
+        } else {
+            sys::set_option(fd(), SOL_SOCKET, SO_LINGER, ::linger{});
+        }
+    }
     if (linger() == 0) return promotion_->outlive_close();
     // With no descriptor to spare, the close waits, for as long as the peer is allowed.
     const os::Time deadline = os::now() + patience_with(*promotion_->lane);

@@ -77,6 +77,7 @@ private:
     void report_paths();
     void abort_stream(os::Reason reason);
     void end_promotion(os::Reason reason);
+    void hand_back_error();
     void become_unmanaged();
     void kernel_users_left() override { advance(); }
     void on_kernel_event(std::uint32_t events) override;
@@ -89,7 +90,9 @@ private:
     void give_up_receiving();
     void prepare_to_close();
     bool replace_descriptor();
+    void before_close() override;
     void on_close() override;
+    ::linger program_linger();
     void forget_parent() override;
     void owner_died() override;
 

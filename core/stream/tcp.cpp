@@ -7,6 +7,7 @@
 
 #include <memory>
 
+#include "core/os/address.hpp"
 #include "core/os/sys.hpp"
 
 namespace rs::stream::tcp {
@@ -62,6 +63,25 @@ ssize_t transfer(long call, int fd, Cursor& data, int flags) {
         }
     } while (!data.empty());
     return static_cast<ssize_t>(done);
+}
+
+void disconnect(int fd) {
+    const sockaddr nowhere{AF_UNSPEC, {}};
+    sys::call(SYS_connect, fd, &nowhere, sizeof nowhere);
+}
+
+void connect_to_itself(int fd) {
+    const os::Address any_port = os::Address::local_of(fd).with_port(0);
+    // EINVAL: it still has the port that the program bound.
+    const long bound = sys::call(SYS_bind, fd, any_port.get(), any_port.length());
+    if (bound < 0 && bound != -EINVAL) return;
+    const os::Address own = os::Address::local_of(fd);
+    // An attempt that a firewall holds up serves as well.
+    timeval saved{};
+    sys::get_option(fd, SOL_SOCKET, SO_SNDTIMEO, saved);
+    sys::set_option(fd, SOL_SOCKET, SO_SNDTIMEO, timeval{0, 1});
+    sys::call(SYS_connect, fd, own.get(), own.length());
+    sys::set_option(fd, SOL_SOCKET, SO_SNDTIMEO, saved);
 }
 
 }  // namespace
@@ -155,6 +175,13 @@ std::size_t buffer_size(int fd, int name) {
     return std::max(int_option(fd, SOL_SOCKET, name), 0);
 }
 
+void grow_receive_buffer(int fd) {
+    // The kernel makes room for a low-water mark, and keeps the room. SO_RCVBUF is capped far
+    // lower, and would end autotuning.
+    sys::set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 4 << 20);
+    sys::set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
+}
+
 ssize_t send(int fd, Cursor& data, int flags) {
     return transfer(SYS_sendmsg, fd, data, flags);
 }
@@ -187,8 +214,13 @@ void push(int fd) {
 }
 
 void reset(int fd) {
-    const sockaddr nowhere{AF_UNSPEC, {}};
-    sys::call(SYS_connect, fd, &nowhere, sizeof nowhere);
+    const bool was_closed = info_of(fd).tcpi_state == closed;
+    disconnect(fd);
+    // Only ending a live connection leaves ECONNRESET behind, and the first may have been taken.
+    if (was_closed) {
+        connect_to_itself(fd);
+        disconnect(fd);
+    }
     // It fails, but leaves the socket reading and polling as one that the peer has reset.
     sys::call(SYS_shutdown, fd, SHUT_RDWR);
 }

@@ -28,6 +28,9 @@ std::size_t unread(int fd);
 // About how many more bytes a write would take without waiting.
 std::size_t room(int fd);
 std::size_t buffer_size(int fd, int name);
+// Does what autotuning would have, had the lane's traffic come this way. No thread may be receiving
+// in the kernel.
+void grow_receive_buffer(int fd);
 
 // These never wait. They return a count, and advance `data` by it, or -errno.
 ssize_t send(int fd, Cursor& data, int flags);

@@ -6,11 +6,6 @@ namespace {
 
 constexpr int at_eof = POLLIN | POLLOUT | POLLRDHUP;
 
-// A death on RC loses what was in flight, so it is always a reset. Elsewhere it is the kernel's.
-long result_of_death() {
-    return expected_path() == "rc" || expected_path() == "iwarp" ? -ECONNRESET : 0;
-}
-
 }  // namespace
 
 TEST_CASE("after SHUT_WR the peer reads the rest, then EOF, and can reply", "[ending][field]") {
@@ -220,16 +215,28 @@ TEST_CASE("a writer that never reads learns that its peer has closed", "[ending]
     REQUIRE((sent == -EPIPE || sent == -ECONNRESET));
 }
 
-TEST_CASE("a lingering close returns once the bytes are delivered", "[ending]") {
+TEST_CASE("a lingering close returns only once the peer's end has the bytes", "[ending]") {
     Pair p;
     set_linger(p.a, 60);
+    set_option(p.b, SOL_SOCKET, SO_RCVBUF, 100'000);
     const std::size_t held = fill(p.a);
     Background closer([&] { return p.a.close(); });
-    REQUIRE(closer.blocked());
+    sleep_ms(500);
+    if (closer.done()) await_queued(p.b, static_cast<int>(held));
     const Ending end = take_pattern_to_end(p.b);
     REQUIRE(end.offset == held);
     REQUIRE(end.result == 0);
     REQUIRE(closer.get() == 0);
+}
+
+TEST_CASE("a lingering close that runs out of time holds up nothing else", "[ending]") {
+    Pair p;
+    set_linger(p.a, 1);
+    set_option(p.b, SOL_SOCKET, SO_RCVBUF, 100'000);
+    const std::size_t held = fill(p.a);
+    REQUIRE(p.a.close() == 0);
+    const Pair next;
+    REQUIRE(take_pattern_to_end(p.b).offset == held);
 }
 
 TEST_CASE("connect to AF_UNSPEC resets, and the socket can connect again", "[ending]") {

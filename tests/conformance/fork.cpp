@@ -252,8 +252,13 @@ TEST_CASE("a connection passed after its peer has ended keeps the last bytes", "
     send_descriptor(channel.a, remote.fd);
     remote.fd.close();
     const Ending end = take_pattern_to_end(receive_descriptor(channel.b));
-    REQUIRE(end.offset == 50'000);
-    if (!killed) REQUIRE(end.result == 0);
+    if (killed && result_of_death() != 0) {
+        // Nobody is left to send them again, so the loss must at least be loud.
+        REQUIRE(end.result == -ECONNRESET);
+    } else {
+        REQUIRE(end.offset == 50'000);
+        REQUIRE(end.result == 0);
+    }
 }
 
 TEST_CASE("a passed listener and a freshly passed connection serve", "[fork]") {

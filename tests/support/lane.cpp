@@ -54,6 +54,10 @@ void request_return(int fd) {
         must(setsockopt(fd, RSPRELOAD_SOL, RSPRELOAD_RETURN, nullptr, 0), "RETURN");
 }
 
+long result_of_death() {
+    return expected_path() == "rc" || expected_path() == "iwarp" ? -ECONNRESET : 0;
+}
+
 std::uint64_t kernel_received(int fd) {
     return kernel_info(fd).tcpi_bytes_received;
 }

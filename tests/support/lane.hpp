@@ -27,6 +27,10 @@ bool on_path(int fd);
 // RSPRELOAD_RETURN. Does nothing on the kernel's run.
 void request_return(int fd);
 
+// What recv gives after the peer is killed with nothing unread: 0, as the kernel does, but
+// -ECONNRESET over RDMA, where bytes in flight die with their sender.
+long result_of_death();
+
 // What the kernel's TCP has received on this socket, asked behind the library's back.
 std::uint64_t kernel_received(int fd);
 
