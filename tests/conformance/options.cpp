@@ -273,7 +273,10 @@ TEST_CASE("the queue ioctls count unread and undelivered bytes", "[options]") {
     REQUIRE(eventually([&] { return ioctl_value(p.a, SIOCOUTQ) == 0; }));
     take(p.b, 6);
     const std::size_t held = fill(p.a);
-    REQUIRE(ioctl_value(p.a, SIOCOUTQ) > 0);
+    REQUIRE(eventually([&] {
+        const std::size_t undelivered = ioctl_value(p.a, SIOCOUTQ);
+        return undelivered + ioctl_value(p.b, FIONREAD) >= held;
+    }));
     take_pattern(p.b, held);
     REQUIRE(eventually([&] { return ioctl_value(p.a, SIOCOUTQ) == 0; }));
     REQUIRE(ioctl_value(p.a, SIOCOUTQNSD) == 0);

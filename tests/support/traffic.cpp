@@ -48,10 +48,16 @@ long Traffic::receive_some(int flags) {
 }
 
 void Traffic::maybe_return() {
-    const bool on_lane = info(fd_).send_path == expected_path();
-    if (on_lane && !on_lane_) ++progress_.promotions;
+    const Info now = info(fd_);
+    const bool on_lane = now.send_path == expected_path();
+    if (on_lane && !on_lane_) {
+        ++progress_.promotions;
+        received_at_promotion_ = now.lane_received;
+    }
     on_lane_ = on_lane && lane_expected();
-    if (send_random_.one_in(on_lane ? 40 : 1000)) request_return(fd_);
+    // On a busy machine, a lane could otherwise be gone before its reader has run.
+    const bool in_use = on_lane && now.lane_received != received_at_promotion_;
+    if (send_random_.one_in(in_use ? 40 : 1000)) request_return(fd_);
 }
 
 std::uint64_t first_seed() {

@@ -57,6 +57,7 @@ private:
     Random receive_random_;
     unsigned size_bits_;
     bool on_lane_ = false;
+    std::uint64_t received_at_promotion_ = 0;
     std::string buffer_;
 };
 
