@@ -63,7 +63,7 @@ ssize_t AutoSocket::send_to_kernel(const msghdr& message, int flags) {
     const ssize_t result = sys::call(SYS_sendmsg, fd(), &message, flags | MSG_DONTWAIT);
     if (result < 0) {
         kernel_changed();
-        return keep_watching(result);
+        return result;
     }
     // A lease's first datagram is a probe, so this also learns of a cork from before it was
     // managed.
@@ -71,16 +71,6 @@ ssize_t AutoSocket::send_to_kernel(const msghdr& message, int flags) {
     add_kernel_bytes(static_cast<std::size_t>(result));
     if (Peer* peer = count(destination(message))) count_sent(*peer);
     return result;
-}
-
-ssize_t AutoSocket::try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) {
-    return keep_watching(DatagramSocket::try_receive(data, message, flags, done));
-}
-
-// A call that began just as the socket went back to the kernel must still be woken.
-ssize_t AutoSocket::keep_watching(ssize_t result) {
-    if (result != -EAGAIN || managed() || !has_waiters()) return result;
-    return watch_kernel() == 0 ? result : -ENOMEM;
 }
 
 bool AutoSocket::admit(ud::Message& message) {

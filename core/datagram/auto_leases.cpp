@@ -43,11 +43,9 @@ void AutoSocket::ask(Peer& peer) {
                                    .queue_pair = port != nullptr ? port->number() : 0};
     peer.sent_since_asking = false;
     peer.asked_at = os::now();
-    peer.lookup = ud::Lookup::start(
-        peer.local, peer.address, request.encode(),
-        [self = os::Ref<AutoSocket>(this)](ud::Lookup& lookup, const ud::Lookup::Result& result) {
-            self->on_answer(lookup, result);
-        });
+    peer.lookup =
+        ud::Lookup::start(*this, peer.local, peer.address, request.encode(),
+                          [this](auto& lookup, const auto& result) { on_answer(lookup, result); });
 }
 
 void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result) {
@@ -138,11 +136,9 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
     Grant& grant = peer.grant;
     grant.expires_at = os::now() + grant_life;
     if (!grant.route.usable() && !grant.lookup) {
-        grant.lookup = ud::Lookup::start(port.local(), peer.address, std::nullopt,
-                                         [self = os::Ref<AutoSocket>(this)](
-                                             ud::Lookup& lookup, const ud::Lookup::Result& result) {
-                                             self->on_way_back(lookup, result);
-                                         });
+        grant.lookup = ud::Lookup::start(
+            *this, port.local(), peer.address, std::nullopt,
+            [this](auto& lookup, const auto& result) { on_way_back(lookup, result); });
     }
     // A thread that still waits in the kernel would sleep through UD's datagrams.
     if (!grant.route.usable() || queue_pair == 0 || kernel_in_use(Direction::receive)) return false;

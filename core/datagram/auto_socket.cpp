@@ -59,7 +59,8 @@ void AutoSocket::count_traffic(Direction direction, std::size_t /*bytes*/, const
 void AutoSocket::review(const os::Address& peer) {
     calls_until_review_ = std::max(threshold(), calls_between_reviews);
     const os::Time now = os::now();
-    if (!starting_.due(now)) return;
+    // Under a filter, even publishing the reason could be fatal.
+    if (bar_ == Reason::seccomp || !starting_.due(now)) return;
     const Reason reason = start(peer);
     if (reason == Reason::none) return;
     starting_.failed(now);
@@ -108,7 +109,7 @@ void AutoSocket::status_flags_changed(int flags) {
 
 void AutoSocket::bar(Reason reason) {
     const os::Lock lock(mutex());
-    if (bar_ != Reason::none || closed()) return;
+    if ((bar_ != Reason::none && reason != Reason::seccomp) || closed()) return;
     bar_ = reason;
     withdraw(reason);
     status()->reason = reason;
@@ -142,11 +143,7 @@ Reason AutoSocket::manage() {
 void AutoSocket::unmanage() {
     if (has_unread()) return;
     set_managed(false);
-    if (!has_waiters()) unwatch_kernel();
-}
-
-void AutoSocket::waiters_left() {
-    if (!managed()) unwatch_kernel();
+    unwatch_kernel();
 }
 
 void AutoSocket::dismiss_peers() {

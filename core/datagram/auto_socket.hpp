@@ -91,7 +91,6 @@ private:
     void bar(os::Reason reason);
     os::Reason manage();
     void unmanage();
-    void waiters_left() override;
     void dismiss_peers() override;
     void on_dormant() override;
     void on_connected() override;
@@ -102,8 +101,6 @@ private:
     void count_sent(Peer& peer);
     ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
     ssize_t send_to_kernel(const msghdr& message, int flags);
-    ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
-    ssize_t keep_watching(ssize_t result);
     bool admit(ud::Message& message) override;
     ssize_t receive_from_kernel(Cursor& data, msghdr& message, int flags,
                                 os::Address& source) override;

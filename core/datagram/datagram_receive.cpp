@@ -80,13 +80,15 @@ ssize_t DatagramSocket::try_receive(Cursor& data, msghdr& message, int flags,
     }
     collect();
     const bool may_wait = (flags & MSG_DONTWAIT) == 0 && !nonblocking();
-    // What we know of the kernel's queue may be behind, and such a call has no second chance.
-    bool ask_kernel = !has_unread() && (!may_wait || last_turn_ == Turn::kernel);
-    const std::uint32_t events = ask_kernel ? 0 : kernel_state();
-    // The kernel reports an error before any datagram.
-    ask_kernel = ask_kernel || (events & POLLERR) != 0;
-    if (ask_kernel || next_turn((events & POLLIN) != 0) == Turn::kernel) {
+    // After a datagram from the kernel, trying for another costs no more than asking.
+    const bool in_run = last_turn_ == Turn::kernel && !has_unread();
+    const std::uint32_t events = in_run ? POLLIN : kernel_state();
+    // The kernel reports an error before any datagram. And what we know of its queue may be behind,
+    // which matters to a call that will not wait.
+    if ((events & POLLERR) != 0 || next_turn((events & POLLIN) != 0) == Turn::kernel ||
+        (!may_wait && !has_unread())) {
         const ssize_t result = take_from_kernel(data, message, flags);
+        if (result != -EAGAIN || (events & (POLLIN | POLLERR)) != 0) kernel_changed();
         if (result != -EAGAIN) return result;
     }
     if (has_unread() && next_turn(false) == Turn::lane) {
@@ -101,7 +103,6 @@ ssize_t DatagramSocket::try_receive(Cursor& data, msghdr& message, int flags,
 ssize_t DatagramSocket::take_from_kernel(Cursor& data, msghdr& message, int flags) {
     os::Address source;
     const ssize_t result = receive_from_kernel(data, message, flags, source);
-    kernel_changed();
     if (result < 0) {
         if (last_turn_ == Turn::kernel) last_turn_ = Turn::nobody;
         if (lanes_) lanes_->inbox.kernel_empty();

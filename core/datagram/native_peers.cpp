@@ -34,7 +34,10 @@ NativeSocket::Peer* NativeSocket::meet(const os::Address& address) {
     if (peer == nullptr) return nullptr;
     peer->seen_at = activity_->clock = os::now();
     ++peer->calls;
-    if (!peer->local) peer->local = source_address(bound(), address);
+    if (!peer->local && peer->resolving.due(activity_->clock)) {
+        peer->local = source_address(bound(), address);
+        if (!peer->local) peer->resolving.failed(activity_->clock);
+    }
     schedule(activity_->clock + tick_period);
     return peer;
 }
@@ -111,11 +114,9 @@ void NativeSocket::resolve(Peer& peer) {
         !peer.resolving.due(activity_->clock)) {
         return;
     }
-    peer.lookup = ud::Lookup::start(
-        peer.local, peer.address, std::nullopt,
-        [self = os::Ref<NativeSocket>(this)](ud::Lookup& lookup, const ud::Lookup::Result& result) {
-            self->on_path(lookup, result);
-        });
+    peer.lookup =
+        ud::Lookup::start(*this, peer.local, peer.address, std::nullopt,
+                          [this](auto& lookup, const auto& result) { on_path(lookup, result); });
     if (peer.lookup) ++activity_->lookups;
 }
 
@@ -171,6 +172,7 @@ void NativeSocket::on_dormant() {
     activity_.reset();
     // The next call starts it again. Until then the process may want to be without our thread.
     if (!has_waiters() && !has_registrations()) unwatch_kernel();
+    wake();  // a thread in poll() does so now
 }
 
 // Connecting fixes the local address, and disconnecting may free it.

@@ -30,6 +30,7 @@ void NativeSocket::forget_parent() {
     static_cast<void>(activity_.release());
     next_size_.reset();
     set_managed(true);
+    status()->reason = os::Reason::searching;
 }
 
 bool NativeSocket::leave(os::Reason /*reason*/) {

@@ -10,16 +10,19 @@ constexpr int complete = 1;
 
 }  // namespace
 
-Lookup::Lookup(const os::Address& local, const os::Address& peer,
+Lookup::Lookup(os::RefCounted& owner, const os::Address& local, const os::Address& peer,
                const std::optional<Encoded>& question, Callback callback)
-    : local_(local.with_port(0)),
+    : owner_(&owner),
+      local_(local.with_port(0)),
       peer_(peer),
       question_(question),
       callback_(std::move(callback)) {}
 
-os::Ref<Lookup> Lookup::start(const os::Address& local, const os::Address& peer,
-                              const std::optional<Encoded>& question, Callback callback) {
-    os::Ref<Lookup> lookup = os::make_ref<Lookup>(local, peer, question, std::move(callback));
+os::Ref<Lookup> Lookup::start(os::RefCounted& owner, const os::Address& local,
+                              const os::Address& peer, const std::optional<Encoded>& question,
+                              Callback callback) {
+    os::Ref<Lookup> lookup =
+        os::make_ref<Lookup>(owner, local, peer, question, std::move(callback));
     return lookup && lookup->task_.post() == 0 ? lookup : os::Ref<Lookup>();
 }
 
@@ -29,7 +32,7 @@ void Lookup::cancel() {
 }
 
 void Lookup::on_task() {
-    if (!callback_) return;
+    if (!owner_) return;
     if (cancelled_ || id_) return finish(-ETIMEDOUT);
     task_.post_after(time_limit);
     if (const int error = begin()) finish(error);
@@ -78,11 +81,11 @@ int Lookup::advance(const verbs::CmEvent& event) {
 }
 
 void Lookup::finish(int error) {
-    const Callback callback = std::exchange(callback_, nullptr);
+    const os::Ref<os::RefCounted> owner = std::move(owner_);
     task_.cancel();
     id_.reset();
     result_.error = error;
-    if (!cancelled_) callback(*this, result_);
+    if (!cancelled_) callback_(*this, result_);
 }
 
 }  // namespace rs::ud

@@ -18,12 +18,13 @@ public:
         std::uint32_t queue_pair = 0;
         Bytes answer;  // of a refusal too
     };
-    // Called once, within a few seconds, on the service thread with no lock held, then destroyed.
+    // Called once, within a few seconds, on the service thread with no lock held.
     using Callback = std::function<void(Lookup& lookup, const Result& result)>;
 
-    // Under any lock. Empty if memory or threads are short.
-    static os::Ref<Lookup> start(const os::Address& local, const os::Address& peer,
-                                 const std::optional<Encoded>& question, Callback callback);
+    // Under any lock. It keeps `owner` alive until it ends. Empty if memory or threads are short.
+    static os::Ref<Lookup> start(os::RefCounted& owner, const os::Address& local,
+                                 const os::Address& peer, const std::optional<Encoded>& question,
+                                 Callback callback);
     // Under any lock. The callback may still run if it is about to.
     void cancel();
 
@@ -31,7 +32,7 @@ public:
     [[nodiscard]] const os::Address& peer() const { return peer_; }
 
     // For make_ref.
-    Lookup(const os::Address& local, const os::Address& peer,
+    Lookup(os::RefCounted& owner, const os::Address& local, const os::Address& peer,
            const std::optional<Encoded>& question, Callback callback);
 
 private:
@@ -41,6 +42,7 @@ private:
     int advance(const verbs::CmEvent& event);
     void finish(int error);
 
+    os::Ref<os::RefCounted> owner_;
     os::Address local_;
     os::Address peer_;
     std::optional<Encoded> question_;

@@ -60,7 +60,7 @@ public:
 private:
     friend class QueuePair;
 
-    struct Handle {
+    struct Handle : os::ListNode<Handle> {
         verbs::Owner<ibv_ah> handle;
         std::uint64_t last_send = 0;
         std::atomic<bool> dropped{false};
@@ -105,10 +105,14 @@ public:
 private:
     friend class Route;
 
+    using Handles = os::List<Route::Handle, Route::Handle>;
+
     // A receive buffer begins with room for a GRH, whether or not one comes.
     static constexpr std::size_t grh_size = 40;
     // Work request ids: a receive's is its slot, a send's is its sequence number with this bit.
     static constexpr std::uint64_t send_bit = 1ULL << 63;
+
+    ~QueuePair() override;
 
     int open_device();
     int open_buffers(Depths& depths);
@@ -146,7 +150,7 @@ private:
     std::size_t recycled_count_ = 0;
 
     // Under the device's lock.
-    std::vector<std::unique_ptr<Route::Handle>> handles_;
+    Handles handles_;  // it owns them
     Messages arrived_;
     std::uint32_t edges_ = 0;
     std::uint64_t posted_ = 0;

@@ -116,6 +116,7 @@ void QueuePair::post_receives() {
 void QueuePair::arm() {
     const os::Lock lock(device_->mutex());
     queue_pair_.set_awaited(true);
+    device_->poll();  // what came before the arming raises no event, and may be anyone's
 }
 
 void QueuePair::on_completion(const ibv_wc& completion) {

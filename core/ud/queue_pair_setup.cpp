@@ -127,7 +127,8 @@ int QueuePair::make_route(const Path& path, Route& route) {
     ibv_ah_attr attributes = path.attributes.value_or(ibv_ah_attr{});
     if (const int error = path.attributes ? 0 : attributes_for(path.record, attributes))
         return error;
-    auto handle = std::make_unique<Route::Handle>();
+    std::unique_ptr<Route::Handle> handle(new (std::nothrow) Route::Handle);
+    if (!handle) return -ENOMEM;
     {
         const os::Foreign foreign;
         handle->handle.reset(verbs::api().ibv_create_ah(device_->domain(), &attributes));
@@ -138,27 +139,35 @@ int QueuePair::make_route(const Path& path, Route& route) {
     made.max_message_ = std::min(mtu_, bytes_of(path.record.mtu));
     {
         const os::Lock lock(device_->mutex());
-        made.handle_ = handles_.emplace_back(std::move(handle)).get();
+        made.handle_ = handle.release();
+        handles_.push_back(*made.handle_);
     }
     route = std::move(made);
     return 0;
 }
 
 void QueuePair::sweep() {
-    std::vector<std::unique_ptr<Route::Handle>> finished;  // destroyed after the lock is released
-    const os::Lock lock(device_->mutex());
-    for (std::unique_ptr<Route::Handle>& handle : handles_) {
-        if (handle->dropped && handle->last_send <= completed_)
-            finished.push_back(std::move(handle));
+    Handles finished;
+    {
+        const os::Lock lock(device_->mutex());
+        for (Route::Handle& handle : handles_) {
+            if (!handle.dropped || handle.last_send > completed_) continue;
+            Handles::remove(handle);
+            finished.push_back(handle);
+        }
+        if (full_ && os::now() - full_since_ > longest_stall) on_failure();
     }
-    std::erase(handles_, nullptr);
-    if (full_ && os::now() - full_since_ > longest_stall) on_failure();
+    while (Route::Handle* handle = finished.pop_front()) delete handle;
+}
+
+QueuePair::~QueuePair() {
+    while (Route::Handle* handle = handles_.pop_front()) delete handle;
 }
 
 void QueuePair::close() {
     usable_ = false;
     queue_pair_.close();
-    for (const std::unique_ptr<Route::Handle>& handle : handles_) handle->handle.reset();
+    for (Route::Handle& handle : handles_) handle.handle.reset();
     send_memory_ = {};
     receive_memory_.deregister();
     device_ = {};

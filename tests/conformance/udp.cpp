@@ -42,6 +42,18 @@ TEST_CASE("a wildcard IPv6 socket sees an IPv4 source as v4-mapped", "[udp]") {
     REQUIRE(source.text() == p.to_a.text());
 }
 
+TEST_CASE("a reader that never answers or asks for the source gets every datagram", "[udp]") {
+    const Fd reader = udp_socket(Address("0.0.0.0"));
+    const Fd writer(must(socket(AF_INET, SOCK_DGRAM, 0), "socket"));
+    const Address name(host4(), Address::local(reader).port());
+    REQUIRE(eventually([&] {
+        send_to(writer, name, "abc");
+        expect(try_recv(reader) == 3, "a datagram was changed");
+        return !lane_expected() || info(reader).lane_received != 0;
+    }));
+    REQUIRE(eventually([&] { return goes_by_ud(writer, reader, name) == lane_expected(); }));
+}
+
 TEST_CASE("a short buffer truncates a datagram, and a peek leaves it", "[udp]") {
     const UdpPair p;
     char buffer[8] = {};
@@ -267,6 +279,15 @@ TEST_CASE("a datagram sent just before exit arrives", "[udp]") {
     for (std::string text; (text = receive(server, &source)) != "last";)
         send_to(server, source, text);
     REQUIRE(child.wait() == 0);
+}
+
+TEST_CASE("busy datagram sockets on loopback cost no thread", "[library][one-host]") {
+    const std::size_t threads = thread_count();
+    const Fd a = udp_socket(Address("127.0.0.1"));
+    const Fd b = udp_socket(Address("127.0.0.1"));
+    for (int i = 0; i < 1100; ++i) REQUIRE(!goes_by_ud(a, b, Address::local(b)));
+    REQUIRE(info(a).reason == "same_host");
+    REQUIRE(thread_count() == threads);
 }
 
 }  // namespace rs::test

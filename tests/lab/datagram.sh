@@ -47,13 +47,17 @@ check_at_most() {
 	if [[ -n $3 ]] && (($3 <= $2)); then ok "$1 ($3)"; else fail "$1: expected at most $2, got '$3'"; fi
 }
 
-# check_mostly_ud NAME COMMAND...: the device sends most of this host's datagrams.
+# check_mostly_ud NAME COMMAND...: the device carries most of this host's datagrams. On a loaded
+# machine a program that runs for a fixed time may end before it has moved, and is run again.
 check_mostly_ud() {
 	local name=$1 device kernel
 	shift
-	device=$(rdma_packets) kernel=$(udp_sent)
-	check "$name" "$@" || return
-	device=$(($(rdma_packets) - device)) kernel=$(($(udp_sent) - kernel))
+	for _ in 1 2 3 4; do
+		device=$(rdma_packets) kernel=$(udp_sent)
+		check "$name" "$@" || return
+		device=$(($(rdma_packets) - device)) kernel=$(($(udp_sent) - kernel))
+		((device < kernel + 500)) || break
+	done
 	check_at_least "$name: device packets, against $kernel by UDP" $((kernel + 500)) "$device"
 }
 

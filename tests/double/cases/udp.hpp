@@ -121,7 +121,7 @@ public:
     using Answer = std::pair<ud::Lookup::Result, std::optional<ud::LeaseReply>>;
     Answer look_up(const std::optional<ud::Encoded>& question) {
         auto promise = std::make_shared<std::promise<Answer>>();
-        ud::Lookup::start(address(host_a), target_, question,
+        ud::Lookup::start(*port, address(host_a), target_, question,
                           [promise](ud::Lookup& /*lookup*/, const ud::Lookup::Result& result) {
                               promise->set_value({result, ud::LeaseReply::parse(result.answer)});
                           });
