@@ -18,6 +18,12 @@ namespace {
 
 constexpr std::size_t first_size = 64 * 1024;
 
+rlim_t soft_limit(int resource) {
+    rlimit limit{};
+    sys::call(SYS_prlimit64, 0, resource, nullptr, &limit);
+    return limit.rlim_cur;
+}
+
 // One memfd. It grows by being mapped again at a larger size, so no record ever moves.
 class Board {
 public:
@@ -58,11 +64,8 @@ private:
 
     bool grow() {
         const std::size_t wanted = std::max(first_size, 2 * size());
-        // Growing past this limit would raise SIGXFSZ.
-        rlimit limit{};
-        if (sys::call(SYS_prlimit64, 0, RLIMIT_FSIZE, nullptr, &limit) < 0) return false;
-        if (limit.rlim_cur < wanted) return false;
-        free_.reserve(wanted / board_slot_size);  // so that release() cannot fail
+        if (soft_limit(RLIMIT_FSIZE) < wanted) return false;  // it would raise SIGXFSZ
+        free_.reserve(wanted / board_slot_size);              // so that release() cannot fail
 
         if (!fd_ && fd_.open(create) < 0) return false;
         if (sys::call(SYS_ftruncate, fd_.get(), wanted) < 0) return false;
@@ -88,13 +91,14 @@ private:
     std::size_t in_use_ = 0;
 };
 
-// Whether closing one more descriptor could matter to the program.
-bool descriptors_are_short(int any_open) {
+// Whether the program is short of descriptors, and could have this one's number.
+bool is_in_the_way(int fd) {
+    if (static_cast<rlim_t>(fd) >= soft_limit(RLIMIT_NOFILE)) return false;
     int spares[8];
     std::size_t count = 0;
     const Lock lock(descriptor_creation_mutex());
     for (; count < std::size(spares); ++count) {
-        spares[count] = sys::call_int(SYS_fcntl, any_open, F_DUPFD_CLOEXEC, 0);
+        spares[count] = sys::call_int(SYS_fcntl, fd, F_DUPFD_CLOEXEC, 0);
         if (spares[count] < 0) break;
     }
     for (std::size_t i = 0; i < count; ++i) sys::call(SYS_close, spares[i]);
@@ -130,7 +134,7 @@ public:
         const Lock lock(mutex_);
         if (current_ == nullptr || current_->descriptor() < 0) return;
         // The board needs no thread, and is the only place that says why the lanes have gone.
-        if (current_->in_use() && !descriptors_are_short(current_->descriptor())) return;
+        if (current_->in_use() && !is_in_the_way(current_->descriptor())) return;
         std::exchange(current_, nullptr)->close();
         generation.fetch_add(1, std::memory_order_relaxed);
         drop_unused();

@@ -101,7 +101,7 @@ class Stats(ToolTest):
         self.assertRegex(text, r"\Arspreload: summary of bash\[\d+\]: no socket.*\n\Z")
         self.assertIn("(excluded)", self.call(RUN, "--stats", "--via=none", "true").stderr)
 
-    def test_a_program_that_closes_its_standard_error_at_exit(self):
+    def test_the_summary_follows_the_log_file(self):
         log = self.directory / "log"
         self.call(RUN, "--stats", "--log-file", log, "cat")
         self.assertIn("summary of cat", log.read_text())

@@ -13,7 +13,7 @@ namespace {
 
 // Reasons that only an outside view can give.
 constexpr os::ReasonWords unseen{
-    "unseen", "it is busy, but was inherited across exec or is used by raw system calls"};
+    "unseen", "it is busy, yet the library reports nothing: it may have been inherited"};
 constexpr os::ReasonWords other_release{
     "other_release", "the process runs a release of the library that this tool cannot read"};
 
