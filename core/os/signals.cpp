@@ -57,6 +57,10 @@ void defer(int signal, siginfo_t* info, ucontext_t* context) {
     if (thread.sleep_word != nullptr) thread.sleep_word->store(0, std::memory_order_relaxed);
 }
 
+// Like the kernel, it passes three arguments to a handler that may take one.
+#ifdef __clang__
+[[clang::no_sanitize("function")]]
+#endif
 void trampoline(int signal, siginfo_t* info, void* context) {
     if (this_thread.critical_depth != 0) {
         defer(signal, info, static_cast<ucontext_t*>(context));
