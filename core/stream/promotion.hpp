@@ -27,7 +27,6 @@ public:
     // Has the service thread start or cancel the search, or advance the lane. 0 or -errno.
     int post() { return task_.post(); }
     void post_at(os::Time time) { task_.post_at(time); }
-    void cancel_task() { task_.cancel(); }
     // Exit waits for those that are still returning after their stream was closed.
     void outlive_close();
     void end();

@@ -29,7 +29,6 @@ public:
     }
     // TCP bytes still to be read before the lane's.
     [[nodiscard]] std::uint64_t tcp_left() const { return tcp_left_; }
-    [[nodiscard]] bool stopped() const { return stopped_; }
 
     // False if the connection is no longer established.
     bool grant(Lane& lane, int fd);
