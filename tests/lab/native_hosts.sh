@@ -3,7 +3,7 @@
 # usage: native_hosts.sh rxe|siw
 # shellcheck source=tests/lab/native_lib.sh
 source "$(dirname "$0")/native_lib.sh"
-need iperf3 sockperf socat nc redis-server redis-benchmark redis-cli rdma
+need iperf3 sockperf socat nc redis-server redis-benchmark redis-cli rdma nft
 
 serve_programs() {
 	ours iperf3 -s -p 7010 >/dev/null &
@@ -38,25 +38,38 @@ use_programs() {
 	rm $file
 }
 
-# A transfer ends with ECONNRESET at both ends when host A's device goes.
-lose_link() {
-	local before
-	ours "$transfer" bulk "$LAB_B" 7003 100000000000 2>"$LAB_OUT/lost-a" &
+drop_packets() {
+	nft -f - <<-RULES
+		table inet lab {
+			chain in { type filter hook input priority 0; udp dport 4791 drop; }
+			chain out { type filter hook output priority 0; udp dport 4791 drop; }
+		}
+	RULES
+}
+
+# ends_in_reset NAME PORT COMMAND...: COMMAND breaks a transfer, whose receiver sends no data.
+ends_in_reset() {
+	local before start
 	before=$(kernel_counter IpExt OutOctets)
+	ours "$transfer" bulk "$LAB_B" "$2" 100000000000 2>"$LAB_OUT/sender-$2" &
 	await more_octets_than $((before + 500000))
-	rdma link del "$LAB_DEVICE"
+	start=$SECONDS
+	"${@:3}"
 	wait $!
-	check "a removed device resets its connection" grep 'Connection reset' "$LAB_OUT/lost-a"
-	lab_await lost
-	check "and resets the peer" grep 'Connection reset' "$LAB_OUT/lost-b"
+	check "$1 resets the sender" grep 'Connection reset' "$LAB_OUT/sender-$2"
+	lab_await "ended-$2"
+	check "$1 resets the receiver ($((SECONDS - start)) s)" \
+		grep 'Connection reset' "$LAB_OUT/receiver-$2"
 }
 more_octets_than() { (($(kernel_counter IpExt OutOctets) > $1)); }
 
 host_b() {
 	ours "$transfer" serve :: 7001 2 &
 	debian "$transfer" serve 0.0.0.0 7002 1 &
-	{ ours "$transfer" serve 0.0.0.0 7003 1 2>"$LAB_OUT/lost-b" || lab_signal lost; } &
-	for port in 7001 7002 7003; do await_port rdma $port; done
+	for port in 7003 7004; do
+		{ ours "$transfer" serve 0.0.0.0 $port 1 2>"$LAB_OUT/receiver-$port" || lab_signal ended-$port; } &
+	done
+	for port in 7001 7002 7003 7004; do await_port rdma $port; done
 	[[ $LAB_FABRIC == siw ]] || serve_programs
 	lab_signal ready
 	wait
@@ -68,7 +81,12 @@ host_a() {
 	check_native "debian to ours" 1000 debian "$transfer" bulk "$LAB_B" 7001 3000000
 	check_native "ours to debian" 1000 ours "$transfer" bulk "$LAB_B" 7002 3000000
 	[[ $LAB_FABRIC == siw ]] || use_programs
-	[[ -n ${RDMA_TEST_DEVICE:-} ]] || lose_link
+	[[ -z ${RDMA_TEST_DEVICE:-} ]] || return 0
+	if [[ $LAB_FABRIC == rxe ]]; then
+		ends_in_reset "losing every packet" 7003 drop_packets
+		nft delete table inet lab
+	fi
+	ends_in_reset "removing the device" 7004 timeout 60 rdma link del "$LAB_DEVICE"
 }
 
 lab_run --fabric "$1" --peer host_b host_a

@@ -6,11 +6,11 @@ source "$(dirname "${BASH_SOURCE[0]}")/lib.sh"
 transfer=$build_dir/tests/lab/native-transfer
 
 # Each runs a command on one rsocket core. With `require`, ours cannot pass by falling back.
-ours() { timeout 200 env LD_PRELOAD="$library" RS_HANDSHAKE=native RS_REQUIRE=1 "$@"; }
-ours_or_tcp() { timeout 200 env LD_PRELOAD="$library" RS_HANDSHAKE=native "$@"; }
-debian() { timeout 200 env LD_PRELOAD="$debian_library" "$@"; }
+ours() { timeout 600 env LD_PRELOAD="$library" RS_HANDSHAKE=native RS_REQUIRE=1 "$@"; }
+ours_or_tcp() { timeout 600 env LD_PRELOAD="$library" RS_HANDSHAKE=native "$@"; }
+debian() { timeout 600 env LD_PRELOAD="$debian_library" "$@"; }
 # For programs that call librdmacm's r* functions themselves.
-linked() { timeout 200 env "$@"; }
+linked() { timeout 600 env "$@"; }
 
 # check_native NAME PACKETS COMMAND...: Soft-iWARP counts no packets.
 check_native() {
