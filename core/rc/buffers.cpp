@@ -37,7 +37,7 @@ std::size_t next_size(std::size_t size, std::size_t wanted, std::size_t limit) {
 
 }  // namespace
 
-int Buffers::open(verbs::Device& device, const Sizes& sizes, Protocol::Setup& setup,
+int Buffers::open(verbs::Domain& domain, const Sizes& sizes, Protocol::Setup& setup,
                   Buffer& words) {
     window_.limit = window_limit(sizes.receive_bytes.value_or(default_limit));
     ring_.limit = std::max(ring_limit(sizes.send_bytes.value_or(default_limit)), small_ring_size);
@@ -47,7 +47,7 @@ int Buffers::open(verbs::Device& device, const Sizes& sizes, Protocol::Setup& se
     const std::size_t table_bytes = Protocol::table_bytes(setup.iomap_entries);
     const std::size_t fixed = round_up(small_ring_size + table_bytes + words.size, 128);
     const std::size_t size = round_up(fixed + least_small_window, page);
-    if (const int error = first_.open(device, size, verbs::Access::remote_write)) return error;
+    if (const int error = first_.open(domain, size, verbs::Access::remote_write)) return error;
     const Buffer all = buffer_of(first_);
     setup.ring = small_ring_ = all.part(0, small_ring_size);
     setup.tables = all.part(small_ring_size, table_bytes);
@@ -57,7 +57,7 @@ int Buffers::open(verbs::Device& device, const Sizes& sizes, Protocol::Setup& se
     // A native stream has no sender's buffer to make up for a small start.
     const std::size_t start = std::min(least_window, window_.limit);
     if (!setup.lane && start > small_window_.size) {
-        if (verbs::Memory memory = allocate(device, Use::window, start)) {
+        if (verbs::Memory memory = allocate(domain, Use::window, start)) {
             setup.window = buffer_of(grown_.emplace_back(std::move(memory)));
         }
     }
@@ -112,10 +112,10 @@ std::size_t Buffers::ring_wanted(const SendRing& ring, std::size_t waiting) {
     return next_size(size, wanted, ring_.limit);
 }
 
-verbs::Memory Buffers::allocate(verbs::Device& device, Use use, std::size_t size) {
+verbs::Memory Buffers::allocate(verbs::Domain& domain, Use use, std::size_t size) {
     verbs::Memory memory;
     if (size <= least_window || verbs::can_spare_pinned(size)) {
-        memory.open(device, size,
+        memory.open(domain, size,
                     use == Use::window ? verbs::Access::remote_write : verbs::Access::local_read);
     }
     return memory;

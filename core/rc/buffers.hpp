@@ -1,6 +1,6 @@
 // A connection's registered memory, and when it grows.
 //
-// Each piece is a fresh mapping with a key of its own, so a peer reaches only its connection's
+// Each piece is a fresh mapping in the connection's own domain, so a peer reaches only that
 // memory and never sees another's bytes. An idle connection keeps just the first piece.
 #pragma once
 
@@ -22,7 +22,7 @@ public:
     static constexpr std::size_t least_lane_ring = least_window;
 
     // Fills in the buffers of `setup`, and `words`. 0 or -errno.
-    int open(verbs::Device& device, const Sizes& sizes, Protocol::Setup& setup, Buffer& words);
+    int open(verbs::Domain& domain, const Sizes& sizes, Protocol::Setup& setup, Buffer& words);
     // Fits the limits to a TCP socket's buffer sizes.
     void follow_tcp(std::size_t send_bytes, std::size_t receive_bytes);
     [[nodiscard]] std::size_t limit(Use use) const { return side(use).limit; }
@@ -34,7 +34,7 @@ public:
     [[nodiscard]] bool can_grow(Use use, std::size_t size) const;
 
     // With no lock held. Empty if memory cannot be pinned.
-    static verbs::Memory allocate(verbs::Device& device, Use use, std::size_t size);
+    static verbs::Memory allocate(verbs::Domain& domain, Use use, std::size_t size);
     // Puts `memory` to use, unless it is empty or has been overtaken. That leaves it in `memory`.
     void install(Protocol& protocol, Use use, verbs::Memory& memory);
     // After a failure, growth is not tried until this is called.

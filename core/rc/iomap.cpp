@@ -9,8 +9,8 @@ off_t Iomaps::map(Link& link, void* buffer, std::size_t length, bool writable, o
     const auto address = reinterpret_cast<std::uintptr_t>(buffer);
     if (offset == -1) offset = static_cast<off_t>(address);
     if (offset < 0) return -EINVAL;
-    const os::Ref<verbs::Device> device = link.live_device();
-    if (!device) return -ENOTCONN;
+    const os::Ref<verbs::Domain> domain = link.live_domain();
+    if (!domain) return -ENOTCONN;
 
     Mapped mapped{{static_cast<std::byte*>(buffer), length}, {}, {}};
     if (writable) {
@@ -19,7 +19,7 @@ off_t Iomaps::map(Link& link, void* buffer, std::size_t length, bool writable, o
         if (*mapped.index == taken_.size()) return -ENOMEM;
     }
     const verbs::Access access = writable ? verbs::Access::remote_write : verbs::Access::local_read;
-    if (const int error = mapped.region.open(*device, buffer, length, access)) {
+    if (const int error = mapped.region.open(*domain, buffer, length, access)) {
         return error == -ENOBUFS ? -ENOMEM : error;
     }
     if (mapped_.size() == mapped_.capacity()) mapped_.reserve(2 * mapped_.size() + 1);

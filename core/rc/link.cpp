@@ -173,9 +173,9 @@ void Link::grow(Buffers::Use use, std::size_t size) {
         if (phase_ != Phase::ended) chore_.post();
         return;
     }
-    const os::Ref<verbs::Device> device = live_device();
-    if (!device) return;
-    verbs::Memory memory = Buffers::allocate(*device, use, size);
+    const os::Ref<verbs::Domain> domain = live_domain();
+    if (!domain) return;
+    verbs::Memory memory = Buffers::allocate(*domain, use, size);
     const os::Lock lock(lock_->mutex);
     if (phase_ == Phase::ended) return;
     buffers_.install(protocol_, use, memory);

@@ -62,7 +62,7 @@ public:
     };
     Status poll();
     // Empty once it has ended.
-    os::Ref<verbs::Device> live_device();
+    os::Ref<verbs::Domain> live_domain();
     [[nodiscard]] os::Path path() const { return iwarp_ ? os::Path::iwarp : os::Path::rc; }
     Sizes sizes();
     Counters counters();
@@ -104,6 +104,7 @@ private:
 
     os::Ref<verbs::DeviceLock> lock_;
     os::Ref<verbs::Device> device_;
+    os::Ref<verbs::Domain> domain_;
     Phase phase_ = Phase::opening;
     bool is_lane_ = false;
     bool iwarp_ = false;

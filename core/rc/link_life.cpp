@@ -5,6 +5,7 @@
 #include "core/os/log.hpp"
 #include "core/rc/flushing.hpp"
 #include "core/rc/link.hpp"
+#include "core/rc/rendezvous.hpp"
 
 namespace rs::rc {
 namespace {
@@ -34,7 +35,9 @@ int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& h
     iwarp_ = device_->is_iwarp();
     iomap_entries_ = round_iomap_entries(sizes.iomap_entries);
     if (!is_lane_) flushing::enrol();
-    if (const int error = poster_.open(*device_, cm_.get()->port_num, sizes)) return error;
+    if (const int error = verbs::Domain::open(*device_, domain_)) return error;
+    if (const int error = poster_.open(*device_, domain_->get(), cm_.get()->port_num, sizes))
+        return error;
 
     Protocol::Setup setup;
     setup.iwarp = iwarp_;
@@ -44,7 +47,7 @@ int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& h
     setup.iomap_entries = iomap_entries_;
     Buffer words;
     words.size = poster_.word_bytes();
-    if (const int error = buffers_.open(*device_, sizes, setup, words)) return error;
+    if (const int error = buffers_.open(*domain_, sizes, setup, words)) return error;
     if (const int error = cm_.advance(queue_pair(), IBV_QPS_INIT)) return error;
 
     const os::Lock lock(lock_->mutex);
@@ -141,6 +144,7 @@ void Link::end_if_finished() {
 void Link::end(const char* why) {
     if (phase_ == Phase::ended) return;
     phase_ = Phase::ended;
+    if (const auto& lane = protocol_.lane(); lane && !protocol_.finished()) outages::add(*lane);
     const Counters& counts = poster_.counters();
     os::log_debug("RDMA connection ended, because %s: writes=%" PRIu64 " work_requests=%" PRIu64
                   " doorbells=%" PRIu64 " signalled=%" PRIu64 " receive_posts=%" PRIu64
@@ -160,19 +164,21 @@ void Link::release_device() {
     poster_.queue_pair().close();
     buffers_.deregister();
     os::Ref<verbs::Device> device;
+    os::Ref<verbs::Domain> domain;
     bool was_flushing = false;
     if (lock_) {
         const os::Lock lock(lock_->mutex);
         std::swap(device, device_);
+        std::swap(domain, domain_);
         was_flushing = std::exchange(flushing_, false);
     }
     cm_.reset();
     if (was_flushing) flushing::end();
 }
 
-os::Ref<verbs::Device> Link::live_device() {
+os::Ref<verbs::Domain> Link::live_domain() {
     const os::Lock lock(lock_->mutex);
-    return phase_ != Phase::ended ? device_ : os::Ref<verbs::Device>();
+    return phase_ != Phase::ended ? domain_ : os::Ref<verbs::Domain>();
 }
 
 Sizes Link::sizes() {

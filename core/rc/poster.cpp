@@ -19,14 +19,14 @@ ibv_sge piece_of(const Buffer& buffer) {
 
 }  // namespace
 
-int Poster::open(verbs::Device& device, std::uint8_t port, const Sizes& sizes) {
+int Poster::open(verbs::Device& device, ibv_pd* domain, std::uint8_t port, const Sizes& sizes) {
     iwarp_ = device.is_iwarp();
     ibv_qp_cap wanted{};
     wanted.max_send_wr = std::clamp(sizes.send_queue, least_depth, most_depth);
     wanted.max_recv_wr = std::clamp(sizes.receive_queue, least_depth, most_depth) + spare_receives;
     wanted.max_send_sge = wanted.max_recv_sge = 1;
     wanted.max_inline_data = std::min(sizes.inline_bytes, most_inline);
-    if (const int error = queue_pair_.open(device, IBV_QPT_RC, port, wanted)) return error;
+    if (const int error = queue_pair_.open(device, IBV_QPT_RC, port, wanted, domain)) return error;
     const bool deep_enough =
         capacity().max_send_wr >= least_depth && capacity().max_recv_wr >= spare_receives + 4;
     return deep_enough ? 0 : -EOPNOTSUPP;

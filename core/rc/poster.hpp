@@ -20,7 +20,7 @@ public:
     explicit Poster(verbs::Consumer& consumer) : queue_pair_(consumer) {}
 
     // 0 or -errno.
-    int open(verbs::Device& device, std::uint8_t port, const Sizes& sizes);
+    int open(verbs::Device& device, ibv_pd* domain, std::uint8_t port, const Sizes& sizes);
     verbs::QueuePair& queue_pair() { return queue_pair_; }
     [[nodiscard]] const ibv_qp_cap& capacity() const { return queue_pair_.capacity(); }
     [[nodiscard]] std::uint16_t credits() const { return capacity().max_recv_wr - spare_receives; }

@@ -80,6 +80,7 @@ public:
     [[nodiscard]] const Ending& ending() const { return ending_; }
 
     // Lanes.
+    [[nodiscard]] const std::optional<LaneName>& lane() const { return setup_.lane; }
     void grant() { request(Control::grant); }
     void commit(std::uint64_t tcp_offset);
     void stop_receiving();

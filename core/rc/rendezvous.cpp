@@ -26,6 +26,12 @@ int bind_exactly(verbs::CmId& cm, const os::Address& address) {
     return error == -EADDRNOTAVAIL ? -ENODEV : error;
 }
 
+constinit std::array<std::atomic<std::uint32_t>, 4096> failed_digests{};
+
+std::atomic<std::uint32_t>& place_of(const LaneName& name) {
+    return failed_digests[name.digest % failed_digests.size()];
+}
+
 }  // namespace
 
 LaneName name_of(const Endpoints& endpoints) {
@@ -78,6 +84,24 @@ bool SilentHosts::contains(const os::Address& host, os::Time now) const {
     return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
         return entry.until > now && entry.host.same_host(host);
     });
+}
+
+void SilentHosts::remove(const os::Address& host) {
+    for (Entry& entry : entries_) {
+        if (entry.host.same_host(host)) entry = {};
+    }
+}
+
+void outages::add(const LaneName& name) {
+    place_of(name) = name.digest;
+}
+
+void outages::remove(const LaneName& name) {
+    if (contains(name)) place_of(name) = 0;
+}
+
+bool outages::contains(const LaneName& name) {
+    return place_of(name) == name.digest;
 }
 
 }  // namespace rs::rc

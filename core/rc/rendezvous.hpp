@@ -1,4 +1,4 @@
-// Where the two ends of a TCP connection meet over RDMA, and whom not to try. Service thread only.
+// Where the two ends of a TCP connection meet over RDMA, and what earlier tries have shown.
 #pragma once
 
 #include <array>
@@ -26,6 +26,7 @@ public:
     static constexpr auto memory = std::chrono::seconds(30);
 
     void add(const os::Address& host, os::Time now);
+    void remove(const os::Address& host);
     [[nodiscard]] bool contains(const os::Address& host, os::Time now) const;
 
 private:
@@ -35,5 +36,12 @@ private:
     };
     std::array<Entry, 64> entries_{};
 };
+
+// Connections whose last lane failed. It may forget one. For any thread.
+namespace outages {
+void add(const LaneName& name);
+void remove(const LaneName& name);
+bool contains(const LaneName& name);
+}  // namespace outages
 
 }  // namespace rs::rc

@@ -18,20 +18,21 @@ using os::Reason;
 using std::chrono::milliseconds;
 
 // The two ends reach their thresholds at slightly different moments.
-constexpr auto listen_time = milliseconds(3000);
-constexpr milliseconds redial_delays[] = {milliseconds(5),    milliseconds(25),
-                                          milliseconds(100),  milliseconds(400),
-                                          milliseconds(1000), milliseconds(1500)};
-constexpr auto dial_timeout = milliseconds(3000);
+constexpr milliseconds search_time{3000};
+// After a failure each is known to have the library, so it is worth waiting for the fabric.
+constexpr milliseconds recovery_time{60000};
+constexpr milliseconds first_redial{5};
+constexpr milliseconds retry_period{500};
+constexpr milliseconds dial_timeout{3000};
 constexpr int listen_backlog = 4;
 constexpr unsigned most_accepts = 4;
-// A dial holds a queue pair; a listener only an identifier.
-constexpr unsigned most_dialling = 64;
-constexpr unsigned most_listening = 1024;
+// A dial holds a queue pair; a search that waits, only an identifier.
+constexpr unsigned most_dials = 64;
+constexpr unsigned most_searches = 1024;
 
 struct Searches {
-    unsigned dialling = 0;
-    unsigned listening = 0;
+    unsigned running = 0;
+    unsigned dials = 0;
     SilentHosts silent;
 };
 constinit os::PerProcess<Searches> searches;
@@ -55,35 +56,45 @@ public:
     void cancel() override { stop(); }
 
 private:
-    enum class Step : std::uint8_t { starting, listening, dialling, done };
+    enum class Step : std::uint8_t { starting, waiting_for_device, listening, dialling, done };
 
     void on_task() {
         try {
             if (step_ == Step::starting) return begin();
+            if (step_ == Step::waiting_for_device) return bind();
             if (step_ == Step::dialling) return dial();
+            if (step_ != Step::listening) return;
             // A handshake that is under way has its own time limit.
-            expired_ = true;
-            if (step_ == Step::listening && !handshake_) refuse(Reason::peer_silent);
+            if (!handshake_ && expired()) return refuse(Reason::peer_silent);
+            task_.post_after(retry_period);
         } catch (const std::bad_alloc&) {
             refuse(Reason::no_memory);
         }
     }
 
+    [[nodiscard]] bool recovering() const { return outages::contains(name_); }
+    [[nodiscard]] bool expired() const {
+        return os::now() - started_ >= (recovering() ? recovery_time : search_time);
+    }
+
     void begin() {
-        const bool listens = endpoints_.is_client;
         if (const Reason why = verbs::availability(); why != Reason::none) return refuse(why);
-        if (!listens && searches->silent.contains(endpoints_.peer, os::now())) {
+        if (!endpoints_.is_client && !recovering() &&
+            searches->silent.contains(endpoints_.peer, os::now())) {
             return refuse(Reason::rdma_timeout);
         }
-        unsigned& running = listens ? searches->listening : searches->dialling;
-        if (running >= (listens ? most_listening : most_dialling)) {
-            return refuse(Reason::searching, false);
-        }
-        ++running;
-        step_ = listens ? Step::listening : Step::dialling;
+        if (searches->running == most_searches) return refuse(Reason::searching, false);
+        ++searches->running;
+        step_ = Step::waiting_for_device;
+        started_ = os::now();
+        bind();
+    }
 
-        local_ = listens ? endpoints_.local : endpoints_.local.with_port(0);
-        if (const int error = bind_to_device(cm_, local_)) return fail(error);
+    void bind() {
+        local_ = endpoints_.is_client ? endpoints_.local : endpoints_.local.with_port(0);
+        if (const int error = bind_to_device(cm_, local_)) {
+            return error == -ENODEV ? on_no_device() : fail(error);
+        }
         peer_ = endpoints_.peer;
         if (peer_.is_loopback() || endpoints_.local.is_loopback()) {
             peer_ = local_.with_port(peer_.port());
@@ -91,34 +102,50 @@ private:
         const bool iwarp = cm_.get()->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
         if (iwarp && !allows_iwarp(endpoints_.policy)) return refuse(Reason::iwarp_not_asked);
 
-        if (listens) {
+        if (!recovering()) started_ = os::now();  // loading rdma-core may have taken a while
+        if (endpoints_.is_client) {
+            step_ = Step::listening;
             if (const int error = cm_.listen(listen_backlog)) return fail(error);
-            task_.post_after(listen_time);
-            return;
+            task_.post_after(retry_period);
+        } else {
+            step_ = Step::dialling;
+            name_.token = os::random_number();
+            dial();
         }
-        name_.token = os::random_number();
-        dial();
+    }
+
+    void on_no_device() {
+        if (!recovering() || expired()) return refuse(Reason::no_rdma_device);
+        step_ = Step::waiting_for_device;
+        cancel_handshake();
+        task_.post_after(retry_period);
+        cm_.reset();
     }
 
     Handshake::Done on_done() {
         return [self = os::Ref<RcSearch>(this)](const os::Ref<Link>& link, int error) {
-            self->handshake_ = {};
+            self->take_handshake();
             link ? self->found(link) : self->on_handshake_failed(error);
         };
     }
 
     void dial() {
+        if (searches->dials == most_dials) {
+            return expired() ? refuse(Reason::searching, false) : redial();
+        }
         DialRequest request;
         request.source = storage_of(local_);
         request.target = storage_of(peer_);
         request.sizes = lane_sizes();
         request.timeout = dial_timeout;
-        if (const int error = Handshake::dial(request, name_, on_done(), handshake_)) fail(error);
+        if (const int error = Handshake::dial(request, name_, on_done(), handshake_))
+            return fail(error);
+        ++searches->dials;
     }
 
     void on_event(verbs::CmEvent& event) {
         if (step_ == Step::done) return;
-        if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) return refuse(Reason::no_rdma_device);
+        if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) return on_no_device();
         if (event.type != RDMA_CM_EVENT_CONNECT_REQUEST || handshake_) return;
 
         const rdma_addr& addresses = event.request->route.addr;
@@ -133,26 +160,42 @@ private:
             return refuse(Reason::peer_version);
         }
         name_.token = hello->lane->token;
-        ++attempts_;
+        ++accepts_;
         handshake_ = Handshake::accept(event, *hello, lane_sizes(), on_done());
         if (!handshake_) refuse(Reason::no_memory);
     }
 
     void on_handshake_failed(int error) {
+        if (error == -ENODEV) return on_no_device();
+        const bool silent = error == -ETIMEDOUT || error == -EHOSTUNREACH;
         // On iWARP the CM may pick a source port that TCP is using.
-        const bool passing = error == -ECONNREFUSED || error == -EADDRINUSE;
-        if (step_ == Step::listening) {
-            if (passing && !expired_ && attempts_ < most_accepts) return;
-        } else if (passing && attempts_ < std::size(redial_delays)) {
-            task_.post_after(redial_delays[attempts_++]);
+        const bool passing =
+            error == -ECONNREFUSED || error == -EADDRINUSE || (silent && recovering());
+        if (passing && !expired() && accepts_ < most_accepts) {
+            if (step_ == Step::dialling) redial();
             return;
-        } else if (error == -ETIMEDOUT || error == -EHOSTUNREACH) {
-            searches->silent.add(endpoints_.peer, os::now());
         }
+        if (silent && step_ == Step::dialling) searches->silent.add(endpoints_.peer, os::now());
         fail(error);
     }
 
+    void redial() {
+        task_.post_after(redial_delay_);
+        redial_delay_ = std::min(4 * redial_delay_, 2 * retry_period);
+    }
+
+    os::Ref<Dial> take_handshake() {
+        if (handshake_ && !endpoints_.is_client) --searches->dials;
+        return std::exchange(handshake_, {});
+    }
+
+    void cancel_handshake() {
+        if (const os::Ref<Dial> handshake = take_handshake()) handshake->cancel();
+    }
+
     void found(const os::Ref<Link>& link) {
+        outages::remove(name_);
+        searches->silent.remove(endpoints_.peer);
         std::unique_ptr<Lane> lane = make_lane(link, name_.token);
         if (!lane) return refuse(Reason::no_memory);
         if (const os::Ref<Client> client = stop()) client->lane_found(std::move(lane));
@@ -170,10 +213,9 @@ private:
 
     os::Ref<Client> stop() {
         const os::Ref<RcSearch> self(this);
-        if (step_ == Step::listening) --searches->listening;
-        if (step_ == Step::dialling) --searches->dialling;
+        if (step_ != Step::starting && step_ != Step::done) --searches->running;
         step_ = Step::done;
-        if (handshake_) std::exchange(handshake_, {})->cancel();
+        cancel_handshake();
         task_.cancel();
         cm_.reset();
         return std::exchange(client_, {});
@@ -185,8 +227,9 @@ private:
     os::Address peer_;
     os::Ref<Client> client_;
     Step step_ = Step::starting;
-    unsigned attempts_ = 0;
-    bool expired_ = false;
+    os::Time started_{};
+    milliseconds redial_delay_ = first_redial;
+    unsigned accepts_ = 0;
     os::Ref<Dial> handshake_;
     verbs::CmId cm_;  // the listener; for the dialler, only a probe for the device
     os::Task task_;

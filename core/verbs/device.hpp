@@ -44,8 +44,10 @@ public:
     ~QueuePair() { close(); }
 
     // These two take the device's lock, and call malloc. `wanted` is cut to the device's limits;
-    // sends are signalled only on request. The queue pair starts in RESET. 0 or -errno.
-    int open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_cap wanted);
+    // sends are signalled only on request. The queue pair starts in RESET, in the device's own
+    // domain unless given another. 0 or -errno.
+    int open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_cap wanted,
+             ibv_pd* domain = nullptr);
     // Afterwards the consumer gets no call, and the device touches none of its buffers.
     void close();
 

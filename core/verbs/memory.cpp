@@ -19,20 +19,31 @@ int flags_for(Access access) {
 
 }  // namespace
 
+int Domain::open(Device& device, os::Ref<Domain>& opened) {
+    const os::Ref<Domain> made = os::make_ref<Domain>();
+    if (!made) return -ENOMEM;
+    made->device_ = os::Ref<Device>(&device);
+    const os::Foreign foreign;
+    made->domain_.reset(api().ibv_alloc_pd(device.context()));
+    if (!made->domain_) return last_error();
+    opened = made;
+    return 0;
+}
+
 Region& Region::operator=(Region&& other) noexcept {
-    std::swap(device_, other.device_);
+    std::swap(scope_, other.scope_);
     std::swap(region_, other.region_);
     std::swap(length_, other.length_);
     return *this;
 }
 
-int Region::open(Device& device, void* address, std::size_t length, Access access) {
+int Region::open(Scope scope, void* address, std::size_t length, Access access) {
     reset();
     const os::Foreign foreign;
-    region_.reset(api().reg_mr(device.domain(), address, length, flags_for(access)));
+    region_.reset(api().reg_mr(scope.domain, address, length, flags_for(access)));
     // EPERM is what a limit of zero gives.
     if (!region_) return errno == ENOMEM || errno == EPERM ? -ENOBUFS : last_error();
-    device_ = os::Ref<Device>(&device);
+    scope_ = os::Ref<os::RefCounted>(&scope.owner);
     length_ = length;
     pinned.get() += length;
     return 0;
@@ -42,14 +53,14 @@ void Region::reset() {
     if (!region_) return;
     region_.reset();
     pinned.get() -= length_;
-    device_ = {};
+    scope_ = {};
 }
 
-int Memory::open(Device& device, std::size_t size, Access access) {
+int Memory::open(Scope scope, std::size_t size, Access access) {
     region_.reset();
     mapping_ = os::Mapping::anonymous(size);
     if (!mapping_) return -ENOMEM;
-    const int error = region_.open(device, mapping_.data(), size, access);
+    const int error = region_.open(scope, mapping_.data(), size, access);
     if (error != 0) mapping_ = {};
     return error;
 }

@@ -11,6 +11,28 @@ namespace rs::verbs {
 
 enum class Access : std::uint8_t { local_read, local_write, remote_write };
 
+// A protection domain of one's own. Keys are easy to guess, but they work only on the queue pairs
+// of their domain.
+class Domain : public os::RefCounted {
+public:
+    // 0 or -errno.
+    static int open(Device& device, os::Ref<Domain>& opened);
+    [[nodiscard]] ibv_pd* get() const { return domain_.get(); }
+
+private:
+    os::Ref<Device> device_;
+    Owner<ibv_pd> domain_;
+};
+
+// Where memory is registered: a domain, or the one that a device's other users share.
+struct Scope {
+    Scope(Device& device) : owner(device), domain(device.domain()) {}
+    Scope(Domain& own) : owner(own), domain(own.get()) {}
+
+    os::RefCounted& owner;
+    ibv_pd* domain;
+};
+
 // A registration of memory that someone else owns.
 class Region {
 public:
@@ -20,7 +42,7 @@ public:
     ~Region() { reset(); }
 
     // 0 or -errno; -ENOBUFS if no more memory can be pinned.
-    int open(Device& device, void* address, std::size_t length, Access access);
+    int open(Scope scope, void* address, std::size_t length, Access access);
     void reset();
 
     explicit operator bool() const { return region_ != nullptr; }
@@ -28,7 +50,7 @@ public:
     [[nodiscard]] std::uint32_t rkey() const { return region_->rkey; }
 
 private:
-    os::Ref<Device> device_;
+    os::Ref<os::RefCounted> scope_;
     Owner<ibv_mr> region_;
     std::size_t length_ = 0;
 };
@@ -37,7 +59,7 @@ private:
 class Memory {
 public:
     // 0 or -errno, as for Region.
-    int open(Device& device, std::size_t size, Access access);
+    int open(Scope scope, std::size_t size, Access access);
     // Lets go of the device. The bytes stay.
     void deregister() { region_.reset(); }
 

@@ -1,6 +1,7 @@
 #include "core/verbs/owner.hpp"
 
 #include "core/os/log.hpp"
+#include "core/os/sys.hpp"
 #include "core/verbs/library.hpp"
 
 namespace rs::verbs {
@@ -25,7 +26,9 @@ void Destroy::operator()(ibv_context* context) const {
 void Destroy::operator()(ibv_comp_channel* channel) const {
     const ForeignCall call;
     os::unhide_descriptor(channel->fd);
-    destroy("completion channel", api().ibv_destroy_comp_channel, channel);
+    // This fails when a card has been unplugged, because its queues could not be destroyed.
+    if (api().ibv_destroy_comp_channel(channel) != 0)
+        sys::call(SYS_close, std::exchange(channel->fd, -1));
 }
 
 void Destroy::operator()(ibv_pd* domain) const {

@@ -7,11 +7,11 @@ namespace rs::verbs {
 namespace {
 
 // No attribute tells a device's largest inline size, so we halve ours until it is accepted.
-int create(Device& device, ibv_qp_init_attr& attributes, Owner<ibv_qp>& created) {
+int create(ibv_pd* domain, ibv_qp_init_attr& attributes, Owner<ibv_qp>& created) {
     const os::Foreign foreign;
     for (ibv_qp_cap wanted = attributes.cap;; wanted.max_inline_data /= 2) {
         attributes.cap = wanted;
-        created.reset(api().ibv_create_qp(device.domain(), &attributes));
+        created.reset(api().ibv_create_qp(domain, &attributes));
         if (created) return 0;
         if (errno != EINVAL || wanted.max_inline_data == 0) return last_error();
     }
@@ -19,7 +19,8 @@ int create(Device& device, ibv_qp_init_attr& attributes, Owner<ibv_qp>& created)
 
 }  // namespace
 
-int QueuePair::open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_cap wanted) {
+int QueuePair::open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_cap wanted,
+                    ibv_pd* domain) {
     close();
     const ibv_device_attr& limits = device.limits();
     const auto depth = static_cast<std::uint32_t>(std::min(limits.max_qp_wr, limits.max_cqe / 2));
@@ -40,7 +41,7 @@ int QueuePair::open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_
         attributes.send_cq = attributes.recv_cq = device.queues_[queue_].queue.get();
         attributes.cap = wanted;
         attributes.qp_type = type;
-        error = create(device, attributes, queue_pair_);
+        error = create(domain != nullptr ? domain : device.domain(), attributes, queue_pair_);
         capacity_.max_inline_data = attributes.cap.max_inline_data;
 
         const os::Lock lock(device.mutex_);

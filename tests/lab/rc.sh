@@ -85,6 +85,8 @@ bad_peers() {
 		await has_ended victim.$number
 		check_equal "its connection is reset" ECONNRESET "$how"
 	done
+	check "a key is useless on another connection" \
+		"$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 $server other-key
 	flows "another connection carries on" bystander rc
 	finishes $client bystander victim.1
 	kill $server

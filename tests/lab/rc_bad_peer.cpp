@@ -152,6 +152,14 @@ int main(int argc, char** argv) try {
     const std::optional<Hello> server = peer.connect(spoil(peer.hello(), fault));
     expect(server.has_value() != fault.starts_with("hello-"), "a refusal of bad hellos only");
     if (!server) return 0;
+    if (fault == "other-key") {
+        Peer thief(Address(argv[1], std::stoi(argv[2])));
+        expect(thief.connect(encode(thief.hello(), false)).has_value(), "a second connection");
+        const Slot target{server->buffer.address, server->buffer.key, 1};
+        expect(peer.send(Message(Type::ignored, 0), target), "a key that works for its owner");
+        expect(!thief.send(Message(Type::ignored, 0), target), "a key that works for no other");
+        return 0;
+    }
     misbehave(peer, *server, std::stoi(argv[3]), fault);
     const bool hung_up =
         peer.next_event(fault == "none" ? 1000 : patience_ms) == RDMA_CM_EVENT_DISCONNECTED;

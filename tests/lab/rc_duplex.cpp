@@ -45,13 +45,19 @@ private:
             must(shutdown(fd_, SHUT_WR), "shutdown");
             writing_ = false;
         }
-        const int wanted = (reading_ ? POLLIN : 0) | (writing_ && !paused ? POLLOUT : 0);
+        const int wanted = (reading_ ? POLLIN : 0) | (may_send() ? POLLOUT : 0);
         pollfd entry{fd_, static_cast<short>(wanted), 0};
         if (poll(&entry, 1, 100) > 0) {
             if (reading_ && (entry.revents & ~POLLOUT) != 0) receive();
             if ((entry.revents & POLLOUT) != 0) send_some();
         }
         if (now_ms() >= next_record_) record("running");
+    }
+
+    // Each end looks for a lane at a count of its own traffic. At an emulated host's speed, full
+    // TCP buffers would put the two counts many seconds apart.
+    [[nodiscard]] bool may_send() const {
+        return writing_ && !paused && (on_lane_ || sent_ < received_ + (256 << 10));
     }
 
     void receive() {
@@ -76,6 +82,7 @@ private:
 
     void record(const char* how) {
         const Info now = info(fd_);
+        on_lane_ = now.send_path != "kernel";
         std::ofstream(file_ + ".new")
             << now.send_path << ' ' << now.receive_path << ' ' << sent_ << ' ' << received_ << ' '
             << now.lane_received << ' ' << how << ' ' << now.reason << '\n';
@@ -90,6 +97,7 @@ private:
     std::uint64_t sent_ = 0;
     std::uint64_t received_ = 0;
     std::int64_t next_record_ = 0;
+    bool on_lane_ = false;
     bool reading_ = true;
     bool writing_ = true;
 };

@@ -148,6 +148,8 @@ TEST_CASE("a silent host is remembered for a while, and the oldest makes way", "
     }
     CHECK_FALSE(silent.contains(address("10.0.0.1", 1), start));
     CHECK(silent.contains(address("10.0.1.1", 1), start));
+    silent.remove(address("10.0.1.1", 2));
+    CHECK_FALSE(silent.contains(address("10.0.1.1", 1), start));
 }
 
 }  // namespace rs::rc::test
