@@ -8,8 +8,11 @@ namespace rs::rc {
 namespace {
 
 constexpr auto accept_timeout = std::chrono::seconds(10);
-constexpr std::uint8_t retries = 7;
-// 4.096 us << 17 is 0.54 s, so a send that is never acknowledged fails after 4.3 s.
+// 7 means "for ever": by the standard for a receiver that is not ready, and on Soft-RoCE also for
+// one that does not answer.
+constexpr std::uint8_t retries = 6;
+constexpr std::uint8_t rnr_retries = 7;
+// 4.096 us << 17 is 0.54 s, so a send that is never acknowledged fails after 3.8 s.
 constexpr std::uint8_t ack_timeout = 17;
 // 0.64 ms. The CM's own choice is 655 ms.
 constexpr std::uint8_t rnr_delay = 12;
@@ -151,7 +154,8 @@ rdma_conn_param Handshake::parameters(const HelloBytes& hello) {
     parameters.private_data = hello.bytes.data();
     parameters.private_data_len = hello.length;
     parameters.flow_control = 1;
-    parameters.retry_count = parameters.rnr_retry_count = retries;
+    parameters.retry_count = retries;
+    parameters.rnr_retry_count = rnr_retries;
     parameters.qp_num = link_->queue_pair().get()->qp_num;
     return parameters;
 }
@@ -198,7 +202,8 @@ int Handshake::make_ready() {
         // Each counts only where the mask names it.
         wanted.timeout = ack_timeout;
         wanted.min_rnr_timer = rnr_delay;
-        wanted.retry_cnt = wanted.rnr_retry = retries;
+        wanted.retry_cnt = retries;
+        wanted.rnr_retry = rnr_retries;
         wanted.max_rd_atomic = std::min<int>(wanted.max_rd_atomic, limits.max_qp_init_rd_atom);
         wanted.max_dest_rd_atomic = std::min<int>(wanted.max_dest_rd_atomic, limits.max_qp_rd_atom);
         if (const int error = link_->queue_pair().modify(wanted, mask)) return error;

@@ -194,7 +194,7 @@ void Link::on_completion(const ibv_wc& completion) {
                                                            : "the queue pair failed";
     } else if (!Poster::is_receive(completion)) {
         ++poster_.counters().signalled;
-        protocol_.on_completed(completion.wr_id);
+        if (completion.wr_id != Poster::unwanted_id) protocol_.on_completed(completion.wr_id);
     } else if (BOOST_UNLIKELY(!poster_.is_message(completion))) {
         corrupt_ = true;
     } else if (BOOST_UNLIKELY(phase_ == Phase::opening)) {

@@ -135,6 +135,7 @@ private:
     unsigned idle_ticks_ = 0;
     std::uint64_t activity_ = 0;
     os::Duration keepalive_{};
+    os::Time listen_until_ = os::never;
     os::Time end_at_ = os::never;
 
     verbs::CmId cm_;

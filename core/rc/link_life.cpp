@@ -1,5 +1,5 @@
-// How a link begins and ends. Every change of its phase but two is here: see post() and
-// after_completions().
+// How a link begins and ends. Every change of its phase but three is here: see post(),
+// after_completions() and on_chore().
 #include <cinttypes>
 
 #include "core/os/log.hpp"
@@ -16,6 +16,9 @@ using std::chrono::milliseconds;
 // on DISCONNECT, which is proof; rdma-core does not.
 constexpr auto wait_for_hang_up = milliseconds(2000);
 constexpr auto wait_without_proof = milliseconds(50);
+// rdma-core may never send first, so towards it we then rely on the driver's own opening message.
+// Sending at once would not do: Soft-iWARP fails a dial whose reply has more bytes behind it.
+constexpr auto wait_for_first_word = milliseconds(100);
 // A lane's last messages are a courtesy: the stream recovers without them.
 constexpr auto lane_close_time = milliseconds(500);
 
@@ -73,8 +76,11 @@ void Link::establish() {
         chore_.post();
         return;
     }
-    // rdma-core may never send first, so towards it we rely on the driver's own opening message.
-    phase_ = iwarp_ && accepted_ && protocol_.extended() ? Phase::listening : Phase::open;
+    phase_ = iwarp_ && accepted_ ? Phase::listening : Phase::open;
+    if (phase_ == Phase::listening && !protocol_.extended()) {
+        listen_until_ = os::now() + wait_for_first_word;
+        chore_.post_at(listen_until_);
+    }
     keep_ticking();
     after_completions();
 }

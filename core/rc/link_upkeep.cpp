@@ -100,6 +100,11 @@ void Link::on_chore() {
             take_completions();
             end(fault_);
         }
+        if (phase_ == Phase::listening && os::now() >= listen_until_) {
+            phase_ = Phase::open;
+            after_completions();
+        }
+        if (phase_ == Phase::listening && listen_until_ != os::never) chore_.post_at(listen_until_);
         if (os::now() >= end_at_) end("it was closed");
         ended = phase_ == Phase::ended;
         if (!ended && end_at_ != os::never) chore_.post_at(end_at_);

@@ -11,6 +11,9 @@ constexpr std::uint32_t least_depth = 16;
 constexpr std::uint32_t most_depth = 65534;
 constexpr std::uint32_t repost_batch = 8;
 constexpr std::uint32_t most_inline = 1024;
+// Soft-iWARP lends TCP the pages of an unsignalled write of this size, and completes later requests
+// while TCP has yet to read them. It copies a signalled one.
+constexpr std::size_t least_lent_by_iwarp = 4096;
 
 ibv_sge piece_of(const Buffer& buffer) {
     return {reinterpret_cast<std::uintptr_t>(buffer.data), static_cast<std::uint32_t>(buffer.size),
@@ -64,6 +67,10 @@ bool Poster::post(std::span<const Action> actions) {
             write.wr.rdma.remote_addr = action.address;
             write.wr.rdma.rkey = action.key;
             if (immediate) write.imm_data = htonl(action.message->word());
+            if (iwarp_ && action.source.size >= least_lent_by_iwarp) {
+                write.wr_id = unwanted_id;
+                write.send_flags |= IBV_SEND_SIGNALED;
+            }
         }
         if (send) {
             const Buffer source = word(capacity().max_recv_wr + sends_++ % capacity().max_send_wr);
@@ -71,8 +78,10 @@ bool Poster::post(std::span<const Action> actions) {
             std::memcpy(source.data, &value, sizeof value);
             add(IBV_WR_SEND, source);
         }
-        requests[count - 1].wr_id = action.id;
-        if (action.signalled) requests[count - 1].send_flags |= IBV_SEND_SIGNALED;
+        if (action.signalled) {
+            requests[count - 1].wr_id = action.id;
+            requests[count - 1].send_flags |= IBV_SEND_SIGNALED;
+        }
     }
     counters_.work_requests += count;
     ++counters_.doorbells;

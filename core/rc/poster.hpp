@@ -16,6 +16,8 @@ public:
     static constexpr std::size_t batch_size = 16;
     // Receives beyond the credits: for uncharged messages, and those not yet posted again.
     static constexpr std::uint32_t spare_receives = 20;
+    // Marks a send's completion that no action asked for.
+    static constexpr std::uint64_t unwanted_id = UINT64_MAX;
 
     explicit Poster(verbs::Consumer& consumer) : queue_pair_(consumer) {}
 

@@ -30,8 +30,8 @@ servers() {
 	forever preloaded RS_HANDSHAKE=native "$peer" echo $native_port &
 	preloaded RS_PROMOTE_AFTER=0 "$peer" echo $eager_port &
 	"$peer" echo $plain_port &
-	preloaded sockperf server -i "$LAB_B" -p 11111 >/dev/null &
-	preloaded iperf3 -s >/dev/null &
+	preloaded RS_PROMOTE_AFTER=100 sockperf server -i "$LAB_B" -p 11111 >/dev/null &
+	preloaded RS_PROMOTE_AFTER=100 iperf3 -s >/dev/null &
 	preloaded udpong -b "$LAB_B" >/dev/null &
 	for port in $auto_port $native_port $eager_port $plain_port 11111 7174; do await_port udp "$port"; done
 	await_port 5201
@@ -56,12 +56,13 @@ check_mostly_ud() {
 		device=$(rdma_packets) kernel=$(udp_sent)
 		check "$name" "$@" || return
 		device=$(($(rdma_packets) - device)) kernel=$(($(udp_sent) - kernel))
-		((device < kernel + 500)) || break
+		((device < kernel + 200)) || break
 	done
-	check_at_least "$name: device packets, against $kernel by UDP" $((kernel + 500)) "$device"
+	check_at_least "$name: device packets, against $kernel by UDP" $((kernel + 200)) "$device"
 }
 
 programs() {
+	local -x RS_PROMOTE_AFTER=100 # they run for a fixed time, in which a guest makes few calls
 	# Not its echo mode, which never ends once one answer is a millisecond late, on the kernel too.
 	check_mostly_ud "udpong, native" preloaded timeout 60 udpong -s "$LAB_B" -S 256 -C 10000
 	check_mostly_ud "sockperf ping-pong" preloaded sockperf ping-pong -i "$LAB_B" -p 11111 -t 5
