@@ -15,7 +15,6 @@ core_library = static_library('core', core_sources,
   dependencies: [boost, rdma_headers],
   gnu_symbol_visibility: 'inlineshidden',
   pic: true,
-  cpp_pch: get_option('precompile') ? 'pch/standard.hpp' : [],
 )
 core = declare_dependency(
   link_with: core_library,

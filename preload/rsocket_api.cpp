@@ -87,8 +87,9 @@ RS_SAME_AS(ssize_t, sendto,
 RS_SAME_AS(ssize_t, sendmsg, (int fd, const msghdr* message, int flags), (fd, message, flags))
 
 RS_SAME_AS(int, poll, (pollfd * fds, nfds_t count, int timeout), (fds, count, timeout))
-RS_SAME_AS(int, select, (int count, fd_set* in, fd_set* out, fd_set* except, timeval* timeout),
-           (count, in, out, except, timeout))
+RS_SAME_AS(int, select,
+           (int count, fd_set* reads, fd_set* writes, fd_set* except, timeval* timeout),
+           (count, reads, writes, except, timeout))
 RS_SAME_AS(int, epoll_ctl, (int set, int operation, int fd, epoll_event* event),
            (set, operation, fd, event))
 RS_SAME_AS(int, epoll_wait, (int set, epoll_event* events, int capacity, int timeout),

@@ -28,15 +28,14 @@ quietly() {
 # For scripts that need no test: a new build directory leaves them out, with their packages.
 configure_lean() {
 	[[ -f $BUILD_DIR/build.ninja ]] ||
-		quietly meson setup "$BUILD_DIR" "$source_dir" -Dtests=false -Dprecompile=true
+		quietly meson setup "$BUILD_DIR" "$source_dir" -Dtests=false -Dunity=on
 }
 
 # configure_full [MESON_OPTION...]
 configure_full() {
 	local again=()
 	[[ ! -f $BUILD_DIR/build.ninja ]] || again=(--reconfigure)
-	quietly meson setup "${again[@]}" "$BUILD_DIR" "$source_dir" -Dtests=true -Dtools=true \
-		-Dprecompile=false "$@"
+	quietly meson setup "${again[@]}" "$BUILD_DIR" "$source_dir" -Dtests=true -Dtools=true "$@"
 }
 
 # results_of BUILD_DIRECTORY: "passed", "failed" or "skipped", and the name, for each test that ran.

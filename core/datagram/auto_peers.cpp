@@ -10,8 +10,6 @@ namespace {
 using namespace std::chrono_literals;
 using os::Reason;
 
-// A peer that has been idle this long is forgotten, and a socket goes dormant.
-constexpr auto idle_time = 5s;
 // How long a socket whose busiest peers are beyond UD's reach waits for one that is not.
 constexpr auto trial_time = 1s;
 // Half of a lease's life, so that a renewal has the other half to succeed.

@@ -16,7 +16,6 @@ constexpr std::uint32_t no_queue_pair = ud::UdpHeader::no_queue_pair;
 // A probe goes by UDP at least once a second, and is answered. Silence means that the peer has
 // gone.
 constexpr auto longest_silence = 1750ms;
-constexpr auto idle_time = 5s;
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -8,6 +9,9 @@
 #include "core/os/address.hpp"
 
 namespace rs::datagram {
+
+// A peer that has been idle this long is forgotten, and a socket goes dormant.
+constexpr std::chrono::seconds idle_time{5};
 
 // A socket's destinations and sources. It never grows, so a flood of addresses costs nothing more.
 //

@@ -1,7 +1,7 @@
 // Options and ioctls whose answers the placeholder does not know.
 #include <linux/sockios.h>
-#include <linux/tcp.h>
 #include <sys/ioctl.h>
+#include "core/os/tcp.hpp"
 
 #include <cstring>
 

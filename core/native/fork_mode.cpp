@@ -1,7 +1,7 @@
 #include "core/native/fork_mode.hpp"
 
-#include <netinet/tcp.h>
 #include <sys/ioctl.h>
+#include "core/os/tcp.hpp"
 
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"

@@ -1,8 +1,8 @@
 #include "core/native/options.hpp"
 
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <rdma/rsocket.h>
+#include "core/os/tcp.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -1,7 +1,7 @@
 #include "core/native/stream.hpp"
 
-#include <netinet/tcp.h>
 #include <poll.h>
+#include "core/os/tcp.hpp"
 
 #include <algorithm>
 #include <boost/config.hpp>
@@ -83,7 +83,7 @@ ssize_t Stream::receive(Cursor& data, int flags, std::size_t done) {
 }
 
 int Stream::shutdown(int how) {
-    if (tcp_state() == TCP_CLOSE) return -ENOTCONN;
+    if (tcp_state() == os::tcp_state::closed) return -ENOTCONN;
     read_shut_ = read_shut_ || how != SHUT_WR;
     write_shut_ = write_shut_ || how != SHUT_RD;
     if (write_shut_ && read_shut_) {
@@ -114,9 +114,9 @@ int Stream::take_error() {
 
 int Stream::tcp_state() {
     update();
-    if (broken_ || (write_shut_ && ending_.peer_shut_down)) return TCP_CLOSE;
-    if (write_shut_) return TCP_FIN_WAIT2;
-    return ending_.peer_shut_down ? TCP_CLOSE_WAIT : TCP_ESTABLISHED;
+    if (broken_ || (write_shut_ && ending_.peer_shut_down)) return os::tcp_state::closed;
+    if (write_shut_) return os::tcp_state::fin_wait2;
+    return ending_.peer_shut_down ? os::tcp_state::close_wait : os::tcp_state::established;
 }
 
 std::size_t Stream::unread() {

@@ -12,10 +12,10 @@
 namespace rs::os {
 namespace {
 
-constexpr std::size_t line = 64;
+constexpr std::size_t cache_line = 64;
 constexpr std::size_t largest_fine = 4096;  // above it, sizes are powers of two
 constexpr std::size_t largest_pooled = 1 << 20;
-constexpr std::size_t class_count = largest_fine / line + 9;
+constexpr std::size_t class_count = largest_fine / cache_line + 9;
 // Small enough that the first touch cannot fault in a transparent huge page.
 constexpr std::size_t first_arena_size = 512 << 10;
 constexpr std::size_t arena_size = largest_pooled;
@@ -30,12 +30,13 @@ struct FreeBlock {
 };
 
 std::size_t round_up(std::size_t size) {
-    return size <= largest_fine ? (size + line - 1) & ~(line - 1) : std::bit_ceil(size);
+    return size <= largest_fine ? (size + cache_line - 1) & ~(cache_line - 1) : std::bit_ceil(size);
 }
 
 std::size_t class_of(std::size_t rounded) {
-    if (rounded <= largest_fine) return rounded / line;
-    return largest_fine / line + static_cast<std::size_t>(std::countr_zero(rounded / largest_fine));
+    if (rounded <= largest_fine) return rounded / cache_line;
+    return largest_fine / cache_line +
+           static_cast<std::size_t>(std::countr_zero(rounded / largest_fine));
 }
 
 std::byte* map_pages(std::size_t size) {
@@ -44,7 +45,7 @@ std::byte* map_pages(std::size_t size) {
     return address < 0 ? nullptr : reinterpret_cast<std::byte*>(address);
 }
 
-alignas(line) constinit std::byte first_arena[first_arena_size]{};
+alignas(cache_line) constinit std::byte first_arena[first_arena_size]{};
 constinit std::atomic<std::size_t> first_arena_used{0};
 
 // A forked child drops the free lists, so that fork needs no lock on them.

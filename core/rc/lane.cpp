@@ -49,6 +49,9 @@ public:
     std::size_t backlog() override {
         return written_ - link_->inspect([](Protocol& it) { return it.peer_consumed(); });
     }
+    std::size_t undelivered(std::size_t /*receive_buffer*/) override {
+        return link_->inspect([](Protocol& protocol) { return protocol.ring().unsent(); });
+    }
     std::uint64_t stop_sending() override {
         return link_->inspect([](Protocol& protocol) {
             protocol.stop_sending();

@@ -4,7 +4,7 @@
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
-#include <netinet/tcp.h>
+#include "core/os/tcp.hpp"
 
 #include <cstdlib>
 #include <cstring>
@@ -82,7 +82,8 @@ int find_mirror(const os::Address& local, const os::Address& peer, Mirror& mirro
     }
     // When no connection matches, the answer is the listener on that port.
     if (reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY ||
-        reply.body.idiag_state != TCP_ESTABLISHED || reply.body.id.idiag_dport != id.idiag_dport) {
+        reply.body.idiag_state != os::tcp_state::established ||
+        reply.body.id.idiag_dport != id.idiag_dport) {
         return -ENOENT;
     }
     mirror = {reply.body.idiag_uid, reply.body.idiag_inode};

@@ -7,6 +7,7 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -95,6 +96,12 @@ public:
     [[nodiscard]] virtual std::uint64_t written() const = 0;
     // Written bytes that the peer is not known to have consumed.
     [[nodiscard]] virtual std::size_t backlog() = 0;
+    // Written bytes that have not reached the peer, as SIOCOUTQ counts them. What a receive buffer
+    // of that size would hold counts as delivered, or a wait for 0 would need the peer to read.
+    [[nodiscard]] virtual std::size_t undelivered(std::size_t receive_buffer) {
+        const std::size_t unread = backlog();
+        return unread - std::min(unread, receive_buffer);
+    }
     // Ends writing. Returns an offset that the peer has consumed up to, exactly so on an exact
     // lane.
     virtual std::uint64_t stop_sending() = 0;

@@ -166,10 +166,8 @@ int Stream::ioctl(int fd, unsigned long request, void* argument) {
     if (result < 0 || promotion == nullptr) return result;
     int& count = *static_cast<int*>(argument);
     if (request != SIOCINQ) {
-        // What a receive buffer would hold counts as delivered, or a wait for 0 would need a read.
         if (promotion->sender.uses_tcp()) return 0;
-        const std::size_t backlog = promotion->lane->backlog();
-        count += static_cast<int>(backlog - std::min(backlog, tcp::buffer_size(fd, SO_RCVBUF)));
+        count += static_cast<int>(promotion->lane->undelivered(tcp::buffer_size(fd, SO_RCVBUF)));
         return 0;
     }
     const Receiver& receiver = promotion->receiver;

@@ -8,7 +8,6 @@ namespace {
 
 constexpr std::uint32_t input = POLLIN | POLLRDNORM;
 constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
-constexpr std::uint32_t ended = POLLRDHUP | POLLHUP | POLLERR;
 
 }  // namespace
 
@@ -79,7 +78,7 @@ ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_
     Receiver& receiver = promotion->receiver;
     if (BOOST_LIKELY(receiver.state() == Receiver::State::lane && receiver.tcp_left() <= peeked)) {
         const ssize_t result = receive_by_lane(data, flags, peeked - receiver.tcp_left());
-        return result == -EAGAIN && peeked != 0 && (kernel_events() & ended) != 0 ? 0 : result;
+        return result == -EAGAIN && peeked != 0 && (kernel_events() & tcp::ended) != 0 ? 0 : result;
     }
     if (receiver.state() == Receiver::State::resuming) return -EAGAIN;
 
@@ -127,7 +126,8 @@ ssize_t Stream::receive_by_tcp(Cursor& data, int flags, std::size_t done) {
         tcp::unread(fd()) <= ((flags & MSG_PEEK) != 0 ? done : 0)) {
         // The error belongs to the next call.
         if (done != 0)
-            return pending_error_ != 0 || (kernel_events() & (ended | POLLPRI)) != 0 ? 0 : -EAGAIN;
+            return pending_error_ != 0 || (kernel_events() & (tcp::ended | POLLPRI)) != 0 ? 0
+                                                                                          : -EAGAIN;
         const int error = std::exchange(pending_error_, 0);
         become_unmanaged();
         return -error;

@@ -6,12 +6,6 @@
 #include "core/stream/tcp.hpp"
 
 namespace rs::stream {
-namespace {
-
-// No more will arrive over TCP.
-constexpr std::uint32_t ended = POLLRDHUP | POLLHUP | POLLERR;
-
-}  // namespace
 
 bool Receiver::grant(Lane& lane, int fd) {
     const std::optional<std::uint64_t> offset = tcp::read_offset(fd);
@@ -54,7 +48,7 @@ Receiver::Verdict Receiver::advance(Lane& lane, const PeerState& peer, int fd,
     }
     Verdict verdict = Verdict::fine;
     if (state_ == State::lane) {
-        if (tcp_left_ != 0 && (kernel & ended) != 0 && tcp::unread(fd) < tcp_left_) {
+        if (tcp_left_ != 0 && (kernel & tcp::ended) != 0 && tcp::unread(fd) < tcp_left_) {
             // The bytes before the lane's were lost. The kernel has an error to say so, or it is a
             // lie.
             state_ = State::returned;
@@ -77,7 +71,7 @@ Receiver::Verdict Receiver::follow_exact(Lane& lane, const PeerState& peer, int 
         duplicates_ = read_since_stop;
         state_ = duplicates_ != 0 ? State::resuming : State::returned;
     } else if (drained && ((peer.stopped_sending && read_since_stop == 0) ||
-                           (kernel & ended) != 0 || (peer.gone && !peer.resending))) {
+                           (kernel & tcp::ended) != 0 || (peer.gone && !peer.resending))) {
         // After a FIN or a reset, what TCP holds was all there when the first test was made.
         const bool unannounced = !peer.gone && !peer.stopped_sending && tcp::unread(fd) > tcp_left_;
         state_ = State::returned;
@@ -96,7 +90,7 @@ Receiver::Verdict Receiver::follow_inexact(Lane& lane, int fd, std::uint32_t ker
     } else if (tcp_has_more) {
         state_ = State::resuming;
         expects_record_ = true;
-    } else if ((kernel & ended) != 0 && lane.readable() == 0) {
+    } else if ((kernel & tcp::ended) != 0 && lane.readable() == 0) {
         state_ = State::returned;
         // A FIN always follows a resend. Without one, the lane's last bytes may still be on their
         // way.
@@ -141,9 +135,9 @@ Receiver::Verdict Receiver::resume(const Lane& lane, int fd, std::uint32_t kerne
         duplicates_ -= count;
     }
     const bool done = !expects_record_ && duplicates_ == 0;
-    if (done || (kernel & ended) != 0) state_ = State::returned;
+    if (done || (kernel & tcp::ended) != 0) state_ = State::returned;
     // A resend is cut short only by a reset.
-    return !done && (kernel & ended) == POLLRDHUP ? Verdict::violation : verdict;
+    return !done && (kernel & tcp::ended) == POLLRDHUP ? Verdict::violation : verdict;
 }
 
 bool Receiver::give_up(const Lane& lane, const PeerState& peer) {

@@ -1,9 +1,9 @@
 #include "core/stream/tcp.hpp"
 
 #include <linux/sockios.h>
-#include <linux/tcp.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>
+#include "core/os/tcp.hpp"
 
 #include <memory>
 
@@ -14,7 +14,7 @@ namespace rs::stream::tcp {
 namespace {
 
 // <netinet/tcp.h> has these, but not the whole of tcp_info.
-enum : std::uint8_t { established = 1, syn_sent = 2, closed = 7, listening = 10 };
+using namespace os::tcp_state;
 
 // State 0 if the kernel is too old to have the counters.
 tcp_info info_of(int fd) {

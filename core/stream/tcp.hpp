@@ -3,6 +3,8 @@
 
 #include <sys/socket.h>
 
+#include <poll.h>
+
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -11,6 +13,9 @@
 #include "core/socket/cursor.hpp"
 
 namespace rs::stream::tcp {
+
+// The poll bits which say that no more will arrive.
+constexpr std::uint32_t ended = POLLRDHUP | POLLHUP | POLLERR;
 
 // Whether the connection is up, or has been.
 bool has_connected(int fd);

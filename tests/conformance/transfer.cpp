@@ -12,16 +12,7 @@ extern "C" ssize_t __recv_chk(int, void*, size_t, size_t, int);
 extern "C" ssize_t __recvfrom_chk(int, void*, size_t, size_t, int, sockaddr*, socklen_t*);
 
 namespace rs::test {
-namespace {
-
-msghdr message_of(iovec* pieces, std::size_t count) {
-    msghdr message{};
-    message.msg_iov = pieces;
-    message.msg_iovlen = count;
-    return message;
-}
-
-}  // namespace
+namespace {}  // namespace
 
 TEST_CASE("every sending call delivers its bytes in order", "[transfer]") {
     const Pair p;

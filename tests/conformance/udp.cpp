@@ -6,13 +6,6 @@
 #include <set>
 
 namespace rs::test {
-namespace {
-
-msghdr message_of(iovec* pieces, std::size_t count) {
-    return {nullptr, 0, pieces, count, nullptr, 0, 0};
-}
-
-}  // namespace
 
 TEST_CASE("datagrams keep their boundaries and their source", "[udp]") {
     const std::string host = GENERATE(host4(), host6());

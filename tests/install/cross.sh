@@ -4,7 +4,7 @@
 source "$(dirname "$0")/lib.sh"
 clone_with aarch64-linux-gnu-g++
 
-meson setup build --cross-file scripts/aarch64.ini -Dtests=false -Dwerror=true -Dprecompile=true \
+meson setup build --cross-file scripts/aarch64.ini -Dtests=false -Dwerror=true -Dunity=on \
 	-Doptimization=0 -Ddebug=false
 ninja -C build -j "$(nproc)"
 for file in preload/librspreload.so tools/rsocket-stat tools/rsocket-check; do

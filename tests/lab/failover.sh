@@ -6,11 +6,8 @@ source "$(dirname "$0")/rc_lib.sh"
 need_guests
 need nft rdma
 
-break_drop() {
-	nft 'add table inet lab; add chain inet lab in { type filter hook input priority 0; }
-		add rule inet lab in udp dport 4791 drop'
-}
-mend_drop() { nft delete table inet lab; }
+break_drop() { drop_roce; }
+mend_drop() { pass_roce; }
 
 # It returns only when every process has let go of the device.
 break_removal() { timeout 60 rdma link del "$LAB_DEVICE"; }

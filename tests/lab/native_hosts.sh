@@ -38,15 +38,6 @@ use_programs() {
 	rm $file
 }
 
-drop_packets() {
-	nft -f - <<-RULES
-		table inet lab {
-			chain in { type filter hook input priority 0; udp dport 4791 drop; }
-			chain out { type filter hook output priority 0; udp dport 4791 drop; }
-		}
-	RULES
-}
-
 # ends_in_reset NAME PORT COMMAND...: COMMAND breaks a transfer, whose receiver sends no data.
 ends_in_reset() {
 	local before start
@@ -83,8 +74,8 @@ host_a() {
 	[[ $LAB_FABRIC == siw ]] || use_programs
 	[[ -z ${RDMA_TEST_DEVICE:-} ]] || return 0
 	if [[ $LAB_FABRIC == rxe ]]; then
-		ends_in_reset "losing every packet" 7003 drop_packets
-		nft delete table inet lab
+		ends_in_reset "losing every packet" 7003 drop_roce
+		pass_roce
 	fi
 	ends_in_reset "removing the device" 7004 timeout 60 rdma link del "$LAB_DEVICE"
 }

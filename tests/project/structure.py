@@ -37,7 +37,7 @@ def includes_of(path):
 class Structure(unittest.TestCase):
     def test_includes_point_one_way(self):
         files = [str(path.relative_to(SOURCE)) for top in ("config", "core", "preload")
-                 for path in (SOURCE / top).rglob("*.[ch]pp") if path.parent.name != "pch"]
+                 for path in (SOURCE / top).rglob("*.[ch]pp")]
         self.assertGreater(len(files), 20)
         wrong = []
         for file in files:

@@ -90,6 +90,10 @@ struct UnixPair {
     Fd b;
 };
 
+inline msghdr message_of(iovec* pieces, std::size_t count) {
+    return {nullptr, 0, pieces, count, nullptr, 0, 0};
+}
+
 // An epoll set whose events carry the descriptor's number.
 struct Epoll {
     Epoll();
