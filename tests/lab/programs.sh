@@ -6,7 +6,7 @@ need_guests
 need nft
 
 scenarios=("$@")
-(($#)) || scenarios=(iperf3 socat-fork redis nginx-curl postgresql)
+(($#)) || scenarios=(socat nginx-curl)
 [[ ${1:-} != --full ]] || scenarios=()
 
 prepared=$(mktemp -d)
@@ -14,9 +14,10 @@ trap 'rm -rf "$prepared"' EXIT
 programs() { /usr/bin/python3 -B "$source_dir/tests/programs/run.py" --prepared "$prepared" "$@"; }
 programs --role prepare || exit
 
+# A guest takes a second or two to load rdma-core, and TCP is its faster path meanwhile.
 play() {
-	programs --role "$1" --library "$library" --address "$LAB_B" --meeting "$LAB_OUT" --mib 64 \
-		"${scenarios[@]}" || fail "the programs' $1"
+	programs --role "$1" --library "$library" --address "$LAB_B" --meeting "$LAB_OUT" \
+		--mib 192 --seconds 40 --requests 4096 "${scenarios[@]}" || fail "the programs' $1"
 }
 
 server() {
@@ -37,4 +38,4 @@ client() {
 	lab_await served
 }
 
-lab_run --timeout "${LAB_TIMEOUT:-1500}" --peer server client
+lab_run --timeout "${LAB_TIMEOUT:-3000}" --peer server client

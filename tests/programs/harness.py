@@ -47,13 +47,14 @@ class Host:
     """One machine's part in the scenarios. `address` is the server's.
 
     `prepared` holds what is slow to make, and the same on both hosts. `mib` is the size of
-    `payload`, which is the same on both hosts too, and scales the other work.
+    `payload`, which is the same on both hosts too. `seconds` and `requests` scale the other work.
     """
 
-    def __init__(self, library, address, prepared, mib):
+    def __init__(self, library, address, prepared, mib, seconds, requests):
         self.address = address
         self.prepared = prepared
-        self.mib = mib
+        self.seconds = seconds
+        self.requests = requests
         self.dir = Path(tempfile.mkdtemp(prefix="rspreload-"))
         self.dir.chmod(0o755)
         self.env = dict(os.environ, HOME=str(self.dir), LC_ALL="C")

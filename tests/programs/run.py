@@ -79,7 +79,8 @@ def play(name, host, options):
 
 
 def play_all(options):
-    host = Host(options.library, options.address, options.prepared, options.mib)
+    host = Host(options.library, options.address, options.prepared, options.mib, options.seconds,
+                options.requests)
     failures = 0
     for name in options.names or SCENARIOS:
         host.log.write_text("")
@@ -118,6 +119,8 @@ def main():
     parser.add_argument("--role", choices=["both", "prepare", "server", "client"], default="both")
     parser.add_argument("--address", default="127.0.0.1", help="the server's")
     parser.add_argument("--mib", type=int, default=256, help="the size of a transfer")
+    parser.add_argument("--seconds", type=int, default=2, help="the length of a timed run")
+    parser.add_argument("--requests", type=int, default=16384, help="how many a database gets")
     parser.add_argument("--prepared", type=Path)
     parser.add_argument("--meeting", type=Path)
     parser.add_argument("--verbose", action="store_true", help="show what the programs log")

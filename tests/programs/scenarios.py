@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from harness import HERE, IS_ROOT, MIB, expect, unprivileged, wait_until
+from harness import HERE, IS_ROOT, expect, unprivileged, wait_until
 
 
 class Scenario(NamedTuple):
@@ -52,7 +52,8 @@ def figure(pattern, text):
 
 def iperf3(port, options):
     def work(host):
-        report = json.loads(host.run(f"iperf3 -Jc {host.address} -p {port} -t 2 {options}"))
+        report = json.loads(
+            host.run(f"iperf3 -Jc {host.address} -p {port} -t {host.seconds} {options}"))
         sent, received = (report["end"][key]["bytes"] for key in ("sum_sent", "sum_received"))
         # It stops counting when the time is up, with some bytes still on their way.
         expect(sent / 2 < received <= sent, f"about {sent} bytes, not {received}")
@@ -62,8 +63,8 @@ def iperf3(port, options):
 
 
 def sockperf_work(host):
-    report = host.run(f"sockperf ping-pong --tcp -i {host.address} -p 7010 -m 8192 -t 3"
-                      " --data-integrity")
+    report = host.run(f"sockperf ping-pong --tcp -i {host.address} -p 7010 -m 8192"
+                      f" -t {host.seconds} --data-integrity")
     expect("data integrity test failed" not in report and "ERROR" not in report, report)
     expect(figure(r"dropped messages = (\d+)", report) == 0, "no dropped message")
     return 2 * 8192 * figure(r"Total Run.*ReceivedMessages=(\d+)", report)
@@ -88,7 +89,7 @@ def redis_work(host):
     cli = f"redis-cli -h {host.address} -p 7030"
     host.run(f"head -c 100000 payload | {cli} -x set kept")
     load = host.start(f"redis-benchmark -h {host.address} -p 7030 -c 2 -d 16384 -r 100 -q"
-                      f" -n {host.mib * 64} -t set,get,incr")
+                      f" -n {host.requests} -t set,get,incr")
     wait_until(lambda: figure(r"(\d+)", host.run(f"{cli} dbsize")) > 100 or load.poll(), "load")
     expect("started" in host.run(f"{cli} bgsave"), "BGSAVE to start")
     expect(load.wait() == 0, "redis-benchmark to succeed")
@@ -96,7 +97,7 @@ def redis_work(host):
     host.run(f"{cli} get kept | head -c 100000 | cmp -n 100000 - payload")
     total = "local n = 0 for _, k in ipairs(redis.call('keys', 'counter:*')) do" \
             " n = n + redis.call('get', k) end return n"
-    expect(int(host.run(f'{cli} eval "{total}" 0')) == host.mib * 64, "every INCR to count once")
+    expect(int(host.run(f'{cli} eval "{total}" 0')) == host.requests, "every INCR to count once")
     info = host.run(f"{cli} info")
     expect("rdb_last_bgsave_status:ok" in info and "rdb_saves:1" in info, "the save to succeed")
     return sum(figure(rf"total_net_{way}_bytes:(\d+)", info) for way in ("input", "output"))
@@ -131,7 +132,7 @@ def wrk_work(host):
         function response(status, headers, body)
             if status ~= 200 or body ~= page then os.exit(3) end
         end""")
-    report = host.run(f"wrk -t 1 -c 2 -d 3 --timeout 100 -s {script}"
+    report = host.run(f"wrk -t 1 -c 2 -d {host.seconds} --timeout 100 -s {script}"
                       f" http://{host.address}:7040/page")
     expect("Socket errors" not in report, report)
     return 65536 * figure(r"(\d+) requests in", report)
@@ -163,7 +164,7 @@ def postgres_work(host):
         select repeat('x', 30000);
         insert into pgbench_history (aid, delta) values (:aid, :delta);
         end;""")
-    each = host.mib * 16
+    each = host.requests // 4
     host.run(f"{pgbench} -n -c 2 -t {each} -f {script} {target}")
     books = host.run(f"{psql} {target} -Atc 'select count(*), sum(delta) ="
                      " (select sum(abalance) from pgbench_accounts) from pgbench_history'")
@@ -245,7 +246,7 @@ def git_serve(host):
 def git_work(host):
     host.run(f"{GIT} clone -q git://{host.address}:7100/origin clone"
              f" && head -c {host.size // 4} payload | cmp - clone/file && rm -r clone")
-    return host.mib * MIB // 4
+    return host.size // 4
 
 
 def command(line, port):
