@@ -2,7 +2,9 @@ project('rspreload', 'cpp',
   version: '0.1.0',
   license: 'BSD-2-Clause',
   meson_version: '>=1.0.0',
-  default_options: ['cpp_std=c++20', 'buildtype=debugoptimized', 'warning_level=2', 'unity_size=40'],
+  default_options: [
+    'cpp_std=c++20', 'buildtype=debugoptimized', 'warning_level=2', 'unity=on', 'unity_size=40',
+  ],
 )
 
 cpp = meson.get_compiler('cpp')

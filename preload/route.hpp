@@ -13,7 +13,7 @@ namespace rs::preload {
 
 // For a descriptor that is ours. Out of line, so that the others pay for no stack frame.
 template <Direction direction, typename Message, typename Direct>
-BOOST_NOINLINE ssize_t route_message(int fd, Message& message, int flags, Direct direct) {
+BOOST_NOINLINE ssize_t route_message(int fd, Message& message, int flags, const Direct& direct) {
     return to_libc([&] {
         const os::Ref<Socket> socket = process::find_socket(fd);
         if (!socket) return sys::from_libc<ssize_t>(direct());

@@ -28,7 +28,7 @@ quietly() {
 # For scripts that need no test: a new build directory leaves them out, with their packages.
 configure_lean() {
 	[[ -f $BUILD_DIR/build.ninja ]] ||
-		quietly meson setup "$BUILD_DIR" "$source_dir" -Dtests=false -Dunity=on
+		quietly meson setup "$BUILD_DIR" "$source_dir" -Dtests=false
 }
 
 # configure_full [MESON_OPTION...]

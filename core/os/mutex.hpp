@@ -12,11 +12,11 @@ class Mutex {
 public:
     constexpr Mutex() = default;
 
-    void lock() {
+    BOOST_FORCEINLINE void lock() {
         Critical::enter();
         if (BOOST_UNLIKELY(!take())) lock_contended();
     }
-    void unlock() {
+    BOOST_FORCEINLINE void unlock() {
         if (BOOST_UNLIKELY(state_.exchange(unlocked, std::memory_order_release) == contended)) {
             wake_one();
         }

@@ -27,7 +27,7 @@ inline os::Ref<Description> peek(int fd) {
 
 // Ready for use by this process, or empty.
 template <typename T>
-os::Ref<T> find_as(int fd, Description::Kind kind) {
+BOOST_FORCEINLINE os::Ref<T> find_as(int fd, Description::Kind kind) {
     os::Ref<Description> found = peek(fd);
     if (!found || found->kind() != kind) return {};
     found->use();

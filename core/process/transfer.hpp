@@ -32,7 +32,7 @@ inline void count(Socket& socket, Direction direction, const msghdr& message, so
 }
 
 template <Direction direction, typename Message, typename Direct>
-ssize_t transfer(Socket& socket, Message& message, int flags, Direct direct) {
+ssize_t transfer(Socket& socket, Message& message, int flags, const Direct& direct) {
     if (const int refusal = review(socket, direction, message, flags); refusal < 0) return refusal;
     while (!socket.managed()) {
         ScopedVisit visit(socket, direction);

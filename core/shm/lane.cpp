@@ -11,8 +11,8 @@ using namespace std::chrono_literals;
 // A flood is this many small reads in a row, each this soon after the last, with no write between.
 constexpr unsigned flood_reads = 8;
 constexpr std::size_t small_read = 4096;
-constexpr os::Duration flood_interval = 1500ns;
-constexpr os::Duration flood_pause = 700ns;
+constexpr os::Duration flood_interval = 3000ns;
+constexpr os::Duration flood_pause = 2000ns;
 
 }  // namespace
 
@@ -85,7 +85,7 @@ const PeerState& Lane::poll() {
     return peer_;
 }
 
-void Lane::take_in_flags(std::uint32_t flags) {
+BOOST_NOINLINE void Lane::take_in_flags(std::uint32_t flags) {
     const std::uint32_t fresh = flags & ~flags_seen_;
     flags_seen_ |= flags;
     if ((fresh & End::granted) != 0) {
@@ -102,7 +102,7 @@ void Lane::take_in_flags(std::uint32_t flags) {
     peer_.gone = peer_.gone || (flags_seen_ & End::gone) != 0;
 }
 
-void Lane::take_in_events() {
+BOOST_NOINLINE void Lane::take_in_events() {
     const std::uint32_t events = port_.events.exchange(0);
     if ((events & Port::peer_gone) != 0) peer_.gone = true;
     if ((events & Port::tick) != 0 && !sending_stopped_) {

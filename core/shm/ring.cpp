@@ -16,6 +16,16 @@ constexpr std::size_t page = 4096;
 // the same bytes. Spilling instead would move the stream out of the cache.
 constexpr os::Duration reader_pause = 15us;
 constexpr os::Duration longest_wait = 100us;
+constexpr std::size_t write_ahead = 512;
+
+// For generic x86-64 the builtin prefetches for reading, which leaves the line with the reader too.
+void prefetch_to_write(const std::byte* line) {
+#if defined(__x86_64__)
+    asm volatile("prefetchw %0" : : "m"(*line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
 
 }  // namespace
 
@@ -143,8 +153,8 @@ std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
     written_ += count;
     // Pairs with Reader::arm() and Reader::freeze().
     pipe_.written.store(written_);
-    // The next write's line was last the reader's. Asking now keeps that miss out of its way.
-    if (room.size() - count > 128) __builtin_prefetch(room.data() + count + 128, 1);
+    // The coming lines were last the reader's. Asking now keeps their misses out of later writes.
+    if (room.size() - count > write_ahead) prefetch_to_write(room.data() + count + write_ahead);
     wake_reader = pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
     return count;
 }

@@ -30,8 +30,8 @@ ssize_t total_of(const msghdr& message) {
 }
 
 bool has_null_buffer(const msghdr& message) {
-    return std::any_of(
-        message.msg_iov, message.msg_iov + message.msg_iovlen,
+    return std::ranges::any_of(
+        std::span(message.msg_iov, message.msg_iovlen),
         [](const iovec& vector) { return vector.iov_base == nullptr && vector.iov_len != 0; });
 }
 
@@ -112,23 +112,17 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt 
     }
 }
 
-ssize_t Socket::block(Direction direction, int flags, Attempt attempt,
-                      const std::size_t* progress) {
-    const auto try_once = [&] {
-        const os::Lock lock(mutex());
-        return closed_ ? -EBADF : attempt();
-    };
-    ssize_t result = try_once();
-    if (BOOST_LIKELY(result != -EAGAIN)) return result;
-
+BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attempt attempt,
+                                           const std::size_t* progress) {
     if ((flags & MSG_DONTWAIT) != 0 || nonblocking_) {
         // The service thread would pass on a FIN or a reset too, but maybe not yet.
-        return os::KernelPace::inbox_due() && os::pump_inbox() ? try_once() : result;
+        return os::KernelPace::inbox_due() && os::pump_inbox() ? try_once(attempt) : -EAGAIN;
     }
 
     const os::Duration timeout = timeouts_[static_cast<int>(direction)];
     const os::Time deadline = timeout == os::Duration::zero() ? os::never : os::now() + timeout;
     const std::uint32_t events = direction == Direction::send ? POLLOUT : POLLIN;
+    ssize_t result = 0;
     do {
         result = wait_and_retry(events, deadline, attempt, true);
         // signal(7): a call with a time-out is never restarted.

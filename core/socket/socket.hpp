@@ -195,8 +195,13 @@ protected:
     // Repeats `attempt`, under the lock, while it gives -EAGAIN, waiting for `direction` between
     // tries. Honours O_NONBLOCK, MSG_DONTWAIT in `flags`, SO_SNDTIMEO or SO_RCVTIMEO, signals and
     // cancellation. With `progress`, a signal never restarts it once *progress is non-zero.
-    ssize_t block(Direction direction, int flags, Attempt attempt,
-                  const std::size_t* progress = nullptr);
+    template <typename F>
+    BOOST_FORCEINLINE ssize_t block(Direction direction, int flags, const F& attempt,
+                                    const std::size_t* progress = nullptr) {
+        const ssize_t result = try_once(attempt);
+        return BOOST_LIKELY(result != -EAGAIN) ? result
+                                               : keep_trying(direction, flags, attempt, progress);
+    }
     // The same for our own waits, which go on until `deadline` (then -EAGAIN) whatever the program
     // has set. Woken by any notify() or wake().
     ssize_t block_until(os::Time deadline, Attempt attempt);
@@ -236,6 +241,13 @@ private:
     class KernelWatch;
     class Waiting;
 
+    template <typename F>
+    BOOST_FORCEINLINE ssize_t try_once(const F& attempt) {
+        const os::Lock lock(mutex());
+        return closed_ ? -EBADF : attempt();
+    }
+    ssize_t keep_trying(Direction direction, int flags, Attempt attempt,
+                        const std::size_t* progress);
     ssize_t wait_and_retry(std::uint32_t events, os::Time deadline, Attempt attempt,
                            bool for_program);
     void finish_close();

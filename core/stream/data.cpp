@@ -11,13 +11,10 @@ constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
 
 }  // namespace
 
-Promotion* Stream::refresh() {
-    Promotion* promotion = with_lane();
-    if (BOOST_UNLIKELY(promotion == nullptr)) return nullptr;
-    if (BOOST_LIKELY(flags_of(promotion->lane->poll()) == promotion->peer_seen)) {
+// The rare part of refresh(). `news` is whether the peer has set a flag.
+BOOST_NOINLINE Promotion* Stream::catch_up(Promotion* promotion, bool news) {
+    if (!news) {
         // The lane may just have been drained, and the kernel have had the last word for some time.
-        if (BOOST_LIKELY(promotion->reason == os::Reason::none && (kernel_events() & POLLIN) == 0))
-            return promotion;
         if (promotion->receiver.uses_tcp() || promotion->lane->readable() != 0) return promotion;
         if ((kernel_events() & POLLIN) == 0 && !promotion->lane->poll().gone) return promotion;
     } else {

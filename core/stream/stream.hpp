@@ -59,7 +59,8 @@ private:
     void count_managed_traffic(std::size_t bytes);
     // Polls the lane, and advances if the peer or the kernel has news. Null if there is no lane
     // (left).
-    Promotion* refresh();
+    inline Promotion* refresh();
+    Promotion* catch_up(Promotion* promotion, bool news);
 
     // promote.cpp
     [[nodiscard]] bool eager() const { return policy().require || policy().promote_after == 0U; }
@@ -118,6 +119,15 @@ private:
 inline std::uint8_t flags_of(const PeerState& peer) {
     return peer.granted + peer.committed + peer.stopped_receiving + peer.stopped_sending +
            peer.resending + peer.gone + peer.corrupt;
+}
+
+BOOST_FORCEINLINE Promotion* Stream::refresh() {
+    Promotion* promotion = with_lane();
+    if (BOOST_UNLIKELY(promotion == nullptr)) return nullptr;
+    const bool news = flags_of(promotion->lane->poll()) != promotion->peer_seen;
+    const bool calm = !news && promotion->reason == os::Reason::none;
+    return BOOST_LIKELY(calm && (kernel_events() & POLLIN) == 0) ? promotion
+                                                                 : catch_up(promotion, news);
 }
 
 }  // namespace rs::stream

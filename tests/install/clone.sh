@@ -8,7 +8,7 @@ prefix="$work/my prefix"
 mkdir "$work/config"
 echo "iperf3 * * *" | tee "$work/config/preload_config" >"$work/rules"
 CXX=clang++ meson setup build --prefix "$prefix" --libdir lib -Dconfig_dir="$work/config" \
-	-Dtests=false -Dwerror=true -Dunity=on -Doptimization=0 -Ddebug=false
+	-Dtests=false -Dwerror=true -Doptimization=0 -Ddebug=false
 ninja -C build -j "$(nproc)" install
 cd /
 rm -rf "$work/clone"

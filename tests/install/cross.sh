@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Everything that is installed builds for aarch64, without a warning.
+# Everything that is installed builds for aarch64, without a warning, and each source file by itself.
 # shellcheck source=tests/install/lib.sh
 source "$(dirname "$0")/lib.sh"
 clone_with aarch64-linux-gnu-g++
 
-meson setup build --cross-file scripts/aarch64.ini -Dtests=false -Dwerror=true -Dunity=on \
+meson setup build --cross-file scripts/aarch64.ini -Dtests=false -Dwerror=true -Dunity=off \
 	-Doptimization=0 -Ddebug=false
 ninja -C build -j "$(nproc)"
 for file in preload/librspreload.so tools/rsocket-stat tools/rsocket-check; do

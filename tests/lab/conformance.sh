@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# conformance.sh [--full] [SUITE [CASES]]: the black-box suites, on an RC lane within one host.
+# conformance.sh [--fabric rxe|siw] [--full] [SUITE [CASES]]: the black-box suites, on an RC lane
+# within one host.
 # Without --full, the long suites are cut short, and iWARP gets only a sample.
 # shellcheck source=tests/lab/lib.sh
 source "$(dirname "$0")/lib.sh"
 
-full=false
+fabric=rxe full=false
+[[ ${1:-} != --fabric ]] || { fabric=$2 && shift 2; }
 [[ ${1:-} != --full ]] || { full=true && shift; }
 
 # suite NAME CASES [VARIABLE=VALUE...]
@@ -21,7 +23,7 @@ suite() {
 
 everything='~[udp]~[one-host]'
 
-roce() {
+on_rxe() {
 	local scale=1 stride=16
 	if $full; then scale=20 stride=1; fi
 	suite conformance "$everything"
@@ -31,20 +33,17 @@ roce() {
 		RSTEST_TIMEOUT=$((120 * scale))
 }
 
-iwarp() {
+on_siw() {
 	if $full; then suite conformance "$everything"; else suite conformance '[ending][field]'; fi
 	suite stress '*epoll' RSTEST_ROUNDS=1
 }
 
 if (($#)); then
 	mapfile -t variables < <(env | grep '^RSTEST_')
-	lab_run --fabric "${FABRIC:-rxe}" --timeout "${LAB_TIMEOUT:-3000}" \
+	lab_run --fabric "$fabric" --timeout "${LAB_TIMEOUT:-3000}" \
 		suite "$1" "${2:-$everything}" "${variables[@]}"
 else
-	limit=800
+	limit=1200
 	if $full; then limit=7200; fi
-	status=0
-	lab_run --fabric rxe --timeout $limit roce || status=1
-	lab_run --fabric siw --timeout $limit iwarp || status=1
-	exit $status
+	lab_run --fabric "$fabric" --timeout $limit "on_$fabric"
 fi

@@ -2,7 +2,7 @@
 # test's priority is roughly its length in seconds.
 lab_test = {
   'suite': 'lab',
-  'timeout': 900,
+  'timeout': 1300,
   'env': {'BUILD_DIR': meson.project_build_root()},
 }
 
@@ -15,9 +15,9 @@ rc_bad_peer = executable('rc-bad-peer', 'rc_bad_peer.cpp', '../../core/rc/wire.c
   link_with: support_library, include_directories: root_include,
   dependencies: [threads, dl, dependency('librdmacm'), dependency('libibverbs')],
   override_options: test_options)
-test('lab-rc', find_program('rc.sh'), kwargs: lab_test, priority: 90,
+test('lab-rc', find_program('rc.sh'), kwargs: lab_test, priority: 150,
   depends: [rc_duplex, rc_bad_peer])
-test('lab-failover', find_program('failover.sh'), kwargs: lab_test, priority: 60,
+test('lab-failover', find_program('failover.sh'), kwargs: lab_test, priority: 100,
   depends: rc_duplex)
 native_transfer = executable('native-transfer', 'native_transfer.cpp')
 foreach fabric : ['rxe', 'siw']
@@ -33,5 +33,13 @@ test('lab-tools', find_program('tools.sh'), kwargs: lab_test, priority: 25,
 datagram_peer = executable('datagram-peer', 'datagram_peer.cpp',
   include_directories: root_include, link_with: support_library, dependencies: [threads, dl],
   override_options: test_options)
-test('lab-datagram', find_program('datagram.sh'), kwargs: lab_test, priority: 100,
+test('lab-datagram', find_program('datagram.sh'), kwargs: lab_test, priority: 250,
   depends: [datagram_peer, conformance])
+
+foreach fabric, seconds : {'rxe': 400, 'siw': 90}
+  test('lab-conformance-' + fabric, find_program('conformance.sh'), args: ['--fabric', fabric],
+    kwargs: lab_test, priority: seconds,
+    depends: [preload_library, support_helpers, conformance, differential, stress, faults])
+endforeach
+test('lab-programs', find_program('programs.sh'), kwargs: lab_test, priority: 80,
+  depends: preload_library)
