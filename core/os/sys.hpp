@@ -9,6 +9,13 @@
 #include <cstddef>
 #include <type_traits>
 
+#ifdef __has_feature
+#if __has_feature(thread_sanitizer)
+#include <sanitizer/tsan_interface.h>
+#define RS_THREAD_SANITIZER
+#endif
+#endif
+
 namespace rs::sys {
 
 #if defined(__x86_64__)
@@ -56,7 +63,15 @@ long to_word(T value) {
 
 template <typename... Args>
 long call(long number, Args... args) {
+#ifdef RS_THREAD_SANITIZER
+    // It cannot see that the kernel orders the end of a mapping before the reuse of its address.
+    if (number == SYS_munmap) __tsan_release(reinterpret_cast<void*>(&invoke));
+    const long result = invoke(number, to_word(args)...);
+    if (number == SYS_mmap) __tsan_acquire(reinterpret_cast<void*>(&invoke));
+    return result;
+#else
     return invoke(number, to_word(args)...);
+#endif
 }
 
 // The same as a cancellation point, for a call that waits on the program's behalf.

@@ -178,7 +178,6 @@ void Stream::abort_stream(Reason reason) {
 
 void Stream::end_promotion(Reason reason) {
     std::exchange(promotion_, {})->end();
-    share().release();
     kernel_changed();
     if (pinned_ != Reason::none) {
         reason = pinned_;
@@ -190,6 +189,9 @@ void Stream::end_promotion(Reason reason) {
     }
     report(os::Path::kernel, os::Path::kernel, reason);
     become_unmanaged();
+    // Not earlier: a waiting child may at once change the blocking mode, which a managed call
+    // caches.
+    share().release();
     if (closed()) stop_lingering();
     returning_ = false;
     notify(POLLIN | POLLOUT);
@@ -197,7 +199,9 @@ void Stream::end_promotion(Reason reason) {
 
 // The kernel must report it in our place, or a short stream would end in a clean EOF.
 void Stream::hand_back_error() {
-    if (std::exchange(pending_error_, 0) == 0 || (closed() && !may_have_other_holders())) return;
+    const int error = std::exchange(pending_error_, 0);
+    // EPIPE is a reset after the peer's FIN, so the stream is whole.
+    if (error == 0 || error == EPIPE || (closed() && !may_have_other_holders())) return;
     tcp::reset(fd());
     kernel_changed();
 }

@@ -51,7 +51,7 @@ ssize_t Stream::send_by_tcp(Cursor& data, int flags, std::size_t done) {
     if (pending_error_ != 0) {
         const int error = std::exchange(pending_error_, 0);
         become_unmanaged();
-        return -error;
+        return error == EPIPE ? raise_sigpipe(flags) : -error;
     }
     const ssize_t result = tcp::send(fd(), data, done != 0 ? flags | MSG_NOSIGNAL : flags);
     kernel_changed();
@@ -119,12 +119,12 @@ ssize_t Stream::receive_by_lane(Cursor& data, int flags, std::size_t skip) {
 
 ssize_t Stream::receive_by_tcp(Cursor& data, int flags, std::size_t done) {
     kernel_changed();
-    if ((done != 0 || pending_error_ != 0) &&
-        tcp::unread(fd()) <= ((flags & MSG_PEEK) != 0 ? done : 0)) {
+    // EPIPE follows the peer's FIN, and a reader gets the EOF instead.
+    const bool failed = pending_error_ != 0 && pending_error_ != EPIPE;
+    if ((done != 0 || failed) && tcp::unread(fd()) <= ((flags & MSG_PEEK) != 0 ? done : 0)) {
         // The error belongs to the next call.
         if (done != 0)
-            return pending_error_ != 0 || (kernel_events() & (tcp::ended | POLLPRI)) != 0 ? 0
-                                                                                          : -EAGAIN;
+            return failed || (kernel_events() & (tcp::ended | POLLPRI)) != 0 ? 0 : -EAGAIN;
         const int error = std::exchange(pending_error_, 0);
         become_unmanaged();
         return -error;

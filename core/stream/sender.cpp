@@ -50,8 +50,7 @@ int Sender::resend(Lane& lane, int fd, bool connection_dead) {
     if (sent) tcp::push(fd);
     if (result == -EAGAIN) return 0;
     finish(fd);
-    // The kernel goes on giving EPIPE by itself. Any other error it gives once.
-    return result < 0 && result != -EPIPE ? static_cast<int>(-result) : 0;
+    return result < 0 ? static_cast<int>(-result) : 0;
 }
 
 void Sender::guard(int fd) {

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <vector>
 
+#include "core/os/clock.hpp"
 #include "core/os/fork.hpp"
 #include "core/os/log.hpp"
 #include "core/os/sys.hpp"
@@ -21,7 +22,9 @@ constexpr const char* cm_name = "librdmacm.so.1";
 
 constinit Api loaded{};
 constinit const Api* current = &loaded;
-constinit std::atomic<bool> missing{false};
+// A shortage can make dlopen fail as if the library were absent, so that is not believed for good.
+constexpr os::Duration missing_for = std::chrono::seconds(1);
+constinit std::atomic<os::Time> missing_until{os::Time{}};
 // A forked child inherits these two.
 constinit void* verbs_handle = nullptr;
 constinit void* cm_handle = nullptr;
@@ -120,7 +123,7 @@ void replace_api(const Api* replacement) {
 os::Reason availability() {
     if (replaced()) return os::Reason::none;
     if (!has_device()) return os::Reason::no_rdma_device;
-    return missing ? os::Reason::no_rdma_library : os::Reason::none;
+    return os::now() < missing_until.load() ? os::Reason::no_rdma_library : os::Reason::none;
 }
 
 os::Reason reason_for(int error) {
@@ -157,7 +160,7 @@ int load_library() {
         errno = 0;
         if (!open_libraries()) {
             if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) return -errno;
-            missing = true;
+            missing_until = os::now() + missing_for;
             return -ELIBACC;
         }
     }

@@ -17,9 +17,10 @@ QUICK = ["test_socket", "test_ssl", "test_selectors", "test_socketserver"] + [
     f"test_asyncio.test_{name}" for name in
     ("buffered_proto", "events", "sendfile", "server", "sock_lowlevel", "sslproto", "streams")]
 FULL = QUICK[:4] + ["test_asyncio"]
-# These open other families' sockets, some of which reach beyond a network namespace.
+# These open other families' sockets, some of which reach beyond a network namespace. Recent kernels
+# have no UDP-Lite, and its errors can crash the test runner.
 OTHER_FAMILIES = ["*VSOCK*", "*CAN*", "*ISOTP*", "*J1939*", "*RDS*", "*TIPC*", "*Bluetooth*",
-                  "*QIPCRTR*", "*KernelCrypto*"]
+                  "*QIPCRTR*", "*KernelCrypto*", "*UDPLITE*"]
 UNSHARE = ["unshare", "--net"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
 
 

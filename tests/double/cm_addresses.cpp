@@ -121,7 +121,10 @@ int bind(const Call& call, Id& id, const sockaddr_storage& address) {
     set_port(id, port);
     id.owns_port = true;
     id.state = State::bound;
-    if (card != nullptr) attach(id, *card);
+    if (card != nullptr) {
+        attach(id, *card);
+        id.verbs = &card->cm_context;
+    }
     return 0;
 }
 
@@ -188,7 +191,6 @@ std::uint16_t port_of(const sockaddr_storage& address) {
 
 void attach(Id& id, Card& card) {
     id.card = &card;
-    id.verbs = &card.cm_context;
     id.port_num = 1;
     id.route.addr.addr.ibaddr.sgid = card.default_gid();
     id.route.addr.addr.ibaddr.pkey = 0xffff;

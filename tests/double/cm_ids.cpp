@@ -93,6 +93,9 @@ int get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
     Event& taken = world().events.make();
     taken = std::move(found->events.front());
     found->events.pop_front();
+    // As in librdmacm, an identifier learns of its device only in a call.
+    const Id* concerned = static_cast<Id*>(taken.id);
+    if (concerned->card != nullptr) taken.id->verbs = &concerned->card->cm_context;
     // The two members of the union begin alike.
     taken.param.conn.private_data =
         taken.private_data.empty() ? nullptr : taken.private_data.data();

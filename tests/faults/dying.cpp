@@ -137,11 +137,14 @@ void at_seeded_points(bool (*once)(std::uint64_t)) {
     const std::size_t descriptors = descriptor_count() + 4;
     const std::size_t mappings = mapping_count() + 32;
     std::uint64_t with_lane = 0;
-    for (std::uint64_t seed = first_seed(); seed < first_seed() + rounds; ++seed) {
+    std::uint64_t points = 0;
+    // A short run may hit only early points.
+    while (points < rounds || (lane_expected() && with_lane == 0 && points < rounds + 50)) {
+        const std::uint64_t seed = first_seed() + points++;
         INFO("RSTEST_SEED=" << seed);
         REQUIRE_NOTHROW(with_lane += once(seed) ? 1 : 0);
     }
-    std::printf("%lu points, %lu after bytes had crossed a lane\n", rounds, with_lane);
+    std::printf("%lu points, %lu after bytes had crossed a lane\n", points, with_lane);
     if (lane_expected()) REQUIRE(with_lane > 0);
     REQUIRE(eventually([&] { return descriptor_count() <= descriptors; }));
     REQUIRE(eventually([&] { return mapping_count() <= mappings; }));

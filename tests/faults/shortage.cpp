@@ -30,6 +30,7 @@ bool acquires(const seccomp_data& call) {
 
 struct Trial {
     std::atomic<int> notifier{-1};  // the child's descriptor for the filter
+    std::atomic<bool> recovers{true};
     std::atomic<bool> armed;
     std::atomic<bool> finished;
     std::atomic<long> calls;
@@ -81,7 +82,7 @@ void run_child(Trial& trial, std::size_t most_descriptors) {
         trial.armed = false;
     }
     // Once the shortage is over, lanes work again.
-    { const Pair later; }
+    if (trial.recovers) const Pair later;
     expect(
         eventually([&] { return thread_count() == 1 && descriptor_count() <= most_descriptors; }),
         "no thread or descriptor to be left");
@@ -109,8 +110,15 @@ void supervise(Trial& trial, pid_t child, long first, long last) {
     }
 }
 
-void fail_in_turn(bool lasting) {
+enum class Shortage { passing, lasting, at_first_lane };
+
+void fail_in_turn(Shortage kind) {
     pattern(0, 0);  // made before the faults begin
+    const bool lasting = kind == Shortage::lasting;
+    // libibverbs loads its drivers once, and never tries again one that it could not load.
+    const bool loads_drivers = kind == Shortage::at_first_lane && expected_path() != "shm";
+    if (kind != Shortage::at_first_lane) const Pair first;
+    expect(eventually([] { return thread_count() == 1; }), "its lane to end");
     const auto run = [&](Trial& trial, long first, std::size_t most_descriptors) {
         Child child([&] { run_child(trial, most_descriptors); });
         supervise(trial, child.pid(), first, lasting ? LONG_MAX : first);
@@ -122,6 +130,7 @@ void fail_in_turn(bool lasting) {
     const auto stride = static_cast<long>(setting("RSTEST_STRIDE", 1));
     for (long first = 1; first <= clean->calls; first += stride) {
         const Shared<Trial> trial;
+        trial->recovers = !loads_drivers;
         const bool survived = run(*trial, first, clean->descriptors);
         INFO("call " << first << " failed: system call " << trial->failed_call);
         CHECK(survived);
@@ -132,11 +141,15 @@ void fail_in_turn(bool lasting) {
 }  // namespace
 
 TEST_CASE("each acquisition fails once", "[shortage]") {
-    fail_in_turn(false);
+    fail_in_turn(Shortage::passing);
 }
 
 TEST_CASE("each acquisition fails, and so does every later one", "[shortage]") {
-    fail_in_turn(true);
+    fail_in_turn(Shortage::lasting);
+}
+
+TEST_CASE("each acquisition for a process's first lane fails once", "[shortage]") {
+    fail_in_turn(Shortage::at_first_lane);
 }
 
 TEST_CASE("real limits keep a connection on TCP, or let it work", "[shortage]") {

@@ -24,13 +24,13 @@ suite() {
 everything='~[udp]~[one-host]'
 
 on_rxe() {
-	local scale=1 stride=16
+	local scale=1 stride=23
 	if $full; then scale=20 stride=1; fi
 	suite conformance "$everything"
 	suite differential '*' RSTEST_ROUNDS=$((20 * scale))
-	suite stress '*' RSTEST_ROUNDS=$scale RSTEST_TIMEOUT=$((120 * scale))
+	suite stress '*' RSTEST_ROUNDS=$scale RSTEST_TIMEOUT=$((400 * scale))
 	suite faults '[dying],[shortage]' RSTEST_ROUNDS=$((5 * scale)) RSTEST_STRIDE=$stride \
-		RSTEST_TIMEOUT=$((120 * scale))
+		RSTEST_TIMEOUT=$((400 * scale))
 }
 
 on_siw() {

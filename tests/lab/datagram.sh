@@ -48,11 +48,11 @@ check_at_most() {
 }
 
 # check_mostly_ud NAME COMMAND...: the device carries most of this host's datagrams. On a loaded
-# machine a program that runs for a fixed time may end before it has moved, and is run again.
+# machine a program that runs for `seconds` may end before it has moved, and is run for longer.
 check_mostly_ud() {
-	local name=$1 device kernel
+	local name=$1 device kernel seconds
 	shift
-	for _ in 1 2 3 4; do
+	for seconds in 8 24 72; do
 		device=$(rdma_packets) kernel=$(udp_sent)
 		check "$name" "$@" || return
 		device=$(($(rdma_packets) - device)) kernel=$(($(udp_sent) - kernel))
@@ -61,12 +61,14 @@ check_mostly_ud() {
 	check_at_least "$name: device packets, against $kernel by UDP" $((kernel + 200)) "$device"
 }
 
+timed() { preloaded "$@" -t "$seconds"; }
+
 programs() {
 	local -x RS_PROMOTE_AFTER=100 # they run for a fixed time, in which a guest makes few calls
 	# Not its echo mode, which never ends once one answer is a millisecond late, on the kernel too.
 	check_mostly_ud "udpong, native" preloaded timeout 60 udpong -s "$LAB_B" -S 256 -C 10000
-	check_mostly_ud "sockperf ping-pong" preloaded sockperf ping-pong -i "$LAB_B" -p 11111 -t 5
-	check_mostly_ud "iperf3 -u" preloaded iperf3 -c "$LAB_B" -u -l 1000 -b 12M -t 5
+	check_mostly_ud "sockperf ping-pong" timed sockperf ping-pong -i "$LAB_B" -p 11111
+	check_mostly_ud "iperf3 -u" timed iperf3 -c "$LAB_B" -u -l 1000 -b 4M
 }
 
 # handshake NAME PORT

@@ -66,7 +66,7 @@ host() {
 	meet finish
 	[[ $LAB_HOST == b ]] || kill "$pid"
 	nothing_lost "$stream"
-	meet done
+	meet over
 }
 
 lab_run --timeout 800 --peer host host

@@ -58,7 +58,7 @@ tools() {
 		((++port))
 		$server rcopy -p $port >/dev/null &
 		await_port rdma $port
-		check_native "rcopy, $client to $server" 200 $client rcopy $file "$LAB_A:$file.$port" -p $port
+		check_native "rcopy, $client to $server" 200 "$client" rcopy $file "$LAB_A:$file.$port" -p $port
 		check "rcopy's file arrives" cmp $file $file.$port
 		end_job $!
 	done

@@ -34,20 +34,20 @@ idles() {
 	duplex idler dial "$LAB_A6" 7001 RS_VIA=rdma
 	client=$!
 	flows "an IPv6 stream is promoted within one host" idler "$(lane_name)"
-	check_at_least "a busy lane has grown, in KiB" 256 "$(pinned_kib $client)"
-	kill -USR1 $server $client
-	await pins_little $client && ok "an idle lane pins $(pinned_kib $client) KiB"
+	check_at_least "a busy lane has grown, in KiB" 256 "$(pinned_kib "$client")"
+	kill -USR1 "$server" "$client"
+	await pins_little "$client" && ok "an idle lane pins $(pinned_kib "$client") KiB"
 	if [[ $LAB_FABRIC == rxe ]]; then await is_silent && ok "an idle lane sends nothing"; fi
-	kill -USR1 $server $client
+	kill -USR1 "$server" "$client"
 	flows "it wakes again" idler "$(lane_name)"
 	duplex second dial "$LAB_A6" 7001 RS_VIA=rdma
 	flows "a child of a process that uses the device gets a lane too" idle.2 "$(lane_name)"
 	finishes $! second idle.2
-	finishes $client idler idle.1
-	await has_one_thread $server && ok "the service thread ends with the last lane"
+	finishes "$client" idler idle.1
+	await has_one_thread "$server" && ok "the service thread ends with the last lane"
 	check_equal "nothing stays pinned or open" "0 0" \
-		"$(pinned_kib $server) $(find "/proc/$server/fd" -lname '*infiniband*' | wc -l)"
-	kill $server
+		"$(pinned_kib "$server") $(find "/proc/$server/fd" -lname '*infiniband*' | wc -l)"
+	kill "$server"
 }
 
 # A child has no capability, so the limit binds it.
@@ -62,34 +62,45 @@ short_of_pinned_memory() {
 	client=$!
 	if [[ $3 == kernel ]]; then await has_reason "short$1.1" no_pinned_memory; fi
 	flows "with $1 KiB to pin, a loopback stream takes the $3 path" "beggar$1" "$3"
-	finishes $client "beggar$1" "short$1.1"
-	kill $server
+	finishes "$client" "beggar$1" "short$1.1"
+	kill "$server"
 }
 
 has_reason() { state "$1" && [[ $reason == "$2" ]]; }
 
+# holdings PID: its queue pairs, CM identifiers and descriptors.
+holdings() {
+	echo "$(rdma resource show qp | grep -c "pid $1 ") $(rdma resource show cm_id | grep -c "pid $1 ")" \
+		"$(find "/proc/$1/fd" -mindepth 1 | wc -l)"
+}
+holds() { [[ $(holdings "$1") == "$2" ]]; }
+
 bad_peers() {
-	local server client fault number=1 native=(RS_HANDSHAKE=native RS_REQUIRE=1 RS_RQ_SIZE=16)
+	local server client fault before number=1 native=(RS_HANDSHAKE=native RS_REQUIRE=1 RS_RQ_SIZE=16)
 	duplex victim serve "$LAB_A" 7004 "${native[@]}"
 	server=$!
 	await_port rdma 7004
 	duplex bystander dial "$LAB_A" 7004 "${native[@]}"
 	client=$!
 	await has_reached bystander received 1
-	kill -USR1 $client
+	kill -USR1 "$client"
+	before=$(holdings "$server")
+	check_equal "the listener has a queue pair and two identifiers" "1 2" "${before% *}"
+	check "a flood of bad requests" "$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 "$server" flood
+	await holds "$server" "$before" && ok "it leaves the listener as it was"
 	for fault in hello-{version,credits,slots,buffer} none count limit slot reach overrun lying-key; do
 		check "a peer with the fault '$fault'" \
-			"$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 $server $fault
+			"$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 "$server" "$fault"
 		[[ $fault != hello-* ]] || continue
 		number=$((number + 1))
-		await has_ended victim.$number
+		await has_ended victim."$number"
 		check_equal "its connection is reset" ECONNRESET "$how"
 	done
 	check "a key is useless on another connection" \
-		"$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 $server other-key
+		"$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 "$server" other-key
 	flows "another connection carries on" bystander rc
-	finishes $client bystander victim.1
-	kill $server
+	finishes "$client" bystander victim.1
+	kill "$server"
 }
 
 one_host() {
@@ -112,7 +123,7 @@ forking_server() {
 	flows "an unprivileged worker's stream is promoted" worker.1 "$(lane_name)"
 	meet first
 	nothing_lost worker.1
-	meet done
+	meet over
 }
 
 client() {
@@ -129,13 +140,13 @@ client() {
 		check_equal "TCP segments meanwhile" "$segments" "$(kernel_counter Tcp InSegs)"
 	fi
 	meet first
-	kill $pid
+	kill "$pid"
 	nothing_lost worker
 	if [[ $LAB_FABRIC == siw ]]; then
 		duplex unasked dial "$LAB_B" 7006
 		await has_reason unasked iwarp_not_asked && flows "iWARP is not used unasked" unasked kernel
 	fi
-	meet done
+	meet over
 }
 
 status=0

@@ -2,13 +2,14 @@
 //
 // Dials a native listener through librdmacm, and commits one fault. It succeeds if a bad hello is
 // refused, or if the listener's side hangs up on a bad message. The fault "none" must go
-// unpunished.
+// unpunished, and "flood" is 100 bad hellos at once.
 #include <rdma/rdma_cma.h>
 #include <rdma/rdma_verbs.h>
 
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <optional>
 
 #include "core/rc/wire.hpp"
@@ -50,13 +51,21 @@ public:
         return hello;
     }
 
-    // The listener's hello, unless it refuses.
     std::optional<Hello> connect(const HelloBytes& bytes) {
+        request(bytes);
+        return answer();
+    }
+
+    void request(const HelloBytes& bytes) {
         rdma_conn_param parameters{};
         parameters.private_data = bytes.bytes.data();
         parameters.private_data_len = bytes.length;
         parameters.retry_count = parameters.rnr_retry_count = 7;
         must(rdma_connect(id_, &parameters), "rdma_connect");
+    }
+
+    // The listener's hello, unless it refuses.
+    std::optional<Hello> answer() {
         const int event = next_event();
         expect(event == RDMA_CM_EVENT_REJECTED || reply_, "an answer");
         return reply_;
@@ -143,17 +152,29 @@ void misbehave(Peer& peer, const Hello& server, pid_t server_pid, const std::str
     }
 }
 
+void flood(const Address& address) {
+    std::deque<Peer> peers;
+    while (peers.size() < 100) peers.emplace_back(address);
+    for (Peer& peer : peers) peer.request(spoil(peer.hello(), "hello-credits"));
+    for (Peer& peer : peers) expect(!peer.answer(), "a refusal of each");
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
     expect(argc == 5, "ADDRESS PORT SERVER_PID FAULT");
     const std::string fault = argv[4];
-    Peer peer(Address(argv[1], std::stoi(argv[2])));
+    const Address address(argv[1], std::stoi(argv[2]));
+    if (fault == "flood") {
+        flood(address);
+        return 0;
+    }
+    Peer peer(address);
     const std::optional<Hello> server = peer.connect(spoil(peer.hello(), fault));
     expect(server.has_value() != fault.starts_with("hello-"), "a refusal of bad hellos only");
     if (!server) return 0;
     if (fault == "other-key") {
-        Peer thief(Address(argv[1], std::stoi(argv[2])));
+        Peer thief(address);
         expect(thief.connect(encode(thief.hello(), false)).has_value(), "a second connection");
         const Slot target{server->buffer.address, server->buffer.key, 1};
         expect(peer.send(Message(Type::ignored, 0), target), "a key that works for its owner");

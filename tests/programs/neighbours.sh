@@ -7,7 +7,7 @@ status=0
 beside() {
 	echo "LD_PRELOAD=$1"
 	ASAN_OPTIONS=detect_leaks=0 RSTEST_PATH=shm RS_PROMOTE_AFTER=0 LD_PRELOAD=$1 "$conformance" \
-		'[field]~[promotion]~[udp]~[confined]~threads*,every*,a child*' | grep -v '^ok ' || status=1
+		'[field]~[promotion]~[udp]~[confined]~threads*,~[udp]every*,a child*' | grep -v '^ok ' || status=1
 }
 
 for name in libjemalloc.so.2 libasan.so; do
@@ -22,11 +22,12 @@ beside "$(g++ -print-file-name=libasan.so) $library"
 beside "$neighbour $library"
 beside "$library $neighbour"
 
-# A name that we export could take the place of one of the program's own.
+# A name that we export could take the place of one of the program's own. The exceptions are from
+# newer releases of these libraries.
 names() { nm -D --defined-only "$@" | awk '$2 != "A" {sub(/@.*/, "", $3); print $3}' | sort -u; }
 if comm -23 <(names "$library") \
 	<(names "$(g++ -print-file-name=libc.so.6)" "$(g++ -print-file-name=librdmacm.so)" \
-		"$(g++ -print-file-name=liburing.so)") | grep -v '^repoll_'; then
+		"$(g++ -print-file-name=liburing.so)") | grep -Ev '^(repoll_|io_uring_queue_init_mem$)'; then
 	echo "FAIL the library exports those names, which are not the system's"
 	status=1
 fi

@@ -9,12 +9,16 @@ constexpr std::uint64_t promotions_per_end = 5;
 
 struct Ends {
     Progress end[2];
+    std::atomic<bool> lane_proved;  // an end has read more than its kernel has received
 };
 
 struct Side {
-    [[nodiscard]] bool enough() const {
+    [[nodiscard]] bool switched_enough() const {
         return ends.end[0].promotions >= promotions_per_end &&
                ends.end[1].promotions >= promotions_per_end;
+    }
+    [[nodiscard]] bool enough() const {
+        return switched_enough() && (ends.lane_proved || !lane_expected());
     }
     // Returns false when the socket is full, or has been shut down because the test is over.
     bool send_step(int flags) {
@@ -25,7 +29,7 @@ struct Side {
         }
         const long sent = traffic.send_some(flags);
         if (sent < 0 && sent != -EAGAIN) fail("send gave " + std::to_string(sent));
-        traffic.maybe_return();
+        if (!switched_enough()) traffic.maybe_return();
         return sent > 0;
     }
     // Returns false when the socket is empty, or at EOF.
@@ -33,11 +37,13 @@ struct Side {
         const long got = traffic.receive_some(flags);
         if (got < 0 && got != -EAGAIN) fail("recv gave " + std::to_string(got));
         receiving = got != 0;
+        if (switched_enough() && own.received > kernel_received(fd)) ends.lane_proved = true;
         return got > 0;
     }
 
     int fd;
-    const Ends& ends;
+    Ends& ends;
+    const Progress& own;
     Traffic traffic;
     bool sending = true;
     bool receiving = true;
@@ -87,7 +93,7 @@ void run(void (*drive)(Side&)) {
         INFO("RSTEST_SEED=" << seed);
         const Shared<Ends> ends;
         const auto play = [&](int fd, int index) {
-            Side side{fd, *ends, Traffic(fd, 2 * seed + index, ends->end[index])};
+            Side side{fd, *ends, ends->end[index], Traffic(fd, 2 * seed + index, ends->end[index])};
             drive(side);
         };
         const Listener listener;
@@ -97,13 +103,13 @@ void run(void (*drive)(Side&)) {
         REQUIRE(peer.wait() == 0);
         REQUIRE(ends->end[0].received == ends->end[1].sent);
         REQUIRE(ends->end[1].received == ends->end[0].sent);
+        REQUIRE(ends->lane_proved == lane_expected());
         promotions += ends->end[0].promotions + ends->end[1].promotions;
         bytes += ends->end[0].received;
         by_kernel += kernel_received(fd);
     }
     std::printf("%lu promotions; one end received %lu bytes, %lu of them by the kernel\n",
                 promotions, bytes, by_kernel);
-    if (lane_expected()) REQUIRE(by_kernel < bytes);
 }
 
 }  // namespace

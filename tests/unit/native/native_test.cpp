@@ -72,9 +72,8 @@ TEST_CASE("an InfiniBand address reaches the CM unchanged", "[native]") {
 
 TEST_CASE("an AF_IB name has its exact bytes and full length", "[native]") {
     const unsigned char expected[48] = {
-        27, 0, 0xff, 0xff, 0, 0, 0, 0,  0,    0,    0,    0,    0,    0,    0,    0,
-        0,  0, 0xff, 0xff, 10, 0, 0, 1, 0,    0,    0,    0,    1,    6,    0,    80,
-        0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff};
+        27, 0, 0xff, 0xff, 0, 0, 0, 0, 0, 0, 0, 0,  0,    0,    0,    0,    0,    0,    0xff, 0xff,
+        10, 0, 0,    1,    0, 0, 0, 0, 1, 6, 0, 80, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff};
     sockaddr_storage name{};
     socklen_t length = sizeof name;
     REQUIRE(copy_name(map({roce}, "::ffff:10.0.0.1").address, AF_IB,
