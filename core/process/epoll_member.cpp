@@ -131,9 +131,18 @@ void EpollMember::mode_changed() {
     } else if (state_ == State::deleted) {
         socket_closed();
     } else if (state_ == State::ours) {
-        // Adding it makes the kernel report what is ready, so no edge is lost.
-        if (!disarmed_) tell_kernel(EPOLL_CTL_ADD, event_);
+        give_back();
+    }
+}
+
+// Adding it makes the kernel report what is ready, so no edge is lost. If the kernel has no room,
+// the member is stranded: nothing can wake it, so every wait looks at it, and tries this again.
+void EpollMember::give_back() {
+    const int result = disarmed_ ? 0 : tell_kernel(EPOLL_CTL_ADD, event_);
+    if (result != -ENOSPC && result != -ENOMEM) {
         become(disarmed_ ? State::parked : State::kernel);
+    } else {
+        report_afresh();
     }
 }
 
@@ -178,6 +187,7 @@ std::uint32_t EpollMember::pending_events() {
 
 EpollMember::Look EpollMember::look(epoll_event* event, os::Time time, bool cool) {
     const os::Lock lock(socket_->mutex());
+    if (BOOST_UNLIKELY(stranded())) give_back();
     if (state_ != State::ours || disarmed_) {
         queued_ = false;
         return {};
@@ -202,8 +212,8 @@ EpollMember::Look EpollMember::look(epoll_event* event, os::Time time, bool cool
             fresh_ = false;
             disarmed_ = (event_.events & EPOLLONESHOT) != 0;
         }
-        if (cool) wake();
     }
+    if (cool && (ready != 0 || stranded())) wake();
     return {ready != 0 && event != nullptr, !cool, socket_->worth_spinning()};
 }
 

@@ -65,6 +65,8 @@ private:
     int tell_kernel(int operation, epoll_event event) const;
     bool hold();
     void take_over();
+    void give_back();
+    [[nodiscard]] bool stranded() const { return state_ == State::ours && !socket_->managed(); }
     void become(State state);
     void report_afresh();
     std::uint32_t pending_events();

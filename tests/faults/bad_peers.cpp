@@ -166,6 +166,7 @@ TEST_CASE("a peer that scribbles over the mapping harms only its own connection"
         });
         const Epoll set;
         set.add(scribbler.fd, EPOLLIN | EPOLLOUT | EPOLLET);
+        await(scribbler.fd, POLLIN);  // it has its mappings, which a return would take away
         while (poke(scribbler.fd, set, random)) expect(echoes(bystander.fd), "an echo");
         caught += info(scribbler.fd).reason == "peer_misbehaved" ? 1 : 0;
         REQUIRE(scribbler.child.wait() == -SIGKILL);

@@ -152,6 +152,33 @@ TEST_CASE("each acquisition for a process's first lane fails once", "[shortage]"
     fail_in_turn(Shortage::at_first_lane);
 }
 
+TEST_CASE("a connection that returns when epoll has no room is still reported", "[shortage]") {
+    const std::uint32_t mode = GENERATE(0U, EPOLLET);
+    const Shared<Trial> trial;
+    Child child([&] {
+        trial->notifier =
+            install_unseen_filter({SYS_epoll_ctl}, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_ALLOW);
+        const Pair p(Start::leaves_lane);
+        const Epoll set;
+        set.add(p.b, EPOLLIN | mode);
+        put(p.a, "a");
+        expect(set.wait_for(p.b) == EPOLLIN && take(p.b, 1) == "a", "a byte by the lane");
+        trial->armed = true;
+        request_return(p.b);
+        expect(eventually([&] { return talks(p.a, p.b) && (trial->calls != 0 || !on_path(p.b)); }),
+               "a return");
+        for (const bool short_of_room : {true, false}) {
+            trial->armed = short_of_room;
+            expect(set.wait_for(p.b, 20) == 0, "no event");
+            Background writer([&] { return sleep_ms(20), try_send(p.a); });
+            expect(set.wait_for(p.b) == EPOLLIN && try_recv(p.b) == writer.get(), "the next byte");
+        }
+    });
+    supervise(*trial, child.pid(), 1, LONG_MAX);
+    REQUIRE(child.wait() == 0);
+    REQUIRE((trial->calls != 0) == lane_expected());
+}
+
 TEST_CASE("real limits keep a connection on TCP, or let it work", "[shortage]") {
     const auto [resource, limit] = GENERATE(table<int, rlim_t>({{RLIMIT_NOFILE, 8},
                                                                 {RLIMIT_NPROC, 0},
