@@ -1,6 +1,7 @@
 // What a card does with posted work.
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "tests/double/world.hpp"
 
@@ -8,6 +9,19 @@ namespace rs::test_double {
 namespace {
 
 constexpr std::uint8_t unlimited_retries = 7;
+
+// A small write lands in ascending order, word by word, and its target may be read meanwhile.
+void place(std::byte* target, std::span<const std::byte> data) {
+    if (data.size() > 64 || (reinterpret_cast<std::uintptr_t>(target) | data.size()) % 4 != 0) {
+        std::memcpy(target, data.data(), data.size());
+        return;
+    }
+    for (std::size_t at = 0; at < data.size(); at += 4) {
+        std::uint32_t word = 0;
+        std::memcpy(&word, &data[at], sizeof word);
+        __atomic_store_n(reinterpret_cast<std::uint32_t*>(target + at), word, __ATOMIC_RELEASE);
+    }
+}
 
 // A failed completion defines only wr_id, status and qp_num, so the rest is made misleading.
 ibv_wc blank_completion(const Qp& qp, std::uint64_t id, ibv_wc_status status) {
@@ -130,7 +144,7 @@ std::optional<ibv_wc_status> send_connected(Qp& qp, const Send& send) {
             break_qp(*peer);
             return IBV_WC_REM_ACCESS_ERR;
         }
-        std::memcpy(target, data.data(), data.size());
+        place(target, data);
     }
     if (needs_receive) complete_receive(*peer, send, data.size());
     world().counts.bytes += data.size();
