@@ -78,7 +78,10 @@ Receiver::Verdict Receiver::follow_exact(Lane& lane, const PeerState& peer, int 
         if (unannounced) return Verdict::violation;
     } else if (!peer.gone && !peer.stopped_sending && (kernel & POLLIN) != 0 &&
                tcp::unread(fd) > tcp_left_) {
-        return Verdict::violation;
+        // They may have been announced, and sent, since `peer` was read.
+        lane.check_peer();
+        const PeerState& latest = lane.poll();
+        if (!latest.gone && !latest.stopped_sending) return Verdict::violation;
     }
     return Verdict::fine;
 }

@@ -6,7 +6,7 @@ need_guests
 need nft
 
 scenarios=("$@")
-(($#)) || scenarios=(socat nginx-curl)
+(($#)) || scenarios=(nc nginx-tls)
 [[ ${1:-} != --full ]] || scenarios=()
 
 prepared=$(mktemp -d)
