@@ -2,6 +2,7 @@
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
 
+#include "core/os/futex.hpp"
 #include "core/os/sys.hpp"
 #include "core/stream/create.hpp"
 #include "core/stream/stream.hpp"
@@ -79,6 +80,12 @@ Accepted Stream::accept(int fd, sockaddr* address, socklen_t* length, int flags)
 
 int Stream::shutdown(int fd, int how) {
     if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR) return Socket::shutdown(fd, how);
+    if (how == SHUT_RDWR && managed()) {
+        const int result = shutdown(fd, SHUT_RD);
+        shutdown(fd, SHUT_WR);
+        return result;
+    }
+    std::size_t arrived = 0;
     {
         const os::Lock lock(mutex());
         Promotion* promotion = refresh();
@@ -99,6 +106,8 @@ int Stream::shutdown(int fd, int how) {
         if (pinned_ == Reason::none) pinned_ = Reason::shut_down;
         if (promotion->reason == Reason::none) promotion->reason = Reason::shut_down;
         promotion->shutdown_pending |= how + 1;
+        if (promotion->receiver.state() == Receiver::State::lane)
+            arrived = promotion->receiver.tcp_left() + promotion->lane->readable();
         if (how != SHUT_RD) stop_sending();
         if (how != SHUT_WR) hurry_receiver();
         advance();
@@ -110,7 +119,23 @@ int Stream::shutdown(int fd, int how) {
         const Promotion* promotion = refresh();
         return promotion != nullptr && (promotion->shutdown_pending & 1) != 0 ? -EAGAIN : 0;
     });
+    if (arrived != 0) await_resend(arrived);
     return 0;
+}
+
+// A resend comes in pieces. Once reading is shut, a gap between them would pass for EOF, and once
+// writing is too, the next piece would reset the connection. Another thread may read them
+// meanwhile.
+void Stream::await_resend(std::size_t bytes) {
+    const os::Time deadline = os::now() + std::chrono::milliseconds(250);
+    for (; os::now() < deadline; os::nap(std::chrono::microseconds(50))) {
+        const os::Lock lock(mutex());
+        kernel_changed();
+        if (closed() || (kernel_events() & (POLLERR | POLLHUP)) != 0 ||
+            tcp::unread(fd()) >= std::min(bytes, tcp::buffer_size(fd(), SO_RCVBUF) / 4)) {
+            return;
+        }
+    }
 }
 
 int Stream::get_option(int fd, int level, int name, void* value, socklen_t* length) {

@@ -13,11 +13,14 @@ constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
 
 // The rare part of refresh(). `news` is whether the peer has set a flag.
 BOOST_NOINLINE Promotion* Stream::catch_up(Promotion* promotion, bool news) {
-    if (!news) {
+    // The service thread hears of a reset too, but maybe after the program has.
+    const bool sends_in_vain = promotion->sender.state() == Sender::State::lane &&
+                               (kernel_events() & (POLLERR | POLLHUP)) != 0;
+    if (!news && !sends_in_vain) {
         // The lane may just have been drained, and the kernel have had the last word for some time.
         if (promotion->receiver.uses_tcp() || promotion->lane->readable() != 0) return promotion;
         if ((kernel_events() & POLLIN) == 0 && !promotion->lane->poll().gone) return promotion;
-    } else {
+    } else if (news) {
         kernel_changed();
     }
     advance();

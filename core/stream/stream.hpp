@@ -62,6 +62,9 @@ private:
     inline Promotion* refresh();
     Promotion* catch_up(Promotion* promotion, bool news);
 
+    // control.cpp
+    void await_resend(std::size_t bytes);
+
     // promote.cpp
     [[nodiscard]] bool eager() const { return policy().require || policy().promote_after == 0U; }
     [[nodiscard]] Threshold::Limits limits(bool by_shm) const;

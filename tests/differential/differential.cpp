@@ -27,6 +27,8 @@ struct End {
     Epoll level;
     Epoll edge;
     std::uint64_t sent = 0;
+    std::uint64_t received = 0;
+    std::pair<std::uint64_t, int> at_last_edge{};
 };
 
 // What a call did: its result, and any bytes that it brought.
@@ -76,6 +78,7 @@ Call receiving(Random& random) {
                 msghdr message{nullptr, 0, pieces, 2, nullptr, 0, 0};
                 const long got =
                     result(plain ? readv(end.fd, pieces, 2) : recvmsg(end.fd, &message, flags));
+                if (got > 0 && (plain || (flags & MSG_PEEK) == 0)) end.received += got;
                 return Outcome{got, bytes};
             }};
 }
@@ -87,14 +90,21 @@ Outcome selected(End& end) {
     return {result(select(end.fd + 1, &sets[0], &sets[1], &sets[2], &now))};
 }
 
+// An edge with no news does not count. A switch makes one, and so does the delayed ACK of a FIN.
+Outcome next_edge(End& end) {
+    const std::pair news(end.received + ioctl_value(end.fd, FIONREAD),
+                         events_now(end.fd, POLLRDHUP));
+    const std::uint32_t events = end.edge.wait_for(end.fd, 0);
+    return {std::exchange(end.at_last_edge, news) != news ? events : 0};
+}
+
 Call asking(Random& random) {
     const std::uint32_t mask = random.next() & (EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLONESHOT);
     const Call calls[] = {
         {"select", selected},
         {"SO_ERROR", [](End& end) { return Outcome{option(end.fd, SOL_SOCKET, SO_ERROR)}; }},
         {"epoll_wait", [](End& end) { return Outcome{end.level.wait_for(end.fd, 0)}; }},
-        {"epoll_wait for an edge", [](End& end) { return Outcome{end.edge.wait_for(end.fd, 0)}; },
-         true},
+        {"epoll_wait for an edge", next_edge, true},
         {"EPOLL_CTL_MOD " + std::to_string(mask),
          [=](End& end) { return Outcome{end.level.control(EPOLL_CTL_MOD, end.fd, mask)}; }},
         {"getpeername",
