@@ -42,8 +42,8 @@ bool Link::review() {
     idle_ticks_ = std::exchange(activity_, activity) == activity ? idle_ticks_ + 1 : 0;
     if (flushing_ && idle_ticks_ == 0) flushing::made_progress();
     if (closed_ && idle_ticks_ >= ticks_to_orphan) end("the peer takes no more bytes");
-    if (is_lane_ && idle_ticks_ != 0 && wants_room_ && buffers_.stuck(Buffers::Use::ring) &&
-        ring.memory().size < Buffers::least_lane_ring) {
+    // TCP would take more, and the program may be counting on that.
+    if (is_lane_ && idle_ticks_ != 0 && wants_room_ && buffers_.stuck(Buffers::Use::ring)) {
         end("too little memory can be pinned");
     }
     if (phase_ == Phase::ended) return false;

@@ -97,7 +97,7 @@ void supervise(Trial& trial, pid_t child, long first, long last) {
     expect(eventually([&] { return trial.notifier >= 0; }), "the filter");
     const Fd notifier(must(unseen_call(SYS_pidfd_getfd, process, trial.notifier), "pidfd_getfd"));
     pollfd entries[] = {{notifier, POLLIN, 0}, {process, POLLIN, 0}};
-    while (poll(entries, 2, -1) > 0 && entries[1].revents == 0) {
+    while (poll(entries, 2, 2 * patience_ms) > 0 && entries[1].revents == 0) {
         seccomp_notif request{};
         if ((entries[0].revents & POLLIN) == 0) continue;
         if (ioctl(notifier, SECCOMP_IOCTL_NOTIF_RECV, &request) != 0) continue;
@@ -109,6 +109,7 @@ void supervise(Trial& trial, pid_t child, long first, long last) {
         }
         ioctl(notifier, SECCOMP_IOCTL_NOTIF_SEND, &answer);
     }
+    if (entries[1].revents == 0) kill(child, SIGKILL);  // it hangs
 }
 
 enum class Shortage { passing, lasting, at_first_lane };
@@ -178,6 +179,18 @@ TEST_CASE("a connection that returns when epoll has no room is still reported", 
     supervise(*trial, child.pid(), 1, LONG_MAX);
     REQUIRE(child.wait() == 0);
     REQUIRE((trial->calls != 0) == lane_expected());
+}
+
+TEST_CASE("a socket takes as much as TCP would when little can be pinned", "[shortage]") {
+    pattern(0, 0);
+    Child child([] {
+        set_limit(RLIMIT_MEMLOCK, 512 << 10);
+        if (geteuid() == 0) become_user(65534);
+        const Pair p(Start::leaves_lane);
+        put_pattern(p.a, 1 << 20, 0);
+        take_pattern(p.b, 1 << 20, 0);
+    });
+    REQUIRE(child.wait() == 0);
 }
 
 TEST_CASE("real limits keep a connection on TCP, or let it work", "[shortage]") {
