@@ -46,14 +46,18 @@ credits() {
 }
 
 tools() {
-	local ends server client options file=/tmp/rcopy-$$
+	local ends server client options own file=/tmp/rcopy-$$
 	head -c 1000000 /dev/urandom >$file
 	for ends in "ours linked" "linked ours"; do
 		read -r server client <<<"$ends"
 		for options in "rstream -T v -T a" "rstream -T v -T b" "riostream -T v -T b"; do
 			options+=" -S 20000 -C 10 -I 3 -p PORT"
+			# rdma-core polls as hung up once its peer has closed, with bytes still unread, and
+			# rstream gives up at that. So its client, which reads last, must not poll.
+			own=$options
+			[[ $client == ours ]] || own=${options/-T a/-T b}
 			both_ends "${options%% -S*}, $client to $server" 200 "$server $options" \
-				"$client $options -s $LAB_A"
+				"$client $own -s $LAB_A"
 		done
 		((++port))
 		$server rcopy -p $port >/dev/null &

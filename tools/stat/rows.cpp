@@ -99,14 +99,20 @@ public:
 
 private:
     const Network& network_of(const Process& process) {
-        const auto [entry, is_new] =
-            networks_.try_emplace(read_link(process.directory + "/ns/net"));
-        if (is_new || entry->second.empty()) entry->second = read_network(process.directory);
-        return entry->second;
+        const std::string link = process.directory + "/ns/net";
+        const std::string name = read_link(link);
+        Network& network = networks_[name];
+        if (!complete_.contains(name)) {
+            network = read_network(process.directory);
+            // A process that ends meanwhile gives only a part, which must not serve for others.
+            if (!name.empty() && read_link(link) == name) complete_.insert(name);
+        }
+        return network;
     }
 
     std::vector<Row> rows_;
     std::map<std::string, Network> networks_;
+    std::set<std::string> complete_;
     std::set<std::pair<std::uint64_t, int>> published_;  // inode and pid
 };
 
