@@ -1,12 +1,12 @@
 // Options and ioctls whose answers the placeholder does not know.
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
-#include "core/os/tcp.hpp"
 
 #include <cstring>
 
 #include "core/native/socket.hpp"
 #include "core/os/sys.hpp"
+#include "core/os/tcp.hpp"
 
 namespace rs::native {
 namespace {

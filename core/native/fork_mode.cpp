@@ -1,11 +1,11 @@
 #include "core/native/fork_mode.hpp"
 
 #include <sys/ioctl.h>
-#include "core/os/tcp.hpp"
 
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"
 #include "core/os/sys.hpp"
+#include "core/os/tcp.hpp"
 #include "core/verbs/api.hpp"
 
 namespace rs::native {

@@ -2,10 +2,11 @@
 
 #include <netinet/in.h>
 #include <rdma/rsocket.h>
-#include "core/os/tcp.hpp"
 
 #include <algorithm>
 #include <cstring>
+
+#include "core/os/tcp.hpp"
 
 namespace rs::native {
 namespace {

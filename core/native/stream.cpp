@@ -1,12 +1,13 @@
 #include "core/native/stream.hpp"
 
 #include <poll.h>
-#include "core/os/tcp.hpp"
 
 #include <algorithm>
 #include <boost/config.hpp>
 #include <cerrno>
 #include <utility>
+
+#include "core/os/tcp.hpp"
 
 namespace rs::native {
 namespace {

@@ -4,7 +4,6 @@
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
-#include "core/os/tcp.hpp"
 
 #include <cstdlib>
 #include <cstring>
@@ -13,6 +12,7 @@
 
 #include "core/os/fd.hpp"
 #include "core/os/sys.hpp"
+#include "core/os/tcp.hpp"
 
 namespace rs::shm {
 namespace {

@@ -9,8 +9,6 @@ namespace {
 
 using os::Reason;
 
-constexpr std::uint32_t dead = POLLERR | POLLHUP;
-
 // A dying process closes its descriptors one by one.
 constexpr os::Duration fin_delay = std::chrono::milliseconds(250);
 
@@ -78,7 +76,7 @@ void Stream::advance_receiver(const PeerState& peer, std::uint32_t kernel) {
         receiver.stop(lane);
     }
     // An RC peer that has gone will resend unasked, and one that has not must be told.
-    if (receiver.state() == Receiver::State::granted && (kernel & (POLLRDHUP | dead)) != 0 &&
+    if (receiver.state() == Receiver::State::granted && (kernel & tcp::ended) != 0 &&
         !lane.exact()) {
         receiver.stop(lane);
     }
@@ -108,7 +106,7 @@ void Stream::advance_sender(const PeerState& peer, std::uint32_t kernel) {
     Promotion& promotion = *promotion_;
     Sender& sender = promotion.sender;
     Lane& lane = *promotion.lane;
-    bool connection_dead = (kernel & dead) != 0;
+    bool connection_dead = (kernel & tcp::dead) != 0;
 
     if (sender.state() == Sender::State::lane && lane.exact() && peer.gone &&
         !peer.stopped_receiving && !connection_dead && lane.backlog() != 0 &&
@@ -135,7 +133,7 @@ void Stream::advance_sender(const PeerState& peer, std::uint32_t kernel) {
     }
     if (sender.state() == Sender::State::resending) {
         const int error =
-            sender.resend(lane, fd(), connection_dead || (kernel_events() & dead) != 0);
+            sender.resend(lane, fd(), connection_dead || (kernel_events() & tcp::dead) != 0);
         if (error != 0) pending_error_ = error;
         kernel_changed();
     }
@@ -219,7 +217,7 @@ void Stream::on_kernel_event(std::uint32_t events) {
         advance();
         // The idle kernel socket is always writable, which says nothing about the lane.
         const Promotion* promotion = with_lane();
-        if (promotion != nullptr && !promotion->sender.uses_tcp() && (events & dead) == 0)
+        if (promotion != nullptr && !promotion->sender.uses_tcp() && (events & tcp::dead) == 0)
             events &= ~POLLOUT;
     }
     notify(events);

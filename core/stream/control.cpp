@@ -131,7 +131,7 @@ void Stream::await_resend(std::size_t bytes) {
     for (; os::now() < deadline; os::nap(std::chrono::microseconds(50))) {
         const os::Lock lock(mutex());
         kernel_changed();
-        if (closed() || (kernel_events() & (POLLERR | POLLHUP)) != 0 ||
+        if (closed() || (kernel_events() & tcp::dead) != 0 ||
             tcp::unread(fd()) >= std::min(bytes, tcp::buffer_size(fd(), SO_RCVBUF) / 4)) {
             return;
         }

@@ -14,8 +14,8 @@ constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
 // The rare part of refresh(). `news` is whether the peer has set a flag.
 BOOST_NOINLINE Promotion* Stream::catch_up(Promotion* promotion, bool news) {
     // The service thread hears of a reset too, but maybe after the program has.
-    const bool sends_in_vain = promotion->sender.state() == Sender::State::lane &&
-                               (kernel_events() & (POLLERR | POLLHUP)) != 0;
+    const bool sends_in_vain =
+        promotion->sender.state() == Sender::State::lane && (kernel_events() & tcp::dead) != 0;
     if (!news && !sends_in_vain) {
         // The lane may just have been drained, and the kernel have had the last word for some time.
         if (promotion->receiver.uses_tcp() || promotion->lane->readable() != 0) return promotion;
@@ -49,8 +49,7 @@ ssize_t Stream::try_send(Cursor& data, const msghdr& /*message*/, int flags, std
 ssize_t Stream::send_by_tcp(Cursor& data, int flags, std::size_t done) {
     kernel_changed();
     // The error belongs to the next call.
-    if (done != 0 && (pending_error_ != 0 || (kernel_events() & (POLLERR | POLLHUP)) != 0))
-        return 0;
+    if (done != 0 && (pending_error_ != 0 || (kernel_events() & tcp::dead) != 0)) return 0;
     if (pending_error_ != 0) {
         const int error = std::exchange(pending_error_, 0);
         become_unmanaged();

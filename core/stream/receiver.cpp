@@ -52,7 +52,7 @@ Receiver::Verdict Receiver::advance(Lane& lane, const PeerState& peer, int fd,
             // The bytes before the lane's were lost. The kernel has an error to say so, or it is a
             // lie.
             state_ = State::returned;
-            return (kernel & (POLLERR | POLLHUP)) != 0 ? Verdict::fine : Verdict::violation;
+            return (kernel & tcp::dead) != 0 ? Verdict::fine : Verdict::violation;
         }
         verdict =
             lane.exact() ? follow_exact(lane, peer, fd, kernel) : follow_inexact(lane, fd, kernel);
@@ -97,7 +97,7 @@ Receiver::Verdict Receiver::follow_inexact(Lane& lane, int fd, std::uint32_t ker
         state_ = State::returned;
         // A FIN always follows a resend. Without one, the lane's last bytes may still be on their
         // way.
-        if ((kernel & (POLLERR | POLLHUP)) == 0 && lane.consumed() != 0) return Verdict::violation;
+        if ((kernel & tcp::dead) == 0 && lane.consumed() != 0) return Verdict::violation;
     }
     return Verdict::fine;
 }

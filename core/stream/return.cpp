@@ -107,7 +107,7 @@ bool Stream::replace_descriptor() {
     Promotion& promotion = *promotion_;
     Lane& lane = *promotion.lane;
     kernel_changed();  // the FIN may not have been noticed yet
-    const std::uint32_t ending = kernel_events() & (POLLRDHUP | POLLERR | POLLHUP);
+    const std::uint32_t ending = kernel_events() & tcp::ended;
     const PeerState& peer = lane.poll();
     if (!lane.exact() || promotion.receiver.state() != Receiver::State::lane ||
         lane.readable() == 0 || peer.resending || ending != POLLRDHUP || descriptor_count() != 1 ||
@@ -148,7 +148,7 @@ void Stream::prepare_to_close() {
             // The last close of a socket with unread bytes is a reset, after what TCP takes at
             // once.
             stop_sending();
-            promotion.sender.resend(lane, fd(), (kernel_events() & (POLLERR | POLLHUP)) != 0);
+            promotion.sender.resend(lane, fd(), (kernel_events() & tcp::dead) != 0);
             sys::set_option(fd(), SOL_SOCKET, SO_LINGER, ::linger{1, 0});
             return end_promotion(Reason::shut_down);
         }

@@ -3,17 +3,16 @@
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>
-#include "core/os/tcp.hpp"
 
 #include <memory>
 
 #include "core/os/address.hpp"
 #include "core/os/sys.hpp"
+#include "core/os/tcp.hpp"
 
 namespace rs::stream::tcp {
 namespace {
 
-// <netinet/tcp.h> has these, but not the whole of tcp_info.
 using namespace os::tcp_state;
 
 // State 0 if the kernel is too old to have the counters.

@@ -1,9 +1,8 @@
 // What the stream asks of its kernel socket.
 #pragma once
 
-#include <sys/socket.h>
-
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <cstdint>
 #include <optional>
@@ -14,8 +13,9 @@
 
 namespace rs::stream::tcp {
 
-// The poll bits which say that no more will arrive.
-constexpr std::uint32_t ended = POLLRDHUP | POLLHUP | POLLERR;
+// The poll bits which say that nothing more can be sent or will arrive, and only the latter.
+constexpr std::uint32_t dead = POLLERR | POLLHUP;
+constexpr std::uint32_t ended = dead | POLLRDHUP;
 
 // Whether the connection is up, or has been.
 bool has_connected(int fd);

@@ -12,7 +12,6 @@ extern "C" ssize_t __recv_chk(int, void*, size_t, size_t, int);
 extern "C" ssize_t __recvfrom_chk(int, void*, size_t, size_t, int, sockaddr*, socklen_t*);
 
 namespace rs::test {
-namespace {}  // namespace
 
 TEST_CASE("every sending call delivers its bytes in order", "[transfer]") {
     const Pair p;

@@ -75,7 +75,7 @@ Call receiving(Random& random) {
             [=](End& end) {
                 std::string bytes(size, '-');
                 iovec pieces[] = {{bytes.data(), cut}, {bytes.data() + cut, size - cut}};
-                msghdr message{nullptr, 0, pieces, 2, nullptr, 0, 0};
+                msghdr message = message_of(pieces, 2);
                 const long got =
                     result(plain ? readv(end.fd, pieces, 2) : recvmsg(end.fd, &message, flags));
                 if (got > 0 && (plain || (flags & MSG_PEEK) == 0)) end.received += got;

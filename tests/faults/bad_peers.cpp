@@ -92,7 +92,7 @@ struct Heard {
 Heard hear(int fd) {
     Message message;
     iovec piece{&message, sizeof message};
-    msghdr header{nullptr, 0, &piece, 1, nullptr, 0, 0};
+    msghdr header = message_of(&piece, 1);
     const long got = result(recvmsg(fd, &header, 0));
     return {std::max(got, 0L), (header.msg_flags & MSG_CTRUNC) != 0};
 }

@@ -1,7 +1,6 @@
 // Each system call by which the library gets a descriptor, memory, a thread or a device object is
 // made to fail in turn. A seccomp filter, which the library does not see, hands those calls to the
-// parent process, which counts them. With RSTEST_STRIDE=n, only every nth is tried, from
-// number RSTEST_SEED.
+// parent process, which counts them. With RSTEST_STRIDE=n, only every nth is tried.
 #include <linux/seccomp.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 
@@ -130,7 +129,7 @@ void fail_in_turn(Shortage kind) {
     REQUIRE(run(*clean, LONG_MAX, SIZE_MAX));
     REQUIRE((clean->calls > 0) == lane_expected());
     const auto stride = static_cast<long>(setting("RSTEST_STRIDE", 1));
-    for (auto first = static_cast<long>(first_seed()); first <= clean->calls; first += stride) {
+    for (long first = 1; first <= clean->calls; first += stride) {
         const Shared<Trial> trial;
         trial->recovers = !loads_drivers;
         const bool survived = run(*trial, first, clean->descriptors);

@@ -3,6 +3,7 @@
 #include <sys/uio.h>
 
 #include "tests/support/lane.hpp"
+#include "tests/support/net.hpp"
 
 namespace rs::test {
 namespace {
@@ -15,7 +16,7 @@ long transfer(bool sending, int fd, char* bytes, std::size_t size, int flags, Ra
     }
     const std::size_t cut = random.below(size + 1);
     iovec pieces[] = {{bytes, cut}, {bytes + cut, size - cut}};
-    msghdr message{nullptr, 0, pieces, 2, nullptr, 0, 0};
+    msghdr message = message_of(pieces, 2);
     return result(sending ? sendmsg(fd, &message, flags) : recvmsg(fd, &message, flags));
 }
 
