@@ -168,7 +168,7 @@ lab_export() {
 	echo "set -uo pipefail"
 	for name in $(comm -13 <(sort <<<"$lab_inherited") <(compgen -v | sort)) "${!RS_@}" CI source_dir; do
 		[[ $name =~ ^(lab_inherited|BASH.*|FUNCNAME|PIPESTATUS|OLDPWD|name)$ ]] ||
-			declare -p "$name" 2>/dev/null
+			declare -p "$name" 2>/dev/null || true # it may be unset
 	done
 	declare -f
 }

@@ -20,10 +20,14 @@ rping_fails() { ! timeout 2 rping -c -C 1 -a "$LAB_B" -p "$port"; }
 client() {
 	lab_await ready
 	check_rdma "rping" 10 rping -c -C 10 -a "$LAB_B" -p "$port"
-	check "nftables loads" nft 'add table inet lab; add chain inet lab in {
-		type filter hook input priority 0; }; add rule inet lab in udp dport 4791 drop'
+	check "nftables loads" drop_roce
 	check "dropped RoCE packets stop rping" rping_fails
 }
+
+# scripts/demo uses the helpers under "set -e", and outside CI.
+(set -e; unset CI; lab_export >/dev/null)
+exported=$?
+((exported == 0)) || { echo "FAIL lab_export fails on an unset variable" && exit 1; }
 
 output=$(lab_run --timeout 200 --peer server client)
 status=$?
