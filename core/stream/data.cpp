@@ -13,9 +13,11 @@ constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
 
 // The rare part of refresh(). `news` is whether the peer has set a flag.
 BOOST_NOINLINE Promotion* Stream::catch_up(Promotion* promotion, bool news) {
-    // The service thread hears of a reset too, but maybe after the program has.
-    const bool sends_in_vain =
-        promotion->sender.state() == Sender::State::lane && (kernel_events() & tcp::dead) != 0;
+    // The service thread hears of a reset, or a dying peer's FIN, but maybe after the program has.
+    const bool sends = promotion->sender.state() == Sender::State::lane;
+    const bool dying = sends && promotion->await_fin_until != os::never;
+    if (dying) kernel_changed();
+    const bool sends_in_vain = sends && (kernel_events() & (dying ? tcp::ended : tcp::dead)) != 0;
     if (!news && !sends_in_vain) {
         // The lane may just have been drained, and the kernel have had the last word for some time.
         if (promotion->receiver.uses_tcp() || promotion->lane->readable() != 0) return promotion;
@@ -94,6 +96,7 @@ ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_
     const bool catching_up = receiver.state() == Receiver::State::lane;
     Cursor part = catching_up ? data.first(receiver.tcp_left() - peeked) : data;
     const ssize_t count = receive_by_tcp(part, flags, done);
+    if (count == 0 && done == 0 && fin_means_reset()) return receive_by_tcp(data, flags, done);
     if (count <= 0) return count;
     data.advance(count);
     if ((flags & MSG_PEEK) == 0) receiver.count_tcp(count);
@@ -101,6 +104,17 @@ ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_
     if (data.empty() || (catching_up && !part.empty()) || !(catching_up || undecided)) return count;
     const ssize_t more = try_receive(data, message, flags, done + count);
     return count + std::max<ssize_t>(more, 0);
+}
+
+// After a read that found a FIN: whether it came from a peer that died with our bytes unread. The
+// connection has then been reset.
+bool Stream::fin_means_reset() {
+    Promotion* promotion = with_lane();
+    if (promotion == nullptr || promotion->sender.state() != Sender::State::lane) return false;
+    kernel_changed();
+    promotion->lane->check_peer();
+    advance();
+    return (kernel_events() & POLLERR) != 0;
 }
 
 ssize_t Stream::receive_by_lane(Cursor& data, int flags, std::size_t skip) {

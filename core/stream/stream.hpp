@@ -56,6 +56,7 @@ private:
     ssize_t send_by_tcp(Cursor& data, int flags, std::size_t done);
     ssize_t receive_by_tcp(Cursor& data, int flags, std::size_t done);
     ssize_t receive_by_lane(Cursor& data, int flags, std::size_t skip);
+    bool fin_means_reset();
     void count_managed_traffic(std::size_t bytes);
     // Polls the lane, and advances if the peer or the kernel has news. Null if there is no lane
     // (left).

@@ -339,6 +339,25 @@ TEST_CASE("a peer killed with unread bytes resets the connection", "[ending][fie
     REQUIRE(try_recv(remote.fd) == -ECONNRESET);
 }
 
+TEST_CASE("a reader gets no EOF while a peer dies with unread bytes", "[ending]") {
+    const int flags = GENERATE(0, static_cast<int>(MSG_DONTWAIT));
+    Remote remote([](int fd) {
+        // Its other descriptors then close at another time than the socket, whichever go first.
+        for (int i = 0; i < 400; ++i) static_cast<void>(tcp_socket(AF_INET).release());
+        put(fd, "r");
+        await_queued(fd, 6);
+        put(fd, "s");
+        sleep_forever();
+    });
+    take(remote.fd, 1);
+    put(remote.fd, "unread");
+    take(remote.fd, 1);
+    must(kill(remote.child.pid(), SIGKILL), "kill");
+    long result = -EAGAIN;
+    while (result == -EAGAIN) result = try_recv(remote.fd, flags);
+    REQUIRE(result == -ECONNRESET);
+}
+
 TEST_CASE("a killed peer wakes a blocked writer", "[ending]") {
     Remote remote([](int) { sleep_forever(); });
     fill(remote.fd);

@@ -68,10 +68,11 @@ short_of_pinned_memory() {
 
 has_reason() { state "$1" && [[ $reason == "$2" ]]; }
 
-# holdings PID: the queue pairs and CM identifiers on this host, and its descriptors.
+# holdings PID: the queue pairs and CM identifiers on this host, and its descriptors. Not counted
+# are a state file, and the eventfd that a thread gets when it first needs one.
 holdings() {
 	echo "$(rdma resource show qp | grep -c 'type RC') $(rdma resource show cm_id | wc -l)" \
-		"$(find "/proc/$1/fd" -mindepth 1 | wc -l)"
+		"$(find "/proc/$1/fd" -lname '?*' ! -lname "$states/*" ! -lname '*eventfd*' | wc -l)"
 }
 holds() { [[ $(holdings "$1") == "$2" ]]; }
 
@@ -87,7 +88,8 @@ bad_peers() {
 	before=$(holdings "$server")
 	check_at_least "queue pairs before a flood" 2 "${before%% *}"
 	check "a flood of bad requests" "$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 "$server" flood
-	await holds "$server" "$before" && ok "it leaves the listener as it was"
+	await holds "$server" "$before"
+	check_equal "it leaves the listener as it was" "$before" "$(holdings "$server")"
 	for fault in hello-{version,credits,slots,buffer} none count limit slot reach overrun lying-key; do
 		check "a peer with the fault '$fault'" \
 			"$build_dir/tests/lab/rc-bad-peer" "$LAB_A" 7004 "$server" "$fault"
