@@ -36,6 +36,9 @@ public:
     std::uint32_t ready(std::uint32_t wanted) override;
     void arm(std::uint32_t wanted) override;
     [[nodiscard]] bool worth_spinning() const override { return state_ == State::stream; }
+    [[nodiscard]] bool awaits_bell(std::uint32_t /*wanted*/) const override {
+        return state_ == State::stream;
+    }
     bool leave(os::Reason reason) override;
     void evict(os::Reason reason) override;
 

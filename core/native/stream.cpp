@@ -74,10 +74,14 @@ ssize_t Stream::receive(Cursor& data, int flags, std::size_t done) {
     if ((flags & MSG_PEEK) != 0) mode = ReadMode::peek;
     const std::size_t skip = mode == ReadMode::peek ? done : 0;
     if (connection_) {
-        if (connection_->readable() < skip + data.remaining()) update();
-        if (connection_->readable() > skip) {
-            return static_cast<ssize_t>(connection_->read(data, mode, skip));
+        if (data.empty() && unread() > skip) return 0;
+        // What is known to be there needs no look at the device.
+        std::size_t count = connection_->read(data, mode, skip);
+        if (!data.empty()) {
+            update();
+            count += connection_->read(data, mode, skip + count);
         }
+        if (count != 0) return static_cast<ssize_t>(count);
     }
     if (!input_ended()) return -EAGAIN;
     return done != 0 || ending_.peer_shut_down ? 0 : -take_error();

@@ -8,6 +8,7 @@ core_sources += files(
   'mapping.cpp',
   'mutex.cpp',
   'service.cpp',
+  'service_inbox.cpp',
   'service_loop.cpp',
   'signals.cpp',
   'sleeper.cpp',

@@ -1,9 +1,6 @@
 #include "core/os/service.hpp"
 
-#include <poll.h>
-
 #include "core/os/service_loop.hpp"
-#include "core/os/sys.hpp"
 
 namespace rs::os {
 namespace {
@@ -35,15 +32,7 @@ void Task::cancel() {
 }
 
 bool pump_inbox() {
-    if (!Service::running()) return false;
-    Service& service = Service::get();
-    // In this order: an event is in the inbox, or else in the hands of a thread that is pumping.
-    pollfd inbox{service.inbox_fd(), POLLIN, 0};
-    const timespec at_once{};
-    if (sys::call(SYS_ppoll, &inbox, 1, &at_once, nullptr, 0) == 0 && !service.pumping())
-        return false;
-    service.pump();
-    return true;
+    return Service::running() && Service::get().pump_what_is_due();
 }
 
 bool join_service(Time deadline) {

@@ -21,8 +21,11 @@ public:
         // Runs on the service thread: set-up, tear-down, anything that calls malloc.
         service,
         // Runs on a program thread that is waiting, if there is one, which saves it a hop; else on
-        // the service thread. For doorbells and completion channels. One callback at a time.
+        // the service thread. One callback at a time.
         inbox,
+        // The same, for doorbells and completion channels: EPOLLIN only, and it may be spurious.
+        // Sleeper::sleep_for_bell() hears these first.
+        bell,
     };
     using Callback = std::function<void(std::uint32_t epoll_events)>;
 

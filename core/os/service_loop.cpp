@@ -1,11 +1,9 @@
 #include "core/os/service_loop.hpp"
 
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
-#include <memory>
 
 #include "core/os/futex.hpp"
 #include "core/os/log.hpp"
@@ -16,16 +14,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::uint64_t kick_key = ~0ULL;
-constexpr std::uint64_t inbox_key = ~1ULL;
-constexpr int batch = 64;
 // Spares a process whose lanes come and go a new thread for each.
 constexpr int idle_grace_ms = 100;
-
-int epoll_control(const Fd& epoll, int operation, int fd, std::uint32_t events, std::uint64_t key) {
-    epoll_event event{events, {.u64 = key}};
-    return sys::call_int(SYS_epoll_ctl, epoll.get(), operation, fd, &event);
-}
 
 int open_epoll(Fd& fd) {
     return fd.open([] { return sys::call(SYS_epoll_create1, EPOLL_CLOEXEC); });
@@ -42,27 +32,17 @@ void run_callback(Call call) {
 
 }  // namespace
 
-int Waker::open() {
-    return fd.open([] { return sys::call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK); });
-}
-
-void Waker::ring() const {
-    const std::uint64_t one = 1;
-    sys::call(SYS_write, fd.get(), &one, sizeof one);
-}
-
-void Waker::drain() const {
-    std::uint64_t count = 0;
-    sys::call(SYS_read, fd.get(), &count, sizeof count);
-}
-
 constinit PerProcess<Service> Service::instance;
 
 int Service::ensure_running() {
     if (running_) return 0;
     int result = open_epoll(epoll_);
     if (result == 0) result = open_epoll(inbox_);
+    if (result == 0) result = open_epoll(bells_);
     if (result == 0) result = kick_.open();
+    if (result == 0) result = bell_waker_.open();
+    if (result == 0)
+        result = epoll_control(bells_, EPOLL_CTL_ADD, bell_waker_.fd.get(), EPOLLIN, kick_key);
     if (result == 0)
         result = epoll_control(epoll_, EPOLL_CTL_ADD, kick_.fd.get(), EPOLLIN, kick_key);
     if (result == 0)
@@ -84,7 +64,9 @@ int Service::start_thread() {
 void Service::close_descriptors() {
     epoll_.reset();
     inbox_.reset();
+    bells_.reset();
     kick_.fd.reset();
+    bell_waker_.fd.reset();
     kicked_ = false;
     while (Waker* waker = free_wakers_.pop_front()) delete waker;
 }
@@ -93,14 +75,22 @@ void Service::kick() {
     if (running_ && !this_thread.is_service && !std::exchange(kicked_, true)) kick_.ring();
 }
 
-void Service::wake_sleepers() {
-    for (const Waker& waker : lent_wakers_) waker.ring();
+int Service::epoll_control(const Fd& epoll, int operation, int fd, std::uint32_t events,
+                           std::uint64_t key) {
+    epoll_event event{events, {.u64 = key}};
+    return sys::call_int(SYS_epoll_ctl, epoll.get(), operation, fd, &event);
 }
 
+// The kernel tells exclusive sets in the order of their joining, until one has a waiter.
 int Service::control(int operation, const Watch& watch) {
-    return epoll_control(watch.queue_ == Watch::Queue::inbox ? inbox_ : epoll_, operation,
-                         watch.fd_, watch.events_,
-                         std::uint64_t{slots_[watch.slot_].generation} << 32 | watch.slot_);
+    const std::uint64_t key = std::uint64_t{slots_[watch.slot_].generation} << 32 | watch.slot_;
+    const bool bell = watch.queue_ == Watch::Queue::bell;
+    const std::uint32_t events = watch.events_ | (bell ? EPOLLEXCLUSIVE : 0U);
+    if (bell) epoll_control(bells_, operation, watch.fd_, events, key);  // the inbox is enough
+    const int result = epoll_control(watch.queue_ == Watch::Queue::service ? epoll_ : inbox_,
+                                     operation, watch.fd_, events, key);
+    if (bell && result < 0) epoll_control(bells_, EPOLL_CTL_DEL, watch.fd_, 0, 0);
+    return result;
 }
 
 int Service::start(Watch& watch, int fd, std::uint32_t events, Watch::Queue queue) {
@@ -140,7 +130,7 @@ void Service::stop(Watch& watch) {
         Slot& slot = slots_[watch.slot_];
         slot = {nullptr, slot.generation + 1, std::exchange(first_free_slot_, watch.slot_)};
         --watch_count_;
-        if (watch_count_ == 0 && led_) wake_sleepers();
+        if (watch_count_ == 0 && (led_ || bells_led_)) wake_sleepers();
         if (idle()) kick();
     }
     watch.owner_.release();
@@ -187,45 +177,7 @@ void Service::renumber(int from, int to) {
     }
     // ppoll looks its numbers up again each time it wakes, so have the sleepers start afresh.
     wake_sleepers();
-    if (led_ || !lent_wakers_.empty()) nap(2ms);
-}
-
-bool Service::take_lead() {
-    if (led_.load(std::memory_order_relaxed)) return false;
-    const Lock lock(mutex_);
-    if (led_ || !running_ || watch_count_ == 0) return false;
-    led_ = true;
-    epoll_control(epoll_, EPOLL_CTL_MOD, inbox_.get(), 0, inbox_key);
-    return true;
-}
-
-void Service::give_up_lead() {
-    const Lock lock(mutex_);
-    epoll_control(epoll_, EPOLL_CTL_MOD, inbox_.get(), EPOLLIN, inbox_key);
-    led_ = false;
-    if (idle()) kick();
-}
-
-Waker* Service::borrow_waker() {
-    const Lock lock(mutex_);
-    Waker* waker = free_wakers_.pop_front();
-    if (waker == nullptr) {
-        std::unique_ptr<Waker> fresh(new (std::nothrow) Waker);
-        if (!fresh || fresh->open() < 0) return nullptr;
-        waker = fresh.release();
-    }
-    lent_wakers_.push_back(*waker);
-    return waker;
-}
-
-void Service::return_waker(Waker& waker) {
-    const Lock lock(mutex_);
-    List<Waker>::remove(waker);
-    if (running_) {
-        free_wakers_.push_back(waker);
-    } else {
-        delete &waker;
-    }
+    if (led_ || bells_led_ || !lent_wakers_.empty()) nap(2ms);
 }
 
 void Service::dispatch(std::uint64_t key, std::uint32_t events) {
@@ -239,19 +191,6 @@ void Service::dispatch(std::uint64_t key, std::uint32_t events) {
         owner = Ref<RefCounted>(&watch->owner_);
     }
     run_callback([&] { watch->callback_(events); });
-}
-
-void Service::pump() {
-    const Lock lock(pump_mutex_);
-    if (!running_) return;
-    pumping_ = true;
-    epoll_event events[batch];
-    // Bounded, so that a flood cannot keep a program thread here.
-    for (int round = 0, count = batch; count == batch && round < 16; ++round) {
-        count = sys::call_int(SYS_epoll_pwait, inbox_.get(), events, batch, 0, nullptr, 0);
-        for (int i = 0; i < count; ++i) dispatch(events[i].data.u64, events[i].events);
-    }
-    pumping_ = false;
 }
 
 int Service::run_due_tasks() {
@@ -301,7 +240,7 @@ void Service::run() {
                 kick_.drain();
                 kicked_ = false;
             } else if (key == inbox_key) {
-                pump();
+                pump(inbox_);
             } else {
                 dispatch(key, events[i].events);
             }

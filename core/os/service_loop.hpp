@@ -1,7 +1,10 @@
 // The machinery behind service.hpp, for core/os alone.
 #pragma once
 
+#include <sys/epoll.h>
+
 #include <atomic>
+#include <span>
 #include <vector>
 
 #include "core/os/fd.hpp"
@@ -10,7 +13,7 @@
 
 namespace rs::os {
 
-// An eventfd that wakes a thread out of ppoll.
+// An eventfd that wakes a thread out of ppoll or epoll_wait.
 struct Waker : ListNode<> {
     Fd fd;
 
@@ -36,8 +39,15 @@ public:
     bool take_lead();
     void give_up_lead();
     [[nodiscard]] int inbox_fd() const { return inbox_.get(); }
-    [[nodiscard]] bool pumping() const { return pumping_; }
-    void pump();
+    void pump() { pump(inbox_); }
+    bool pump_what_is_due();
+
+    // Another may wait in a set of the bells alone, and the inbox then hears nothing of them. That
+    // needs no system call before or after. It gets what wakes it there, or null.
+    const Waker* take_bells();
+    [[nodiscard]] int bells_fd() const { return bells_.get(); }
+    void answer_bells(std::span<const epoll_event> events);
+    void give_up_bells(bool answered);
 
     // Null if none can be made.
     Waker* borrow_waker();
@@ -50,17 +60,24 @@ private:
         std::uint32_t next_free;
     };
 
+    static constexpr std::uint64_t kick_key = ~0ULL;
+    static constexpr std::uint64_t inbox_key = ~1ULL;
+    static constexpr int batch = 64;
+
     static constinit PerProcess<Service> instance;
 
+    static int epoll_control(const Fd& epoll, int operation, int fd, std::uint32_t events,
+                             std::uint64_t key);
     int ensure_running();
     int start_thread();
     void close_descriptors();
     void run();
+    void pump(const Fd& epoll);
     void dispatch(std::uint64_t key, std::uint32_t events);
     // Returns how long to sleep, in milliseconds, or -1.
     int run_due_tasks();
     bool retire_if_idle();
-    [[nodiscard]] bool idle() const { return watch_count_ == 0 && tasks_.empty() && !led_; }
+    [[nodiscard]] bool idle() const { return watch_count_ == 0 && tasks_.empty() && !led_ && !bells_led_; }
     int control(int operation, const Watch& watch);
     void kick();
     void wake_sleepers();
@@ -70,12 +87,15 @@ private:
     std::atomic<bool> running_{false};
     std::atomic<bool> pumping_{false};
     std::atomic<bool> led_{false};
+    std::atomic<bool> bells_led_{false};
     bool kicked_ = false;
     unsigned joiners_ = 0;
     std::atomic<pid_t> thread_id_{0};
     Fd epoll_;
     Fd inbox_;
+    Fd bells_;
     Waker kick_;
+    Waker bell_waker_;
     std::vector<Slot> slots_;
     std::uint32_t first_free_slot_ = 0;  // slots_.size() if there is none
     unsigned watch_count_ = 0;

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "core/os/service_loop.hpp"
 #include "core/os/sys.hpp"
 
 namespace rs::os {
@@ -55,6 +56,7 @@ void defer(int signal, siginfo_t* info, ucontext_t* context) {
 
     thread.sleep_time = {};
     if (thread.sleep_word != nullptr) thread.sleep_word->store(0, std::memory_order_relaxed);
+    if (thread.sleep_waker != nullptr) thread.sleep_waker->ring();
 }
 
 // Like the kernel, it passes three arguments to a handler that may take one.

@@ -26,6 +26,28 @@ private:
     bool held_;
 };
 
+// The same for the bells. A cancelled thread may have been the only one to hear of an event.
+class BellLead {
+public:
+    BellLead() : waker_(Service::get().take_bells()) {}
+    ~BellLead() {
+        this_thread.sleep_waker = nullptr;
+        if (waker_ != nullptr) Service::get().give_up_bells(answered_);
+    }
+    BellLead(const BellLead&) = delete;
+    BellLead& operator=(const BellLead&) = delete;
+
+    [[nodiscard]] const Waker* waker() const { return waker_; }
+    void answer(std::span<const epoll_event> events, bool all) {
+        Service::get().answer_bells(events);
+        answered_ = all;
+    }
+
+private:
+    const Waker* waker_;
+    bool answered_ = false;
+};
+
 }  // namespace
 
 Sleeper::~Sleeper() {
@@ -37,6 +59,7 @@ void Sleeper::wake() {
     const std::uint32_t state = state_.exchange(awake);
     if (state == in_futex) futex_wake(&state_);
     if (state == in_poll) waker_->ring();
+    if (state == at_bells) bell_waker_->ring();
 }
 
 // Not libc's wrappers: they copy the time-out, which a deferred signal must be able to clear until
@@ -73,6 +96,22 @@ int Sleeper::sleep_in_poll(pollfd* fds, nfds_t count, Time deadline, const sigse
     }
     state_ = awake;
     return result;
+}
+
+void Sleeper::sleep_for_bell() {
+    if (state_ != prepared) return;
+    BellLead lead;
+    if (lead.waker() == nullptr) return sleep_in_futex(never);
+    this_thread.sleep_waker = bell_waker_ = lead.waker();
+    constexpr long room = 16;
+    epoll_event events[room];
+    long count = 0;
+    std::uint32_t expected = prepared;
+    if (state_.compare_exchange_strong(expected, at_bells) && !interrupted()) {
+        count = call(SYS_epoll_pwait, Service::get().bells_fd(), sys::to_word(events), room, -1, 0);
+    }
+    state_ = awake;
+    lead.answer({events, static_cast<std::size_t>(std::max(count, 0L))}, count < room);
 }
 
 int Sleeper::sleep(pollfd* fds, nfds_t count, Time deadline, const sigset_t* mask) {

@@ -32,9 +32,12 @@ public:
     // Call with no lock held. It may return early. The result is how many of `fds` are ready, or
     // -errno; -EINTR means that a handler ran which we could not defer.
     int sleep(pollfd* fds, nfds_t count, Time deadline, const sigset_t* mask);
+    // The same with nothing else to wait for, when a Watch::Queue::bell is what will end it. It
+    // takes one system call in place of four. Other news comes by way of the service thread.
+    void sleep_for_bell();
 
 private:
-    enum State : std::uint32_t { awake, prepared, in_futex, in_poll };
+    enum State : std::uint32_t { awake, prepared, in_futex, in_poll, at_bells };
 
     bool begin(State state, Time deadline, const sigset_t* mask);
     void sleep_in_futex(Time deadline);
@@ -43,6 +46,7 @@ private:
 
     std::atomic<std::uint32_t> state_{awake};
     Waker* waker_ = nullptr;
+    const Waker* bell_waker_ = nullptr;
     bool cancellable_;
 };
 

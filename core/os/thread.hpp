@@ -8,6 +8,8 @@
 
 namespace rs::os {
 
+struct Waker;
+
 struct ThreadState {
     unsigned critical_depth;
     std::uint64_t deferred_signals;  // bit n-1: signal n is pending until the section ends
@@ -18,9 +20,10 @@ struct ThreadState {
     unsigned foreign_depth;
     bool may_be_vfork_child;
     bool is_service;
-    // A deferred signal overwrites these two, so that a sleep which is about to start ends at once.
+    // A deferred signal overwrites or rings these, so that a sleep about to start ends at once.
     timespec sleep_time;
     std::atomic<std::uint32_t>* sleep_word;
+    const Waker* sleep_waker;
 };
 
 extern constinit thread_local ThreadState this_thread __attribute__((tls_model("initial-exec")));

@@ -86,7 +86,7 @@ std::size_t Link::write(Cursor& data) {
                 if (took && first) ++poster_.counters().writes;
                 if (!took && polled) break;
                 polled = !took;
-                if (!took || protocol_.gathering()) take_completions();
+                if (!took) take_completions();
                 send();
             }
             if (phase_ == Phase::ended) break;
@@ -155,6 +155,7 @@ void Link::send() {
         for (count = 0; count < Poster::batch_size && protocol_.next(actions[count]);) ++count;
         if (count != 0) post({actions, count});
     }
+    poster_.queue_pair().set_pressing(protocol_.ring().unsent() != 0);
 }
 
 void Link::post(std::span<const Action> actions) {

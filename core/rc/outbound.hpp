@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "core/rc/action.hpp"
 #include "core/socket/cursor.hpp"
@@ -86,8 +87,9 @@ public:
         if (run_ < run_length) ++run_;
         return run_ == run_length && !queue.expects_completion();
     }
+    // One that finds nothing gathered may only mean that the writer was off its processor.
     void on_completion(std::size_t unsent) {
-        if (unsent == 0) run_ = 0;
+        if (std::exchange(found_nothing_, unsent == 0) && unsent == 0) run_ = 0;
     }
     void on_answer() { run_ = 0; }
 
@@ -96,6 +98,7 @@ private:
     static constexpr std::size_t worth_sending = 32768;
 
     unsigned run_ = 0;
+    bool found_nothing_ = false;
 };
 
 }  // namespace rs::rc

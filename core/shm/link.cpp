@@ -46,7 +46,7 @@ os::Ref<Link> Link::find(const PeerProcess& peer, std::uint64_t id) {
 int Link::open(os::Fd& socket) {
     const os::Lock lock(mutex_);
     socket_ = std::move(socket);
-    const int result = watch_.start(socket_.get(), EPOLLIN, os::Watch::Queue::inbox);
+    const int result = watch_.start(socket_.get(), EPOLLIN, os::Watch::Queue::bell);
     if (result < 0) return result;
     const os::Lock list_lock(open_links->mutex);
     open_links->list.push_back(*this);

@@ -86,6 +86,7 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt 
             watcher.start(*this, sleeper);
         }
         bool spin = false;
+        bool by_bell = false;
         pollfd kernel[1 + os::Sleeper::spare_entries] = {{-1, static_cast<short>(events), 0}};
         {
             const os::Lock lock(mutex());
@@ -94,6 +95,7 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt 
             const ssize_t result = waiting.try_once(attempt);
             if (result != -EAGAIN) return result;
             spin = for_program && worth_spinning();
+            by_bell = sleepy && deadline == os::never && managed() && awaits_bell(events);
             // It has gone back to the kernel under this call, and nobody follows the socket now.
             if (for_program && !managed() && !kernel_watch_) kernel[0].fd = fd();
         }
@@ -105,7 +107,11 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt 
             continue;
         }
         if (deadline != os::never && os::now() >= deadline) return -EAGAIN;
-        sleeper.sleep(kernel, kernel[0].fd >= 0 ? 1 : 0, deadline, nullptr);
+        if (by_bell) {
+            sleeper.sleep_for_bell();
+        } else {
+            sleeper.sleep(kernel, kernel[0].fd >= 0 ? 1 : 0, deadline, nullptr);
+        }
         // Look before arming again, or the peer's next write would ring for nobody.
         watcher.stop();
         sleepy = false;
@@ -116,7 +122,12 @@ BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attem
                                            const std::size_t* progress) {
     if ((flags & MSG_DONTWAIT) != 0 || nonblocking_) {
         // The service thread would pass on a FIN or a reset too, but maybe not yet.
-        return os::KernelPace::inbox_due() && os::pump_inbox() ? try_once(attempt) : -EAGAIN;
+        const auto watches_kernel = [this] {
+            const os::Lock lock(mutex());
+            return static_cast<bool>(kernel_watch_);
+        };
+        const bool news = os::KernelPace::inbox_due() && watches_kernel() && os::pump_inbox();
+        return news ? try_once(attempt) : -EAGAIN;
     }
 
     const os::Duration timeout = timeouts_[static_cast<int>(direction)];

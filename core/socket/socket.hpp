@@ -120,6 +120,8 @@ public:
     // Under the lock: see Lane::arm. Sockets that always notify need not override it.
     virtual void arm(std::uint32_t /*wanted*/) {}
     [[nodiscard]] virtual bool worth_spinning() const { return true; }
+    // Under the lock: whether `wanted` will most likely come with a doorbell or a completion.
+    [[nodiscard]] virtual bool awaits_bell(std::uint32_t /*wanted*/) const { return false; }
 
     // Every change that the kernel would wake a waiter for must reach notify(), armed or not, at
     // the latest inside the next ready(): edge-triggered epoll depends on it.

@@ -185,6 +185,13 @@ void Stream::arm(std::uint32_t wanted) {
     }
 }
 
+bool Stream::awaits_bell(std::uint32_t wanted) const {
+    const Promotion* promotion = with_lane();
+    if (promotion == nullptr || promotion->reason != os::Reason::none) return false;
+    return (wanted & output) != 0 ? promotion->sender.state() == Sender::State::lane
+                                  : !promotion->receiver.uses_tcp();
+}
+
 bool Stream::worth_spinning() const {
     const Promotion* promotion = with_lane();
     return promotion != nullptr && promotion->lane->worth_spinning() &&

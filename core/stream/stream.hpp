@@ -46,6 +46,7 @@ public:
     std::uint32_t ready(std::uint32_t wanted) override;
     void arm(std::uint32_t wanted) override;
     [[nodiscard]] bool worth_spinning() const override;
+    [[nodiscard]] bool awaits_bell(std::uint32_t wanted) const override;
 
 private:
     // The rest runs under the lock, unless it says otherwise.

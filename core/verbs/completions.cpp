@@ -1,8 +1,8 @@
 // Delivering a device's completions.
 //
 // At every moment the queues are armed or a tick is pending, so nothing depends on the program's
-// calls. The tick replaces arming while the program polls and nobody sleeps: interrupts would then
-// only wake the service thread to find nothing.
+// calls. The tick replaces arming while the program is busy and nobody sleeps: interrupts would
+// then only wake the service thread, to do what the program is about to.
 #include <algorithm>
 
 #include "core/verbs/device.hpp"
@@ -13,7 +13,11 @@ namespace {
 constexpr int batch_size = 32;
 constexpr unsigned events_per_acknowledgement = 64;
 constexpr unsigned polls_when_busy = 8;
-constexpr auto tick_period = std::chrono::milliseconds(1);
+constexpr auto quick_tick = std::chrono::milliseconds(1);
+constexpr auto slow_tick = std::chrono::milliseconds(10);
+// A program that sleeps for each message is busy if this many come in this time.
+constexpr unsigned wakes_per_lap = 8;
+constexpr auto busy_lap = 4 * slow_tick;
 
 }  // namespace
 
@@ -47,7 +51,7 @@ void Device::drain() {
 
 // The caller must drain afterwards: what is already queued raises no event.
 void Device::arm() {
-    polls_ = 0;
+    if (!ticking_) polls_ = 0;
     for (Queue& queue : queues_) {
         if (queue.armed || queue.users == 0) continue;
         const os::Foreign foreign;
@@ -76,26 +80,52 @@ void Device::on_channel() {
         }
     }
     if (retired_) return;
+    const bool busy = (awaited_ != 0 && count_wake()) || polls_ >= polls_when_busy;
     drain();
-    if (awaited_ == 0 && polls_ >= polls_when_busy) {
-        polls_ = 0;
-        tick_.post_after(tick_period);
+    if (awaited_ == 0 && busy) {
+        if (!ticking_) post_tick();
         return;
     }
     arm();
     drain();
 }
 
+// Returns whether sleepers are being woken often.
+bool Device::count_wake() {
+    woke_sleeper_ = true;
+    if (ticking_) return true;
+    if (++wakes_ % wakes_per_lap != 0) return false;
+    const os::Time now = os::now();
+    return now - std::exchange(lap_time_, now) < busy_lap;
+}
+
+void Device::post_tick() {
+    ticking_ = true;
+    polls_ = 0;
+    woke_sleeper_ = false;
+    ticking_quickly_ = std::exchange(was_pressed_, false) || pressing_ != 0;
+    tick_.post_after(ticking_quickly_ ? quick_tick : slow_tick);
+}
+
 void Device::on_tick() {
     const os::Lock lock(mutex_);
     if (retired_) return;
-    if (awaited_ == 0 && polls_ >= polls_when_busy) {
-        polls_ = 0;
-        tick_.post_after(tick_period);
-    } else {
-        arm();
-    }
+    ticking_ = false;
+    if (woke_sleeper_ || polls_ >= polls_when_busy) post_tick();
+    if (!ticking_ || awaited_ != 0) arm();
     drain();
+}
+
+void QueuePair::change_pressing() {
+    if (!queue_pair_) return;
+    Device& device = *device_;
+    pressing_ = !pressing_;
+    device.pressing_ += pressing_ ? 1 : -1;
+    device.was_pressed_ = true;
+    if (pressing_ && device.ticking_ && !device.retired_ &&
+        !std::exchange(device.ticking_quickly_, true)) {
+        device.tick_.post_after(quick_tick);
+    }
 }
 
 void QueuePair::set_awaited(bool awaited) {

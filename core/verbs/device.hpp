@@ -60,9 +60,15 @@ public:
     // Under the device's lock. Set it before a thread sleeps on this queue pair, and clear it when
     // that thread has been woken. While any is set, completions are delivered without delay.
     void set_awaited(bool awaited);
+    // Under the device's lock. Set it while written bytes wait for a completion to send them.
+    void set_pressing(bool pressing) {
+        if (pressing != pressing_) change_pressing();
+    }
 
 private:
     friend class Device;
+
+    void change_pressing();
 
     Consumer& consumer_;
     os::Ref<Device> device_;
@@ -71,6 +77,7 @@ private:
     std::size_t queue_ = 0;  // which of the device's completion queues
     std::uint8_t port_ = 0;
     bool awaited_ = false;
+    bool pressing_ = false;
 };
 
 // A device's lock, for those who still need it after letting the device go.
@@ -116,6 +123,8 @@ private:
     void drain();
     void arm();
     void on_channel();
+    bool count_wake();
+    void post_tick();
     void on_tick();
     void on_async_event();
     void fail(std::uint8_t port);  // 0 means every port
@@ -133,7 +142,15 @@ private:
     bool iwarp_ = false;
     std::atomic<bool> retired_{false};
     unsigned awaited_ = 0;
-    unsigned polls_ = 0;  // by the program, since the last arming or tick
+    unsigned pressing_ = 0;
+    // Since the last tick, or arming while there is none.
+    unsigned polls_ = 0;
+    bool woke_sleeper_ = false;
+    bool was_pressed_ = false;
+    bool ticking_ = false;
+    bool ticking_quickly_ = false;
+    unsigned wakes_ = 0;
+    os::Time lap_time_{};
     os::Watch channel_watch_;
     os::Watch async_watch_;
     os::Task tick_;

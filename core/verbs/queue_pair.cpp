@@ -60,6 +60,7 @@ void QueuePair::close() {
     {
         const os::Lock lock(device->mutex_);
         set_awaited(false);
+        set_pressing(false);
         if (queue_pair_) device->queue_pairs_.erase(queue_pair_->qp_num);
         closing = std::move(queue_pair_);
         device_ = {};
