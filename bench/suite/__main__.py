@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", type=names, action="extend", metavar="NAME,...", help=", ".join(NAMES))
     add("--quick", action="store_true", help="one round of 1 s, without AF_UNIX and UCX")
-    add("--rounds", type=positive, help="interleaved runs of each (5)")
+    add("--rounds", type=positive, help="interleaved runs of each (5); noisy lines get a multiple")
     add("--seconds", type=positive, help="length of a run (2)")
     add("--cpus", type=cpu_pair, default=default_cpus(), metavar="SERVER,CLIENT")
     add("--out", type=Path, metavar="DIR", help="for results.{md,json,svg} (build/bench-results)")
@@ -81,8 +81,10 @@ def measure(setup: Setup, wanted: list[str], rounds: int,
         label = f"[{index + 1}/{len(wanted)}] {name}"
         try:
             if name in comparisons:
-                variants = comparisons[name].variants(setup, with_others)
-                compared.append(Compared(comparisons[name], interleave(label, variants, rounds)))
+                comparison = comparisons[name]
+                samples = interleave(label, comparison.variants(setup, with_others),
+                                     rounds * comparison.round_factor if rounds > 1 else 1)
+                compared.append(Compared(comparison, samples))
             else:
                 runs = interleave(label, {"rspreload": lambda: probes[name].run(setup)}, rounds)
                 probed.append(Probed(probes[name], runs["rspreload"]))
@@ -126,7 +128,8 @@ def main() -> int:
     else:
         settings = " ".join(f"{key}={value}" for key, value in os.environ.items()
                             if key.startswith("RS_")) or "default settings"
-        parts = [f"{report.machine()}; medians of {rounds} × {setup.seconds} s; {settings}."]
+        parts = [f"{report.machine()}; medians of at least {rounds} × {setup.seconds} s; "
+                 f"{settings}."]
         if compared:
             parts.append(report.comparison_table(compared, with_targets=not setup.peer))
             (out / "results.svg").write_text(chart(compared), encoding="utf-8")

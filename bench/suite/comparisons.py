@@ -24,6 +24,7 @@ class Comparison:
     others: dict[str, Run] = field(default_factory=dict)
     on_lane: bool = True
     one_host_only: bool = False
+    round_factor: int = 1  # more where the distance to the target is within the noise
 
     def variants(self, setup: Setup, with_others: bool) -> dict[str, Callable[[], Sample]]:
         def bind(run: Run, preload: bool) -> Callable[[], Sample]:
@@ -45,7 +46,8 @@ COMPARISONS = [
                 "UCX": programs.ucx_latency}),
     Comparison("rate", "sockperf throughput, 64 B", "M/s", 15, programs.sockperf_rate,
                {"AF_UNIX": lambda setup: programs.unix_pair(setup, "stream", SMALL),
-                "UCX": lambda setup: programs.ucx_stream(setup, SMALL)}),
+                "UCX": lambda setup: programs.ucx_stream(setup, SMALL)},
+               round_factor=2),
     Comparison("bulk", "iperf3, one stream", "Gbit/s", 3, programs.iperf3,
                {"AF_UNIX": lambda setup: programs.unix_pair(setup, "stream", BULK),
                 "UCX": lambda setup: programs.ucx_stream(setup, BULK)}),
@@ -60,9 +62,10 @@ COMPARISONS = [
                lambda setup: programs.sockperf_latency(on_one_core(setup)),
                {"AF_UNIX": lambda setup: programs.unix_pair(on_one_core(setup), "ping-pong",
                                                             SMALL)},
-               one_host_only=True),
+               one_host_only=True, round_factor=2),
     Comparison("connect", "redis-benchmark GET, a new connection each", "k/s", 0.95,
-               lambda setup: programs.redis(setup, 1, keep_alive=False), on_lane=False),
+               lambda setup: programs.redis(setup, 1, keep_alive=False), on_lane=False,
+               round_factor=4),
 ]
 
 

@@ -40,8 +40,8 @@ private:
 
 class Lock {
 public:
-    explicit Lock(Mutex& mutex) : mutex_(mutex) { mutex_.lock(); }
-    ~Lock() noexcept(false) { mutex_.unlock(); }
+    BOOST_FORCEINLINE explicit Lock(Mutex& mutex) : mutex_(mutex) { mutex_.lock(); }
+    BOOST_FORCEINLINE ~Lock() noexcept(false) { mutex_.unlock(); }
     Lock(const Lock&) = delete;
     Lock& operator=(const Lock&) = delete;
 

@@ -18,7 +18,7 @@ public:
 
     [[nodiscard]] T* get(int fd) const {
         const auto index = static_cast<unsigned>(fd);
-        if (BOOST_LIKELY(index < block_size)) return first_[index].load(std::memory_order_acquire);
+        if (BOOST_LIKELY(index < first_size)) return first_[index].load(std::memory_order_acquire);
         const Slot* block = fd < 0 ? nullptr : blocks_[index / block_size].load();
         return block == nullptr ? nullptr : block[index % block_size].load();
     }
@@ -28,7 +28,7 @@ public:
         const auto index = static_cast<unsigned>(fd);
         for (int end = end_; fd >= end && !end_.compare_exchange_weak(end, fd + 1);) {
         }
-        if (index < block_size) return &first_[index];
+        if (index < first_size) return &first_[index];
         Slot* block = ensure(blocks_[index / block_size]);
         return block == nullptr ? nullptr : &block[index % block_size];
     }
@@ -45,22 +45,25 @@ public:
     [[nodiscard]] int end() const { return end_; }
 
 private:
-    static constexpr unsigned block_size = 1U << 16;
+    // A library of over 2 MiB gets page tables of its own, which every process start pays for.
+    static constexpr unsigned first_size = 1U << 14;
+    static constexpr unsigned block_size = 1U << 17;
+    static constexpr std::size_t block_bytes = block_size * sizeof(Slot);
 
     static Slot* ensure(std::atomic<Slot*>& entry) {
         Slot* block = entry.load();
         if (block != nullptr) return block;
-        const long address = sys::call(SYS_mmap, nullptr, sizeof first_, PROT_READ | PROT_WRITE,
+        const long address = sys::call(SYS_mmap, nullptr, block_bytes, PROT_READ | PROT_WRITE,
                                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (address < 0) return nullptr;
         if (!entry.compare_exchange_strong(block, reinterpret_cast<Slot*>(address))) {
-            sys::call(SYS_munmap, address, sizeof first_);
+            sys::call(SYS_munmap, address, block_bytes);
         }
         return entry.load();
     }
 
     std::atomic<int> end_{0};
-    alignas(64) Slot first_[block_size]{};
+    alignas(64) Slot first_[first_size]{};
     std::atomic<Slot*> blocks_[(1U << 31) / block_size]{};
 };
 

@@ -15,7 +15,7 @@ inline bool is_ours(int fd) {
 }
 
 // As it stands: in a forked child, it may still be the parent's. See Description::use().
-inline os::Ref<Description> peek(int fd) {
+BOOST_FORCEINLINE os::Ref<Description> peek(int fd) {
     for (;;) {
         Description* found = descriptions.get(fd);
         if (found == nullptr) return {};
@@ -39,7 +39,7 @@ BOOST_FORCEINLINE os::Ref<T> find_as(int fd, Description::Kind kind) {
     return os::Ref<T>::adopt(static_cast<T*>(found.leak()));
 }
 
-inline os::Ref<Socket> find_socket(int fd) {
+BOOST_FORCEINLINE os::Ref<Socket> find_socket(int fd) {
     return find_as<Socket>(fd, Description::Kind::socket);
 }
 

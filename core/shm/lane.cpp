@@ -116,7 +116,7 @@ void Lane::note_stop() {
     if (!std::exchange(peer_.stopped_sending, true)) peer_.resume_offset = reader_.freeze();
 }
 
-void Lane::note_cpu() {
+BOOST_FORCEINLINE void Lane::note_cpu() {
     const int cpu = sched_getcpu();
     if (BOOST_UNLIKELY(cpu != cpu_)) self_.cpu.store(cpu_ = cpu, std::memory_order_relaxed);
 }
@@ -202,6 +202,20 @@ std::size_t Lane::write(Cursor& data) {
         link_->want_tick(port_);
     }
     return done;
+}
+
+BOOST_FORCEINLINE bool Lane::peer_is_steady() const {
+    return (other_.flags.load() & ~(End::granted | End::committed)) == 0 &&
+           port_.events.load(std::memory_order_relaxed) == 0;
+}
+
+Lane::Shortcut Lane::write_small(std::span<const std::byte> bytes) {
+    if (!writer_.fits_in_page(bytes.size()) || peer_.gone || !peer_is_steady())
+        return Shortcut::declined;
+    reads_since_write_ = 0;
+    note_cpu();
+    if (BOOST_UNLIKELY(writer_.write_in_page(bytes))) link_->ring(peer_slot_, Link::Bell::wake);
+    return peer_is_steady() ? Shortcut::written : Shortcut::written_so_poll;
 }
 
 std::uint64_t Lane::stop_sending() {

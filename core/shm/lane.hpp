@@ -36,6 +36,7 @@ public:
     void commit(std::uint64_t tcp_offset) override;
     [[nodiscard]] bool writable() override;
     std::size_t write(Cursor& data) override;
+    Shortcut write_small(std::span<const std::byte> bytes) override;
     [[nodiscard]] std::uint64_t written() const override { return writer_.written(); }
     [[nodiscard]] std::size_t backlog() override { return writer_.backlog(); }
     std::uint64_t stop_sending() override;
@@ -52,6 +53,7 @@ private:
     void announce(End::Flag flag);
     void take_in_flags(std::uint32_t flags);
     void take_in_events();
+    [[nodiscard]] bool peer_is_steady() const;
     void note_stop();
     void note_cpu();
     void want_room();

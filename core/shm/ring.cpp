@@ -11,21 +11,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t page = 4096;
 // A writer waits for a reader that keeps consuming, for less time than the kernel would take over
 // the same bytes. Spilling instead would move the stream out of the cache.
 constexpr os::Duration reader_pause = 15us;
 constexpr os::Duration longest_wait = 100us;
-constexpr std::size_t write_ahead = 512;
-
-// For generic x86-64 the builtin prefetches for reading, which leaves the line with the reader too.
-void prefetch_to_write(const std::byte* line) {
-#if defined(__x86_64__)
-    asm volatile("prefetchw %0" : : "m"(*line));
-#else
-    __builtin_prefetch(line, 1);
-#endif
-}
 
 }  // namespace
 
@@ -140,22 +129,14 @@ std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
 
 std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
     std::size_t count = std::min(data.remaining(), piece_size);
-    // Reading the reader's offset costs a cache miss, so a write within one page goes without.
-    const std::size_t in_page = (written_ - rings_.base) % page;
-    if (in_page == 0 || in_page + count > page || rings_.spill_from != no_spill ||
-        written_ - consumed_ + count > std::min(main_size, limit_)) {
-        count = make_room(count, may_spin && (count > page || in_page + count >= page));
+    if (!fits_in_page(count)) {
+        count = make_room(count, may_spin && in_page() + count >= page);
         if (count == 0) return 0;
     }
     const std::span<std::byte> room = rings_.at(written_);
     count = std::min(count, room.size());
     data.copy_to(room.data(), count);
-    written_ += count;
-    // Pairs with Reader::arm() and Reader::freeze().
-    pipe_.written.store(written_);
-    // The coming lines were last the reader's. Asking now keeps their misses out of later writes.
-    if (room.size() - count > write_ahead) prefetch_to_write(room.data() + count + write_ahead);
-    wake_reader = pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
+    wake_reader = publish(room, count);
     return count;
 }
 

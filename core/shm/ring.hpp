@@ -2,6 +2,7 @@
 // positions are masked.
 #pragma once
 
+#include <boost/config.hpp>
 #include <span>
 
 #include "core/shm/layout.hpp"
@@ -30,6 +31,15 @@ struct Rings {
 
 // Large transfers are published in pieces of this size, so that the two copies overlap.
 inline constexpr std::size_t piece_size = 32 << 10;
+
+// For generic x86-64 the builtin prefetches for reading, which leaves the line with the reader too.
+inline void prefetch_to_write(const std::byte* line) {
+#if defined(__x86_64__)
+    asm volatile("prefetchw %0" : : "m"(*line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
 
 class Reader {
 public:
@@ -76,6 +86,17 @@ public:
     // Moves up to a piece; 0 if there is no room. `may_spin` allows a short wait for a reader that
     // is running. Sets `wake_reader` if the reader's bell must be rung.
     std::size_t write(Cursor& data, bool may_spin, bool& wake_reader);
+    // Reading the reader's offset costs a cache miss, so a write within one page goes without.
+    [[nodiscard]] bool fits_in_page(std::size_t count) const {
+        return in_page() != 0 && count <= page - in_page() && rings_.spill_from == no_spill &&
+               written_ - consumed_ + count <= std::min(main_size, limit_);
+    }
+    // Returns whether the reader's bell must be rung.
+    BOOST_FORCEINLINE bool write_in_page(std::span<const std::byte> bytes) {
+        const std::span<std::byte> room = rings_.at(written_);
+        std::memcpy(room.data(), bytes.data(), bytes.size());
+        return publish(room, bytes.size());
+    }
     // The caller looks at has_room() once more before it sleeps.
     void arm();
     // Returns the offset at which the pipe has stopped.
@@ -88,6 +109,18 @@ public:
     void trim();
 
 private:
+    static constexpr std::size_t page = 4096;
+    static constexpr std::size_t write_ahead = 512;
+
+    BOOST_FORCEINLINE bool publish(std::span<std::byte> room, std::size_t count) {
+        written_ += count;
+        // Pairs with Reader::arm() and Reader::freeze().
+        pipe_.written.store(written_);
+        // The coming lines were last the reader's. Asking now spares later writes their misses.
+        if (room.size() - count > write_ahead) prefetch_to_write(room.data() + count + write_ahead);
+        return pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
+    }
+    [[nodiscard]] std::size_t in_page() const { return (written_ - rings_.base) % page; }
     [[nodiscard]] std::size_t low_water() const { return limit_ - limit_ / 3; }
     std::size_t make_room(std::size_t wanted, bool may_spin);
     bool await_reader(std::size_t backlog_wanted);

@@ -17,22 +17,30 @@ constexpr std::size_t largest_transfer = INT_MAX & ~4095;
 // What wait_and_retry() returns after a handler with SA_RESTART has run.
 constexpr ssize_t restart = -512;
 
-// The bytes that a message's iovecs hold, or -errno.
-ssize_t total_of(const msghdr& message) {
-    if (message.msg_iovlen > IOV_MAX) return -EMSGSIZE;
-    if (message.msg_iov == nullptr && message.msg_iovlen != 0) return -EFAULT;
+struct Extent {
+    ssize_t total;  // or -errno
+    bool has_null_buffer;
+};
+
+BOOST_NOINLINE Extent extent_of_many(const msghdr& message) {
+    if (message.msg_iovlen > IOV_MAX) return {-EMSGSIZE, false};
+    if (message.msg_iov == nullptr && message.msg_iovlen != 0) return {-EFAULT, false};
     std::size_t total = 0;
+    bool has_null_buffer = false;
     for (const iovec& vector : std::span(message.msg_iov, message.msg_iovlen)) {
-        if (vector.iov_len > SSIZE_MAX) return -EINVAL;
+        if (vector.iov_len > SSIZE_MAX) return {-EINVAL, false};
         total = std::min(total + vector.iov_len, largest_transfer);
+        has_null_buffer = has_null_buffer || (vector.iov_base == nullptr && vector.iov_len != 0);
     }
-    return static_cast<ssize_t>(total);
+    return {static_cast<ssize_t>(total), has_null_buffer};
 }
 
-bool has_null_buffer(const msghdr& message) {
-    return std::ranges::any_of(
-        std::span(message.msg_iov, message.msg_iovlen),
-        [](const iovec& vector) { return vector.iov_base == nullptr && vector.iov_len != 0; });
+BOOST_FORCEINLINE Extent extent_of(const msghdr& message) {
+    const iovec* first = message.msg_iov;
+    const bool plain = message.msg_iovlen == 1 && first != nullptr && first->iov_base != nullptr &&
+                       first->iov_len <= largest_transfer;
+    return BOOST_LIKELY(plain) ? Extent{static_cast<ssize_t>(first->iov_len), false}
+                               : extent_of_many(message);
 }
 
 }  // namespace
@@ -149,9 +157,9 @@ ssize_t Socket::block_until(os::Time deadline, Attempt attempt) {
 }
 
 ssize_t Socket::send(const msghdr& message, int flags) {
-    const ssize_t total = total_of(message);
+    const auto [total, has_null_buffer] = extent_of(message);
     if (total < 0) return total;
-    if (has_null_buffer(message)) return -EFAULT;
+    if (has_null_buffer) return -EFAULT;
     Cursor data(message.msg_iov, total);
     std::size_t done = 0;
     const auto attempt = [&]() -> ssize_t {
@@ -167,12 +175,12 @@ ssize_t Socket::send(const msghdr& message, int flags) {
 }
 
 ssize_t Socket::receive(msghdr& message, int flags) {
-    const ssize_t total = total_of(message);
+    const auto [total, has_null_buffer] = extent_of(message);
     if (total < 0) return total;
     // These read something other than the stream, and never wait for it.
     const bool aside = (flags & (is_stream_ ? MSG_ERRQUEUE | MSG_OOB : MSG_ERRQUEUE)) != 0;
     if (aside) flags = (flags | MSG_DONTWAIT) & ~MSG_WAITALL;
-    const bool faults = has_null_buffer(message) && !(is_stream_ && (flags & MSG_TRUNC) != 0);
+    const bool faults = has_null_buffer && !(is_stream_ && (flags & MSG_TRUNC) != 0);
     Cursor data(message.msg_iov, total);
     std::size_t done = 0;
     const auto attempt = [&]() -> ssize_t {

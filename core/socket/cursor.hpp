@@ -3,6 +3,7 @@
 #include <sys/uio.h>
 
 #include <algorithm>
+#include <boost/config.hpp>
 #include <cstddef>
 #include <cstring>
 #include <span>
@@ -18,7 +19,7 @@ public:
     [[nodiscard]] bool empty() const { return remaining_ == 0; }
 
     // The next contiguous bytes: never empty, unless the cursor is.
-    std::span<std::byte> piece() {
+    BOOST_FORCEINLINE std::span<std::byte> piece() {
         if (remaining_ == 0) return {};
         while (offset_ == vector_->iov_len) {
             ++vector_;

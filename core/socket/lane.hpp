@@ -93,6 +93,11 @@ public:
     [[nodiscard]] virtual bool writable() = 0;
     // Takes what fits and advances `data`. Those bytes need no further call to reach the peer.
     virtual std::size_t write(Cursor& data) = 0;
+    // A short cut that needs no poll(): takes all of `bytes`, never the first, or declines.
+    enum class Shortcut : std::uint8_t { declined, written, written_so_poll };
+    virtual Shortcut write_small(std::span<const std::byte> /*bytes*/) {
+        return Shortcut::declined;
+    }
     [[nodiscard]] virtual std::uint64_t written() const = 0;
     // Written bytes that the peer is not known to have consumed.
     [[nodiscard]] virtual std::size_t backlog() = 0;

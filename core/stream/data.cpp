@@ -30,6 +30,23 @@ BOOST_NOINLINE Promotion* Stream::catch_up(Promotion* promotion, bool news) {
 }
 
 ssize_t Stream::try_send(Cursor& data, const msghdr& /*message*/, int flags, std::size_t done) {
+    Promotion* promotion = promotion_.get();
+    const std::span<const std::byte> bytes = data.piece();
+    // A shutdown stops the sender, and a reset makes the kernel socket readable.
+    if (promotion != nullptr && promotion->sender.state() == Sender::State::lane &&
+        bytes.size() == data.remaining() && !bytes.empty() && (kernel_events() & POLLIN) == 0) {
+        const Lane::Shortcut outcome = promotion->lane->write_small(bytes);
+        if (BOOST_LIKELY(outcome != Lane::Shortcut::declined)) {
+            data = data.first(0);
+            status()->lane_sent.add(bytes.size());
+            if (BOOST_UNLIKELY(outcome == Lane::Shortcut::written_so_poll)) refresh();
+            return static_cast<ssize_t>(bytes.size());
+        }
+    }
+    return send_by_either(data, flags, done);
+}
+
+BOOST_NOINLINE ssize_t Stream::send_by_either(Cursor& data, int flags, std::size_t done) {
     Promotion* promotion = refresh();
     if (promotion == nullptr) return send_by_tcp(data, flags, done);
     if (BOOST_UNLIKELY((promotion->shutdown_pending & 2) != 0))

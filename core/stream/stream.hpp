@@ -54,6 +54,7 @@ private:
     // data.cpp
     ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
     ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
+    ssize_t send_by_either(Cursor& data, int flags, std::size_t done);
     ssize_t send_by_tcp(Cursor& data, int flags, std::size_t done);
     ssize_t receive_by_tcp(Cursor& data, int flags, std::size_t done);
     ssize_t receive_by_lane(Cursor& data, int flags, std::size_t skip);

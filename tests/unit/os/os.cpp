@@ -36,7 +36,7 @@ struct Relay final : os::RefCounted {
                         if (sleeper != nullptr) sleeper->wake();
                     }};
 
-    void await(std::uint64_t count) {
+    void await(std::uint64_t count, bool at_bells) {
         const os::Critical critical;
         os::Sleeper own;
         for (;;) {
@@ -47,7 +47,11 @@ struct Relay final : os::RefCounted {
                 if (sleeper == nullptr) return;
             }
             pollfd spare[os::Sleeper::spare_entries];
-            own.sleep(spare, 0, os::never, nullptr);
+            if (at_bells) {
+                own.sleep_for_bell();
+            } else {
+                own.sleep(spare, 0, os::never, nullptr);
+            }
         }
     }
 };
@@ -122,20 +126,23 @@ TEST_CASE("tasks run in order of time, and then the service thread ends", "[os][
 
 TEST_CASE("no wake-up is lost between sleepers that share the inbox", "[os][concurrent]") {
     constexpr std::uint64_t rounds = 2000;
+    const auto queue = GENERATE(os::Watch::Queue::inbox, os::Watch::Queue::bell);
+    const int sleepers_at_bells = GENERATE(0, 1, 2);
+    CAPTURE(queue, sleepers_at_bells);
     const os::Ref<Relay> relays[] = {os::make_ref<Relay>(), os::make_ref<Relay>()};
     for (const auto& relay : relays) {
         REQUIRE(relay->event.open([] { return eventfd(0, EFD_NONBLOCK); }) == 0);
-        REQUIRE(relay->watch.start(relay->event.get(), EPOLLIN, os::Watch::Queue::inbox) == 0);
+        REQUIRE(relay->watch.start(relay->event.get(), EPOLLIN, queue) == 0);
     }
     std::thread other([&] {
         for (std::uint64_t round = 1; round <= rounds; ++round) {
-            relays[1]->await(round);
+            relays[1]->await(round, sleepers_at_bells > 0);
             eventfd_write(relays[0]->event.get(), 1);
         }
     });
     for (std::uint64_t round = 1; round <= rounds; ++round) {
         eventfd_write(relays[1]->event.get(), 1);
-        relays[0]->await(round);
+        relays[0]->await(round, sleepers_at_bells > 1);
     }
     other.join();
     for (const auto& relay : relays) {
