@@ -26,6 +26,8 @@ preload_library = shared_library('rspreload', preload_sources,
     '-Wl,-z,now',
     '-Wl,-z,nodelete',
     '-Wl,--gc-sections',
+    # Two mappings fewer at every process start.
+    '-Wl,-z,noseparate-code',
   ],
   link_depends: 'exports.map',
   install: true,

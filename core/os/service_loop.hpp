@@ -77,7 +77,9 @@ private:
     // Returns how long to sleep, in milliseconds, or -1.
     int run_due_tasks();
     bool retire_if_idle();
-    [[nodiscard]] bool idle() const { return watch_count_ == 0 && tasks_.empty() && !led_ && !bells_led_; }
+    [[nodiscard]] bool idle() const {
+        return watch_count_ == 0 && tasks_.empty() && !led_ && !bells_led_;
+    }
     int control(int operation, const Watch& watch);
     void kick();
     void wake_sleepers();

@@ -44,8 +44,7 @@ int Device::open(ibv_context* cm_context) {
         if (const int error = hide_and_unblock(channel_->fd)) return error;
     }
     const int error = async_watch_.start(context_->async_fd, EPOLLIN, os::Watch::Queue::service);
-    return error != 0 ? error
-                      : channel_watch_.start(channel_->fd, EPOLLIN, os::Watch::Queue::bell);
+    return error != 0 ? error : channel_watch_.start(channel_->fd, EPOLLIN, os::Watch::Queue::bell);
 }
 
 void Device::retire() {
