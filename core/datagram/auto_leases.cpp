@@ -18,7 +18,7 @@ constexpr auto grant_life = 3s;
 // A probe comes at least once a second, and the program may be slow to read it.
 constexpr auto just_heard = 2500ms;
 // A peer that says "not yet" is getting ready, and stays so for only a few seconds.
-constexpr auto not_yet_pause = 250ms;
+constexpr int not_yet_pause_ms = 250;
 
 Reason reason_of(const ud::Lookup::Result& result, const std::optional<ud::LeaseReply>& reply) {
     if (result.error != 0 && result.error != -ECONNREFUSED) return ud::reason_for(result.error);
@@ -70,8 +70,11 @@ void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result)
     Lease& lease = peer->lease;
     if (reason != Reason::none || !reply) {
         lease = {};
-        peer->asking.failed(os::now());
-        if (reason == Reason::searching) peer->asking.no_later_than(os::now() + not_yet_pause);
+        if (reason == Reason::searching) {
+            peer->asking.failed(os::now(), not_yet_pause_ms);
+        } else {
+            peer->asking.failed(os::now());
+        }
         // The route may have changed.
         if (result.error != 0 && result.error != -ECONNREFUSED) peer->local = {};
         activity_->reason = reason;

@@ -13,11 +13,12 @@ public:
     [[nodiscard]] bool due(os::Time now) const { return now >= next_; }
     [[nodiscard]] os::Time next() const { return next_; }
 
-    void failed(os::Time now) {
+    // A mild failure, with a low `at_most_ms`, also forgets the waits that earlier ones built up.
+    void failed(os::Time now, int at_most_ms = longest_ms) {
+        wait_ms_ = std::min(wait_ms_, at_most_ms);
         next_ = now + std::chrono::milliseconds(wait_ms_);
         wait_ms_ = std::min(2 * wait_ms_, longest_ms);
     }
-    void no_later_than(os::Time time) { next_ = std::min(next_, time); }
     void succeeded() { *this = {}; }
 
 private:

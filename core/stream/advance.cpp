@@ -140,16 +140,10 @@ void Stream::advance_sender(const PeerState& peer, std::uint32_t kernel) {
 }
 
 void Stream::apply_shutdown() {
-    int& pending = promotion_->shutdown_pending;
-    if (pending == 0) return;
-    const bool reading_back = promotion_->receiver.state() == Receiver::State::returned;
-    const bool writing_back = promotion_->sender.state() == Sender::State::returned;
-    // With both shut, the kernel would answer the peer's resend with a reset, so SHUT_WR waits too.
-    const int due =
-        (reading_back ? 1 : 0) | (writing_back && (reading_back || (pending & 1) == 0) ? 2 : 0);
-    if ((pending & due) == 0) return;
-    sys::call(SYS_shutdown, fd(), (pending & due) - 1);
-    pending &= ~due;
+    if (!promotion_->shutdown_pending || promotion_->sender.state() != Sender::State::returned)
+        return;
+    sys::call(SYS_shutdown, fd(), SHUT_WR);
+    promotion_->shutdown_pending = false;
     kernel_changed();
     wake();
 }

@@ -105,7 +105,7 @@ int Stream::shutdown(int fd, int how) {
         // The kernel hears of it once the direction is its own again.
         if (pinned_ == Reason::none) pinned_ = Reason::shut_down;
         if (promotion->reason == Reason::none) promotion->reason = Reason::shut_down;
-        promotion->shutdown_pending |= how + 1;
+        if (how != SHUT_RD) promotion->shutdown_pending = true;
         if (promotion->receiver.state() == Receiver::State::lane)
             arrived = promotion->receiver.tcp_left() + promotion->lane->readable();
         if (how != SHUT_RD) stop_sending();
@@ -117,9 +117,16 @@ int Stream::shutdown(int fd, int how) {
     // Reads must not wait any more, and must still find what had arrived.
     block_until(os::never, [this] {
         const Promotion* promotion = refresh();
-        return promotion != nullptr && (promotion->shutdown_pending & 1) != 0 ? -EAGAIN : 0;
+        return promotion != nullptr && promotion->receiver.state() != Receiver::State::returned
+                   ? -EAGAIN
+                   : 0;
     });
     if (arrived != 0) await_resend(arrived);
+    const os::Lock lock(mutex());
+    if (closed()) return 0;
+    Socket::shutdown(this->fd(), SHUT_RD);
+    kernel_changed();
+    wake();
     return 0;
 }
 

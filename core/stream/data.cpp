@@ -49,8 +49,7 @@ ssize_t Stream::try_send(Cursor& data, const msghdr& /*message*/, int flags, std
 BOOST_NOINLINE ssize_t Stream::send_by_either(Cursor& data, int flags, std::size_t done) {
     Promotion* promotion = refresh();
     if (promotion == nullptr) return send_by_tcp(data, flags, done);
-    if (BOOST_UNLIKELY((promotion->shutdown_pending & 2) != 0))
-        return done != 0 ? 0 : raise_sigpipe(flags);
+    if (BOOST_UNLIKELY(promotion->shutdown_pending)) return done != 0 ? 0 : raise_sigpipe(flags);
     if (BOOST_UNLIKELY(promotion->sender.uses_tcp())) return send_by_tcp(data, flags, done);
     if (data.empty()) return 0;
     if (BOOST_UNLIKELY(promotion->sender.state() == Sender::State::resending)) return -EAGAIN;
@@ -185,7 +184,7 @@ std::uint32_t Stream::ready(std::uint32_t /*wanted*/) {
                               promotion->lane->readable() != 0;
         events = (events & ~input) | (readable ? input : 0);
     }
-    if (BOOST_UNLIKELY((promotion->shutdown_pending & 2) != 0)) return events | output;
+    if (BOOST_UNLIKELY(promotion->shutdown_pending)) return events | output;
     if (!promotion->sender.uses_tcp()) {
         const bool writable =
             promotion->sender.state() == Sender::State::lane && promotion->lane->writable();

@@ -39,7 +39,7 @@ public:
     bool lane_failed = false;
     bool asked_to_leave = false;
     bool closing = false;                  // the program has closed the socket, or is exiting
-    int shutdown_pending = 0;              // bit 0: SHUT_RD; bit 1: SHUT_WR
+    bool shutdown_pending = false;         // SHUT_WR, until the sender has returned
     os::Reason reason = os::Reason::none;  // why it is returning
     os::Time give_up_at = os::never;
     os::Time await_fin_until = os::never;

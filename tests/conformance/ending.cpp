@@ -81,6 +81,19 @@ TEST_CASE("after SHUT_RD queued bytes are read, then EOF, and writing goes on", 
     REQUIRE(events_now(p.a) == POLLOUT);
 }
 
+TEST_CASE("SHUT_RD after SHUT_WR keeps the queued bytes, and resets nothing", "[ending]") {
+    const Pair p(Start::leaves_lane);
+    REQUIRE(shutdown(p.b, SHUT_WR) == 0);
+    REQUIRE(try_recv(p.a) == 0);
+    put_pattern(p.a, 100'000);
+    await_queued(p.b, 100'000);
+    REQUIRE(shutdown(p.b, SHUT_RD) == 0);
+    const Ending end = take_pattern_to_end(p.b);
+    REQUIRE(end.offset == 100'000);
+    REQUIRE(end.result == 0);
+    REQUIRE((events_now(p.a) & POLLERR) == 0);
+}
+
 TEST_CASE("SHUT_RDWR reports a hang-up, and EOF at the peer", "[ending]") {
     const Pair p;
     REQUIRE(result(shutdown(p.a, 7)) == -EINVAL);

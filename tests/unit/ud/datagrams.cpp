@@ -5,6 +5,7 @@
 #include <string>
 #include <thread>
 
+#include "core/datagram/backoff.hpp"
 #include "core/datagram/inbox.hpp"
 #include "core/datagram/peer_table.hpp"
 #include "core/datagram/probe.hpp"
@@ -242,6 +243,17 @@ TEST_CASE("a probe waits for a pause, for up to half a second", "[ud]") {
     probe.sent(time);
     CHECK(!probe.due(time + 499ms));
     CHECK(probe.due(time + 500ms));
+}
+
+TEST_CASE("mild failures do not lengthen the wait after a real one", "[ud]") {
+    Backoff<10, 16'000> backoff;
+    const os::Time now{};
+    for (int i = 0; i < 20; ++i) backoff.failed(now, 250);
+    CHECK(backoff.next() == now + 250ms);
+    backoff.failed(now);
+    CHECK(backoff.next() == now + 500ms);
+    for (int i = 0; i < 20; ++i) backoff.failed(now);
+    CHECK(backoff.next() == now + 16s);
 }
 
 }  // namespace rs::datagram
