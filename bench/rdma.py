@@ -41,8 +41,8 @@ class Work:
 
 WORKS = (
     Work("64 B ping-pong", 64, 1, 1000, "us"),
-    Work("64 B streaming", 64, 10000, 2, "k/s"),
-    Work("1 MiB transfers", 1 << 20, 50, 1, "MB/s"),
+    Work("64 B streaming", 64, 100_000, 1, "k/s"),
+    Work("1 MiB transfers", 1 << 20, 100, 1, "MB/s"),
 )
 
 

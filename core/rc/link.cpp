@@ -87,7 +87,11 @@ std::size_t Link::write(Cursor& data) {
                 if (!took && polled) break;
                 polled = !took;
                 if (!took) take_completions();
-                send();
+                if (took && protocol_.gathering()) {
+                    poster_.queue_pair().set_pressing(true);
+                } else {
+                    send();
+                }
             }
             if (phase_ == Phase::ended) break;
             keep_ticking();
@@ -149,13 +153,25 @@ void Link::take_completions() {
 }
 
 void Link::send() {
-    Action actions[Poster::batch_size];
-    for (std::size_t count = Poster::batch_size; count == Poster::batch_size;) {
-        if (phase_ != Phase::open) return;
-        for (count = 0; count < Poster::batch_size && protocol_.next(actions[count]);) ++count;
-        if (count != 0) post({actions, count});
+    // Setting up a batch costs more than finding that there is no use for one.
+    if (Action pair[2]; phase_ == Phase::open && protocol_.next(pair[0])) {
+        if (protocol_.next(pair[1])) {
+            send_batches(pair);
+        } else {
+            post({pair, 1});
+        }
     }
-    poster_.queue_pair().set_pressing(protocol_.ring().unsent() != 0);
+    if (phase_ == Phase::open) poster_.queue_pair().set_pressing(protocol_.ring().unsent() != 0);
+}
+
+BOOST_NOINLINE void Link::send_batches(std::span<const Action> first) {
+    Action actions[Poster::batch_size];
+    std::ranges::copy(first, actions);
+    for (std::size_t count = first.size(); phase_ == Phase::open; count = 0) {
+        while (count < Poster::batch_size && protocol_.next(actions[count])) ++count;
+        if (count != 0) post({actions, count});
+        if (count < Poster::batch_size) return;
+    }
 }
 
 void Link::post(std::span<const Action> actions) {

@@ -80,6 +80,7 @@ private:
     [[nodiscard]] bool has_room() const;
     void take_completions();
     void send();
+    void send_batches(std::span<const Action> first);
     void post(std::span<const Action> actions);
     void grow(Buffers::Use use, std::size_t size);
     void on_completion(const ibv_wc& completion) override;

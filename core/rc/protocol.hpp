@@ -62,7 +62,10 @@ public:
     // How many more bytes may be written, if the ring has room.
     [[nodiscard]] std::size_t allowance() const;
     std::size_t write(Cursor& data);
-    [[nodiscard]] bool gathering() const { return gatherer_.holds(ring_.unsent(), queue_); }
+    [[nodiscard]] bool gathering() const {
+        return sending_ == Sending::open && gatherer_.holds(ring_.unsent(), queue_) &&
+               allowance() != 0 && ring_.room() != 0;
+    }
     [[nodiscard]] std::uint64_t peer_consumed() const { return peer_consumed_; }
     // Whether bytes wait for the peer to make room for them or, if it reports that, to read them.
     [[nodiscard]] bool awaits_peer() const;

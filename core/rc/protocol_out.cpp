@@ -102,9 +102,7 @@ bool Protocol::next_announcement(Action& action) {
 
 bool Protocol::next_data(Action& action) {
     if (sendable() == 0 || targets_.space() == 0 || !announcements_.empty()) return false;
-    if (sending_ == Sending::open && gathering() && allowance() != 0 && ring_.room() != 0) {
-        return false;
-    }
+    if (gathering()) return false;
     action.source = ring_.take(std::min<std::size_t>(targets_.current().length, largest_message));
     const auto count = static_cast<std::uint32_t>(action.source.size);
     action.signalled = gatherer_.on_data_posted(count, queue_);
