@@ -28,7 +28,13 @@ template <typename Function>
 struct Next : NextSymbol {
     Function* pointer() { return reinterpret_cast<Function*>(get()); }
     template <typename... Args>
-    auto operator()(Args... args) {
+    BOOST_FORCEINLINE auto operator()(Args... args) {
+        void* known = address.load(std::memory_order_relaxed);
+        return BOOST_LIKELY(known != nullptr) ? reinterpret_cast<Function*>(known)(args...)
+                                              : call_early(args...);
+    }
+    template <typename... Args>
+    BOOST_NOINLINE auto call_early(Args... args) {
         return pointer()(args...);
     }
 };
