@@ -54,9 +54,10 @@ public:
 private:
     int open() {
         int error = cm_.open(RDMA_PS_TCP);
-        if (error == 0 && options_.reuse_address) error = set_flag(RDMA_OPTION_ID_REUSEADDR, true);
+        if (error == 0 && options_.reuse_address)
+            error = cm_.set_flag(RDMA_OPTION_ID_REUSEADDR, true);
         if (error == 0 && options_.v6_only) {
-            error = set_flag(RDMA_OPTION_ID_AFONLY, *options_.v6_only);
+            error = cm_.set_flag(RDMA_OPTION_ID_AFONLY, *options_.v6_only);
         }
         if (error == 0) error = cm_.bind(reinterpret_cast<const sockaddr*>(&address_));
         if (error == 0 && callback_) error = cm_.listen(kernel_backlog);
@@ -66,10 +67,6 @@ private:
             cm_.reset();
         }
         return error;
-    }
-
-    int set_flag(int name, int value) {
-        return cm_.set_option(RDMA_OPTION_ID, name, &value, sizeof value);
     }
 
     void on_task() {

@@ -15,6 +15,7 @@ struct DialRequest {
     // AF_UNSPEC. Close an Acceptor that holds its port first.
     sockaddr_storage source{};
     sockaddr_storage target{};
+    bool shares_port = false;  // other dials may use the source's port at the same time
     Sizes sizes;
     std::vector<ibv_path_data> route;  // RDMA_ROUTE: used in place of route resolution
     os::Duration timeout = std::chrono::seconds(2);  // to find the route, and again for the answer

@@ -138,6 +138,8 @@ int Handshake::advance(verbs::CmEvent& event) {
 int Handshake::resolve_address() {
     verbs::CmId& cm = link_->cm();
     if (const int error = cm.open(RDMA_PS_TCP)) return error;
+    if (const int error = request_.shares_port ? cm.set_flag(RDMA_OPTION_ID_REUSEADDR, true) : 0)
+        return error;
     const bool has_source = request_.source.ss_family != AF_UNSPEC;
     return cm.resolve_address(has_source ? as_address(request_.source) : nullptr,
                               as_address(request_.target), request_.timeout);

@@ -10,6 +10,10 @@
 namespace rs::rc {
 namespace {
 
+// The CM picks ports from the range that TCP picks from, so a dial with a port of its own could
+// hold the one that a TCP client on this host must listen on. This is above the default range.
+constexpr std::uint16_t dial_port = 65535;
+
 void mix(std::uint32_t& hash, const os::Address& address) {
     const auto add = [&hash](std::uint8_t byte) { hash = (hash ^ byte) * 16777619U; };  // FNV-1a
     const in6_addr bytes = address.as_v6();
@@ -19,11 +23,33 @@ void mix(std::uint32_t& hash, const os::Address& address) {
 }
 
 // -ENODEV if no device serves it.
-int bind_exactly(verbs::CmId& cm, const os::Address& address) {
+int bind_exactly(verbs::CmId& cm, const os::Address& address, bool shared) {
     int error = cm.open(RDMA_PS_TCP);
+    if (error == 0 && shared) error = cm.set_flag(RDMA_OPTION_ID_REUSEADDR, true);
     if (error == 0) error = cm.bind(address.get());
     if (error == 0 && cm.get()->verbs == nullptr) error = -ENODEV;
     return error == -EADDRNOTAVAIL ? -ENODEV : error;
+}
+
+int bind_to_device(verbs::CmId& cm, os::Address& address, bool shared) {
+    if (!address.is_loopback()) return bind_exactly(cm, address, shared);
+    ifaddrs* list = nullptr;
+    {
+        const verbs::ForeignCall call;
+        if (getifaddrs(&list) != 0) return verbs::last_error();
+    }
+    const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
+    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+        if (entry->ifa_addr == nullptr) continue;
+        const bool v4 = entry->ifa_addr->sa_family == AF_INET;
+        const os::Address found(entry->ifa_addr, v4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+        if (!found || found.is_loopback()) continue;
+        const int error = bind_exactly(cm, found.with_port(address.port()), shared);
+        if (error == -ENODEV) continue;
+        address = found.with_port(address.port());
+        return error;
+    }
+    return -ENODEV;
 }
 
 constinit std::array<std::atomic<std::uint32_t>, 4096> failed_digests{};
@@ -47,25 +73,21 @@ bool allows_iwarp(const config::Policy& policy) {
     return policy.require || (policy.via_given && !policy.via_shm);
 }
 
-int bind_to_device(verbs::CmId& cm, os::Address& address) {
-    if (!address.is_loopback()) return bind_exactly(cm, address);
-    ifaddrs* list = nullptr;
-    {
-        const verbs::ForeignCall call;
-        if (getifaddrs(&list) != 0) return verbs::last_error();
-    }
-    const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
-    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-        if (entry->ifa_addr == nullptr) continue;
-        const bool v4 = entry->ifa_addr->sa_family == AF_INET;
-        const os::Address found(entry->ifa_addr, v4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
-        if (!found || found.is_loopback()) continue;
-        const int error = bind_exactly(cm, found.with_port(address.port()));
-        if (error == -ENODEV) continue;
-        address = found.with_port(address.port());
-        return error;
-    }
-    return -ENODEV;
+int bind_listener(verbs::CmId& cm, os::Address& address) {
+    return bind_to_device(cm, address, false);
+}
+
+int bind_dialler(verbs::CmId& cm, os::Address& address) {
+    address = address.with_port(dial_port);
+    const int error = bind_to_device(cm, address, true);
+    // On iWARP the source port is a TCP port, which TCP's clients avoid by themselves.
+    if (error == 0 ? !is_iwarp(cm) : error != -EADDRINUSE) return error;
+    address = address.with_port(0);
+    return bind_to_device(cm, address, false);
+}
+
+bool is_iwarp(const verbs::CmId& bound) {
+    return bound.get()->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
 }
 
 void SilentHosts::add(const os::Address& host, os::Time now) {

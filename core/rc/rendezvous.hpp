@@ -16,9 +16,14 @@ LaneName name_of(const Endpoints& endpoints);
 // iWARP dials with a TCP connect, which a plain peer's firewall and logs would see.
 bool allows_iwarp(const config::Policy& policy);
 
-// Opens `cm` and binds it to `address`. No device serves a loopback address, so for one of those
-// both ends take the host's first address that has a device. 0 or -errno.
-int bind_to_device(verbs::CmId& cm, os::Address& address);
+// Each opens `cm`, binds it, and leaves in `address` what it bound. No device serves a loopback
+// address, so for one of those both ends take the host's first address that has a device.
+// 0 or -errno.
+int bind_listener(verbs::CmId& cm, os::Address& address);
+// The port becomes the one that dials share, or 0 where this dial needs one of its own.
+int bind_dialler(verbs::CmId& cm, os::Address& address);
+
+bool is_iwarp(const verbs::CmId& bound);
 
 // Hosts that did not answer. Dialling one holds a queue pair for seconds.
 class SilentHosts {

@@ -91,16 +91,16 @@ private:
     }
 
     void bind() {
-        local_ = endpoints_.is_client ? endpoints_.local : endpoints_.local.with_port(0);
-        if (const int error = bind_to_device(cm_, local_)) {
+        local_ = endpoints_.local;
+        if (const int error = (endpoints_.is_client ? bind_listener : bind_dialler)(cm_, local_)) {
             return error == -ENODEV ? on_no_device() : fail(error);
         }
         peer_ = endpoints_.peer;
         if (peer_.is_loopback() || endpoints_.local.is_loopback()) {
             peer_ = local_.with_port(peer_.port());
         }
-        const bool iwarp = cm_.get()->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
-        if (iwarp && !allows_iwarp(endpoints_.policy)) return refuse(Reason::iwarp_not_asked);
+        if (is_iwarp(cm_) && !allows_iwarp(endpoints_.policy))
+            return refuse(Reason::iwarp_not_asked);
 
         if (!recovering()) started_ = os::now();  // loading rdma-core may have taken a while
         if (endpoints_.is_client) {
@@ -136,6 +136,7 @@ private:
         DialRequest request;
         request.source = storage_of(local_);
         request.target = storage_of(peer_);
+        request.shares_port = local_.port() != 0;
         request.sizes = lane_sizes();
         request.timeout = dial_timeout;
         if (const int error = Handshake::dial(request, name_, on_done(), handshake_))

@@ -53,6 +53,11 @@ int CmId::set_option(int level, int name, const void* value, std::size_t length)
         [&] { return api().rdma_set_option(id_, level, name, const_cast<void*>(value), length); });
 }
 
+int CmId::set_flag(int name, bool value) {
+    const int number = value ? 1 : 0;
+    return set_option(RDMA_OPTION_ID, name, &number, sizeof number);
+}
+
 int CmId::bind(const sockaddr* address) {
     return call([&] { return api().rdma_bind_addr(id_, const_cast<sockaddr*>(address)); });
 }

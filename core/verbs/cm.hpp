@@ -60,6 +60,7 @@ public:
     int device(os::Ref<Device>& device);
 
     int set_option(int level, int name, const void* value, std::size_t length);
+    int set_flag(int name, bool value);  // of level RDMA_OPTION_ID
     int bind(const sockaddr* address);
     int listen(int backlog);
     int resolve_address(const sockaddr* source, const sockaddr* target, os::Duration timeout);

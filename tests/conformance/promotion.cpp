@@ -340,6 +340,9 @@ TEST_CASE("thousands of promoted connections echo through one set", "[promotion]
             return promoted > previous;
         });
     }
+    for (const Fd& fd : clients) {
+        if (!on_path(fd)) UNSCOPED_INFO("a client " << describe(fd));
+    }
     REQUIRE(promoted == count);
     REQUIRE(descriptor_count() < count + 100);
 }

@@ -5,7 +5,7 @@
 # shellcheck source=tests/lab/lib.sh
 source "$(dirname "$0")/lib.sh"
 
-fabric=rxe full=false
+fabric=rxe full=false real_device=${RDMA_TEST_DEVICE:-}
 [[ ${1:-} != --fabric ]] || { fabric=$2 && shift 2; }
 [[ ${1:-} != --full ]] || { full=true && shift; }
 
@@ -31,6 +31,13 @@ on_rxe() {
 	suite stress '*' RSTEST_ROUNDS=$scale RSTEST_TIMEOUT=$((400 * scale))
 	suite faults '[dying],[shortage]' RSTEST_ROUNDS=$((5 * scale)) RSTEST_STRIDE=$stride \
 		RSTEST_TIMEOUT=$((400 * scale))
+	[[ -n $real_device ]] || with_few_ports
+}
+
+# 50 clients among 64 ports: a dial that took one of them would keep a later client on TCP.
+with_few_ports() {
+	echo 20000 20063 >/proc/sys/net/ipv4/ip_local_port_range || fail "narrowing the port range"
+	suite conformance 'thousands of promoted connections*'
 }
 
 on_siw() {

@@ -19,12 +19,6 @@ tcp_info kernel_info(int fd) {
     return figures;
 }
 
-std::string describe(int fd) {
-    const Info now = info(fd);
-    return "sends by " + now.send_path + ", receives by " + now.receive_path + " (" + now.reason +
-           ")";
-}
-
 void take_probe(int fd, std::uint64_t kernel_before) {
     take_pattern(fd, probe_size);
     const std::uint64_t carried = kernel_received(fd) - kernel_before;
@@ -42,6 +36,12 @@ Info info(int fd) {
     if (getsockopt(fd, RSPRELOAD_SOL, RSPRELOAD_INFO, &raw, &length) != 0) return {};
     return {raw.send_path,   raw.receive_path,    raw.reason,
             raw.explanation, raw.lane_bytes_sent, raw.lane_bytes_received};
+}
+
+std::string describe(int fd) {
+    const Info now = info(fd);
+    return "sends by " + now.send_path + ", receives by " + now.receive_path + " (" + now.reason +
+           ")";
 }
 
 bool on_path(int fd) {

@@ -22,6 +22,8 @@ struct Info {
     std::uint64_t lane_received = 0;
 };
 Info info(int fd);
+// Its paths and the reason, for a failure's message.
+std::string describe(int fd);
 // Whether both directions are on expected_path().
 bool on_path(int fd);
 // RSPRELOAD_RETURN. Does nothing on the kernel's run.
