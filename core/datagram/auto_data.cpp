@@ -17,10 +17,10 @@ void count_up(std::uint16_t& count) {
 
 AutoSocket::Peer* AutoSocket::count(const os::Address& address) {
     if (phase() != Phase::active) return nullptr;
-    activity_->used_at = activity_->clock;
+    activity_->used_at = since_last_tend;
     Peer* peer = address ? activity_->peers.find_or_add(address) : nullptr;
     if (peer == nullptr) return nullptr;
-    peer->seen_at = activity_->clock;
+    peer->seen_at = since_last_tend;
     if (++peer->calls == peer_threshold()) schedule();
     return peer;
 }
@@ -46,7 +46,7 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
         if (error == 0) {
             lease.kernel_before = 0;
             peer->sent_since_asking = true;
-            peer->seen_at = activity_->used_at = activity_->clock;
+            peer->seen_at = activity_->used_at = since_last_tend;
             status()->lane_sent.add(size);
             return static_cast<ssize_t>(size);
         }
@@ -92,7 +92,7 @@ bool AutoSocket::admit(ud::Message& message) {
         header->kernel_before - (counted ? std::min(seen, header->kernel_before) : 0);
     message.bytes = message.bytes.subspan(ud::LeaseHeader::size);
     message.source = peer.address;
-    peer.seen_at = activity_->used_at = activity_->clock;
+    peer.seen_at = activity_->used_at = since_last_tend;
     return true;
 }
 
@@ -107,12 +107,18 @@ int AutoSocket::kernel_queued() {
     return size;
 }
 
+// Only a managed call can learn who is sending. One spell of them may fall in a pause, so they
+// recur until a peer's question can prompt the next.
+void AutoSocket::learn_sources() {
+    activity_->anonymous = true;
+    if (activity_->reachable || !activity_->learning_sources.due(activity_->clock)) return;
+    activity_->learning_sources.failed(activity_->clock);
+    manage();
+}
+
 bool AutoSocket::heard(const os::Address& source, bool awaited) {
     Peer* peer = count(source);
-    if (!source && phase() == Phase::active && !std::exchange(activity_->anonymous, true)) {
-        // Only a managed call can learn who is sending.
-        manage();
-    }
+    if (!source && phase() == Phase::active) learn_sources();
     if (peer == nullptr) return false;
     peer->heard_at = activity_->clock;
     if (!awaited) count_up(peer->grant.kernel_seen);

@@ -29,6 +29,7 @@ std::vector<os::Address> AutoSocket::tend_peers() {
     const os::Lock lock(mutex());
     if (phase() != Phase::active) return unplaced;
     const os::Time now = activity_->clock = os::now();
+    activity_->used_at = std::min(activity_->used_at, now);
     schedule(now + tick_period);
     std::erase_if(activity_->responders, [](const auto& entry) { return !entry->is_open(); });
 
@@ -70,12 +71,14 @@ void AutoSocket::expire(Peer& peer) {
         if (grant.lookup) grant.lookup->cancel();
         grant = {};
     }
+    peer.seen_at = std::min(peer.seen_at, now);
     if (!peer.in_use() && now - peer.seen_at > idle_time) activity_->peers.erase(peer);
 }
 
 // Reports how things stand, and lets go of whatever is no longer needed.
 void AutoSocket::conclude() {
     const os::Time now = activity_->clock;
+    activity_->reachable = !activity_->responders.empty();
     bool sends = false;
     bool receives = false;
     bool served = false;

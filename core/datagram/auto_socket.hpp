@@ -29,6 +29,10 @@ public:
     [[nodiscard]] bool has_kernel_path() const override { return true; }
 
 private:
+    // Marks a use without reading the clock. The next tend() puts its own time in its place, so a
+    // late tend() does not make a busy socket look idle.
+    static constexpr os::Time since_last_tend = os::never;
+
     // Our right to send to a peer's queue pair.
     struct Lease {
         ud::Route route;
@@ -81,6 +85,8 @@ private:
         os::Reason obstacle = os::Reason::none;  // our own, which matters more than a peer's
         bool unserved = false;   // a busy peer has turned out to be beyond UD's reach
         bool anonymous = false;  // the program reads without asking for the source
+        bool reachable = false;  // it offers the datagram service, so a peer can ask for a lease
+        Backoff<500, 30'000> learning_sources;
     };
 
     // auto_socket.cpp: when to start and stop.
@@ -105,6 +111,7 @@ private:
     ssize_t receive_from_kernel(Cursor& data, msghdr& message, int flags,
                                 os::Address& source) override;
     int kernel_queued() override;
+    void learn_sources();
     bool heard(const os::Address& source, bool awaited) override;
 
     // auto_peers.cpp: on the service thread. Those that take no Peer take the lock themselves.

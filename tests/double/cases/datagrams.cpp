@@ -1,6 +1,7 @@
 // Datagram sockets on the double.
 #include <set>
 
+#include "core/datagram/peer_table.hpp"
 #include "tests/double/cases/udp.hpp"
 
 namespace rs::test_double {
@@ -109,6 +110,43 @@ TEST_CASE("no lease is granted while a thread sleeps in the kernel, and one is s
         CHECK(b.info().lane_bytes_received == 0);
         b->leave_kernel(Direction::receive);
         CHECK(promote(a, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a reader that never asks for the source gets UD after a pause", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        const auto pass = [&] {
+            return a.send(b.name(), "ping") == 4 && b.receive_without_source() == 4;
+        };
+        REQUIRE(pass());
+        // The pause lasts until b has given up waiting for a source.
+        REQUIRE(b->managed());
+        REQUIRE(eventually([&] { return !b->managed(); }));
+        REQUIRE(eventually([&] { return !pass() || b.info().lane_bytes_received != 0; }));
+        CHECK(b.info().lane_bytes_received != 0);
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a busy socket is not taken for idle because the service thread was held up", "[ud]") {
+    struct Obstacle final : os::RefCounted {
+        std::promise<void> lifted;
+        os::Task task{*this, [this] { lifted.get_future().wait(); }};
+    };
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        const os::Ref<Obstacle> obstacle = os::make_ref<Obstacle>();
+        REQUIRE(obstacle->task.post() == 0);
+        const os::Time end = os::now() + datagram::idle_time + 100ms;
+        CHECK(talk_until(a, b, [&] { return os::now() > end; }));
+        obstacle->lifted.set_value();
+        CHECK(eventually([&] { return rig.counts().route_queries != 0; }));
     }
     CHECK(rig.faults() == "");
 }

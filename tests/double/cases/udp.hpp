@@ -53,6 +53,13 @@ public:
         source = {reinterpret_cast<sockaddr*>(&from), sizeof from};
         return {buffer, static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
     }
+    // As recv does: the result is its size.
+    ssize_t receive_without_source() {
+        char buffer[4096];
+        iovec piece{buffer, sizeof buffer};
+        msghdr message{nullptr, 0, &piece, 1, nullptr, 0, 0};
+        return transfer(Direction::receive, message, 0);
+    }
     [[nodiscard]] rspreload_info info() const {
         rspreload_info result{};
         socklen_t length = sizeof result;
