@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The lab and its helpers: two hosts talk over RoCE, packets can be dropped, and failures count.
+# The lab and its helpers: two hosts talk over RoCE, packets can be dropped, failures count, and a
+# guest that dies while it boots is booted again.
 # shellcheck source=tests/lab/lib.sh
 source "$(dirname "$0")/lib.sh"
 need_guests
@@ -29,8 +30,18 @@ client() {
 exported=$?
 ((exported == 0)) || { echo "FAIL lab_export fails on an unset variable" && exit 1; }
 
-output=$(lab_run --timeout 200 --peer server client)
+need qemu-system-x86_64
+flaky=$(mktemp -d)
+trap 'rm -rf "$flaky"' EXIT
+cat >"$flaky/qemu-system-x86_64" <<-QEMU
+	#!/bin/sh
+	case "\$*" in *lab_host=2*) mkdir "$flaky/died" 2>/dev/null && exit 1 ;; esac
+	exec "$(command -v qemu-system-x86_64)" "\$@"
+QEMU
+chmod +x "$flaky/qemu-system-x86_64"
+
+output=$(PATH=$flaky:$PATH lab_run --timeout 200 --peer server client)
 status=$?
 echo "${output//FAIL a deliberate/expected: a deliberate}" | grep -v '^failed: a deliberate'
-[[ $status == 1 && $(grep -c '^ok ' <<<"$output") == 4 &&
+[[ -d $flaky/died && $status == 1 && $(grep -c '^ok ' <<<"$output") == 4 &&
 	$(grep '^failed: ' <<<"$output") == "failed: a deliberate failure on host B (status 1)" ]]
