@@ -31,11 +31,12 @@ on_rxe() {
 	suite stress '*' RSTEST_ROUNDS=$scale RSTEST_TIMEOUT=$((400 * scale))
 	suite faults '[dying],[shortage]' RSTEST_ROUNDS=$((5 * scale)) RSTEST_STRIDE=$stride \
 		RSTEST_TIMEOUT=$((400 * scale))
-	[[ -n $real_device ]] || with_few_ports
+	with_few_ports
 }
 
 # 50 clients among 64 ports: a dial that took one of them would keep a later client on TCP.
 with_few_ports() {
+	[[ -z $real_device ]] || { echo "SKIP few ports: it would change a real host's range" && return; }
 	echo 20000 20063 >/proc/sys/net/ipv4/ip_local_port_range || fail "narrowing the port range"
 	suite conformance 'thousands of promoted connections*'
 }
