@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # One stream between two hosts, under verified duplex load, while RoCE fails in each way in turn.
-# Under auto it goes on over TCP and is promoted again. Under native it is reset.
+# Under auto it goes on over TCP and is promoted again. Under native it is reset. Last, a port goes
+# down under a stream within one host.
 # shellcheck source=tests/lab/rc_lib.sh
 source "$(dirname "$0")/rc_lib.sh"
 need_guests
@@ -55,6 +56,30 @@ survives() {
 	echo "     after $((($(tenths) - began) * 100)) ms"
 }
 
+# With both ends on this host, whose TCP does not need the interface that goes down.
+survives_port_down() {
+	local server client
+	duplex port-server serve "$LAB_A" 7200 RS_VIA=rdma
+	server=$!
+	await_port 7200
+	duplex port-client dial "$LAB_A" 7200 RS_VIA=rdma
+	client=$!
+	flows "a stream within one host is on RC" port-client rc
+	check "port down" ip link set "$LAB_NETDEV" down
+	flows "port down: the stream goes on over TCP" port-client kernel
+	check "port down is undone" ip link set "$LAB_NETDEV" up
+	# Soft-RoCE's CM queue pair dies of the send errors, and only a new device has another.
+	check "port down: the device is removed" break_removal
+	check "port down: the device is added" mend_removal
+	flows "port down: it is promoted again" port-client rc
+	kill "$client"
+	ends "port down: the server ends cleanly" port-server.1 finished
+	local server_sent=$sent server_received=$received
+	ends "port down: the client ends cleanly" port-client finished
+	check_equal "port down: every byte arrived" "$server_sent $server_received" "$received $sent"
+	kill "$server"
+}
+
 host() {
 	round=0
 	start auto 7100
@@ -67,6 +92,7 @@ host() {
 	[[ $LAB_HOST == b ]] || kill "$pid"
 	nothing_lost "$stream"
 	meet over
+	[[ $LAB_HOST == b ]] || survives_port_down
 }
 
 lab_run --timeout 800 --peer host host
