@@ -1,14 +1,18 @@
 #include "core/os/spinner.hpp"
 
+#include <utility>
+
 #include "core/os/log.hpp"
 #include "core/os/mutex.hpp"
+#include "core/os/sys.hpp"
+#include "core/os/yield_allowance.hpp"
 
 namespace rs::os {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr unsigned default_polling_us = 50;
+constexpr Duration default_budget = 50us;
 constexpr unsigned rounds_per_clock_read = 8;
 constexpr unsigned most_halvings = 8;
 constexpr unsigned busy_streak = 16;
@@ -19,32 +23,54 @@ struct Habits {
     unsigned streak;
     Time last_look;
     Time last_pump;
+    Duration patience;
+    YieldAllowance yields;
 };
 
 constinit thread_local Habits habits __attribute__((tls_model("initial-exec"))){};
 
-Duration full_budget() {
-    return std::chrono::microseconds(
-        settings().tunables.polling_time_us.value_or(default_polling_us));
+Duration full_budget(Duration patience) {
+    const std::optional<std::uint32_t> chosen = settings().tunables.polling_time_us;
+    return chosen ? std::chrono::microseconds(*chosen) : std::max(default_budget, patience);
 }
 
 }  // namespace
 
 bool Spinner::again(Time deadline) {
     if (exhausted_) return false;
-    if (rounds_++ % rounds_per_clock_read == 0) {
+    patience_ = std::exchange(habits.patience, Duration::zero());
+    const bool yields = patience_ != Duration::zero();
+    if (rounds_++ % rounds_per_clock_read == 0 || yields) {
         recently_ = now();
         if (rounds_ == 1) start_ = recently_;
         exhausted_ = habits.halvings == most_halvings || recently_ >= deadline ||
-                     recently_ - start_ >= full_budget() / (1 << habits.halvings);
+                     recently_ - start_ >= full_budget(patience_) / (1 << habits.halvings);
     }
-    cpu_relax();
+    if (BOOST_UNLIKELY(yields)) {
+        yield();
+    } else {
+        cpu_relax();
+    }
     return !exhausted_;
+}
+
+BOOST_NOINLINE void Spinner::yield() {
+    exhausted_ = exhausted_ || !habits.yields.allows(recently_);
+    if (exhausted_) return;
+    sys::call(SYS_sched_yield);
+    const Time before = std::exchange(recently_, now());
+    if (recently_ - before > std::max(default_budget, patience_)) {
+        habits.yields.lost(recently_ - before, recently_);
+    }
+}
+
+void Spinner::awaits_kernel_threads(Duration patience) {
+    habits.patience = patience;
 }
 
 Spinner::~Spinner() {
     if (rounds_ == 0) return;
-    if (!exhausted_ || now() - start_ < full_budget()) {
+    if (!exhausted_ || now() - start_ < full_budget(patience_)) {
         habits.halvings = 0;
     } else if (habits.halvings < most_halvings) {
         ++habits.halvings;

@@ -19,7 +19,14 @@ public:
     // The time, as of a recent again().
     [[nodiscard]] Time recently() const { return recently_; }
 
+    // This thread has just looked for something that kernel threads produce, and they may need its
+    // processor. So its next pause is a yield, and `patience` lengthens the default budget.
+    static void awaits_kernel_threads(Duration patience);
+
 private:
+    void yield();
+
+    Duration patience_{};
     Time start_{};
     Time recently_{};
     unsigned rounds_ = 0;

@@ -85,9 +85,7 @@ bool Poster::post(std::span<const Action> actions) {
     }
     counters_.work_requests += count;
     ++counters_.doorbells;
-    ibv_send_wr* refused = nullptr;
-    const os::Foreign foreign;  // a soft device's doorbell is a write() to its descriptor
-    return ibv_post_send(queue_pair_.get(), requests, &refused) == 0;
+    return queue_pair_.post_send(requests[0]);
 }
 
 bool Poster::receives_due() const {

@@ -50,9 +50,7 @@ int QueuePair::send(Route::Handle& handle, std::uint32_t remote, Bytes header, C
     if (signal) request.send_flags |= IBV_SEND_SIGNALED;
     if (size != 0 && size <= capacity.max_inline_data) request.send_flags |= IBV_SEND_INLINE;
     request.wr.ud = {handle.handle.get(), remote, RDMA_UDP_QKEY};
-    ibv_send_wr* refused = nullptr;
-    const os::Foreign foreign;  // a soft device rings its doorbell with write()
-    if (ibv_post_send(queue_pair_.get(), &request, &refused) != 0) {
+    if (!queue_pair_.post_send(request)) {
         on_failure();
         return -EIO;
     }

@@ -5,6 +5,7 @@
 // then only wake the service thread, to do what the program is about to.
 #include <algorithm>
 
+#include "core/os/spinner.hpp"
 #include "core/verbs/device.hpp"
 
 namespace rs::verbs {
@@ -23,6 +24,7 @@ constexpr auto busy_lap = 4 * slow_tick;
 
 void Device::poll() {
     ++polls_;
+    if (soft_) os::Spinner::awaits_kernel_threads(doorbell_cost_.patience());
     drain();
 }
 

@@ -9,6 +9,12 @@
 #include "core/verbs/library.hpp"
 
 namespace rs::verbs {
+namespace {
+
+constexpr std::uint32_t soft_roce_vendor = 0xffffff;
+constexpr std::uint32_t soft_iwarp_vendor = 0x626d74;
+
+}  // namespace
 
 Device::Device(os::Ref<DeviceLock> lock)
     : lock_(std::move(lock)),
@@ -37,6 +43,7 @@ int Device::open(ibv_context* cm_context) {
         }
         if (const int error = hide_and_unblock(context_->async_fd)) return error;
         if (const int error = api().ibv_query_device(context_.get(), &limits_)) return -error;
+        soft_ = limits_.vendor_id == soft_roce_vendor || limits_.vendor_id == soft_iwarp_vendor;
         domain_.reset(api().ibv_alloc_pd(context_.get()));
         if (!domain_) return last_error();
         channel_.reset(api().ibv_create_comp_channel(context_.get()));

@@ -15,6 +15,7 @@
 #include "core/os/mutex.hpp"
 #include "core/os/ref.hpp"
 #include "core/os/service.hpp"
+#include "core/verbs/doorbell_cost.hpp"
 #include "core/verbs/owner.hpp"
 
 namespace rs::verbs {
@@ -56,6 +57,8 @@ public:
     // What may be used: never more than was wanted, but for the inline size.
     [[nodiscard]] const ibv_qp_cap& capacity() const { return capacity_; }
     int modify(ibv_qp_attr attributes, int mask);
+    // Under the device's lock. False if the device refuses any of the list.
+    [[nodiscard]] bool post_send(ibv_send_wr& first);
 
     // Under the device's lock. Set it before a thread sleeps on this queue pair, and clear it when
     // that thread has been woken. While any is set, completions are delivered without delay.
@@ -140,6 +143,8 @@ private:
     std::unordered_map<std::uint32_t, QueuePair*> queue_pairs_;
     ibv_device_attr limits_{};
     bool iwarp_ = false;
+    bool soft_ = false;  // the kernel does its work, on the program's processors
+    DoorbellCost doorbell_cost_;
     std::atomic<bool> retired_{false};
     unsigned awaited_ = 0;
     unsigned pressing_ = 0;

@@ -78,4 +78,14 @@ int QueuePair::modify(ibv_qp_attr attributes, int mask) {
     return -api().ibv_modify_qp(queue_pair_.get(), &attributes, mask);
 }
 
+bool QueuePair::post_send(ibv_send_wr& first) {
+    const bool timed = device_->soft_ && device_->doorbell_cost_.wants_sample();
+    const os::Time start = timed ? os::now() : os::Time{};
+    const os::Foreign foreign;  // a soft device's doorbell is a write() to its descriptor
+    ibv_send_wr* refused = nullptr;
+    const bool posted = ibv_post_send(queue_pair_.get(), &first, &refused) == 0;
+    if (timed) device_->doorbell_cost_.add(os::now() - start);
+    return posted;
+}
+
 }  // namespace rs::verbs
