@@ -44,6 +44,7 @@ int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& h
 
     Protocol::Setup setup;
     setup.iwarp = iwarp_;
+    setup.soft_device = device_->is_soft();
     setup.lane = lane;
     setup.send_queue = poster_.capacity().max_send_wr;
     setup.credits = poster_.credits();

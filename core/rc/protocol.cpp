@@ -10,6 +10,8 @@ constexpr std::size_t source_size = sizeof(IomapEntry);
 constexpr std::size_t slot_bytes = Targets::slots * sizeof(Slot);
 // Lets the copy of one piece overlap the sending of the last.
 constexpr std::size_t piece_size = 262144;
+// A soft device shares the processors, so overlap gains less than each message costs in wake-ups.
+constexpr std::size_t soft_piece_size = 2 * piece_size;
 
 }  // namespace
 
@@ -57,8 +59,9 @@ bool Protocol::start(const Hello& peer) {
 }
 
 void Protocol::set_window(const Buffer& window) {
+    const std::size_t largest_half = setup_.soft_device ? soft_piece_size : overdraft;
     const bool quarters =
-        peer_.table.length >= Inbound::max_unfilled && window.size > 2 * overdraft;
+        peer_.table.length >= Inbound::max_unfilled && window.size > 2 * largest_half;
     inbound_.set_window(window, quarters ? 4 : 2);
 }
 
@@ -87,7 +90,8 @@ std::size_t Protocol::allowance() const {
 }
 
 std::size_t Protocol::write(Cursor& data) {
-    const std::size_t count = std::min({data.remaining(), allowance(), ring_.room(), piece_size});
+    const std::size_t piece = setup_.soft_device ? soft_piece_size : piece_size;
+    const std::size_t count = std::min({data.remaining(), allowance(), ring_.room(), piece});
     ring_.write(data, count);
     return count;
 }

@@ -23,6 +23,7 @@ public:
 
     struct Setup {
         bool iwarp = false;
+        bool soft_device = false;
         std::optional<LaneName> lane;
         std::uint32_t send_queue = 0;
         std::uint16_t credits = 0;

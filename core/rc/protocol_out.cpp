@@ -117,7 +117,8 @@ bool Protocol::next_data(Action& action) {
 void Protocol::aim(Action& action, const Slot& target) {
     action.address = target.address;
     action.key = target.key;
-    if (ring_.posted() - signalled_offset_ >= ring_.memory().size / 4) action.signalled = true;
+    const std::size_t interval = ring_.memory().size / (setup_.soft_device ? 2 : 4);
+    if (ring_.posted() - signalled_offset_ >= interval) action.signalled = true;
     if (action.signalled) signalled_offset_ = ring_.posted();
 }
 

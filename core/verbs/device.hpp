@@ -99,6 +99,8 @@ public:
     [[nodiscard]] ibv_pd* domain() const { return domain_.get(); }
     [[nodiscard]] const ibv_device_attr& limits() const { return limits_; }
     [[nodiscard]] bool is_iwarp() const { return iwarp_; }
+    // Whether the kernel does its work, on the program's processors.
+    [[nodiscard]] bool is_soft() const { return soft_; }
     // State, MTU, LID and link layer. 0 or -errno.
     int query_port(std::uint8_t port, ibv_port_attr& attributes) const;
 
@@ -143,7 +145,7 @@ private:
     std::unordered_map<std::uint32_t, QueuePair*> queue_pairs_;
     ibv_device_attr limits_{};
     bool iwarp_ = false;
-    bool soft_ = false;  // the kernel does its work, on the program's processors
+    bool soft_ = false;
     DoorbellCost doorbell_cost_;
     std::atomic<bool> retired_{false};
     unsigned awaited_ = 0;

@@ -2,7 +2,7 @@
 # rc.sh [PART...]: the RC lane under auto, on both fabrics, and native streams with bad peers.
 # shellcheck source=tests/lab/rc_lib.sh
 source "$(dirname "$0")/rc_lib.sh"
-need rdma
+need rdma rstream
 
 pinned_kib() { awk '$1 == "VmPin:" {print $2}' "/proc/$1/status"; }
 pins_little() { (($(pinned_kib "$1") <= 16)); }
@@ -105,8 +105,38 @@ bad_peers() {
 	kill "$server"
 }
 
+# yields_with PORT [POLLING_TIME]: sets yields to those that the two ends of a ping-pong make.
+yields_with() {
+	local events=/sys/kernel/tracing config=/tmp/config-$1
+	local rstream=(preloaded RS_REQUIRE=1 RS_CONFIG_DIR="$config" rstream -p "$1" -T b -S 64 -C 1 -I 300)
+	mkdir "$config"
+	(($# == 1)) || echo "$2" >"$config/polling_time"
+	: >$events/trace
+	echo 1 >$events/events/syscalls/sys_enter_sched_yield/enable
+	"${rstream[@]}" >/dev/null &
+	await_port rdma "$1"
+	check "a ping-pong with polling_time ${2:-unset}" "${rstream[@]}" -s "$LAB_A"
+	wait $!
+	echo 0 >$events/events/syscalls/sys_enter_sched_yield/enable
+	yields=$(grep -c sys_sched_yield $events/trace)
+}
+
+yields_to_the_device() {
+	local yields
+	mount -t tracefs none /sys/kernel/tracing
+	yields_with 7007
+	check_at_least "waiters yield to a soft device" 1 "$yields"
+	yields_with 7008 0
+	check_equal "told not to spin, they never do" 0 "$yields"
+}
+
 one_host() {
 	idles
+	if [[ -z ${RDMA_TEST_DEVICE:-} ]]; then
+		yields_to_the_device
+	else
+		echo "SKIP yielding: it needs the lab's soft device, and its kernel's tracing"
+	fi
 	[[ $LAB_FABRIC == rxe ]] || return 0
 	short_of_pinned_memory 0 7002 kernel
 	short_of_pinned_memory 512 7003 rc

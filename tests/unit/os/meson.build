@@ -1,1 +1,1 @@
-unit_sources += files('os.cpp')
+unit_sources += files('os.cpp', 'yielding.cpp')

@@ -12,6 +12,7 @@ namespace rs::rc::test {
 
 struct Shape {
     bool iwarp = false;
+    bool soft_device = false;
     bool lane = false;
     std::uint16_t credits = 384;
     std::uint32_t iomap_entries = 0;
@@ -44,6 +45,7 @@ public:
     explicit End(const Shape& shape = {}) {
         Protocol::Setup setup;
         setup.iwarp = shape.iwarp;
+        setup.soft_device = shape.soft_device;
         if (shape.lane) setup.lane = lane_name;
         setup.send_queue = send_queue;
         setup.credits = shape.credits;

@@ -79,6 +79,21 @@ TEST_CASE("writes fill each of the peer's buffers exactly, and take no more", "[
     CHECK(actions[1].message.value().word() == 4);
 }
 
+TEST_CASE("a soft device gets fewer and larger messages than a card", "[rc]") {
+    constexpr std::size_t mib = 1U << 20;
+    const bool soft = GENERATE(false, true);
+    Hello peer = extended_hello(false);
+    peer.buffer.length = mib;
+    Started end(peer, {.soft_device = soft, .ring = mib});
+    CHECK(end.write(std::string(mib, 'x')) == (soft ? mib / 2 : mib / 4));
+    const std::vector<Action> sent = end.actions();
+    REQUIRE(sent.size() == 1);
+    CHECK(sent[0].signalled);
+
+    end.protocol.set_window(end.allocate(mib));
+    CHECK(payload<Slot>(end.actions().at(0)).length == (soft ? mib / 2 : mib / 4));
+}
+
 TEST_CASE("credits wrap, and rdma-core's bit 16 is ignored", "[rc]") {
     Hello peer = stock_hello();
     peer.buffer.length = 100000;

@@ -105,7 +105,10 @@ TEST_CASE("every byte arrives once and in order, whatever the schedule", "[rc]")
     for (unsigned seed = 0; seed < 60; ++seed) {
         CAPTURE(seed);
         const bool stock = seed % 3 == 0;
-        const Shape shape{.iwarp = seed % 2 == 0, .lane = seed % 3 == 1, .credits = 32};
+        const Shape shape{.iwarp = seed % 2 == 0,
+                          .soft_device = seed % 4 < 2,
+                          .lane = seed % 3 == 1,
+                          .credits = 32};
         Host hosts[] = {Host(shape), Host(shape)};
         for (unsigned side = 0; side < 2; ++side) {
             Hello peer = hosts[1 - side].hello;
