@@ -84,7 +84,7 @@ def measure(options: argparse.Namespace, work: Work) -> dict[str, Any]:
     runs: dict[str, list[Figures]] = {core: [] for core in CORES}
     for number in range(options.rounds):
         print(f"{work.name}: round {number + 1} of {options.rounds}", file=sys.stderr, flush=True)
-        for core in CORES:
+        for core in CORES[::-1] if number % 2 else CORES:
             runs[core].append(run_pair(options, core, work, turns))
     values = {core: statistics.median(work.figure(run["microseconds"]) for run in runs[core])
               for core in CORES}
@@ -117,6 +117,7 @@ def run_in_lab(options: argparse.Namespace) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as out:
         subprocess.run(
             [SOURCE / "scripts/rdma-lab", "--fabric", options.fabric, "--cpus", "2",
+             "--timeout", str(300 + 120 * options.rounds * options.scale),
              f"mount -t tracefs none /sys/kernel/tracing; {command} --json $LAB_OUT/rdma.json"],
             env=dict(os.environ, RDMA_LAB_OUT=out), check=True)
         results: list[dict[str, Any]] = json.loads(Path(out, "rdma.json").read_text())["results"]
@@ -127,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=lambda path: Path(path).resolve(), default=SOURCE / "build")
     parser.add_argument("--json", type=Path, help="also write the results here")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", default="", help="the works whose names contain this")
     parser.add_argument("--spin", action="store_true", help="non-blocking calls in a busy loop")
     parser.add_argument("--quiet", action="store_true", help="print no table")
@@ -135,7 +136,7 @@ def main() -> None:
     parser.add_argument("--address", help="the server's address on a real device")
     parser.add_argument("--peer", help="runs a command on the server's host, as in 'ssh b'")
     parser.add_argument("--scale", type=int, default=1, help="lengthens runs: 100 suits cards")
-    parser.add_argument("--port", type=int, default=17400, help="the first of about 40")
+    parser.add_argument("--port", type=int, default=17400, help="the first of about 100")
     options = parser.parse_args()
     if options.address:
         results = [measure(options, work) for work in WORKS if options.only in work.name]
