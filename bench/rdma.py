@@ -139,7 +139,11 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=17400, help="the first of about 100")
     options = parser.parse_args()
     if options.address:
-        results = [measure(options, work) for work in WORKS if options.only in work.name]
+        # Holds one counter open throughout. The kernel rewrites its own code for the first and the
+        # last, which can crash a guest with two emulated CPUs.
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=dict(
+                os.environ, LD_PRELOAD=f"{options.build}/bench/rdma-counters.so")):
+            results = [measure(options, work) for work in WORKS if options.only in work.name]
     else:
         results = run_in_lab(options)
     if options.json:
