@@ -1,6 +1,7 @@
 core_sources += files(
   'address.cpp',
   'board.cpp',
+  'copy.cpp',
   'fd.cpp',
   'fork.cpp',
   'heap.cpp',

@@ -129,14 +129,22 @@ std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
 
 std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
     std::size_t count = std::min(data.remaining(), piece_size);
+    const bool large = os::can_copy_past_cache && count >= StoreChoice::least_piece;
+    const bool timed = large && stores_.timed();
+    const os::Time start = timed ? os::now() : os::Time{};
     if (!fits_in_page(count)) {
         count = make_room(count, may_spin && in_page() + count >= page);
         if (count == 0) return 0;
     }
     const std::span<std::byte> room = rings_.at(written_);
     count = std::min(count, room.size());
-    data.copy_to(room.data(), count);
+    if (large && stores_.past_cache()) {
+        data.copy_past_cache_to(room.data(), count);
+    } else {
+        data.copy_to(room.data(), count);
+    }
     wake_reader = publish(room, count);
+    if (large) stores_.on_piece(count, timed ? os::now() - start : os::Duration{});
     return count;
 }
 

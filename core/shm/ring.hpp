@@ -6,6 +6,7 @@
 #include <span>
 
 #include "core/shm/layout.hpp"
+#include "core/shm/store_choice.hpp"
 #include "core/socket/lane.hpp"
 
 namespace rs::shm {
@@ -135,6 +136,7 @@ private:
     std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
     bool grown_ = false;
     bool corrupt_ = false;
+    StoreChoice stores_;
 };
 
 }  // namespace rs::shm

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <span>
 
+#include "core/os/copy.hpp"
+
 namespace rs {
 
 // A position in the program's iovecs.
@@ -29,18 +31,23 @@ public:
                 std::min(vector_->iov_len - offset_, remaining_)};
     }
 
-    // In these three, `length` is at most remaining().
+    // In these four, `length` is at most remaining().
     void advance(std::size_t length) {
         walk(length, [](std::byte* /*piece*/, std::size_t /*done*/, std::size_t /*size*/) {});
     }
     void copy_to(std::byte* target, std::size_t length) {
         walk(length, [target](std::byte* piece, std::size_t done, std::size_t size) {
-            std::memcpy(target + done, piece, size);
+            os::copy(target + done, piece, size);
+        });
+    }
+    void copy_past_cache_to(std::byte* target, std::size_t length) {
+        walk(length, [target](std::byte* piece, std::size_t done, std::size_t size) {
+            os::copy_past_cache(target + done, piece, size);
         });
     }
     void fill_from(const std::byte* source, std::size_t length) {
         walk(length, [source](std::byte* piece, std::size_t done, std::size_t size) {
-            std::memcpy(piece, source + done, size);
+            os::copy(piece, source + done, size);
         });
     }
 

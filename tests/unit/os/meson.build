@@ -1,1 +1,1 @@
-unit_sources += files('os.cpp', 'yielding.cpp')
+unit_sources += files('copy.cpp', 'os.cpp', 'yielding.cpp')

@@ -1,1 +1,1 @@
-unit_sources += files('ring.cpp')
+unit_sources += files('ring.cpp', 'store_choice.cpp')
