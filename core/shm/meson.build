@@ -1,8 +1,1 @@
-core_sources += files(
-  'lane.cpp',
-  'link.cpp',
-  'mirror.cpp',
-  'ring.cpp',
-  'search.cpp',
-  'wire.cpp',
-)
+core_sources += files('lane.cpp', 'link.cpp', 'mirror.cpp', 'ring.cpp', 'search.cpp', 'wire.cpp', )

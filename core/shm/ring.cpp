@@ -96,6 +96,19 @@ void Writer::restart() {
     pipe_.spill_from.store(no_spill, std::memory_order_relaxed);
 }
 
+// AMD's CPUs gain nothing from the prefetch in publish(), and each small write would wait for its
+// own line. Stores to the free lines ahead have their misses together. No new page is touched.
+void Writer::claim_lines() {
+    constexpr std::size_t line = 64;
+    const std::size_t start = in_page();
+    if (start == 0 || rings_.spill_from != no_spill) return;
+    const std::size_t room = std::min(main_size - (written_ - consumed_), page - start);
+    volatile std::byte* const next = rings_.at(written_).data();
+    for (std::size_t ahead = -start % line; ahead < std::min(room, write_ahead); ahead += line) {
+        next[ahead] = std::byte{};
+    }
+}
+
 bool Writer::await_reader(std::size_t backlog_wanted) {
     if (written_ < impatient_until_) return false;
     const os::Time start = os::now();

@@ -119,6 +119,8 @@ private:
         pipe_.written.store(written_);
         // The coming lines were last the reader's. Asking now spares later writes their misses.
         if (room.size() - count > write_ahead) prefetch_to_write(room.data() + count + write_ahead);
+        const std::size_t in_block = (written_ - rings_.base - 1) % write_ahead;
+        if (in_block < count && count < write_ahead) claim_lines();
         return pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
     }
     [[nodiscard]] std::size_t in_page() const { return (written_ - rings_.base) % page; }
@@ -126,6 +128,7 @@ private:
     std::size_t make_room(std::size_t wanted, bool may_spin);
     bool await_reader(std::size_t backlog_wanted);
     void restart();
+    void claim_lines();
 
     Pipe& pipe_;
     Rings rings_;

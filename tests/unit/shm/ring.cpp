@@ -69,6 +69,20 @@ TEST_CASE("light traffic stays in the ring's first page", "[shm]") {
                       [](std::byte b) { return b == std::byte{}; }));
 }
 
+TEST_CASE("small writes that lap the main ring leave its unread bytes alone", "[shm]") {
+    const std::size_t size = GENERATE(1, 64, 100, 511);
+    const std::size_t gap = GENERATE(0, 70, 600);
+    Pair p;
+    REQUIRE(p.write(main_size - gap) == main_size - gap);
+    bool intact = true;
+    while (intact && p.writer.written() < main_size + 3 * std::size_t{4096}) {
+        intact = p.read(size) == static_cast<long>(size) && p.write(size) == size;
+    }
+    CHECK(intact);
+    CHECK(p.pipe.spill_from == no_spill);
+    CHECK(p.read(main_size) == static_cast<long>(main_size - gap));
+}
+
 TEST_CASE("a reader that pauses makes the pipe spill, and catching up ends it", "[shm]") {
     Pair p;
     REQUIRE(p.write(spill_size + 5) == spill_size);
