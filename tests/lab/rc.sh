@@ -111,14 +111,14 @@ yields_with() {
 	local rstream=(preloaded RS_REQUIRE=1 RS_CONFIG_DIR="$config" rstream -p "$1" -T b -S 64 -C 1 -I 300)
 	mkdir "$config"
 	(($# == 1)) || echo "$2" >"$config/polling_time"
-	: >$events/trace
-	echo 1 >$events/events/syscalls/sys_enter_sched_yield/enable
+	: >"$events/trace"
+	echo 1 >"$events/events/syscalls/sys_enter_sched_yield/enable"
 	"${rstream[@]}" >/dev/null &
 	await_port rdma "$1"
 	check "a ping-pong with polling_time ${2:-unset}" "${rstream[@]}" -s "$LAB_A"
 	wait $!
-	echo 0 >$events/events/syscalls/sys_enter_sched_yield/enable
-	yields=$(grep -c sys_sched_yield $events/trace)
+	echo 0 >"$events/events/syscalls/sys_enter_sched_yield/enable"
+	yields=$(grep -c sys_sched_yield "$events/trace")
 }
 
 yields_to_the_device() {
