@@ -15,6 +15,7 @@ add_project_arguments(
   '-DRS_VERSION="@0@"'.format(meson.project_version()),
   '-DRS_CONFIG_DIR="@0@"'.format(config_dir),
   '-Wshadow',
+  '-fno-plt',
   language: 'cpp',
 )
 

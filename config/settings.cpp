@@ -242,7 +242,7 @@ private:
 
 }  // namespace
 
-const Policy* Settings::policy_for(int domain, int type, int protocol) const {
+[[gnu::hot]] const Policy* Settings::policy_for(int domain, int type, int protocol) const {
     type &= ~(SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (domain != AF_INET && domain != AF_INET6 && domain != AF_IB) return nullptr;
     if (type != SOCK_STREAM && type != SOCK_DGRAM) return nullptr;

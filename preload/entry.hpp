@@ -34,7 +34,7 @@ struct Next : NextSymbol {
                                               : call_early(args...);
     }
     template <typename... Args>
-    BOOST_NOINLINE auto call_early(Args... args) {
+    [[gnu::cold]] BOOST_NOINLINE auto call_early(Args... args) {
         return pointer()(args...);
     }
 };
@@ -43,7 +43,7 @@ void resolve_next_symbols();
 
 // Runs core code that returns a value or -errno. Cancellation unwinds through it.
 template <typename Call>
-auto to_libc(Call call) -> decltype(call()) {
+BOOST_FORCEINLINE auto to_libc(Call call) -> decltype(call()) {
     decltype(call()) result = -ENOMEM;
     try {
         result = call();

@@ -122,7 +122,7 @@ int Fd::duplicate(int fd) {
     return place(fd, number_);
 }
 
-void Fd::reset() {
+[[gnu::hot]] void Fd::reset() {
     if (!*this) return;
     int doomed = -1;
     {
@@ -134,7 +134,7 @@ void Fd::reset() {
     if (doomed >= 0) sys::call(SYS_close, doomed);
 }
 
-bool is_internal(int fd) {
+[[gnu::hot]] bool is_internal(int fd) {
     return fd >= lowest.load(std::memory_order_relaxed) && registry.get(fd) != nullptr;
 }
 

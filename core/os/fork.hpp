@@ -27,7 +27,8 @@ void after_fork_in_parent();
 void after_fork_in_child();
 
 // Serialises first uses of PerProcess objects. A T's constructor may use another one.
-void build_once(std::atomic<std::uint32_t>& epoch, void* storage, void (*construct)(void*));
+[[gnu::cold]] void build_once(std::atomic<std::uint32_t>& epoch, void* storage,
+                              void (*construct)(void*));
 
 // A static T that is built on first use, built afresh in a forked child, and never destroyed.
 template <typename T>

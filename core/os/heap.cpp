@@ -30,11 +30,12 @@ struct FreeBlock {
 };
 
 std::size_t round_up(std::size_t size) {
-    return size <= largest_fine ? (size + cache_line - 1) & ~(cache_line - 1) : std::bit_ceil(size);
+    return BOOST_LIKELY(size <= largest_fine) ? (size + cache_line - 1) & ~(cache_line - 1)
+                                              : std::bit_ceil(size);
 }
 
 std::size_t class_of(std::size_t rounded) {
-    if (rounded <= largest_fine) return rounded / cache_line;
+    if (BOOST_LIKELY(rounded <= largest_fine)) return rounded / cache_line;
     return largest_fine / cache_line +
            static_cast<std::size_t>(std::countr_zero(rounded / largest_fine));
 }
@@ -59,7 +60,8 @@ struct Heap {
     std::byte* take(FreeBlock** lists, std::size_t rounded) {
         const Lock lock(mutex);
         FreeBlock*& list = lists[class_of(rounded)];
-        if (list != nullptr) return reinterpret_cast<std::byte*>(std::exchange(list, list->next));
+        if (BOOST_LIKELY(list != nullptr))
+            return reinterpret_cast<std::byte*>(std::exchange(list, list->next));
         if (first_arena_used + rounded <= first_arena_size) {
             return first_arena + first_arena_used.fetch_add(rounded);
         }
@@ -84,11 +86,11 @@ constinit PerProcess<Heap> heap;
 
 }  // namespace
 
-void* allocate(std::size_t size, std::size_t alignment) {
+[[gnu::hot]] void* allocate(std::size_t size, std::size_t alignment) {
     if (size > std::size_t{1} << 46) return nullptr;
     std::size_t total = size + std::max(alignment, sizeof(Header));
     std::byte* block = nullptr;
-    if (total > largest_pooled) {
+    if (BOOST_UNLIKELY(total > largest_pooled)) {
         block = map_pages(total);
     } else {
         total = round_up(total);
@@ -102,22 +104,22 @@ void* allocate(std::size_t size, std::size_t alignment) {
     return block + offset;
 }
 
-void deallocate(void* memory) {
+[[gnu::hot]] void deallocate(void* memory) {
     if (memory == nullptr) return;
     const Header header = static_cast<Header*>(memory)[-1];
     std::byte* block = static_cast<std::byte*>(memory) - header.offset;
-    if (header.size > largest_pooled) {
+    if (BOOST_UNLIKELY(header.size > largest_pooled)) {
         sys::call(SYS_munmap, block, header.size);
     } else {
         heap->give(heap->general, block, header.size);
     }
 }
 
-void* allocate_stable(std::size_t size) {
+[[gnu::hot]] void* allocate_stable(std::size_t size) {
     return size > largest_fine ? nullptr : heap->take(heap->stable, round_up(size));
 }
 
-void deallocate_stable(void* memory, std::size_t size) {
+[[gnu::hot]] void deallocate_stable(void* memory, std::size_t size) {
     heap->give(heap->stable, memory, round_up(size));
 }
 

@@ -36,7 +36,7 @@ alignas(StartUp) constinit std::byte start_up_storage[sizeof(StartUp)]{};
 constinit std::atomic<std::uint32_t> start_up_epoch{0};
 constinit std::atomic<const StartUp*> start_up_result{nullptr};
 
-const StartUp& start_up() {
+[[gnu::hot]] const StartUp& start_up() {
     if (BOOST_UNLIKELY(start_up_result.load(std::memory_order_acquire) == nullptr)) {
         build_once(start_up_epoch, start_up_storage,
                    [](void* storage) { start_up_result = new (storage) StartUp(); });
@@ -74,7 +74,7 @@ bool stderr_is_usable() {
 
 }  // namespace
 
-const config::Settings& settings() {
+[[gnu::hot]] const config::Settings& settings() {
     return start_up().settings;
 }
 

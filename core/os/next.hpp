@@ -31,7 +31,8 @@ inline constinit thread_local bool called_accept4 __attribute__((tls_model("init
 // preload may call our hooks.
 template <typename Function, typename... Args>
 int call_next(Function* next, long number, Args... args) {
-    if (next == nullptr || this_thread.critical_depth != 0) return sys::call_int(number, args...);
+    if (BOOST_UNLIKELY(next == nullptr || this_thread.critical_depth != 0))
+        return sys::call_int(number, args...);
     const int saved = errno;
     const int result = sys::from_libc(next(args...));
     errno = saved;

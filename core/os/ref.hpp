@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <boost/config.hpp>
 #include <cstdint>
 #include <new>
 #include <utility>
@@ -16,13 +17,14 @@ public:
 
     void retain() { references_.fetch_add(1, std::memory_order_relaxed); }
     void release() {
-        if (references_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete this;
+        if (BOOST_UNLIKELY(references_.fetch_sub(1, std::memory_order_acq_rel) == 1)) delete this;
     }
     // Fails once destruction has begun.
     bool try_retain() {
         std::uint32_t count = references_.load(std::memory_order_relaxed);
-        while (count != 0) {
-            if (references_.compare_exchange_weak(count, count + 1, std::memory_order_acquire)) {
+        while (BOOST_LIKELY(count != 0)) {
+            if (BOOST_LIKELY(references_.compare_exchange_weak(count, count + 1,
+                                                               std::memory_order_acquire))) {
                 return true;
             }
         }
@@ -54,7 +56,7 @@ public:
         return *this;
     }
     ~Ref() {
-        if (object_ != nullptr) object_->release();
+        if (BOOST_LIKELY(object_ != nullptr)) object_->release();
     }
 
     // Takes over a reference that the caller already counts.

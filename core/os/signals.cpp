@@ -126,6 +126,7 @@ PlainHandler rewrap_signal(SigactionCall next, int signal, PlainHandler previous
 
 void deliver_deferred_signals() {
     ThreadState& thread = this_thread;
+    if (thread.critical_depth != 0) return;
     // The handlers may make calls of their own, or never return.
     const std::uint64_t unblock = std::exchange(thread.signals_to_unblock, 0);
     const std::uint64_t* wait_mask = std::exchange(thread.wait_mask, nullptr);

@@ -26,7 +26,8 @@ public:
     // Null if memory is short.
     Slot* slot(int fd) {
         const auto index = static_cast<unsigned>(fd);
-        for (int end = end_; fd >= end && !end_.compare_exchange_weak(end, fd + 1);) {
+        for (int end = end_;
+             BOOST_UNLIKELY(fd >= end) && !end_.compare_exchange_weak(end, fd + 1);) {
         }
         if (index < first_size) return &first_[index];
         Slot* block = ensure(blocks_[index / block_size]);

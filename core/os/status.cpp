@@ -57,7 +57,7 @@ void Status::publish_addresses(const Address& local, const Address& peer) {
     record_->peer = to_board(peer);
 }
 
-void Status::retire(std::uint64_t kernel_bytes) {
+[[gnu::hot]] void Status::retire(std::uint64_t kernel_bytes) {
     if (std::exchange(retired_, true)) return;
     if (record_ != nullptr) {
         copy(*figures_, own_);

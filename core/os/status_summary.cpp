@@ -66,7 +66,7 @@ void add_heading(Text& text) {
 
 }  // namespace
 
-void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes) {
+[[gnu::hot]] void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes) {
     if (!settings().print_stats) return;
     const std::uint64_t lane_bytes = figures.lane_sent.get() + figures.lane_received.get();
     // Listeners and unused sockets would only hide the ones that matter.

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <sys/types.h>
 
+#include <boost/config.hpp>
 #include <cerrno>
 #include <cstddef>
 #include <type_traits>
@@ -103,7 +104,7 @@ int set_option(int fd, int level, int name, const T& value) {
 // Turns libc's -1 and errno into -errno.
 template <typename T>
 T from_libc(T result) {
-    return result < 0 ? -errno : result;
+    return BOOST_UNLIKELY(result < 0) ? -errno : result;
 }
 
 }  // namespace rs::sys

@@ -27,7 +27,7 @@ bool in_signal_handler() {
     return mark - reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0)) < deepest_handler;
 }
 
-bool in_vfork_child() {
+[[gnu::hot]] bool in_vfork_child() {
     if (BOOST_LIKELY(!this_thread.may_be_vfork_child)) return false;
     if (sys::call(SYS_getpid) != process_id()) return true;
     this_thread.may_be_vfork_child = false;

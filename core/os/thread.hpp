@@ -28,7 +28,8 @@ struct ThreadState {
 
 extern constinit thread_local ThreadState this_thread __attribute__((tls_model("initial-exec")));
 
-void deliver_deferred_signals();
+// Does nothing inside a Critical section.
+[[gnu::cold]] void deliver_deferred_signals();
 
 // While one exists, the program's handlers do not run on this thread. So a handler never finds a
 // lock held or a structure half changed, and may make socket calls or leave by a jump.
@@ -45,11 +46,9 @@ public:
     }
     static void leave() {
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        const unsigned depth = --this_thread.critical_depth;
+        --this_thread.critical_depth;
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (BOOST_UNLIKELY(this_thread.deferred_signals != 0) && depth == 0) {
-            deliver_deferred_signals();
-        }
+        if (BOOST_UNLIKELY(this_thread.deferred_signals != 0)) deliver_deferred_signals();
     }
 };
 

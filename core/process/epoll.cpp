@@ -7,7 +7,7 @@
 namespace rs::process {
 namespace {
 
-os::Ref<EpollSet> find_set(int fd) {
+BOOST_FORCEINLINE os::Ref<EpollSet> find_set(int fd) {
     return find_as<EpollSet>(fd, Description::Kind::epoll);
 }
 
@@ -18,11 +18,12 @@ void epoll_created(int fd) {
     if (const auto set = os::make_ref<EpollSet>(fd)) install(fd, set);
 }
 
-int epoll_control(int set_fd, int operation, int fd, epoll_event* event, Attempt direct) {
+[[gnu::hot]] int epoll_control(int set_fd, int operation, int fd, epoll_event* event,
+                               Attempt direct) {
     const os::Ref<Socket> socket = find_socket(fd);
     const os::Ref<EpollSet> set = find_set(set_fd);
-    if (event == nullptr && operation != EPOLL_CTL_DEL) return -EFAULT;
-    if (!socket || !set) {
+    if (BOOST_UNLIKELY(event == nullptr) && operation != EPOLL_CTL_DEL) return -EFAULT;
+    if (BOOST_UNLIKELY(!socket || !set)) {
         // A nested set, or a set that we did not see being made.
         const auto result = static_cast<int>(direct());
         if (result < 0 || operation != EPOLL_CTL_ADD || let_go(fd, os::Reason::epoll_hidden))
@@ -30,17 +31,19 @@ int epoll_control(int set_fd, int operation, int fd, epoll_event* event, Attempt
         sys::call(SYS_epoll_ctl, set_fd, EPOLL_CTL_DEL, fd, nullptr);
         return -EOPNOTSUPP;
     }
-    if (operation != EPOLL_CTL_DEL && socket->reviews_every_call()) socket->review_wait();
+    if (BOOST_UNLIKELY(socket->reviews_every_call()) && operation != EPOLL_CTL_DEL)
+        socket->review_wait();
     const int result = EpollMember::control(*set, operation, *socket, fd,
                                             operation == EPOLL_CTL_DEL ? epoll_event{} : *event);
-    if (result == -ENOMEM && socket->leave(os::Reason::no_memory))
+    if (BOOST_UNLIKELY(result == -ENOMEM) && socket->leave(os::Reason::no_memory))
         return static_cast<int>(direct());
-    if (set->hidden() && socket->has_kernel_path()) socket->leave(os::Reason::epoll_hidden);
+    if (BOOST_UNLIKELY(set->hidden()) && socket->has_kernel_path())
+        socket->leave(os::Reason::epoll_hidden);
     return result;
 }
 
-int epoll_wait(int set_fd, epoll_event* events, int capacity, const WaitLimits& limits,
-               Attempt direct) {
+[[gnu::hot]] int epoll_wait(int set_fd, epoll_event* events, int capacity, const WaitLimits& limits,
+                            Attempt direct) {
     const os::Ref<EpollSet> set = find_set(set_fd);
     if (!set || capacity <= 0 || events == nullptr ||
         (limits.timeout != nullptr && !os::is_valid(*limits.timeout))) {

@@ -17,10 +17,10 @@ constexpr std::uint32_t allowed_with_exclusive =
 
 }  // namespace
 
-EpollMember::EpollMember(EpollSet& set, Socket& socket, int fd)
+[[gnu::hot]] EpollMember::EpollMember(EpollSet& set, Socket& socket, int fd)
     : set_(&set), socket_(&socket), fd_(fd) {}
 
-EpollMember::~EpollMember() = default;
+[[gnu::hot]] EpollMember::~EpollMember() = default;
 
 EpollMember* EpollMember::find(Socket& socket, const EpollSet* set, int fd) {
     for (Registration& registration : socket.registrations()) {
@@ -35,8 +35,8 @@ bool EpollMember::registered_as(Socket& socket, int fd) {
     return find(socket, nullptr, fd) != nullptr;
 }
 
-int EpollMember::control(EpollSet& set, int operation, Socket& socket, int fd,
-                         const epoll_event& event) {
+[[gnu::hot]] int EpollMember::control(EpollSet& set, int operation, Socket& socket, int fd,
+                                      const epoll_event& event) {
     const os::Lock lock(socket.mutex());
     EpollMember* member = find(socket, &set, fd);
     if (member == nullptr) {
@@ -50,15 +50,16 @@ int EpollMember::control(EpollSet& set, int operation, Socket& socket, int fd,
     const int result = member->apply(operation, event);
     const bool changed = was_in_kernel != member->in_kernel();
     if (member->state_ == State::absent) member->socket_closed();
-    if (changed && socket.managed()) socket.registrations_changed();
+    if (BOOST_UNLIKELY(socket.managed()) && changed) socket.registrations_changed();
     return result;
 }
 
 int EpollMember::apply(int operation, const epoll_event& event) {
-    if (state_ == State::absent && operation == EPOLL_CTL_ADD && socket_->managed() && hold()) {
+    if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::absent &&
+        operation == EPOLL_CTL_ADD && hold()) {
         state_ = State::deleted;
     }
-    if (state_ == State::absent || state_ == State::kernel)
+    if (BOOST_LIKELY(state_ == State::absent || state_ == State::kernel))
         return apply_in_kernel(operation, event);
 
     if (const int result = check(operation, event); result < 0) return result;
@@ -88,10 +89,10 @@ int EpollMember::check(int operation, const epoll_event& event) const {
 }
 
 int EpollMember::apply_in_kernel(int operation, const epoll_event& event) {
-    if (const int result = tell_kernel(operation, event); result < 0) return result;
+    if (const int result = tell_kernel(operation, event); BOOST_UNLIKELY(result < 0)) return result;
     event_ = event;
     state_ = operation == EPOLL_CTL_DEL ? State::absent : State::kernel;
-    if (state_ == State::kernel && socket_->managed()) take_over();
+    if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::kernel) take_over();
     return 0;
 }
 
@@ -150,7 +151,7 @@ bool EpollMember::stuck() const {
     return state_ == State::kernel && set_->hidden();
 }
 
-void EpollMember::socket_closed() {
+[[gnu::hot]] void EpollMember::socket_closed() {
     become(State::absent);
     socket_->registrations().remove(*this);
     set_->remove(*this);

@@ -59,9 +59,9 @@ private:
     };
 
     static EpollMember* find(Socket& socket, const EpollSet* set, int fd);
-    int apply(int operation, const epoll_event& event);
+    BOOST_FORCEINLINE int apply(int operation, const epoll_event& event);
     int check(int operation, const epoll_event& event) const;
-    int apply_in_kernel(int operation, const epoll_event& event);
+    BOOST_FORCEINLINE int apply_in_kernel(int operation, const epoll_event& event);
     int tell_kernel(int operation, epoll_event event) const;
     bool hold();
     void take_over();

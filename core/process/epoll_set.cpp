@@ -10,12 +10,12 @@
 
 namespace rs::process {
 
-void EpollSet::add(EpollMember& member) {
+[[gnu::hot]] void EpollSet::add(EpollMember& member) {
     const os::Lock lock(queue_mutex_);
     members_.push_back(member);
 }
 
-void EpollSet::remove(EpollMember& member) {
+[[gnu::hot]] void EpollSet::remove(EpollMember& member) {
     const os::Lock lock(queue_mutex_);
     members_.remove(member);
 }

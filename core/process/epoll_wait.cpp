@@ -96,7 +96,7 @@ private:
 };
 
 // -EAGAIN if the wait has to go on with our members.
-int EpollSet::wait_in_kernel(std::span<epoll_event> events, Attempt direct) {
+BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, Attempt direct) {
     struct Counted {
         std::atomic<unsigned>* count;
         ~Counted() { end(); }
@@ -113,8 +113,8 @@ int EpollSet::wait_in_kernel(std::span<epoll_event> events, Attempt direct) {
     return left != 0 ? left : -EAGAIN;
 }
 
-int EpollSet::wait(int fd, std::span<epoll_event> events, const WaitLimits& limits,
-                   Attempt direct) {
+[[gnu::hot]] int EpollSet::wait(int fd, std::span<epoll_event> events, const WaitLimits& limits,
+                                Attempt direct) {
     WaitLimits rest = limits;
     timespec left{};
     if (holds_.load(std::memory_order_relaxed) == 0) {
@@ -135,7 +135,7 @@ int EpollSet::wait(int fd, std::span<epoll_event> events, const WaitLimits& limi
     return wait_for(call, rest);
 }
 
-int drop_flag_event(std::span<epoll_event> events) {
+[[gnu::hot]] int drop_flag_event(std::span<epoll_event> events) {
     const auto end = std::remove_if(events.begin(), events.end(), [](const epoll_event& event) {
         return event.data.u64 == flag_data;
     });

@@ -32,7 +32,7 @@ void warn_about_settings() {
 }
 
 // Puts a new socket in the table. False if it is a plain descriptor after all.
-bool enter(int fd, const os::Ref<Socket>& socket) {
+[[gnu::hot]] bool enter(int fd, const os::Ref<Socket>& socket) {
     if (!socket) {
         uninstall(fd);
         return false;
@@ -62,7 +62,7 @@ int open_infiniband(int type, const config::Policy& policy) {
 
 }  // namespace
 
-const config::Policy* policy_for(int domain, int type, int protocol) {
+[[gnu::hot]] const config::Policy* policy_for(int domain, int type, int protocol) {
     if (!is_supported(domain, type & ~type_flags, protocol) || os::this_thread.foreign_depth != 0 ||
         is_filtered() || os::in_vfork_child()) {
         return nullptr;
@@ -75,7 +75,7 @@ const config::Policy* policy_for(int domain, int type, int protocol) {
     return nullptr;
 }
 
-int open_socket(int domain, int type, int protocol, const config::Policy& policy) {
+[[gnu::hot]] int open_socket(int domain, int type, int protocol, const config::Policy& policy) {
     if (domain == AF_IB) return open_infiniband(type, policy);
     const int fd = os::call_next(os::next_calls.socket, SYS_socket, domain, type, protocol);
     if (fd < 0) return fd;
@@ -89,7 +89,8 @@ int open_socket(int domain, int type, int protocol, const config::Policy& policy
     return fd;
 }
 
-int accept_on(Socket& listener, int fd, sockaddr* address, socklen_t* length, int flags) {
+[[gnu::hot]] int accept_on(Socket& listener, int fd, sockaddr* address, socklen_t* length,
+                           int flags) {
     const Accepted accepted = listener.accept(fd, address, length, flags);
     if (accepted.fd < 0) return accepted.fd;
     const bool needs_us = accepted.socket && accepted.socket->managed();

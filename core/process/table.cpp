@@ -15,7 +15,7 @@ int other_descriptor(const Description& description) {
 
 constinit os::Slots<Description> descriptions;
 
-bool install(int fd, const os::Ref<Description>& description) {
+[[gnu::hot]] bool install(int fd, const os::Ref<Description>& description) {
     auto* slot = descriptions.slot(fd);
     if (slot == nullptr) return false;
     description->add_descriptor();
@@ -29,7 +29,7 @@ bool install(int fd, const os::Ref<Description>& description) {
     return true;
 }
 
-void uninstall(int fd) {
+[[gnu::hot]] void uninstall(int fd) {
     if (!is_ours(fd) || os::in_vfork_child()) return;
     Description* description = descriptions.slot(fd)->exchange(nullptr);
     if (description == nullptr) return;

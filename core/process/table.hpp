@@ -18,8 +18,8 @@ inline bool is_ours(int fd) {
 BOOST_FORCEINLINE os::Ref<Description> peek(int fd) {
     for (;;) {
         Description* found = descriptions.get(fd);
-        if (found == nullptr) return {};
-        if (!found->try_retain()) continue;
+        if (BOOST_UNLIKELY(found == nullptr)) return {};
+        if (BOOST_UNLIKELY(!found->try_retain())) continue;
         auto reference = os::Ref<Description>::adopt(found);
         if (BOOST_LIKELY(descriptions.get(fd) == found)) return reference;
     }
@@ -29,7 +29,7 @@ BOOST_FORCEINLINE os::Ref<Description> peek(int fd) {
 template <typename T>
 BOOST_FORCEINLINE os::Ref<T> find_as(int fd, Description::Kind kind) {
     os::Ref<Description> found = peek(fd);
-    if (!found || found->kind() != kind) return {};
+    if (BOOST_UNLIKELY(!found || found->kind() != kind)) return {};
     found->use();
     // Its descriptors may no longer be the ones that the table describes.
     if (BOOST_UNLIKELY(os::this_thread.may_be_vfork_child) && os::in_vfork_child()) {

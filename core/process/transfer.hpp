@@ -21,8 +21,8 @@ inline int review(Socket& socket, Direction direction, const msghdr& message, in
 }
 
 // `room` is what msg_namelen was before the call.
-inline void count(Socket& socket, Direction direction, const msghdr& message, socklen_t room,
-                  std::size_t bytes) {
+BOOST_FORCEINLINE void count(Socket& socket, Direction direction, const msghdr& message,
+                             socklen_t room, std::size_t bytes) {
     const bool named =
         message.msg_name != nullptr && message.msg_namelen != 0 && message.msg_namelen <= room;
     socket.add_kernel_bytes(bytes);

@@ -39,11 +39,11 @@ int Socket::listen(int fd, int backlog) {
     return os::call_next(os::next_calls.listen, SYS_listen, fd, backlog);
 }
 
-int Socket::connect(int fd, const sockaddr* address, socklen_t length) {
+[[gnu::hot]] int Socket::connect(int fd, const sockaddr* address, socklen_t length) {
     return os::call_next(os::next_calls.connect, SYS_connect, fd, address, length);
 }
 
-Accepted Socket::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
+[[gnu::hot]] Accepted Socket::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
     if (flags == 0 && !os::called_accept4)
         return {os::call_next(os::next_calls.accept, SYS_accept, fd, address, length), {}};
     return {os::call_next(os::next_calls.accept4, SYS_accept4, fd, address, length, flags), {}};
@@ -57,7 +57,7 @@ int Socket::local_name(int fd, sockaddr* address, socklen_t* length) {
     return os::call_next(os::next_calls.getsockname, SYS_getsockname, fd, address, length);
 }
 
-int Socket::peer_name(int fd, sockaddr* address, socklen_t* length) {
+[[gnu::hot]] int Socket::peer_name(int fd, sockaddr* address, socklen_t* length) {
     return os::call_next(os::next_calls.getpeername, SYS_getpeername, fd, address, length);
 }
 
@@ -73,15 +73,16 @@ int Socket::get_option(int fd, int level, int name, void* value, socklen_t* leng
     return result;
 }
 
-int Socket::set_option(int fd, int level, int name, const void* value, socklen_t length) {
-    if (level == RSPRELOAD_SOL) {
+[[gnu::hot]] int Socket::set_option(int fd, int level, int name, const void* value,
+                                    socklen_t length) {
+    if (BOOST_UNLIKELY(level == RSPRELOAD_SOL)) {
         if (name != RSPRELOAD_RETURN) return -ENOPROTOOPT;
         evict(os::Reason::requested);
         return 0;
     }
     const int result =
         os::call_next(os::next_calls.setsockopt, SYS_setsockopt, fd, level, name, value, length);
-    if (result == 0 && is_timeout(level, name)) {
+    if (BOOST_UNLIKELY(result == 0 && is_timeout(level, name))) {
         const os::Lock lock(mutex());
         if (managed() || waiters_ != 0) read_blocking_mode();
     }
@@ -97,7 +98,7 @@ int Socket::ioctl(int fd, unsigned long request, void* argument) {
     return result;
 }
 
-void Socket::status_flags_changed(int flags) {
+[[gnu::hot]] void Socket::status_flags_changed(int flags) {
     const os::Lock lock(mutex());
     nonblocking_ = (flags & O_NONBLOCK) != 0;
 }

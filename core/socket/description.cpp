@@ -13,11 +13,12 @@ constinit os::PerProcess<Adoption> adoption;
 
 }  // namespace
 
-void* Description::operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
+[[gnu::hot]] void* Description::operator new(std::size_t size,
+                                             const std::nothrow_t& /*tag*/) noexcept {
     return os::allocate_stable(size);
 }
 
-void Description::operator delete(void* memory, std::size_t size) noexcept {
+[[gnu::hot]] void Description::operator delete(void* memory, std::size_t size) noexcept {
     os::deallocate_stable(memory, size);
 }
 
@@ -26,7 +27,7 @@ Description::Description(Kind kind, int fd)
     share_.assign();
 }
 
-void Description::adopt() {
+[[gnu::hot]] void Description::adopt() {
     if (adopted()) return;
     const os::Lock lock(adoption->mutex);
     if (adopted()) return;
@@ -37,7 +38,7 @@ void Description::adopt() {
     adopted_in_ = os::fork_epoch.load();
 }
 
-void Description::first_use() {
+[[gnu::hot]] void Description::first_use() {
     adopt();
     {
         const os::Lock lock(mutex_);

@@ -25,7 +25,7 @@ public:
     [[nodiscard]] Kind kind() const { return kind_; }
     // A descriptor for it, for system calls made under the lock.
     [[nodiscard]] int fd() const {
-        return held_ ? held_.get() : fd_.load(std::memory_order_relaxed);
+        return BOOST_UNLIKELY(!!held_) ? held_.get() : fd_.load(std::memory_order_relaxed);
     }
     os::Mutex& mutex() { return mutex_; }
 

@@ -120,7 +120,7 @@ void set_knock_handler(void (*handler)()) {
     knock_handler = handler;
 }
 
-void Share::assign() {
+[[gnu::hot]] void Share::assign() {
     Table* shared = table;
     if (shared == nullptr) return;
     for (int attempt = 0; attempt < 64; ++attempt) {
@@ -141,7 +141,7 @@ void Share::join() {
     if (!std::exchange(joined_, true) && word_ != nullptr) word_->fetch_add(1);
 }
 
-Share::Outcome Share::await_owner() {
+[[gnu::hot]] Share::Outcome Share::await_owner() {
     constexpr os::Duration knock_interval = 50ms;
     for (int failures = 0; word_ != nullptr;) {
         std::uint64_t word = word_->load();

@@ -15,10 +15,10 @@ constexpr std::uint32_t state_events = POLLERR | POLLHUP;
 
 }  // namespace
 
-Socket::Socket(int fd, bool is_stream, const config::Policy& policy)
+[[gnu::hot]] Socket::Socket(int fd, bool is_stream, const config::Policy& policy)
     : Description(Kind::socket, fd), policy_(policy), is_stream_(is_stream) {}
 
-Socket::~Socket() = default;
+[[gnu::hot]] Socket::~Socket() = default;
 
 void Socket::notify(std::uint32_t events) {
     if ((events & (input_events | state_events)) != 0) edges_[0].fetch_add(1);
@@ -32,7 +32,7 @@ std::uint32_t Socket::edges(std::uint32_t wanted) const {
     return (input ? edges_[0].load() : 0) + (output ? edges_[1].load() : 0);
 }
 
-void Socket::wake() {
+[[gnu::hot]] void Socket::wake() {
     // Pairs with add_watcher(): a watcher that this misses sees the change when it looks again.
     if (watcher_count_.fetch_add(0) == 0) return;
     const os::Lock lock(watchers_mutex_);
@@ -53,8 +53,9 @@ void Socket::remove_watcher(Watcher& watcher) {
     watcher_count_.fetch_sub(1);
 }
 
-void Socket::leave_kernel(Direction direction) {
-    if (kernel_calls_[static_cast<int>(direction)].fetch_sub(1) != 1 || !managed()) return;
+[[gnu::hot]] void Socket::leave_kernel(Direction direction) {
+    if (BOOST_LIKELY(kernel_calls_[static_cast<int>(direction)].fetch_sub(1) != 1 || !managed()))
+        return;
     const os::Lock lock(mutex());
     if (managed() && !closed_) kernel_users_left();
 }
@@ -75,7 +76,7 @@ bool Socket::registration_stuck() {
     return false;
 }
 
-void Socket::set_managed(bool managed) {
+[[gnu::hot]] void Socket::set_managed(bool managed) {
     if (managed == managed_) return;
     if (managed) read_blocking_mode();
     managed_ = managed;
@@ -91,7 +92,7 @@ int Socket::watch_kernel() {
     return result;
 }
 
-void Socket::unwatch_kernel() {
+[[gnu::hot]] void Socket::unwatch_kernel() {
     if (!kernel_watch_) return;
     std::exchange(kernel_watch_, {})->stop();
     wake();
@@ -138,7 +139,7 @@ void Socket::stop_lingering() {
     held().reset();
 }
 
-void Socket::close() {
+[[gnu::hot]] void Socket::close() {
     if (managed()) before_close();
     const os::Lock lock(mutex());
     if (closed_ || close_pending_) return;
@@ -148,7 +149,7 @@ void Socket::close() {
     if (!close_pending_) finish_close();
 }
 
-void Socket::finish_close() {
+[[gnu::hot]] void Socket::finish_close() {
     close_pending_ = false;
     closed_ = true;
     on_close();

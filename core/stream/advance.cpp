@@ -190,7 +190,7 @@ void Stream::end_promotion(Reason reason) {
 }
 
 // The kernel must report it in our place, or a short stream would end in a clean EOF.
-void Stream::hand_back_error() {
+[[gnu::hot]] void Stream::hand_back_error() {
     const int error = std::exchange(pending_error_, 0);
     // EPIPE is a reset after the peer's FIN, so the stream is whole.
     if (error == 0 || error == EPIPE || (closed() && !may_have_other_holders())) return;
@@ -198,7 +198,7 @@ void Stream::hand_back_error() {
     kernel_changed();
 }
 
-void Stream::become_unmanaged() {
+[[gnu::hot]] void Stream::become_unmanaged() {
     if (with_lane() != nullptr || (pending_error_ != 0 && !closed() && !returning_)) return;
     hand_back_error();
     set_managed(false);

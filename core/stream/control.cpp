@@ -26,7 +26,7 @@ int copy_option(const T& option, void* value, socklen_t* length) {
 // With its epoll registration, an unpromoted connection takes 512 bytes.
 static_assert(sizeof(Stream) <= 320);
 
-os::Ref<Socket> create(int fd, const config::Policy& policy) {
+[[gnu::hot]] os::Ref<Socket> create(int fd, const config::Policy& policy) {
     return os::make_ref<Stream>(fd, policy);
 }
 
@@ -36,7 +36,7 @@ os::Ref<Socket> create_listener(int fd, const config::Policy& policy) {
     return stream;
 }
 
-Stream::Stream(int fd, const config::Policy& policy)
+[[gnu::hot]] Stream::Stream(int fd, const config::Policy& policy)
     : Socket(fd, true, policy), by_shm_(policy.via_shm) {
     threshold_.restart(limits(by_shm_));
     set_review_every_call(eager());
@@ -55,7 +55,7 @@ int Stream::listen(int fd, int backlog) {
     return result;
 }
 
-int Stream::connect(int fd, const sockaddr* address, socklen_t length) {
+[[gnu::hot]] int Stream::connect(int fd, const sockaddr* address, socklen_t length) {
     // This disconnects, and the kernel's counters start again.
     if (address != nullptr && length >= sizeof address->sa_family &&
         address->sa_family == AF_UNSPEC) {
@@ -68,7 +68,7 @@ int Stream::connect(int fd, const sockaddr* address, socklen_t length) {
     return Socket::connect(fd, address, length);
 }
 
-Accepted Stream::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
+[[gnu::hot]] Accepted Stream::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
     Accepted accepted = Socket::accept(fd, address, length, flags);
     if (accepted.fd < 0) return accepted;
     accepted.socket = create(accepted.fd, policy());
@@ -161,9 +161,10 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
     return Socket::get_option(fd, level, name, value, length);
 }
 
-int Stream::set_option(int fd, int level, int name, const void* value, socklen_t length) {
-    if (tcp::needs_kernel(level, name, value, length)) leave(Reason::socket_option);
-    if (level == SOL_SOCKET && name == SO_LINGER && value != nullptr &&
+[[gnu::hot]] int Stream::set_option(int fd, int level, int name, const void* value,
+                                    socklen_t length) {
+    if (BOOST_UNLIKELY(tcp::needs_kernel(level, name, value, length))) leave(Reason::socket_option);
+    if (BOOST_UNLIKELY(level == SOL_SOCKET && name == SO_LINGER) && value != nullptr &&
         length >= sizeof(::linger)) {
         const os::Lock lock(mutex());
         Promotion* promotion = with_lane();
@@ -176,10 +177,10 @@ int Stream::set_option(int fd, int level, int name, const void* value, socklen_t
         return 0;
     }
     const int result = Socket::set_option(fd, level, name, value, length);
-    if (result == 0 && level == RSPRELOAD_SOL)
+    if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL))
         await_return_until(os::now() + std::chrono::milliseconds(200));
-    if (result == 0 && level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_RCVBUF) &&
-        managed()) {
+    if (BOOST_UNLIKELY(managed()) && result == 0 && level == SOL_SOCKET &&
+        (name == SO_SNDBUF || name == SO_RCVBUF)) {
         const os::Lock lock(mutex());
         if (Promotion* promotion = with_lane()) {
             promotion->lane->set_buffers(tcp::buffer_size(fd, SO_SNDBUF),

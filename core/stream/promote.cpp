@@ -27,7 +27,7 @@ bool is_final(Reason reason) {
 
 }  // namespace
 
-Threshold::Limits Stream::limits(bool by_shm) const {
+[[gnu::hot]] Threshold::Limits Stream::limits(bool by_shm) const {
     const Threshold::Limits usual = by_shm ? shm_limits : rdma_limits;
     if (policy().require) return {0, usual.bytes};
     if (!policy().promote_after) return usual;
@@ -36,8 +36,8 @@ Threshold::Limits Stream::limits(bool by_shm) const {
     return {calls, std::max(usual.bytes, usual.bytes / usual.calls * calls)};
 }
 
-void Stream::count_traffic(Direction /*direction*/, std::size_t bytes, const sockaddr* /*peer*/,
-                           socklen_t /*length*/) {
+[[gnu::hot]] void Stream::count_traffic(Direction /*direction*/, std::size_t bytes,
+                                        const sockaddr* /*peer*/, socklen_t /*length*/) {
     if (bytes == 0 || BOOST_LIKELY(!threshold_.count(bytes))) return;
     const os::Lock lock(mutex());
     consider_search();

@@ -185,7 +185,7 @@ void Stream::before_close() {
     await_return_until(os::now() + std::chrono::seconds(static_cast<unsigned>(wanted.l_linger)));
 }
 
-void Stream::on_close() {
+[[gnu::hot]] void Stream::on_close() {
     if (promotion_) prepare_to_close();
     if (with_lane() == nullptr) return become_unmanaged();
     // The service thread makes the last close, and must not wait in it.

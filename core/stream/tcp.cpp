@@ -101,7 +101,7 @@ os::Reason obstacle(int fd) {
     return special ? os::Reason::socket_option : os::Reason::none;
 }
 
-bool needs_kernel(int level, int name, const void* value, socklen_t length) {
+[[gnu::hot]] bool needs_kernel(int level, int name, const void* value, socklen_t length) {
     int number = 0;
     if (value != nullptr && length >= sizeof number) std::memcpy(&number, value, sizeof number);
     if (level == SOL_SOCKET) {
