@@ -24,6 +24,15 @@ CORES = ("rdma-core", "ours")
 COUNTS = ("work requests", "doorbells", "signalled completions", "system calls")
 Figures = dict[str, float]
 
+# The kernel patches its own code for the first counter and the last, which can crash a guest whose
+# other CPU is running. So the first is opened on one CPU, and never closed.
+HOLD_A_COUNTER = """
+mount -t tracefs none /sys/kernel/tracing
+echo 0 >/sys/devices/system/cpu/cpu1/online
+read -r < <(LD_PRELOAD={} bash -c 'echo; kill -STOP $$')
+echo 1 >/sys/devices/system/cpu/cpu1/online
+"""
+
 
 @dataclass(frozen=True)
 class Work:
@@ -114,11 +123,12 @@ def show(results: list[dict[str, Any]]) -> None:
 def run_in_lab(options: argparse.Namespace) -> list[dict[str, Any]]:
     command = shlex.join(["/usr/bin/python3", str(Path(__file__).resolve()), *sys.argv[1:],
                           "--build", str(options.build), "--address", "10.77.0.1", "--quiet"])
+    counters = shlex.quote(f"{options.build}/bench/rdma-counters.so")
     with tempfile.TemporaryDirectory() as out:
         subprocess.run(
             [SOURCE / "scripts/rdma-lab", "--fabric", options.fabric, "--cpus", "2",
              "--timeout", str(300 + 120 * options.rounds * options.scale),
-             f"mount -t tracefs none /sys/kernel/tracing; {command} --json $LAB_OUT/rdma.json"],
+             f"{HOLD_A_COUNTER.format(counters)}{command} --json $LAB_OUT/rdma.json"],
             env=dict(os.environ, RDMA_LAB_OUT=out), check=True)
         results: list[dict[str, Any]] = json.loads(Path(out, "rdma.json").read_text())["results"]
     return results
@@ -139,11 +149,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=17400, help="the first of about 100")
     options = parser.parse_args()
     if options.address:
-        # Holds one counter open throughout. The kernel rewrites its own code for the first and the
-        # last, which can crash a guest with two emulated CPUs.
-        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=dict(
-                os.environ, LD_PRELOAD=f"{options.build}/bench/rdma-counters.so")):
-            results = [measure(options, work) for work in WORKS if options.only in work.name]
+        results = [measure(options, work) for work in WORKS if options.only in work.name]
     else:
         results = run_in_lab(options)
     if options.json:
