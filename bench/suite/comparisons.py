@@ -65,7 +65,7 @@ COMPARISONS = [
                one_host_only=True, round_factor=2),
     Comparison("connect", "redis-benchmark GET, a new connection each", "k/s", 0.95,
                lambda setup: programs.redis(setup, 1, keep_alive=False), on_lane=False,
-               round_factor=4),
+               round_factor=30),
 ]
 
 

@@ -74,10 +74,11 @@ def contents(log: IO[str]) -> str:
 
 def is_listening(setup: Setup, port: int) -> bool:
     """Makes no connection, since some servers take only one."""
-    tables = subprocess.run([*setup.peer, "cat", "/proc/net/tcp", "/proc/net/tcp6"], text=True,
-                            stdin=subprocess.DEVNULL, capture_output=True).stdout
-    return any(fields[1].endswith(f":{port:04X}") and fields[3] == "0A"
-               for fields in map(str.split, tables.splitlines()))
+    found = subprocess.run([*setup.peer, "ss", "-Hltn", "sport", "=", f":{port}"], text=True,
+                           stdin=subprocess.DEVNULL, capture_output=True)
+    if found.returncode != 0:
+        raise BenchError(f"ss cannot list the server's sockets: {found.stderr}")
+    return bool(found.stdout)
 
 
 @contextlib.contextmanager

@@ -73,6 +73,10 @@ def iperf3(setup: Setup) -> Sample:
     return sample(bits / 1e9, None, bits / 8 / BULK, received["bytes"] / BULK, run)
 
 
+# The machine's speed drifts by more than the library costs here, so runs are short and many.
+CONNECTIONS_A_RUN = 3000
+
+
 def redis(setup: Setup, clients: int, keep_alive: bool = True, unix: bool = False) -> Sample:
     port = free_port()
     with tempfile.TemporaryDirectory() as directory:
@@ -88,8 +92,10 @@ def redis(setup: Setup, clients: int, keep_alive: bool = True, unix: bool = Fals
             return sample(float(row[1]) / 1e3, float(row[6]) * 1e3, float(row[1]), count, run)
 
         with server(setup, port, serve) as pid:
+            if not keep_alive:
+                return get(pid, CONNECTIONS_A_RUN)
             # It takes a count rather than a time, so a short run finds the count.
-            thousands = get(pid, 20_000 * (1 if clients == 1 else 5) if keep_alive else 2000).value
+            thousands = get(pid, 20_000 * (1 if clients == 1 else 5)).value
             return get(pid, int(thousands * 1e3 * setup.seconds))
 
 
