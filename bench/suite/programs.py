@@ -74,7 +74,7 @@ def iperf3(setup: Setup) -> Sample:
 
 
 # The machine's speed drifts by more than the library costs here, so runs are short and many.
-CONNECTIONS_A_RUN = 3000
+CONNECTIONS_A_SECOND = 1500  # of --seconds
 
 
 def redis(setup: Setup, clients: int, keep_alive: bool = True, unix: bool = False) -> Sample:
@@ -93,7 +93,7 @@ def redis(setup: Setup, clients: int, keep_alive: bool = True, unix: bool = Fals
 
         with server(setup, port, serve) as pid:
             if not keep_alive:
-                return get(pid, CONNECTIONS_A_RUN)
+                return get(pid, CONNECTIONS_A_SECOND * setup.seconds)
             # It takes a count rather than a time, so a short run finds the count.
             thousands = get(pid, 20_000 * (1 if clients == 1 else 5)).value
             return get(pid, int(thousands * 1e3 * setup.seconds))
