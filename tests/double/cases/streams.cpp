@@ -240,6 +240,33 @@ TEST_CASE("a lane carries exact bytes under every schedule", "[rc][concurrent]")
     }
 }
 
+TEST_CASE("a window that its sender keeps filling grows to 4 MiB", "[rc]") {
+    constexpr std::size_t wanted = 4 << 20;
+    const Link link = GENERATE(Link::roce, Link::iwarp);
+    Rig rig(link, 0);
+    {
+        Ends ends = connect(stored(address(host_b)), {});
+        REQUIRE(ends);
+        CHECK(ends.b->counters().largest_window == 128 << 10);
+        std::vector<std::byte> buffer(wanted);
+        const iovec whole{buffer.data(), buffer.size()};
+        std::size_t most_unread = 0;
+        for (int lap = 0; lap < 64 && most_unread <= wanted / 2; ++lap) {
+            REQUIRE(eventually([&] {
+                ends.a->poll();
+                ends.b->poll();
+                Cursor out(&whole, wanted);
+                return ends.a->write(out) == 0 && ends.a->backlog() == 0 && ends.b->readable() != 0;
+            }));
+            Cursor in(&whole, wanted);
+            most_unread = std::max(most_unread, ends.b->read(in, ReadMode::consume, 0));
+        }
+        CHECK(ends.b->counters().largest_window == wanted);
+        CHECK(most_unread > wanted / 2);
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a connection is made to a GID on InfiniBand", "[rc]") {
     Rig rig(Link::infiniband, 0);
     {
