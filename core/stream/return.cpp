@@ -141,10 +141,10 @@ void Stream::prepare_to_close() {
     Lane& lane = *promotion.lane;
     promotion.closing = true;
 
+    const bool resets = promotion.receiver.state() == Receiver::State::lane &&
+                        lane.readable() != 0 && !may_have_other_holders();
     if (lane.exact()) {
-        const bool unread =
-            promotion.receiver.state() == Receiver::State::lane && lane.readable() != 0;
-        if (unread && !may_have_other_holders()) {
+        if (resets) {
             // The last close of a socket with unread bytes is a reset, after what TCP takes at
             // once.
             stop_sending();
@@ -157,6 +157,10 @@ void Stream::prepare_to_close() {
             lane.backlog() > tcp::room(fd())) {
             promotion.sender.abandon();
         }
+    } else if (resets) {
+        // The return may end before the peer has sent those bytes again, and the kernel would then
+        // find none unread.
+        set_program_linger({1, 0});
     }
     begin_return(Reason::shut_down);
 }
@@ -170,6 +174,15 @@ void Stream::process_exiting() {
     ::linger value{};
     sys::get_option(fd(), SOL_SOCKET, SO_LINGER, value);
     return promotion_->sender.saved_linger().value_or(value);
+}
+
+void Stream::set_program_linger(::linger value) {
+    std::optional<::linger>& saved = promotion_->sender.saved_linger();
+    if (saved) {
+        saved = value;
+    } else {
+        sys::set_option(fd(), SOL_SOCKET, SO_LINGER, value);
+    }
 }
 
 // A lingering close waits for the return here, and then in the kernel for delivery.
@@ -189,14 +202,7 @@ void Stream::before_close() {
     if (promotion_) prepare_to_close();
     if (with_lane() == nullptr) return become_unmanaged();
     // The service thread makes the last close, and must not wait in it.
-    if (program_linger().l_linger != 0) {
-        std::optional<::linger>& saved = promotion_->sender.saved_linger();
-        if (saved) {
-            saved = ::linger{};
-        } else {
-            sys::set_option(fd(), SOL_SOCKET, SO_LINGER, ::linger{});
-        }
-    }
+    if (program_linger().l_linger != 0) set_program_linger({});
     if (linger() == 0) return promotion_->outlive_close();
     // With no descriptor to spare, the close waits, for as long as the peer is allowed.
     const os::Time deadline = os::now() + patience_with(*promotion_->lane);

@@ -100,6 +100,7 @@ private:
     void before_close() override;
     void on_close() override;
     ::linger program_linger();
+    void set_program_linger(::linger value);
     void forget_parent() override;
     void owner_died() override;
 
