@@ -5,7 +5,7 @@
 #include <sys/sysmacros.h>
 
 #include "config/text.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 
 namespace rs::config {
 namespace {

@@ -1,5 +1,8 @@
 core_sources = []
-subdir('os')
+subdir('base')
+subdir('guest')
+subdir('status')
+subdir('reactor')
 subdir('socket')
 subdir('verbs')
 subdir('shm')

@@ -26,7 +26,7 @@ namespace {
 
 // To the program, our descriptors are not open. rdma-core owns some of them.
 bool is_hidden(int fd) {
-    return BOOST_UNLIKELY(os::is_internal(fd)) && os::this_thread.critical_depth == 0;
+    return BOOST_UNLIKELY(guest::is_internal(fd)) && guest::this_thread.critical_depth == 0;
 }
 
 template <typename Copy>
@@ -43,10 +43,10 @@ int route_fcntl(Real& real, int fd, int command, void* argument) {
     if (command == F_DUPFD || command == F_DUPFD_CLOEXEC) return route_copy(fd, direct);
     if (command != F_SETFL || !process::is_ours(fd)) return direct();
     return to_libc([&] {
-        const os::Ref<Socket> socket = process::find_socket(fd);
+        const base::Ref<Socket> socket = process::find_socket(fd);
         const auto flags = static_cast<int>(reinterpret_cast<long>(argument));
         // Only the kernel sends SIGIO.
-        if (socket && (flags & O_ASYNC) != 0 && !socket->leave(os::Reason::socket_option))
+        if (socket && (flags & O_ASYNC) != 0 && !socket->leave(status::Reason::socket_option))
             return -EOPNOTSUPP;
         const int result = sys::from_libc(direct());
         if (socket && result == 0) socket->status_flags_changed(flags);
@@ -73,7 +73,7 @@ RS_HOOK(void, closefrom, (int first)) {
     first = std::max(first, 0);
     if (hook_close_range(first, UINT_MAX, 0) == 0) return;
     // A kernel without close_range. Above the last descriptor that we know of, libc finds them.
-    for (; first < process::descriptions.end() || os::next_internal(first) >= 0; ++first)
+    for (; first < process::descriptions.end() || guest::next_internal(first) >= 0; ++first)
         hook_close(first);
     real::closefrom(first);
 }
@@ -116,10 +116,10 @@ RS_HOOK(int, ioctl, (int fd, unsigned long request, ...)) {
         return real::ioctl(fd, request, argument);
     }
     return to_libc([&] {
-        const os::Ref<Socket> socket = process::find_socket(fd);
+        const base::Ref<Socket> socket = process::find_socket(fd);
         if (!socket) return sys::from_libc(real::ioctl(fd, request, argument));
         if (request == FIOASYNC && argument != nullptr && *static_cast<int*>(argument) != 0 &&
-            !socket->leave(os::Reason::socket_option)) {
+            !socket->leave(status::Reason::socket_option)) {
             return -EOPNOTSUPP;
         }
         return socket->ioctl(fd, request, argument);

@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <new>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 #include "core/process/lifecycle.hpp"
 
 namespace rs::preload {

@@ -84,6 +84,6 @@ RS_SPAWNS(int, wordexp, (const char* words, wordexp_t* result, int flags), (word
 RS_HOOK(int, posix_spawn_file_actions_adddup2,
         (posix_spawn_file_actions_t * actions, int fd, int target)) {
     bool works = true;
-    quietly([&] { works = process::let_go(fd, os::Reason::exec); });
+    quietly([&] { works = process::let_go(fd, status::Reason::exec); });
     return works ? real::posix_spawn_file_actions_adddup2(actions, fd, target) : EOPNOTSUPP;
 }

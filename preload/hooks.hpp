@@ -60,7 +60,7 @@ RS_DECLARE(int, epoll_pwait2, (int, epoll_event*, int, const timespec*, const si
 
 namespace rs::preload {
 
-// Fills os::next_calls.
+// Fills guest::next_calls.
 void publish_next_calls();
 // What a prctl() with these arguments needs first.
 void before_prctl(long option);

@@ -6,8 +6,8 @@
 
 #include <cstdarg>
 
-#include "core/os/fd.hpp"
-#include "core/os/fork.hpp"
+#include "core/guest/fd.hpp"
+#include "core/guest/fork.hpp"
 #include "core/process/standby.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
@@ -26,8 +26,8 @@ RS_NEXT(pid_t, vfork, ())
 
 // vfork returns twice on one stack, so its hook cannot have a frame: it jumps to libc's.
 extern "C" [[gnu::used]] void* rs_before_vfork() {
-    os::process_id();
-    os::this_thread.may_be_vfork_child = true;
+    guest::process_id();
+    guest::this_thread.may_be_vfork_child = true;
     return real::vfork.get();
 }
 
@@ -76,7 +76,7 @@ int start_forked_clone(void* copy) {
 }
 
 void need_single_thread() {
-    quietly([] { process::vacate(os::Reason::single_thread); });
+    quietly([] { process::vacate(status::Reason::single_thread); });
 }
 
 }  // namespace
@@ -118,8 +118,8 @@ RS_EXITS(quick_exit)
 
 // After the main thread has gone, ours would keep the process alive.
 RS_HOOK(void, pthread_exit, (void* result)) {
-    if (sys::call(SYS_gettid) == os::process_id()) {
-        quietly([] { process::let_go_of_everything(os::Reason::single_thread); });
+    if (sys::call(SYS_gettid) == guest::process_id()) {
+        quietly([] { process::let_go_of_everything(status::Reason::single_thread); });
     }
     real::pthread_exit(result);
     __builtin_unreachable();
@@ -156,7 +156,7 @@ RS_HOOK(int, setns, (int fd, int type)) {
 
 void rs::preload::before_prctl(long option) {
     if (option == PR_SET_SECCOMP) {
-        quietly([] { process::let_go_of_everything(os::Reason::seccomp); });
+        quietly([] { process::let_go_of_everything(status::Reason::seccomp); });
     } else if (option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ||
                option == PR_CAPBSET_DROP) {
         need_single_thread();
@@ -185,7 +185,7 @@ int use_limit(int resource, const rlimit* new_limit, Call call) {
     if (resource != RLIMIT_NOFILE) return call();
     if (new_limit != nullptr)
         quietly([=] { process::before_descriptor_limit(new_limit->rlim_cur); });
-    const os::Lock lock(os::descriptor_limit_mutex());
+    const guest::Lock lock(guest::descriptor_limit_mutex());
     return call();
 }
 

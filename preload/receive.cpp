@@ -60,7 +60,7 @@ RS_HOOK(ssize_t, recvmsg, (int fd, msghdr* message, int flags)) {
 
 RS_HOOK(int, recvmmsg, (int fd, mmsghdr* messages, unsigned count, int flags, timespec* timeout)) {
     return to_libc([&] {
-        const os::Ref<Socket> socket = process::find_socket(fd);
+        const base::Ref<Socket> socket = process::find_socket(fd);
         if (!socket || messages == nullptr || count == 0) {
             return sys::from_libc(real::recvmmsg(fd, messages, count, flags, timeout));
         }

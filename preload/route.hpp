@@ -15,7 +15,7 @@ namespace rs::preload {
 template <Direction direction, typename Message, typename Direct>
 BOOST_NOINLINE ssize_t route_message(int fd, Message& message, int flags, const Direct& direct) {
     return to_libc([&] {
-        const os::Ref<Socket> socket = process::find_socket(fd);
+        const base::Ref<Socket> socket = process::find_socket(fd);
         if (!socket) return sys::from_libc<ssize_t>(direct());
         return process::transfer<direction>(*socket, message, flags, direct);
     });

@@ -29,7 +29,7 @@ template <typename Call>
 auto on_native_stream(int fd, Call call) {
     using Result = decltype(call(std::declval<native::Socket&>()));
     return to_libc([&]() -> Result {
-        const os::Ref<Socket> socket = process::find_socket(fd);
+        const base::Ref<Socket> socket = process::find_socket(fd);
         if (!socket) return -EBADF;
         auto* stream = dynamic_cast<native::Socket*>(socket.get());
         return stream != nullptr ? call(*stream) : -EOPNOTSUPP;

@@ -18,8 +18,8 @@ int release_rights(const msghdr& message) {
 template <typename Real>
 ssize_t route_sendfile(Real& real, int fd, int file, off_t* offset, size_t length) {
     return to_libc([&]() -> ssize_t {
-        if (!process::let_go(file, os::Reason::splice)) return -EOPNOTSUPP;
-        const os::Ref<Socket> socket = process::find_socket(fd);
+        if (!process::let_go(file, status::Reason::splice)) return -EOPNOTSUPP;
+        const base::Ref<Socket> socket = process::find_socket(fd);
         if (!socket) return sys::from_libc(real(fd, file, offset, length));
         return process::send_file(*socket, fd, file, offset, length);
     });
@@ -78,7 +78,7 @@ RS_HOOK(ssize_t, sendmsg, (int fd, const msghdr* message, int flags)) {
 RS_HOOK(int, sendmmsg, (int fd, mmsghdr* messages, unsigned count, int flags)) {
     if (messages == nullptr || count == 0) return real::sendmmsg(fd, messages, count, flags);
     return to_libc([&] {
-        if (const os::Ref<Socket> socket = process::find_socket(fd)) {
+        if (const base::Ref<Socket> socket = process::find_socket(fd)) {
             return process::send_many(*socket, fd, messages, count, flags);
         }
         for (const mmsghdr& message : std::span(messages, std::min<unsigned>(count, IOV_MAX))) {
@@ -100,7 +100,8 @@ RS_HOOK(ssize_t, splice,
         (int from, loff_t* from_offset, int to, loff_t* to_offset, size_t length, unsigned flags)) {
     return to_libc([&]() -> ssize_t {
         // EINVAL is how the kernel says that a descriptor cannot splice, and programs then copy.
-        if (!process::let_go(from, os::Reason::splice) || !process::let_go(to, os::Reason::splice))
+        if (!process::let_go(from, status::Reason::splice) ||
+            !process::let_go(to, status::Reason::splice))
             return -EINVAL;
         return sys::from_libc(real::splice(from, from_offset, to, to_offset, length, flags));
     });

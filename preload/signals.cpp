@@ -1,19 +1,20 @@
 // The calls that install signal handlers.
-#include "core/os/signals.hpp"
+#include "core/guest/signals.hpp"
 
 #include "preload/entry.hpp"
 
 using namespace rs;
-using os::PlainHandler;
+using guest::PlainHandler;
 
 RS_HOOK(int, sigaction,
         (int number, const struct sigaction* action, struct sigaction* old_action)) {
-    return os::change_signal_action(real::sigaction.pointer(), number, action, old_action);
+    return guest::change_signal_action(real::sigaction.pointer(), number, action, old_action);
 }
 
-#define RS_INSTALLS_HANDLER(name)                                                                 \
-    RS_HOOK(PlainHandler, name, (int number, PlainHandler handler)) {                             \
-        return os::rewrap_signal(real::sigaction.pointer(), number, real::name(number, handler)); \
+#define RS_INSTALLS_HANDLER(name)                                      \
+    RS_HOOK(PlainHandler, name, (int number, PlainHandler handler)) {  \
+        return guest::rewrap_signal(real::sigaction.pointer(), number, \
+                                    real::name(number, handler));      \
     }
 RS_INSTALLS_HANDLER(signal)
 RS_INSTALLS_HANDLER(bsd_signal)

@@ -1,7 +1,7 @@
 // Making, connecting, naming and configuring sockets.
 #include "core/process/sockets.hpp"
 
-#include "core/os/next.hpp"
+#include "core/guest/next.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
@@ -16,7 +16,7 @@ template <auto method, typename Real, typename... Args>
 int route(Real& real, int fd, Args... args) {
     if (BOOST_LIKELY(!process::is_ours(fd))) return real(fd, args...);
     return to_libc([&] {
-        const os::Ref<Socket> socket = process::find_socket(fd);
+        const base::Ref<Socket> socket = process::find_socket(fd);
         return socket ? (socket.get()->*method)(fd, args...) : sys::from_libc(real(fd, args...));
     });
 }
@@ -25,7 +25,7 @@ template <typename Direct>
 int route_accept(int fd, sockaddr* address, socklen_t* length, int flags, Direct direct) {
     return with_room([&] {
         return to_libc([&] {
-            if (const os::Ref<Socket> listener = process::find_socket(fd)) {
+            if (const base::Ref<Socket> listener = process::find_socket(fd)) {
                 return process::accept_on(*listener, fd, address, length, flags);
             }
             const int accepted = sys::from_libc(direct());
@@ -61,12 +61,12 @@ RS_HOOK(int, connect, (int fd, const sockaddr* address, socklen_t length)) {
 }
 
 RS_HOOK(int, accept, (int fd, sockaddr* address, socklen_t* length)) {
-    os::called_accept4 = false;
+    guest::called_accept4 = false;
     return route_accept(fd, address, length, 0, [&] { return real::accept(fd, address, length); });
 }
 
 RS_HOOK(int, accept4, (int fd, sockaddr* address, socklen_t* length, int flags)) {
-    os::called_accept4 = true;
+    guest::called_accept4 = true;
     return route_accept(fd, address, length, flags,
                         [&] { return real::accept4(fd, address, length, flags); });
 }
@@ -92,9 +92,9 @@ RS_HOOK(int, setsockopt, (int fd, int level, int name, const void* value, sockle
 }
 
 void rs::preload::publish_next_calls() {
-    os::next_calls = {real::socket.pointer(),      real::bind.pointer(),
-                      real::listen.pointer(),      real::connect.pointer(),
-                      real::accept.pointer(),      real::accept4.pointer(),
-                      real::getsockname.pointer(), real::getpeername.pointer(),
-                      real::getsockopt.pointer(),  real::setsockopt.pointer()};
+    guest::next_calls = {real::socket.pointer(),      real::bind.pointer(),
+                         real::listen.pointer(),      real::connect.pointer(),
+                         real::accept.pointer(),      real::accept4.pointer(),
+                         real::getsockname.pointer(), real::getpeername.pointer(),
+                         real::getsockopt.pointer(),  real::setsockopt.pointer()};
 }

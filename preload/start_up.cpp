@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "core/os/heap.hpp"
+#include "core/guest/heap.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
 
@@ -33,7 +33,7 @@ long not_implemented() {
 }
 
 void* allocate_or_throw(std::size_t size, std::size_t alignment) {
-    void* memory = os::allocate(size, alignment);
+    void* memory = guest::allocate(size, alignment);
     if (memory == nullptr) throw std::bad_alloc();
     return memory;
 }
@@ -70,24 +70,24 @@ void* operator new(std::size_t size, std::align_val_t alignment) {
 }
 // Throwing would call malloc.
 void* operator new(std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
-    return rs::os::allocate(size, default_alignment);
+    return rs::guest::allocate(size, default_alignment);
 }
 void* operator new[](std::size_t size, const std::nothrow_t& /*tag*/) noexcept {
-    return rs::os::allocate(size, default_alignment);
+    return rs::guest::allocate(size, default_alignment);
 }
 void* operator new(std::size_t size, std::align_val_t alignment,
                    const std::nothrow_t& /*tag*/) noexcept {
-    return rs::os::allocate(size, static_cast<std::size_t>(alignment));
+    return rs::guest::allocate(size, static_cast<std::size_t>(alignment));
 }
 void operator delete(void* memory) noexcept {
-    rs::os::deallocate(memory);
+    rs::guest::deallocate(memory);
 }
 void operator delete(void* memory, std::size_t /*size*/) noexcept {
-    rs::os::deallocate(memory);
+    rs::guest::deallocate(memory);
 }
 void operator delete(void* memory, std::align_val_t /*alignment*/) noexcept {
-    rs::os::deallocate(memory);
+    rs::guest::deallocate(memory);
 }
 void operator delete(void* memory, std::size_t /*size*/, std::align_val_t /*alignment*/) noexcept {
-    rs::os::deallocate(memory);
+    rs::guest::deallocate(memory);
 }

@@ -15,7 +15,7 @@ using namespace rs::preload;
 namespace {
 
 // False, with errno set, if the descriptor cannot work without our hooks.
-bool hand_over(int fd, os::Reason reason = os::Reason::stdio) {
+bool hand_over(int fd, status::Reason reason = status::Reason::stdio) {
     return !process::is_ours(fd) ||
            to_libc([&] { return process::let_go(fd, reason) ? 0 : -EOPNOTSUPP; }) == 0;
 }
@@ -26,7 +26,7 @@ void before_closing(FILE* stream) {
 
 bool hand_over_all(aiocb* const* list, int count) {
     for (const aiocb* request : std::span(list, std::max(count, 0))) {
-        if (request != nullptr && !hand_over(request->aio_fildes, os::Reason::async_io))
+        if (request != nullptr && !hand_over(request->aio_fildes, status::Reason::async_io))
             return false;
     }
     return true;
@@ -42,7 +42,7 @@ int start_ring(const char* name, Args... args) {
     }
     if (function == nullptr) return -ENOSYS;
     const int result = reinterpret_cast<int (*)(Args...)>(function)(args...);
-    if (result >= 0) quietly([] { process::let_go_of_everything(os::Reason::async_io); });
+    if (result >= 0) quietly([] { process::let_go_of_everything(status::Reason::async_io); });
     return result;
 }
 

@@ -137,7 +137,7 @@ void before_process_call(long number, const Words& words) {
             if (words[0] == SECCOMP_SET_MODE_STRICT
                     ? words[1] == 0
                     : words[0] == SECCOMP_SET_MODE_FILTER && words[2] != 0) {
-                process::let_go_of_everything(os::Reason::seccomp);
+                process::let_go_of_everything(status::Reason::seccomp);
             }
             return;
         case SYS_unshare:
@@ -148,7 +148,8 @@ void before_process_call(long number, const Words& words) {
             if (words[2] == 0 || words[1] < 0) return;
             for (const iocb* request : std::span(from_word<iocb**>(words[2]), words[1])) {
                 if (request != nullptr)
-                    process::let_go(static_cast<int>(request->aio_fildes), os::Reason::async_io);
+                    process::let_go(static_cast<int>(request->aio_fildes),
+                                    status::Reason::async_io);
             }
             return;
         case SYS_setuid:
@@ -160,16 +161,16 @@ void before_process_call(long number, const Words& words) {
         case SYS_setgroups:
         case SYS_capset:
         case SYS_landlock_restrict_self:
-            return process::vacate(os::Reason::single_thread);
+            return process::vacate(status::Reason::single_thread);
         default:
             return;
     }
 }
 
 long dispatch(long number, const Words& words) {
-    if (number == SYS_futex || os::this_thread.critical_depth != 0) return pass(number, words);
+    if (number == SYS_futex || guest::this_thread.critical_depth != 0) return pass(number, words);
     const auto first = static_cast<int>(words[0]);
-    if (process::is_ours(first) || (number == SYS_close && os::is_internal(first))) {
+    if (process::is_ours(first) || (number == SYS_close && guest::is_internal(first))) {
         if (const auto result = on_our_descriptor(number, words)) return *result;
     }
     if (process::descriptions.end() != 0) {
@@ -185,7 +186,7 @@ long dispatch(long number, const Words& words) {
     quietly([&] { before_process_call(number, words); });
     const long result = pass(number, words);
     if (number == SYS_io_uring_setup && result >= 0) {
-        quietly([] { process::let_go_of_everything(os::Reason::async_io); });
+        quietly([] { process::let_go_of_everything(status::Reason::async_io); });
     }
     return result;
 }

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "core/base/sys.hpp"
 #include "core/datagram/auto_socket.hpp"
-#include "core/os/sys.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -15,7 +15,7 @@ void count_up(std::uint16_t& count) {
 
 }  // namespace
 
-AutoSocket::Peer* AutoSocket::count(const os::Address& address) {
+AutoSocket::Peer* AutoSocket::count(const base::Address& address) {
     if (phase() != Phase::active) return nullptr;
     activity_->used_at = since_last_tend;
     Peer* peer = address ? activity_->peers.find_or_add(address) : nullptr;
@@ -37,7 +37,7 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
 
     Lease& lease = peer->lease;
     const std::size_t size = data.remaining();
-    const os::Time now = os::now();
+    const base::Time now = base::now();
     if (size <= lease.max_payload && now < lease.expires_at && !corked_ && !lease.probe.due(now) &&
         suits_ud(message, flags)) {
         const ud::LeaseHeader header{.kernel_before = lease.kernel_before, .ticket = lease.ticket};
@@ -97,7 +97,7 @@ bool AutoSocket::admit(ud::Message& message) {
 }
 
 ssize_t AutoSocket::receive_from_kernel(Cursor& /*data*/, msghdr& message, int flags,
-                                        os::Address& source) {
+                                        base::Address& source) {
     return call_recvmsg(message.msg_iov, message.msg_iovlen, message, flags, source);
 }
 
@@ -116,7 +116,7 @@ void AutoSocket::learn_sources() {
     manage();
 }
 
-bool AutoSocket::heard(const os::Address& source, bool awaited) {
+bool AutoSocket::heard(const base::Address& source, bool awaited) {
     Peer* peer = count(source);
     if (!source && phase() == Phase::active) learn_sources();
     if (peer == nullptr) return false;

@@ -1,14 +1,14 @@
 // Asking for leases and granting them. docs/datagrams.md has the exchange.
 #include <algorithm>
 
+#include "core/base/random.hpp"
 #include "core/datagram/auto_socket.hpp"
-#include "core/os/random.hpp"
 
 namespace rs::datagram {
 namespace {
 
 using namespace std::chrono_literals;
-using os::Reason;
+using status::Reason;
 using Verdict = ud::LeaseReply::Verdict;
 
 // From the question. No datagram is sent to a dead queue pair for longer than this.
@@ -42,7 +42,7 @@ void AutoSocket::ask(Peer& peer) {
     const ud::LeaseRequest request{.source_port = bound().port(),
                                    .queue_pair = port != nullptr ? port->number() : 0};
     peer.sent_since_asking = false;
-    peer.asked_at = os::now();
+    peer.asked_at = base::now();
     peer.lookup =
         ud::Lookup::start(*this, peer.local, peer.address, request.encode(),
                           [this](auto& lookup, const auto& result) { on_answer(lookup, result); });
@@ -53,7 +53,7 @@ void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result)
     Reason reason = reason_of(result, reply);
     ud::Route route;
     if (reason == Reason::none || reason == Reason::searching) {
-        os::Ref<ud::QueuePair> port;
+        base::Ref<ud::QueuePair> port;
         if (const Reason refusal = prepare_port(lookup.local(), port); refusal != Reason::none) {
             reason = refusal;
         } else if (const int error =
@@ -62,7 +62,7 @@ void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result)
         }
     }
 
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     Peer* peer = phase() == Phase::active ? activity_->peers.find(lookup.peer()) : nullptr;
     if (peer == nullptr || peer->lookup.get() != &lookup) return;
     peer->lookup = {};
@@ -71,9 +71,9 @@ void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result)
     if (reason != Reason::none || !reply) {
         lease = {};
         if (reason == Reason::searching) {
-            peer->asking.failed(os::now(), not_yet_pause_ms);
+            peer->asking.failed(base::now(), not_yet_pause_ms);
         } else {
-            peer->asking.failed(os::now());
+            peer->asking.failed(base::now());
         }
         // The route may have changed.
         if (result.error != 0 && result.error != -ECONNREFUSED) peer->local = {};
@@ -101,7 +101,7 @@ void AutoSocket::on_revoked(std::uint64_t ticket) {
     });
 }
 
-ud::Responder::Answer AutoSocket::on_question(const os::Address& local, const os::Address& host,
+ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const base::Address& host,
                                               ud::Bytes question) {
     const auto refuse = [](Verdict verdict) {
         return ud::Responder::Answer{ud::LeaseReply{verdict}.encode()};
@@ -109,13 +109,13 @@ ud::Responder::Answer AutoSocket::on_question(const os::Address& local, const os
     const std::optional<ud::LeaseRequest> request = ud::LeaseRequest::parse(question);
     if (!request) return {};
     if (request->version != ud::lease_version) return refuse(Verdict::wrong_version);
-    const os::Address source = host.with_port(request->source_port);
+    const base::Address source = host.with_port(request->source_port);
     if (const Verdict verdict = consider(source); verdict != Verdict::granted)
         return refuse(verdict);
 
-    os::Ref<ud::QueuePair> port;
+    base::Ref<ud::QueuePair> port;
     const Reason reason = prepare_port(local, port);
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     Peer* peer = phase() == Phase::active ? activity_->peers.find(source) : nullptr;
     if (peer == nullptr || reason != Reason::none) return refuse(Verdict::unavailable);
     activity_->reason = Reason::searching;
@@ -126,18 +126,18 @@ ud::Responder::Answer AutoSocket::on_question(const os::Address& local, const os
 }
 
 // A firewall stands between a source and the kernel socket, so only what has passed it gets by.
-Verdict AutoSocket::consider(const os::Address& source) {
-    const os::Lock lock(mutex());
+Verdict AutoSocket::consider(const base::Address& source) {
+    const guest::Lock lock(mutex());
     if (phase() != Phase::active) return Verdict::unavailable;
     const Peer* peer = activity_->peers.find(source);
-    if (peer != nullptr && os::now() - peer->heard_at < just_heard) return Verdict::granted;
+    if (peer != nullptr && base::now() - peer->heard_at < just_heard) return Verdict::granted;
     if (activity_->anonymous) manage();
     return Verdict::not_yet;
 }
 
 bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queue_pair) {
     Grant& grant = peer.grant;
-    grant.expires_at = os::now() + grant_life;
+    grant.expires_at = base::now() + grant_life;
     if (!grant.route.usable() && !grant.lookup) {
         grant.lookup = ud::Lookup::start(
             *this, port.local(), peer.address, std::nullopt,
@@ -149,7 +149,7 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
         // A ticket is random, but for its low bits, which name the peer's entry.
         constexpr std::uint64_t entries = PeerTable<Peer>::capacity;
         grant.ticket =
-            (os::random_number() | entries) / entries * entries + activity_->peers.index_of(peer);
+            (base::random_number() | entries) / entries * entries + activity_->peers.index_of(peer);
         grant.queue_pair = queue_pair;
         schedule();
     }
@@ -157,12 +157,12 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
 }
 
 void AutoSocket::on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result) {
-    os::Ref<ud::QueuePair> port;
+    base::Ref<ud::QueuePair> port;
     ud::Route route;
     if (result.error == 0 && prepare_port(lookup.local(), port) == Reason::none) {
         port->make_route(result.path, route);
     }
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     Peer* peer = phase() == Phase::active ? activity_->peers.find(lookup.peer()) : nullptr;
     if (peer == nullptr || peer->grant.lookup.get() != &lookup) return;
     peer->grant.lookup = {};

@@ -8,7 +8,7 @@ namespace rs::datagram {
 namespace {
 
 using namespace std::chrono_literals;
-using os::Reason;
+using status::Reason;
 
 // How long a socket whose busiest peers are beyond UD's reach waits for one that is not.
 constexpr auto trial_time = 1s;
@@ -18,17 +18,17 @@ constexpr auto renewal_age = 750ms;
 }  // namespace
 
 void AutoSocket::tend() {
-    for (const os::Address& address : tend_peers()) place(address);
-    const os::Lock lock(mutex());
+    for (const base::Address& address : tend_peers()) place(address);
+    const guest::Lock lock(mutex());
     if (phase() == Phase::active) conclude();
 }
 
 // Returns the peers that need place().
-std::vector<os::Address> AutoSocket::tend_peers() {
-    std::vector<os::Address> unplaced;
-    const os::Lock lock(mutex());
+std::vector<base::Address> AutoSocket::tend_peers() {
+    std::vector<base::Address> unplaced;
+    const guest::Lock lock(mutex());
     if (phase() != Phase::active) return unplaced;
-    const os::Time now = activity_->clock = os::now();
+    const base::Time now = activity_->clock = base::now();
     activity_->used_at = std::min(activity_->used_at, now);
     schedule(now + tick_period);
     std::erase_if(activity_->responders, [](const auto& entry) { return !entry->is_open(); });
@@ -46,8 +46,8 @@ std::vector<os::Address> AutoSocket::tend_peers() {
         }
         if (!peer.local || peer.lookup || peer.sends < peer_threshold()) return;
         const bool renews = peer.lease.ticket != 0;
-        const os::Time due =
-            std::max(peer.asking.next(), renews ? peer.asked_at + renewal_age : os::Time());
+        const base::Time due =
+            std::max(peer.asking.next(), renews ? peer.asked_at + renewal_age : base::Time());
         if (now < due) {
             schedule(due);
         } else if (peer.sent_since_asking && (renews || lookups++ < most_lookups)) {
@@ -58,7 +58,7 @@ std::vector<os::Address> AutoSocket::tend_peers() {
 }
 
 void AutoSocket::expire(Peer& peer) {
-    const os::Time now = activity_->clock;
+    const base::Time now = activity_->clock;
     if (peer.lease.ticket != 0 && (now >= peer.lease.expires_at || !peer.lease.route.usable())) {
         activity_->reason = peer.lease.route.usable() ? Reason::lease_lapsed : Reason::lane_failed;
         peer.lease = {};
@@ -77,7 +77,7 @@ void AutoSocket::expire(Peer& peer) {
 
 // Reports how things stand, and lets go of whatever is no longer needed.
 void AutoSocket::conclude() {
-    const os::Time now = activity_->clock;
+    const base::Time now = activity_->clock;
     activity_->reachable = !activity_->responders.empty();
     bool sends = false;
     bool receives = false;
@@ -102,14 +102,14 @@ void AutoSocket::conclude() {
 }
 
 // Finds the local address that faces a busy peer, and offers the datagram service there.
-void AutoSocket::place(const os::Address& address) {
-    os::Address own;
+void AutoSocket::place(const base::Address& address) {
+    base::Address own;
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (phase() != Phase::active) return;
         own = bound();
     }
-    const os::Address local = source_address(own, address);
+    const base::Address local = source_address(own, address);
     Reason reason = Reason::none;
     if (!local) {
         reason = Reason::multicast;
@@ -121,30 +121,30 @@ void AutoSocket::place(const os::Address& address) {
     // Without the port it can still send.
     const bool served = reason == Reason::none || reason == Reason::rdma_port_taken;
 
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     Peer* peer = phase() == Phase::active ? activity_->peers.find(address) : nullptr;
     if (peer == nullptr) return;
-    peer->local = served ? local : os::Address();
+    peer->local = served ? local : base::Address();
     if (reason != Reason::none) peer->placing.failed(activity_->clock);
     activity_->reason = reason == Reason::none ? Reason::peer_silent : reason;
     activity_->unserved = activity_->unserved || !served;
     if (served) schedule();
 }
 
-ud::Responder* AutoSocket::responder_at(const os::Address& local) {
-    for (const os::Ref<ud::Responder>& responder : activity_->responders) {
+ud::Responder* AutoSocket::responder_at(const base::Address& local) {
+    for (const base::Ref<ud::Responder>& responder : activity_->responders) {
         if (responder->local().same_host(local)) return responder.get();
     }
     return nullptr;
 }
 
 // With no lock held: loading rdma-core takes long enough to overflow a busy socket.
-Reason AutoSocket::offer_service(const os::Address& local) {
+Reason AutoSocket::offer_service(const base::Address& local) {
     if (responder_at(local) != nullptr) return Reason::none;
     if (activity_->responders.size() == Ports::capacity) return Reason::no_memory;
     activity_->responders.reserve(Ports::capacity);
-    os::Ref<ud::Responder> responder = os::make_ref<ud::Responder>(
-        local, [this](const os::Address& at, const os::Address& host, ud::Bytes question) {
+    base::Ref<ud::Responder> responder = base::make_ref<ud::Responder>(
+        local, [this](const base::Address& at, const base::Address& host, ud::Bytes question) {
             return on_question(at, host, question);
         });
     if (const int error = responder ? responder->open() : -ENOMEM) return ud::reason_for(error);
@@ -152,27 +152,27 @@ Reason AutoSocket::offer_service(const os::Address& local) {
     return Reason::none;
 }
 
-Reason AutoSocket::prepare_port(const os::Address& local, os::Ref<ud::QueuePair>& port) {
+Reason AutoSocket::prepare_port(const base::Address& local, base::Ref<ud::QueuePair>& port) {
     const Reason reason = find_or_add_port(local, port);
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (phase() == Phase::active) activity_->obstacle = reason;
     return reason;
 }
 
 // With no lock held. Only the service thread adds and removes an auto socket's queue pairs.
-Reason AutoSocket::find_or_add_port(const os::Address& local, os::Ref<ud::QueuePair>& port) {
+Reason AutoSocket::find_or_add_port(const base::Address& local, base::Ref<ud::QueuePair>& port) {
     ud::Depths depths;
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (phase() != Phase::active) return Reason::requested;
         if (const Reason reason = manage(); reason != Reason::none) return reason;
-        port = os::Ref<ud::QueuePair>(ports().find(local));
+        port = base::Ref<ud::QueuePair>(ports().find(local));
         if (port) return Reason::none;
         if (ports().size() == Ports::capacity) return Reason::no_memory;
         depths = next_depths();
     }
     if (const int error = open_port(local, depths, port)) return ud::reason_for(error);
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     ports().add(port);
     wake();  // a sleeper has not armed it
     return Reason::none;

@@ -6,14 +6,14 @@
 
 #include <algorithm>
 
+#include "core/base/random.hpp"
 #include "core/datagram/options.hpp"
 #include "core/datagram/source_address.hpp"
-#include "core/os/random.hpp"
 
 namespace rs::datagram {
 namespace {
 
-using os::Reason;
+using status::Reason;
 
 constexpr std::uint32_t default_threshold = 1000;
 constexpr std::uint32_t default_peer_threshold = 100;
@@ -44,8 +44,8 @@ void AutoSocket::count_traffic(Direction direction, std::size_t /*bytes*/, const
             return;
         }
     }
-    const os::Lock lock(mutex());
-    os::Address address(peer, length);
+    const guest::Lock lock(mutex());
+    base::Address address(peer, length);
     if (phase() == Phase::dormant && !closed()) review(address);
     if (phase() != Phase::active) return;
     if (!address) address = connected();
@@ -56,9 +56,9 @@ void AutoSocket::count_traffic(Direction direction, std::size_t /*bytes*/, const
     }
 }
 
-void AutoSocket::review(const os::Address& peer) {
+void AutoSocket::review(const base::Address& peer) {
     calls_until_review_ = std::max(threshold(), calls_between_reviews);
-    const os::Time now = os::now();
+    const base::Time now = base::now();
     // Under a filter, even publishing the reason could be fatal.
     if (bar_ == Reason::seccomp || !starting_.due(now)) return;
     const Reason reason = start(peer);
@@ -69,15 +69,15 @@ void AutoSocket::review(const os::Address& peer) {
     report_paths(false, false, reason);
 }
 
-Reason AutoSocket::start(const os::Address& peer) {
+Reason AutoSocket::start(const base::Address& peer) {
     if (bar_ != Reason::none) return bar_;
     if (share().contested()) return Reason::shared_by_fork;
-    const os::Address other = peer ? peer : os::Address::peer_of(fd());
+    const base::Address other = peer ? peer : base::Address::peer_of(fd());
     if (other.is_loopback() && policy().via_shm) return Reason::same_host;
     if (is_multicast(other)) return Reason::multicast;
     if (const Reason reason = verbs::availability(); reason != Reason::none) return reason;
 
-    activity_.reset(new (std::nothrow) Activity(os::random_number()));
+    activity_.reset(new (std::nothrow) Activity(base::random_number()));
     if (!activity_ || !activate()) return Reason::no_memory;
     if (schedule() != 0) {
         withdraw(Reason::no_thread);
@@ -108,7 +108,7 @@ void AutoSocket::status_flags_changed(int flags) {
 }
 
 void AutoSocket::bar(Reason reason) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if ((bar_ != Reason::none && reason != Reason::seccomp) || closed()) return;
     bar_ = reason;
     withdraw(reason);
@@ -133,7 +133,7 @@ void AutoSocket::on_connected() {
 
 Reason AutoSocket::manage() {
     using namespace std::chrono_literals;
-    activity_->managed_until = os::now() + 2s;
+    activity_->managed_until = base::now() + 2s;
     if (const Reason reason = share().claim(false); reason != Reason::none) return reason;
     if (const int error = watch_kernel()) return verbs::reason_for(error);
     set_managed(true);
@@ -156,9 +156,9 @@ void AutoSocket::dismiss_peers() {
 
 void AutoSocket::on_dormant() {
     if (activity_) {
-        for (const os::Ref<ud::Responder>& responder : activity_->responders) responder->close();
+        for (const base::Ref<ud::Responder>& responder : activity_->responders) responder->close();
         activity_.reset();
-        starting_.failed(os::now());
+        starting_.failed(base::now());
     }
     counts_peers_ = false;
     calls_until_review_ = threshold();

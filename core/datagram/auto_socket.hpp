@@ -17,21 +17,21 @@ namespace rs::datagram {
 class AutoSocket final : public DatagramSocket {
 public:
     // With a `bar`, it stays on the kernel for that reason.
-    AutoSocket(int fd, int domain, const config::Policy& policy, os::Reason bar);
+    AutoSocket(int fd, int domain, const config::Policy& policy, status::Reason bar);
 
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
     int ioctl(int fd, unsigned long request, void* argument) override;
     void status_flags_changed(int flags) override;
     void count_traffic(Direction direction, std::size_t bytes, const sockaddr* peer,
                        socklen_t length) override;
-    void evict(os::Reason reason) override;
-    bool leave(os::Reason reason) override;
+    void evict(status::Reason reason) override;
+    bool leave(status::Reason reason) override;
     [[nodiscard]] bool has_kernel_path() const override { return true; }
 
 private:
     // Marks a use without reading the clock. The next tend() puts its own time in its place, so a
     // late tend() does not make a busy socket look idle.
-    static constexpr os::Time since_last_tend = os::never;
+    static constexpr base::Time since_last_tend = base::never;
 
     // Our right to send to a peer's queue pair.
     struct Lease {
@@ -39,35 +39,35 @@ private:
         std::uint64_t ticket = 0;
         std::uint32_t queue_pair = 0;
         std::size_t max_payload = 0;
-        os::Time expires_at{};
+        base::Time expires_at{};
         std::uint16_t kernel_before = ud::LeaseHeader::uncounted;
         Probe probe;
     };
     // A peer's right to send to ours.
     struct Grant {
         ud::Route route;  // for revoking it
-        os::Ref<ud::Lookup> lookup;
+        base::Ref<ud::Lookup> lookup;
         std::uint64_t ticket = 0;
         std::uint32_t queue_pair = 0;
-        os::Time expires_at{};
+        base::Time expires_at{};
         std::uint16_t kernel_seen = 0;  // since its last UD message
     };
     struct Peer {
         [[nodiscard]] bool in_use() const {
-            return lookup || lease.ticket != 0 || grant.expires_at != os::Time();
+            return lookup || lease.ticket != 0 || grant.expires_at != base::Time();
         }
 
-        os::Address address;
-        os::Address local;  // ours, once a device with UD is known to serve it
+        base::Address address;
+        base::Address local;  // ours, once a device with UD is known to serve it
         std::uint64_t calls = 0;
         std::uint64_t sends = 0;
         bool sent_since_asking = false;
-        os::Time asked_at{};
-        os::Time seen_at{};
-        os::Time heard_at{};  // through the kernel socket
+        base::Time asked_at{};
+        base::Time seen_at{};
+        base::Time heard_at{};  // through the kernel socket
         Backoff<500, 8'000> placing;
         Backoff<10, 16'000> asking;
-        os::Ref<ud::Lookup> lookup;
+        base::Ref<ud::Lookup> lookup;
         Lease lease;
         Grant grant;
     };
@@ -76,26 +76,27 @@ private:
         explicit Activity(std::uint64_t seed) : peers(seed) {}
 
         PeerTable<Peer> peers;
-        std::vector<os::Ref<ud::Responder>> responders;  // the service thread's
-        os::Time clock = os::now();                      // as of the last tend()
-        os::Time started_at = clock;
-        os::Time used_at = clock;
-        os::Time managed_until{};
-        os::Reason reason = os::Reason::below_threshold;
-        os::Reason obstacle = os::Reason::none;  // our own, which matters more than a peer's
-        bool unserved = false;   // a busy peer has turned out to be beyond UD's reach
-        bool anonymous = false;  // the program reads without asking for the source
-        bool reachable = false;  // it offers the datagram service, so a peer can ask for a lease
+        std::vector<base::Ref<ud::Responder>> responders;  // the service thread's
+        base::Time clock = base::now();                    // as of the last tend()
+        base::Time started_at = clock;
+        base::Time used_at = clock;
+        base::Time managed_until{};
+        status::Reason reason = status::Reason::below_threshold;
+        status::Reason obstacle =
+            status::Reason::none;  // our own, which matters more than a peer's
+        bool unserved = false;     // a busy peer has turned out to be beyond UD's reach
+        bool anonymous = false;    // the program reads without asking for the source
+        bool reachable = false;    // it offers the datagram service, so a peer can ask for a lease
         Backoff<500, 30'000> learning_sources;
     };
 
     // auto_socket.cpp: when to start and stop.
     [[nodiscard]] std::uint32_t threshold() const;
     [[nodiscard]] std::uint32_t peer_threshold() const;
-    void review(const os::Address& peer);
-    os::Reason start(const os::Address& peer);
-    void bar(os::Reason reason);
-    os::Reason manage();
+    void review(const base::Address& peer);
+    status::Reason start(const base::Address& peer);
+    void bar(status::Reason reason);
+    status::Reason manage();
     void unmanage();
     void dismiss_peers() override;
     void on_dormant() override;
@@ -103,35 +104,35 @@ private:
     void forget_parent() override;
 
     // auto_data.cpp: the program's datagrams.
-    Peer* count(const os::Address& address);
+    Peer* count(const base::Address& address);
     void count_sent(Peer& peer);
     ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
     ssize_t send_to_kernel(const msghdr& message, int flags);
     bool admit(ud::Message& message) override;
     ssize_t receive_from_kernel(Cursor& data, msghdr& message, int flags,
-                                os::Address& source) override;
+                                base::Address& source) override;
     int kernel_queued() override;
     void learn_sources();
-    bool heard(const os::Address& source, bool awaited) override;
+    bool heard(const base::Address& source, bool awaited) override;
 
     // auto_peers.cpp: on the service thread. Those that take no Peer take the lock themselves.
     void tend() override;
-    std::vector<os::Address> tend_peers();
+    std::vector<base::Address> tend_peers();
     void expire(Peer& peer);
     void conclude();
-    void place(const os::Address& address);
-    ud::Responder* responder_at(const os::Address& local);
-    os::Reason offer_service(const os::Address& local);
-    os::Reason prepare_port(const os::Address& local, os::Ref<ud::QueuePair>& port);
-    os::Reason find_or_add_port(const os::Address& local, os::Ref<ud::QueuePair>& port);
+    void place(const base::Address& address);
+    ud::Responder* responder_at(const base::Address& local);
+    status::Reason offer_service(const base::Address& local);
+    status::Reason prepare_port(const base::Address& local, base::Ref<ud::QueuePair>& port);
+    status::Reason find_or_add_port(const base::Address& local, base::Ref<ud::QueuePair>& port);
 
     // auto_leases.cpp: likewise.
     void ask(Peer& peer);
     void on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result);
     void on_revoked(std::uint64_t ticket);
-    ud::Responder::Answer on_question(const os::Address& local, const os::Address& host,
+    ud::Responder::Answer on_question(const base::Address& local, const base::Address& host,
                                       ud::Bytes question);
-    ud::LeaseReply::Verdict consider(const os::Address& source);
+    ud::LeaseReply::Verdict consider(const base::Address& source);
     bool grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queue_pair);
     void on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result);
     static void revoke(Peer& peer);
@@ -139,7 +140,7 @@ private:
     // Dormant, these two are all that a call touches, and a lost count does no harm.
     std::atomic<std::uint32_t> calls_until_review_;
     std::atomic<bool> counts_peers_{false};
-    os::Reason bar_;
+    status::Reason bar_;
     bool bar_published_ = false;
     bool corked_ = false;
     Backoff<100, 30'000> starting_;

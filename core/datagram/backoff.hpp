@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/os/clock.hpp"
+#include "core/base/clock.hpp"
 
 namespace rs::datagram {
 
@@ -10,11 +10,11 @@ namespace rs::datagram {
 template <int first_ms, int longest_ms>
 class Backoff {
 public:
-    [[nodiscard]] bool due(os::Time now) const { return now >= next_; }
-    [[nodiscard]] os::Time next() const { return next_; }
+    [[nodiscard]] bool due(base::Time now) const { return now >= next_; }
+    [[nodiscard]] base::Time next() const { return next_; }
 
     // A mild failure, with a low `at_most_ms`, also forgets the waits that earlier ones built up.
-    void failed(os::Time now, int at_most_ms = longest_ms) {
+    void failed(base::Time now, int at_most_ms = longest_ms) {
         wait_ms_ = std::min(wait_ms_, at_most_ms);
         next_ = now + std::chrono::milliseconds(wait_ms_);
         wait_ms_ = std::min(2 * wait_ms_, longest_ms);
@@ -22,7 +22,7 @@ public:
     void succeeded() { *this = {}; }
 
 private:
-    os::Time next_{};
+    base::Time next_{};
     int wait_ms_ = first_ms;
 };
 

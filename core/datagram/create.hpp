@@ -1,13 +1,13 @@
 #pragma once
 
 #include "config/settings.hpp"
-#include "core/os/ref.hpp"
+#include "core/base/ref.hpp"
 #include "core/socket/socket.hpp"
 
 namespace rs::datagram {
 
 // `fd` is a fresh kernel UDP socket. policy.handshake selects auto or native. Empty if memory is
 // short.
-os::Ref<Socket> create(int fd, int domain, const config::Policy& policy);
+base::Ref<Socket> create(int fd, int domain, const config::Policy& policy);
 
 }  // namespace rs::datagram

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "core/base/sys.hpp"
 #include "core/datagram/datagram_socket.hpp"
-#include "core/os/sys.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -19,7 +19,7 @@ constexpr std::uint32_t writable = POLLOUT | POLLWRNORM | POLLWRBAND;
 void DatagramSocket::collect() {
     if (!lanes_) return;
     ud::Messages arrived;
-    for (const os::Ref<ud::QueuePair>& port : ports()) port->collect(arrived);
+    for (const base::Ref<ud::QueuePair>& port : ports()) port->collect(arrived);
     while (ud::Message* message = arrived.pop_front()) {
         // An empty one is a peer's flush. The kernel's filter for a connected socket is ours too.
         if (!message->bytes.empty() && !closed() && admit(*message) &&
@@ -58,7 +58,7 @@ std::uint32_t DatagramSocket::ready(std::uint32_t /*wanted*/) {
     if (!lanes_) return events;
     collect();
     if (has_unread() && next_turn((events & POLLIN) != 0) != Turn::nobody) events |= readable;
-    for (const os::Ref<ud::QueuePair>& port : ports()) {
+    for (const base::Ref<ud::QueuePair>& port : ports()) {
         if (!port->writable()) events &= ~writable;
     }
     return events;
@@ -66,12 +66,12 @@ std::uint32_t DatagramSocket::ready(std::uint32_t /*wanted*/) {
 
 void DatagramSocket::arm(std::uint32_t /*wanted*/) {
     if (!lanes_) return;
-    for (const os::Ref<ud::QueuePair>& port : ports()) port->arm();
+    for (const base::Ref<ud::QueuePair>& port : ports()) port->arm();
 }
 
 ssize_t DatagramSocket::try_receive(Cursor& data, msghdr& message, int flags,
                                     std::size_t /*done*/) {
-    os::Address source;
+    base::Address source;
     if ((flags & MSG_ERRQUEUE) != 0) {
         const ssize_t result =
             call_recvmsg(message.msg_iov, message.msg_iovlen, message, flags, source);
@@ -101,7 +101,7 @@ ssize_t DatagramSocket::try_receive(Cursor& data, msghdr& message, int flags,
 }
 
 ssize_t DatagramSocket::take_from_kernel(Cursor& data, msghdr& message, int flags) {
-    os::Address source;
+    base::Address source;
     const ssize_t result = receive_from_kernel(data, message, flags, source);
     if (result < 0) {
         if (last_turn_ == Turn::kernel) last_turn_ = Turn::nobody;
@@ -148,7 +148,7 @@ ssize_t DatagramSocket::copy_out(ud::Bytes payload, Cursor& data, msghdr& messag
 }
 
 ssize_t DatagramSocket::call_recvmsg(iovec* vectors, std::size_t count, msghdr& message, int flags,
-                                     os::Address& source) {
+                                     base::Address& source) {
     sockaddr_in6 name{};
     msghdr own = message;
     own.msg_name = &name;
@@ -171,7 +171,7 @@ int DatagramSocket::ioctl(int fd, unsigned long request, void* argument) {
     if (request != FIONREAD || argument == nullptr || !managed()) {
         return Socket::ioctl(fd, request, argument);
     }
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (closed()) return -EBADF;
     collect();
     kernel_changed();

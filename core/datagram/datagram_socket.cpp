@@ -5,8 +5,9 @@
 
 #include <algorithm>
 
-#include "core/os/log.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
+#include "core/guest/settings.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -33,30 +34,30 @@ std::uint32_t buffer_size(int fd, int name) {
 
 DatagramSocket::DatagramSocket(int fd, int domain, const config::Policy& policy)
     : Socket(fd, false, policy), domain_(domain) {
-    const config::Tunables& tunables = os::settings().tunables;
+    const config::Tunables& tunables = guest::settings().tunables;
     const bool native = policy.handshake == config::Handshake::native;
     most_ = {tunables.sq_size, native ? tunables.rq_size : most_buffers, tunables.inline_size};
 }
 
 void DatagramSocket::read_names() {
-    bound_ = os::Address::local_of(fd());
-    connected_ = os::Address::peer_of(fd());
+    bound_ = base::Address::local_of(fd());
+    connected_ = base::Address::peer_of(fd());
 }
 
 int DatagramSocket::bind(int fd, const sockaddr* address, socklen_t length) {
     const int result = Socket::bind(fd, address, length);
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (managed() && !closed()) read_names();
     return result;
 }
 
 int DatagramSocket::connect(int fd, const sockaddr* address, socklen_t length) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     collect();  // what has come already stays, whoever sent it
     const int result = sys::call_int(SYS_connect, fd, address, length);
     if (closed() || (!managed() && phase_ == Phase::dormant)) return result;
-    const os::Address was_bound = bound_;
-    const os::Address was_connected = connected_;
+    const base::Address was_bound = bound_;
+    const base::Address was_connected = connected_;
     read_names();
     kernel_changed();
     if (bound_ != was_bound || connected_ != was_connected) on_connected();
@@ -67,7 +68,7 @@ int DatagramSocket::shutdown(int fd, int how) {
     const int result = Socket::shutdown(fd, how);
     // The kernel shuts an unconnected socket down too, and then reports ENOTCONN.
     if (result != 0 && result != -ENOTCONN) return result;
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     send_shut_ = send_shut_ || how != SHUT_RD;
     kernel_changed();
     return result;
@@ -85,7 +86,7 @@ int DatagramSocket::get_option(int fd, int level, int name, void* value, socklen
     if (option == nullptr) return Socket::get_option(fd, level, name, value, length);
     if (value == nullptr || length == nullptr) return -EFAULT;
     if (*length < sizeof *option) return -EINVAL;
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     *length = sizeof *option;
     std::memcpy(value, option, sizeof *option);
     return 0;
@@ -96,24 +97,25 @@ int DatagramSocket::set_option(int fd, int level, int name, const void* value, s
     if (option == nullptr) {
         const int result = Socket::set_option(fd, level, name, value, length);
         if (result == 0 && level == SOL_SOCKET && (name == SO_RCVBUF || name == SO_RCVBUFFORCE)) {
-            const os::Lock lock(mutex());
+            const guest::Lock lock(mutex());
             receive_size_given_ = true;
         }
         return result;
     }
     if (value == nullptr) return -EFAULT;
-    if (length < sizeof *option || os::Address::local_of(fd).port() != 0) return -EINVAL;
-    const os::Lock lock(mutex());
+    if (length < sizeof *option || base::Address::local_of(fd).port() != 0) return -EINVAL;
+    const guest::Lock lock(mutex());
     std::memcpy(option, value, sizeof *option);
     *option = std::min<std::uint32_t>(*option, 0xfffe);
     return 0;
 }
 
-os::Address DatagramSocket::destination(const msghdr& message) const {
+base::Address DatagramSocket::destination(const msghdr& message) const {
     const auto* name = static_cast<const sockaddr*>(message.msg_name);
     if (name == nullptr) return connected_;
-    const os::Address address(name, message.msg_namelen);
-    return address && (domain_ == AF_INET6 || name->sa_family == AF_INET) ? address : os::Address();
+    const base::Address address(name, message.msg_namelen);
+    return address && (domain_ == AF_INET6 || name->sa_family == AF_INET) ? address
+                                                                          : base::Address();
 }
 
 bool DatagramSocket::suits_ud(const msghdr& message, int flags) {
@@ -124,7 +126,7 @@ bool DatagramSocket::suits_ud(const msghdr& message, int flags) {
 
 // The nth address gets an nth of the socket's buffers.
 ud::Depths DatagramSocket::next_depths() {
-    const config::Tunables& tunables = os::settings().tunables;
+    const config::Tunables& tunables = guest::settings().tunables;
     std::uint32_t receive_bytes = buffer_size(fd(), SO_RCVBUF);
     if (!receive_size_given_) receive_bytes = tunables.receive_bytes.value_or(receive_bytes);
     const std::uint32_t send_bytes = tunables.send_bytes.value_or(buffer_size(fd(), SO_SNDBUF));
@@ -136,23 +138,24 @@ ud::Depths DatagramSocket::next_depths() {
             share(receive_bytes / receive_charge, most_.receive), most_.inline_bytes};
 }
 
-int DatagramSocket::open_port(const os::Address& local, ud::Depths depths,
-                              os::Ref<ud::QueuePair>& port) {
-    port = os::make_ref<ud::QueuePair>(*this, local);
+int DatagramSocket::open_port(const base::Address& local, ud::Depths depths,
+                              base::Ref<ud::QueuePair>& port) {
+    port = base::make_ref<ud::QueuePair>(*this, local);
     if (!port) return -ENOMEM;
     int error = -ENOMEM;
     try {
         error = port->open(depths);
     } catch (const std::bad_alloc&) {
-        os::log_debug("memory is short: no datagram queue pair for %s", local.text().data());
+        status::log_debug("memory is short: no datagram queue pair for %s", local.text().data());
     }
     if (error != 0) std::exchange(port, {})->close();
     return error;
 }
 
-void DatagramSocket::report_paths(bool sends, bool receives, os::Reason reason) {
-    report(sends ? os::Path::ud : os::Path::kernel, receives ? os::Path::ud : os::Path::kernel,
-           sends || receives ? os::Reason::none : reason);
+void DatagramSocket::report_paths(bool sends, bool receives, status::Reason reason) {
+    report(sends ? status::Path::ud : status::Path::kernel,
+           receives ? status::Path::ud : status::Path::kernel,
+           sends || receives ? status::Reason::none : reason);
 }
 
 bool DatagramSocket::activate() {
@@ -166,12 +169,12 @@ bool DatagramSocket::activate() {
     return true;
 }
 
-void DatagramSocket::withdraw(os::Reason reason) {
+void DatagramSocket::withdraw(status::Reason reason) {
     if (phase_ != Phase::active) return;
     phase_ = Phase::withdrawing;
     dismiss_peers();
     if (!closed()) report_paths(false, false, reason);
-    lanes_->withdrawn_at = os::now() + (closed() || ports().size() == 0 ? 0ms : grace);
+    lanes_->withdrawn_at = base::now() + (closed() || ports().size() == 0 ? 0ms : grace);
     // With no thread to be had, nothing has been made that needs one.
     if (schedule() != 0) {
         phase_ = Phase::dormant;
@@ -179,13 +182,13 @@ void DatagramSocket::withdraw(os::Reason reason) {
     }
 }
 
-void DatagramSocket::evict(os::Reason reason) {
-    const os::Lock lock(mutex());
+void DatagramSocket::evict(status::Reason reason) {
+    const guest::Lock lock(mutex());
     withdraw(reason);
 }
 
 void DatagramSocket::await_return() {
-    block_until(os::now() + 5s, [this] { return phase_ == Phase::withdrawing ? -EAGAIN : 0; });
+    block_until(base::now() + 5s, [this] { return phase_ == Phase::withdrawing ? -EAGAIN : 0; });
 }
 
 // Only a queue pair calls this, so lanes_ exists.
@@ -197,21 +200,21 @@ void DatagramSocket::on_task() {
     bool finished = false;
     {
         Ports::Leaving leaving;
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         collect();
         if (lanes_->holding) next_turn((kernel_state() & POLLIN) != 0);
         if (phase_ == Phase::withdrawing) {
-            finished = os::now() >= lanes_->withdrawn_at;
+            finished = base::now() >= lanes_->withdrawn_at;
             if (!finished) schedule(lanes_->withdrawn_at);
         }
-        for (const os::Ref<ud::QueuePair>& port : ports()) {
+        for (const base::Ref<ud::QueuePair>& port : ports()) {
             if (finished) port->flush();
             port->sweep();
         }
         ports().remove(finished, leaving);
     }
     if (!finished) return tend();
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     phase_ = Phase::dormant;
     on_dormant();
     share().release();
@@ -222,7 +225,7 @@ void DatagramSocket::on_task() {
 void DatagramSocket::on_close() {
     withdraw(status()->reason);
     if (!lanes_) return;
-    for (const os::Ref<ud::QueuePair>& port : ports()) port->flush();
+    for (const base::Ref<ud::QueuePair>& port : ports()) port->flush();
     discard_unread();
 }
 

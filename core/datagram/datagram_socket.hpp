@@ -24,7 +24,7 @@ public:
     // Spinning cannot see the kernel's queue.
     [[nodiscard]] bool worth_spinning() const override { return last_turn_ == Inbox::Turn::lane; }
     void attention() override;
-    void evict(os::Reason reason) override;
+    void evict(status::Reason reason) override;
     void await_return() override;
 
 protected:
@@ -46,12 +46,12 @@ protected:
     virtual std::uint32_t kernel_state() { return kernel_events(); }
     // One recvmsg that does not wait.
     virtual ssize_t receive_from_kernel(Cursor& data, msghdr& message, int flags,
-                                        os::Address& source) = 0;
+                                        base::Address& source) = 0;
     // The size of the kernel's next datagram.
     virtual int kernel_queued() = 0;
     // The program has read a datagram from the kernel. `awaited` if a later one was waiting for it.
     // Returns whether that source also sends by UD.
-    virtual bool heard(const os::Address& source, bool awaited) = 0;
+    virtual bool heard(const base::Address& source, bool awaited) = 0;
     // Looks after the peers while active, on the service thread.
     virtual void tend() = 0;
     // Tells the peers to stop using UD, and stops using it towards them.
@@ -69,9 +69,9 @@ protected:
 
     // False if memory is short.
     bool activate();
-    void withdraw(os::Reason reason);
+    void withdraw(status::Reason reason);
     // Has tend() run no later than `time`. 0 or -errno.
-    int schedule(os::Time time = os::Time::min()) { return lanes_->task.post_at(time); }
+    int schedule(base::Time time = base::Time::min()) { return lanes_->task.post_at(time); }
     // Moves what has arrived into the inbox.
     void collect();
     [[nodiscard]] Phase phase() const { return phase_; }
@@ -80,34 +80,34 @@ protected:
     // The sizes for one more queue pair.
     ud::Depths next_depths();
     // Makes one, which may take milliseconds. 0 or -errno.
-    int open_port(const os::Address& local, ud::Depths depths, os::Ref<ud::QueuePair>& port);
+    int open_port(const base::Address& local, ud::Depths depths, base::Ref<ud::QueuePair>& port);
 
     void read_names();
     [[nodiscard]] int domain() const { return domain_; }
-    [[nodiscard]] const os::Address& bound() const { return bound_; }
-    [[nodiscard]] const os::Address& connected() const { return connected_; }
+    [[nodiscard]] const base::Address& bound() const { return bound_; }
+    [[nodiscard]] const base::Address& connected() const { return connected_; }
     // Where `message` is going. Empty if the kernel might not agree.
-    [[nodiscard]] os::Address destination(const msghdr& message) const;
+    [[nodiscard]] base::Address destination(const msghdr& message) const;
     // Whether nothing but the kernel's path is asked for by `message`, `flags` or the socket.
     bool suits_ud(const msghdr& message, int flags);
     // One recvmsg with `message`'s control buffer, which also gives the source as an Address.
     ssize_t call_recvmsg(iovec* vectors, std::size_t count, msghdr& message, int flags,
-                         os::Address& source);
+                         base::Address& source);
     // Copies a datagram out as recvmsg does.
     static ssize_t copy_out(ud::Bytes payload, Cursor& data, msghdr& message, int flags);
     void count_malformed() { status()->dropped.add(1); }
     // Reports UD for the directions that use it, and `reason` if neither does.
-    void report_paths(bool sends, bool receives, os::Reason reason);
+    void report_paths(bool sends, bool receives, status::Reason reason);
 
 private:
     // Made when first needed, and kept until the socket is destroyed.
     struct Lanes {
         explicit Lanes(DatagramSocket& socket) : task(socket, [&socket] { socket.on_task(); }) {}
 
-        os::Task task;
+        reactor::Task task;
         Ports ports;
         Inbox inbox;
-        os::Time withdrawn_at{};
+        base::Time withdrawn_at{};
         bool holding = false;
     };
 
@@ -123,8 +123,8 @@ private:
     Inbox::Turn last_turn_ = Inbox::Turn::nobody;
     bool send_shut_ = false;
     bool receive_size_given_ = false;
-    os::Address bound_;
-    os::Address connected_;
+    base::Address bound_;
+    base::Address connected_;
     ud::Depths most_;  // the SOL_RDMA options
     std::unique_ptr<Lanes> lanes_;
 };

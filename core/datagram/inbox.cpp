@@ -13,7 +13,7 @@ void Inbox::push(ud::Message& message) {
     ++size_;
     if (message.kernel_before == 0) return;
     ++waiting_;
-    message.hold_until = os::now() + longest_hold;
+    message.hold_until = base::now() + longest_hold;
 }
 
 Inbox::Turn Inbox::turn(bool kernel_readable) {
@@ -22,7 +22,7 @@ Inbox::Turn Inbox::turn(bool kernel_readable) {
     if (empty()) return kernel_readable ? Turn::kernel : Turn::nobody;
     if (waits()) {
         if (kernel_readable && kernel_streak_ < longest_streak) return Turn::kernel;
-        if (!kernel_readable && os::now() < front().hold_until) return Turn::nobody;
+        if (!kernel_readable && base::now() < front().hold_until) return Turn::nobody;
         stop_waiting(front());
     }
     if (!kernel_readable) return Turn::lane;
@@ -38,7 +38,7 @@ ud::Message& Inbox::pop() {
     return *messages_.pop_front();
 }
 
-bool Inbox::kernel_read(const os::Address& source) {
+bool Inbox::kernel_read(const base::Address& source) {
     pinned_ = Turn::nobody;
     kernel_streak_ = empty() ? 0 : kernel_streak_ + 1;
     if (waiting_ == 0) return false;

@@ -34,7 +34,7 @@ public:
 
     ud::Message& pop();
     // A datagram was read from the kernel. True if one here was waiting for it.
-    bool kernel_read(const os::Address& source);
+    bool kernel_read(const base::Address& source);
     // The kernel's next datagram may be newer than any that is here now.
     void end_kernel_turn() { ahead_of_kernel_.reset(); }
 

@@ -1,16 +1,16 @@
 // How a native datagram socket learns its peers' queue pairs and tells them of its own.
 #include <algorithm>
 
+#include "core/base/random.hpp"
+#include "core/base/sys.hpp"
 #include "core/datagram/native_socket.hpp"
 #include "core/datagram/source_address.hpp"
-#include "core/os/random.hpp"
-#include "core/os/sys.hpp"
 
 namespace rs::datagram {
 namespace {
 
 using namespace std::chrono_literals;
-using os::Reason;
+using status::Reason;
 
 constexpr std::uint32_t no_queue_pair = ud::UdpHeader::no_queue_pair;
 // A probe goes by UDP at least once a second, and is answered. Silence means that the peer has
@@ -20,18 +20,18 @@ constexpr auto longest_silence = 1750ms;
 }  // namespace
 
 bool NativeSocket::start() {
-    activity_.reset(new (std::nothrow) Activity(os::random_number()));
+    activity_.reset(new (std::nothrow) Activity(base::random_number()));
     if (activity_ && activate()) return true;
     activity_.reset();
     return false;
 }
 
-NativeSocket::Peer* NativeSocket::meet(const os::Address& address) {
+NativeSocket::Peer* NativeSocket::meet(const base::Address& address) {
     if (phase() == Phase::dormant) start();
     if (phase() != Phase::active) return nullptr;
     Peer* peer = activity_->peers.find_or_add(address);
     if (peer == nullptr) return nullptr;
-    peer->seen_at = activity_->clock = os::now();
+    peer->seen_at = activity_->clock = base::now();
     ++peer->calls;
     if (!peer->local && peer->resolving.due(activity_->clock)) {
         peer->local = source_address(bound(), address);
@@ -50,7 +50,7 @@ ud::QueuePair* NativeSocket::port_for(const Peer& peer) {
         return entry.local == peer.local;
     });
     const bool known = refusal != refusals.end();
-    if ((known && !refusal->opening.due(activity_->clock)) || os::in_signal_handler())
+    if ((known && !refusal->opening.due(activity_->clock)) || guest::in_signal_handler())
         return nullptr;
 
     const Reason reason = add_port(peer.local);
@@ -68,10 +68,10 @@ ud::QueuePair* NativeSocket::port_for(const Peer& peer) {
     return nullptr;
 }
 
-Reason NativeSocket::add_port(const os::Address& local) {
+Reason NativeSocket::add_port(const base::Address& local) {
     if (ports().size() == Ports::capacity) return Reason::no_memory;
     if (const Reason reason = share().claim(false); reason != Reason::none) return reason;
-    os::Ref<ud::QueuePair> port;
+    base::Ref<ud::QueuePair> port;
     if (const int error = open_port(local, next_depths(), port)) return ud::reason_for(error);
     ports().add(std::move(port));
     activity_->reason = Reason::peer_silent;
@@ -79,12 +79,12 @@ Reason NativeSocket::add_port(const os::Address& local) {
     return Reason::none;
 }
 
-bool NativeSocket::reachable(const Peer& peer, os::Time now) {
+bool NativeSocket::reachable(const Peer& peer, base::Time now) {
     return peer.route.usable() && peer.queue_pair != no_queue_pair &&
            now - peer.announced_at < longest_silence;
 }
 
-void NativeSocket::on_header(const os::Address& source, const ud::UdpHeader& header) {
+void NativeSocket::on_header(const base::Address& source, const ud::UdpHeader& header) {
     Peer* peer = meet(source);
     if (peer == nullptr) return;
     if (std::exchange(peer->queue_pair, header.queue_pair) != header.queue_pair) {
@@ -120,7 +120,7 @@ void NativeSocket::resolve(Peer& peer) {
 }
 
 void NativeSocket::on_path(ud::Lookup& lookup, const ud::Lookup::Result& result) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     Peer* peer = phase() == Phase::active ? activity_->peers.find(lookup.peer()) : nullptr;
     if (peer == nullptr || peer->lookup.get() != &lookup) return;
     peer->lookup = {};
@@ -130,16 +130,16 @@ void NativeSocket::on_path(ud::Lookup& lookup, const ud::Lookup::Result& result)
     int error = port != nullptr ? result.error : -ENODEV;
     if (error == 0) error = port->make_route(result.path, peer->route);
     if (error == 0) return peer->resolving.succeeded();
-    peer->resolving.failed(os::now());
+    peer->resolving.failed(base::now());
     activity_->reason = ud::reason_for(error);
 }
 
 // The queue pairs stay while the socket is open, because rdma-core's peers never stop using them.
 void NativeSocket::tend() {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (phase() != Phase::active) return;
     if (!next_size_ && (kernel_state() & POLLIN) != 0) notify(POLLIN);
-    const os::Time now = activity_->clock = os::now();
+    const base::Time now = activity_->clock = base::now();
     bool sends = false;
     bool any = false;
     activity_->peers.for_each([&](Peer& peer) {
@@ -154,7 +154,7 @@ void NativeSocket::tend() {
     });
     if (ports().size() == 0 || now - activity_->received_at > idle_time)
         activity_->received_at = {};
-    const bool receives = activity_->received_at != os::Time();
+    const bool receives = activity_->received_at != base::Time();
     report_paths(sends, receives, activity_->reason);
     if (any || receives) schedule(now + tick_period);
 }

@@ -3,7 +3,7 @@
 
 #include <netinet/udp.h>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 // How many packets that are not the program's one call may discard before it lets others run.
 constexpr int longest_skim = 256;
 
-os::Address no_address(int family) {
+base::Address no_address(int family) {
     sockaddr_in6 any{};
     any.sin6_family = static_cast<sa_family_t>(family);
     return {reinterpret_cast<const sockaddr*>(&any), sizeof any};
@@ -22,7 +22,7 @@ os::Address no_address(int family) {
 NativeSocket::NativeSocket(int fd, int domain, const config::Policy& policy)
     : DatagramSocket(fd, domain, policy) {
     set_managed(true);
-    status()->reason = os::Reason::searching;
+    status()->reason = status::Reason::searching;
 }
 
 void NativeSocket::forget_parent() {
@@ -30,17 +30,17 @@ void NativeSocket::forget_parent() {
     static_cast<void>(activity_.release());
     next_size_.reset();
     set_managed(true);
-    status()->reason = os::Reason::searching;
+    status()->reason = status::Reason::searching;
 }
 
-bool NativeSocket::leave(os::Reason /*reason*/) {
+bool NativeSocket::leave(status::Reason /*reason*/) {
     return false;
 }
 
 int NativeSocket::get_option(int fd, int level, int name, void* value, socklen_t* length) {
     const int result = DatagramSocket::get_option(fd, level, name, value, length);
     if (result != 0 || level != SOL_SOCKET || name != SO_ERROR) return result;
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (const int error = -std::exchange(error_, 0)) std::memcpy(value, &error, *length);
     return 0;
 }
@@ -58,7 +58,7 @@ ssize_t NativeSocket::try_send(Cursor& data, const msghdr& message, int flags,
                                std::size_t /*done*/) {
     if ((flags & MSG_MORE) != 0) return -EOPNOTSUPP;
     if (error_ != 0) return std::exchange(error_, 0);
-    const os::Address target = destination(message);
+    const base::Address target = destination(message);
     if (!target) return message.msg_name == nullptr ? -EDESTADDRREQ : -EINVAL;
     if (data.remaining() > ud::UdpHeader::max_packet - ud::UdpHeader::size_for(target.family())) {
         return -EMSGSIZE;
@@ -75,7 +75,7 @@ ssize_t NativeSocket::try_send(Cursor& data, const msghdr& message, int flags,
 
 // -EIO if it has to go by UDP.
 ssize_t NativeSocket::send_by_ud(Peer& peer, const Cursor& data) {
-    const os::Time now = os::now();
+    const base::Time now = base::now();
     const ud::Encoded header = ud::SourceHeader{peer.local.with_port(bound().port())}.encode();
     if (!reachable(peer, now) || header.size + data.remaining() > peer.route.max_message() ||
         peer.probe.due(now)) {
@@ -86,7 +86,7 @@ ssize_t NativeSocket::send_by_ud(Peer& peer, const Cursor& data) {
     return static_cast<ssize_t>(data.remaining());
 }
 
-ssize_t NativeSocket::send_by_udp(const os::Address& target, Cursor data, const msghdr& message,
+ssize_t NativeSocket::send_by_udp(const base::Address& target, Cursor data, const msghdr& message,
                                   int flags) {
     Peer* peer = meet(target);
     const ud::QueuePair* port = peer != nullptr ? port_for(*peer) : nullptr;
@@ -114,7 +114,8 @@ ssize_t NativeSocket::send_by_udp(const os::Address& target, Cursor data, const 
 }
 
 // Discards control and malformed packets, and returns the whole size of the next that is neither.
-ssize_t NativeSocket::next_packet(Packet& packet, msghdr& message, int flags, os::Address& source) {
+ssize_t NativeSocket::next_packet(Packet& packet, msghdr& message, int flags,
+                                  base::Address& source) {
     const bool peek = (flags & MSG_PEEK) != 0;
     const msghdr offered = message;
     for (int skimmed = 0; skimmed < longest_skim; ++skimmed) {
@@ -141,7 +142,7 @@ ssize_t NativeSocket::next_packet(Packet& packet, msghdr& message, int flags, os
 }
 
 ssize_t NativeSocket::receive_from_kernel(Cursor& data, msghdr& message, int flags,
-                                          os::Address& source) {
+                                          base::Address& source) {
     if (watch_kernel() != 0 && has_waiters()) return -ENOMEM;  // nothing would wake it
     Packet packet;
     ssize_t size =
@@ -167,7 +168,7 @@ std::uint32_t NativeSocket::kernel_state() {
     if ((events & (POLLIN | POLLERR)) != 0 && !next_size_) {
         Packet packet;
         msghdr message{};
-        os::Address source;
+        base::Address source;
         for (ssize_t size = 0; (size = next_packet(packet, message, MSG_PEEK, source)) < 0;) {
             keep_error(size);
             if (size != -ECONNREFUSED) break;
@@ -182,7 +183,7 @@ std::uint32_t NativeSocket::kernel_state() {
 // A program that only sends never reads its peers' answers, and one that is busy reads them late.
 void NativeSocket::on_kernel_event(std::uint32_t events) {
     if ((events & POLLIN) != 0) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (!closed()) kernel_state();
     }
     notify(events);
@@ -190,7 +191,7 @@ void NativeSocket::on_kernel_event(std::uint32_t events) {
 
 bool NativeSocket::admit(ud::Message& message) {
     const std::optional<ud::SourceHeader> header = ud::SourceHeader::parse(message.bytes);
-    os::Address source = header ? header->source : os::Address();
+    base::Address source = header ? header->source : base::Address();
     if (source && source.port() == 0) {
         // rdma-core's socket leaves the port out if it was not bound before it first sent.
         activity_->peers.for_each([&](const Peer& peer) {
@@ -209,12 +210,12 @@ bool NativeSocket::admit(ud::Message& message) {
     message.kernel_before = after_run ? ud::LeaseHeader::uncounted : 0;
     message.bytes = message.bytes.subspan(header->size);
     message.source = peer != nullptr ? peer->address : source;
-    if (activity_->received_at == os::Time()) schedule();
+    if (activity_->received_at == base::Time()) schedule();
     activity_->received_at = activity_->clock;
     return true;
 }
 
-bool NativeSocket::heard(const os::Address& source, bool awaited) {
+bool NativeSocket::heard(const base::Address& source, bool awaited) {
     Peer* peer = activity_ ? activity_->peers.find(source) : nullptr;
     if (peer == nullptr) return false;
     if (!awaited) ++peer->kernel_seen;

@@ -18,27 +18,27 @@ public:
 
     int get_option(int fd, int level, int name, void* value, socklen_t* length) override;
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
-    bool leave(os::Reason reason) override;
+    bool leave(status::Reason reason) override;
 
 private:
     struct Peer {
         [[nodiscard]] bool in_use() const { return lookup || route.usable(); }
 
-        os::Address address;
-        os::Address local;
+        base::Address address;
+        base::Address local;
         std::uint64_t calls = 0;
         std::uint32_t queue_pair = ud::UdpHeader::no_queue_pair;
-        os::Time announced_at{};  // when its last UDP header came
-        os::Time seen_at{};
+        base::Time announced_at{};  // when its last UDP header came
+        base::Time seen_at{};
         Backoff<250, 16'000> resolving;
-        os::Ref<ud::Lookup> lookup;
+        base::Ref<ud::Lookup> lookup;
         ud::Route route;
         Probe probe;
         unsigned kernel_seen = 0;  // since its last UD message
     };
     // A local address that has no queue pair, and when to try it again.
     struct Refusal {
-        os::Address local;
+        base::Address local;
         Backoff<500, 30'000> opening;
     };
     struct Activity {
@@ -47,35 +47,35 @@ private:
         PeerTable<Peer> peers;
         std::array<Refusal, 4> refusals;
         std::size_t next_refusal = 0;
-        os::Time clock = os::now();  // as of the last tend() or UDP packet
-        os::Time received_at{};      // by UD
+        base::Time clock = base::now();  // as of the last tend() or UDP packet
+        base::Time received_at{};        // by UD
         unsigned lookups = 0;
-        os::Reason reason = os::Reason::peer_silent;
+        status::Reason reason = status::Reason::peer_silent;
     };
     using Packet = std::array<std::byte, ud::UdpHeader::max_packet>;
 
     // native_socket.cpp: the program's datagrams.
     ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
     ssize_t send_by_ud(Peer& peer, const Cursor& data);
-    ssize_t send_by_udp(const os::Address& target, Cursor data, const msghdr& message, int flags);
-    ssize_t next_packet(Packet& packet, msghdr& message, int flags, os::Address& source);
+    ssize_t send_by_udp(const base::Address& target, Cursor data, const msghdr& message, int flags);
+    ssize_t next_packet(Packet& packet, msghdr& message, int flags, base::Address& source);
     ssize_t receive_from_kernel(Cursor& data, msghdr& message, int flags,
-                                os::Address& source) override;
+                                base::Address& source) override;
     std::uint32_t kernel_state() override;
     int kernel_queued() override { return next_size_.value_or(0); }
     void keep_error(ssize_t result);
     void on_kernel_event(std::uint32_t events) override;
     bool admit(ud::Message& message) override;
-    bool heard(const os::Address& source, bool awaited) override;
+    bool heard(const base::Address& source, bool awaited) override;
     void forget_parent() override;
 
     // native_peers.cpp. All but tend() and on_path() are called under the lock.
     bool start();
-    Peer* meet(const os::Address& address);
+    Peer* meet(const base::Address& address);
     ud::QueuePair* port_for(const Peer& peer);
-    os::Reason add_port(const os::Address& local);
-    static bool reachable(const Peer& peer, os::Time now);
-    void on_header(const os::Address& source, const ud::UdpHeader& header);
+    status::Reason add_port(const base::Address& local);
+    static bool reachable(const Peer& peer, base::Time now);
+    void on_header(const base::Address& source, const ud::UdpHeader& header);
     void announce(const Peer& peer, std::uint32_t queue_pair);
     void resolve(Peer& peer);
     void on_path(ud::Lookup& lookup, const ud::Lookup::Result& result);

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/os/address.hpp"
+#include "core/base/address.hpp"
 
 namespace rs::datagram {
 
@@ -26,9 +26,9 @@ public:
     // The seed keeps a remote host from choosing addresses that collide.
     explicit PeerTable(std::uint64_t seed) : seed_(seed) {}
 
-    Peer* find(const os::Address& address) { return find(address, hash(address)); }
+    Peer* find(const base::Address& address) { return find(address, hash(address)); }
 
-    Peer* find_or_add(const os::Address& address) {
+    Peer* find_or_add(const base::Address& address) {
         const std::uint32_t tag = hash(address);
         if (Peer* found = find(address, tag)) return found;
         Peer* victim = nullptr;
@@ -63,7 +63,7 @@ private:
     static std::size_t first_of(std::uint32_t tag) { return (tag >> 16) * ways % capacity; }
 
     // Never 0, which marks an empty entry.
-    [[nodiscard]] std::uint32_t hash(const os::Address& address) const {
+    [[nodiscard]] std::uint32_t hash(const base::Address& address) const {
         const in6_addr host = address.as_v6();
         std::uint64_t words[3] = {0, 0, address.port()};
         std::memcpy(words, &host, sizeof host);
@@ -75,7 +75,7 @@ private:
         return static_cast<std::uint32_t>(mixed) | 1U;
     }
 
-    Peer* find(const os::Address& address, std::uint32_t tag) {
+    Peer* find(const base::Address& address, std::uint32_t tag) {
         for (std::size_t i = first_of(tag); i < first_of(tag) + ways; ++i) {
             if (tags_[i] == tag && peers_[i].address == address) return &peers_[i];
         }

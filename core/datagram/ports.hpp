@@ -18,17 +18,17 @@ public:
         Leaving(const Leaving&) = delete;
         Leaving& operator=(const Leaving&) = delete;
         ~Leaving() {
-            for (const os::Ref<ud::QueuePair>& port : ports_) {
+            for (const base::Ref<ud::QueuePair>& port : ports_) {
                 if (port) port->close();
             }
         }
-        void add(os::Ref<ud::QueuePair> port) {
+        void add(base::Ref<ud::QueuePair> port) {
             port->retire();
             ports_.at(count_++) = std::move(port);
         }
 
     private:
-        std::array<os::Ref<ud::QueuePair>, capacity> ports_;
+        std::array<base::Ref<ud::QueuePair>, capacity> ports_;
         std::size_t count_ = 0;
     };
 
@@ -39,17 +39,17 @@ public:
     [[nodiscard]] auto end() const { return ports_.end(); }
 
     // Null unless it is usable.
-    [[nodiscard]] ud::QueuePair* find(const os::Address& local) const {
-        for (const os::Ref<ud::QueuePair>& port : ports_) {
+    [[nodiscard]] ud::QueuePair* find(const base::Address& local) const {
+        for (const base::Ref<ud::QueuePair>& port : ports_) {
             if (port->usable() && port->local().same_host(local)) return port.get();
         }
         return nullptr;
     }
-    void add(os::Ref<ud::QueuePair> port) { ports_.push_back(std::move(port)); }
+    void add(base::Ref<ud::QueuePair> port) { ports_.push_back(std::move(port)); }
 
     // Takes out those that have failed, or all of them.
     void remove(bool all, Leaving& leaving) {
-        std::erase_if(ports_, [&](const os::Ref<ud::QueuePair>& port) {
+        std::erase_if(ports_, [&](const base::Ref<ud::QueuePair>& port) {
             if (!all && port->usable()) return false;
             leaving.add(port);
             return true;
@@ -57,7 +57,7 @@ public:
     }
 
 private:
-    std::vector<os::Ref<ud::QueuePair>> ports_;
+    std::vector<base::Ref<ud::QueuePair>> ports_;
 };
 
 }  // namespace rs::datagram

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/os/clock.hpp"
+#include "core/base/clock.hpp"
 
 namespace rs::datagram {
 
@@ -9,7 +9,7 @@ namespace rs::datagram {
 class Probe {
 public:
     // Call for each datagram that UD could carry.
-    bool due(os::Time now) {
+    bool due(base::Time now) {
         using namespace std::chrono_literals;
         // Within a burst it could overtake, or be overtaken, so it waits a while for a pause.
         const bool pause = now - last_datagram_ >= 200us;
@@ -17,11 +17,11 @@ public:
         return now - last_probe_ >= (pause ? 500ms : 1000ms);
     }
     // Call for each datagram that the kernel has taken.
-    void sent(os::Time now) { last_probe_ = now; }
+    void sent(base::Time now) { last_probe_ = now; }
 
 private:
-    os::Time last_probe_{};
-    os::Time last_datagram_{};
+    base::Time last_probe_{};
+    base::Time last_datagram_{};
 };
 
 }  // namespace rs::datagram

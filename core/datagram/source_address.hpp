@@ -1,13 +1,13 @@
 #pragma once
 
-#include "core/os/address.hpp"
+#include "core/base/address.hpp"
 
 namespace rs::datagram {
 
 // The address, with port 0, that datagrams to `peer` leave from on a socket that is bound to
 // `bound`. Empty if there is no route, or `peer` is not a single host.
-os::Address source_address(const os::Address& bound, const os::Address& peer);
+base::Address source_address(const base::Address& bound, const base::Address& peer);
 
-bool is_multicast(const os::Address& address);
+bool is_multicast(const base::Address& address);
 
 }  // namespace rs::datagram

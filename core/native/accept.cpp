@@ -1,9 +1,9 @@
 // Accepting from the CM's queue and the kernel's in turn.
 #include <fcntl.h>
 
+#include "core/base/sys.hpp"
 #include "core/native/names.hpp"
 #include "core/native/socket.hpp"
-#include "core/os/sys.hpp"
 
 namespace rs::native {
 namespace {
@@ -30,7 +30,7 @@ private:
 }  // namespace
 
 void Socket::enqueue(rc::Acceptor* from, std::unique_ptr<rc::Connection> connection) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (from != acceptor_.get() && from != v4_acceptor_.get()) return connection->abort();
     listening_->queue.push_back({from, std::move(connection)});
     notify(POLLIN);
@@ -87,7 +87,7 @@ Accepted Socket::accept(int fd, sockaddr* address, socklen_t* length, int flags)
     if (not_ours) accepted = rs::Socket::accept(fd, address, length, flags).fd;
     if (accepted < 0) return {accepted, {}};
 
-    const auto socket = os::make_ref<Socket>(accepted, domain_, policy());
+    const auto socket = base::make_ref<Socket>(accepted, domain_, policy());
     if (!socket) {
         if (!connection) return {accepted, {}};
         connection->abort();
@@ -101,11 +101,11 @@ Accepted Socket::accept(int fd, sockaddr* address, socklen_t* length, int flags)
         });
         if (address != nullptr) copy_name(connection->peer_address(), domain_, address, length);
     }
-    const os::Lock lock(socket->mutex());
+    const guest::Lock lock(socket->mutex());
     if (connection) {
         socket->use_connection(std::move(connection));
     } else {
-        socket->use_kernel(not_ours ? status()->reason.load() : os::Reason::plain_peer);
+        socket->use_kernel(not_ours ? status()->reason.load() : status::Reason::plain_peer);
     }
     return {accepted, socket};
 }

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <array>
 
+#include "core/base/sys.hpp"
 #include "core/native/create.hpp"
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"
 #include "core/native/socket.hpp"
-#include "core/os/log.hpp"
-#include "core/os/sys.hpp"
+#include "core/status/log.hpp"
 #include "core/verbs/api.hpp"
 
 namespace rs::native {
@@ -19,18 +19,18 @@ namespace {
 using namespace std::chrono_literals;
 
 // For programs that have asked for RDMA, whose peers may well have no TCP side.
-constexpr os::Duration patient_dial = 30s;
+constexpr base::Duration patient_dial = 30s;
 
 // Targets that lately left a dial unanswered, so that only one connection waits for each.
 class SilentTargets {
 public:
-    void add(const os::Address& target) {
-        const os::Lock lock(mutex_);
-        entries_[next_++ % entries_.size()] = {target, os::now() + 30s};
+    void add(const base::Address& target) {
+        const guest::Lock lock(mutex_);
+        entries_[next_++ % entries_.size()] = {target, base::now() + 30s};
     }
-    bool contains(const os::Address& target) {
-        const os::Lock lock(mutex_);
-        const os::Time now = os::now();
+    bool contains(const base::Address& target) {
+        const guest::Lock lock(mutex_);
+        const base::Time now = base::now();
         return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
             return now < entry.expiry && entry.target == target;
         });
@@ -38,16 +38,16 @@ public:
 
 private:
     struct Entry {
-        os::Address target;
-        os::Time expiry;
+        base::Address target;
+        base::Time expiry;
     };
 
-    os::Mutex mutex_;
+    guest::Mutex mutex_;
     std::array<Entry, 32> entries_{};
     std::size_t next_ = 0;
 };
 
-constinit os::PerProcess<SilentTargets> silent_targets;
+constinit guest::PerProcess<SilentTargets> silent_targets;
 
 // Starts a kernel connect without waiting, even on a blocking socket.
 int start_tcp(int fd, const sockaddr* address, socklen_t length) {
@@ -64,16 +64,16 @@ constexpr int ask_kernel = 1;
 
 }  // namespace
 
-os::Reason reason_for_dial(int error) {
-    if (error == -ECONNREFUSED) return os::Reason::rdma_refused;
-    if (error == -ETIMEDOUT || error == -EHOSTUNREACH) return os::Reason::rdma_timeout;
-    return error == -EPROTO ? os::Reason::peer_misbehaved : verbs::reason_for(error);
+status::Reason reason_for_dial(int error) {
+    if (error == -ECONNREFUSED) return status::Reason::rdma_refused;
+    if (error == -ETIMEDOUT || error == -EHOSTUNREACH) return status::Reason::rdma_timeout;
+    return error == -EPROTO ? status::Reason::peer_misbehaved : verbs::reason_for(error);
 }
 
 int Socket::connect(int fd, const sockaddr* address, socklen_t length) {
     int started = 0;
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         started = start_connect(address, length);
     }
     if (started == -EINPROGRESS || started == -EALREADY) {
@@ -106,16 +106,16 @@ int Socket::start_connect(const sockaddr* address, socklen_t length) {
     if (rdma_only() || &policy() == &api_policy()) request.timeout = patient_dial;
     peer_ = request.target;
 
-    os::Reason reason = obstacle();
+    status::Reason reason = obstacle();
     int error = -ENODEV;
-    if (reason == os::Reason::none && !rdma_only() && silent_targets->contains(to_ip(peer_))) {
-        reason = os::Reason::rdma_timeout;
+    if (reason == status::Reason::none && !rdma_only() && silent_targets->contains(to_ip(peer_))) {
+        reason = status::Reason::rdma_timeout;
     }
-    if (reason == os::Reason::none) {
+    if (reason == status::Reason::none) {
         release_acceptors();
         lent_port_ = bound_ && lend_port(fd());
-        auto done = [self = os::Ref(this), dial = ++dials_](auto connection, int failure) {
-            const os::Lock lock(self->mutex());
+        auto done = [self = base::Ref(this), dial = ++dials_](auto connection, int failure) {
+            const guest::Lock lock(self->mutex());
             if (dial == self->dials_) self->finish_dial(std::move(connection), failure);
         };
         error = rc::dial(std::move(request), done, dial_);
@@ -128,7 +128,7 @@ int Socket::start_connect(const sockaddr* address, socklen_t length) {
         reason = verbs::reason_for(error);
     }
     if (rdma_only()) {
-        os::log_warning("cannot connect over RDMA: %s", os::text_of(reason));
+        status::log_warning("cannot connect over RDMA: %s", status::text_of(reason));
         return error;
     }
     use_kernel(reason);
@@ -141,16 +141,16 @@ int Socket::choose_ends(const sockaddr* address, socklen_t length, rc::DialReque
         const int error = ib_to_cm(address, length, End::remote, local_ports(), request.target);
         if (error != 0) return error;
     } else {
-        const os::Address target =
-            address == nullptr ? os::Address() : os::Address(address, length);
+        const base::Address target =
+            address == nullptr ? base::Address() : base::Address(address, length);
         if (!target || address->sa_family != domain_) return ask_kernel;  // which refuses it
         int v6_only = 0;
         if (target.family() != domain_) sys::get_option(fd(), IPPROTO_IPV6, IPV6_V6ONLY, v6_only);
         if (v6_only != 0) return -ENETUNREACH;
         request.target = to_storage(target);
-        if (bound_) request.source = to_storage(os::Address::local_of(fd()));
+        if (bound_) request.source = to_storage(base::Address::local_of(fd()));
     }
-    const os::Address source = to_ip(request.source);
+    const base::Address source = to_ip(request.source);
     if (source && source.is_any() && source.family() != request.target.ss_family) {
         request.source = wildcard(request.target.ss_family, source.port());
     }
@@ -170,7 +170,7 @@ void Socket::finish_dial(std::unique_ptr<rc::Connection> connection, int error) 
     cancel_dial();
     if (connection) return use_connection(std::move(connection));
 
-    const os::Reason reason = reason_for_dial(error);
+    const status::Reason reason = reason_for_dial(error);
     if (!rdma_only()) {
         if (error == -ETIMEDOUT) silent_targets->add(to_ip(peer_));
         sockaddr_in6 target{};
@@ -184,7 +184,7 @@ void Socket::finish_dial(std::unique_ptr<rc::Connection> connection, int error) 
     }
     stream_.fail(-error);
     enter(State::stream);
-    report(os::Path::kernel, os::Path::kernel, reason);
+    report(status::Path::kernel, status::Path::kernel, reason);
     notify(POLLIN | POLLOUT);
 }
 

@@ -4,9 +4,9 @@
 
 #include <cstring>
 
+#include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
 #include "core/native/socket.hpp"
-#include "core/os/sys.hpp"
-#include "core/os/tcp.hpp"
 
 namespace rs::native {
 namespace {
@@ -25,7 +25,7 @@ int segment_size(const rc::Connection& connection) {
 
 int Socket::set_option(int fd, int level, int name, const void* value, socklen_t length) {
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (level == sol_rdma) {
             const bool started =
                 state_ == State::dialling || state_ == State::stream || state_ == State::inherited;
@@ -40,9 +40,9 @@ int Socket::set_option(int fd, int level, int name, const void* value, socklen_t
         }
     }
     if (const int error = rs::Socket::set_option(fd, level, name, value, length)) return error;
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (state_ == State::kernel) return 0;
-    const os::Duration interval = options_.probe_interval();
+    const base::Duration interval = options_.probe_interval();
     options_.note(level, name, value, length);
     if (stream_.connection() != nullptr && options_.probe_interval() != interval) {
         stream_.connection()->set_keepalive(options_.probe_interval());
@@ -54,7 +54,7 @@ int Socket::set_option(int fd, int level, int name, const void* value, socklen_t
 
 int Socket::get_option(int fd, int level, int name, void* value, socklen_t* length) {
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         const auto answer = [&](int number) {
             return copy_option(&number, sizeof number, value, length);
         };
@@ -98,7 +98,7 @@ int Socket::get_tcp_info(int fd, void* value, socklen_t* length) {
 
 int Socket::ioctl(int fd, unsigned long request, void* argument) {
     if (request == SIOCINQ || request == SIOCOUTQ || request == SIOCOUTQNSD) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (state_ == State::listening) return -EINVAL;
         if (state_ == State::stream) {
             if (argument == nullptr) return -EFAULT;

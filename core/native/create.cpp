@@ -1,8 +1,9 @@
 #include "core/native/create.hpp"
 
+#include "core/guest/settings.hpp"
 #include "core/native/fork_mode.hpp"
 #include "core/native/ib_address.hpp"
-#include "core/os/log.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::native {
 namespace {
@@ -23,16 +24,16 @@ constexpr config::Policy api_policies[2][2] = {
 }  // namespace
 
 const config::Policy& api_policy() {
-    const config::Policy& defaults = os::settings().defaults;
+    const config::Policy& defaults = guest::settings().defaults;
     return api_policies[defaults.via_rdma ? 1 : 0][defaults.require ? 1 : 0];
 }
 
-os::Ref<rs::Socket> create(int fd, int domain, const config::Policy& policy) {
+base::Ref<rs::Socket> create(int fd, int domain, const config::Policy& policy) {
     // As in rdma-core, fork mode is the preload's alone.
-    if (os::settings().tunables.fork_mode && domain != AF_IB && &policy != &api_policy()) {
-        return os::make_ref<ForkModeSocket>(fd, domain, policy);
+    if (guest::settings().tunables.fork_mode && domain != AF_IB && &policy != &api_policy()) {
+        return base::make_ref<ForkModeSocket>(fd, domain, policy);
     }
-    return os::make_ref<Socket>(fd, domain, policy);
+    return base::make_ref<Socket>(fd, domain, policy);
 }
 
 }  // namespace rs::native

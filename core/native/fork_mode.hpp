@@ -33,9 +33,9 @@ private:
     // With no lock held.
     int find_marker(Direction direction, int flags);
     void offer();
-    int open_port(os::Ref<rc::Acceptor>& acceptor, const os::Address& client);
+    int open_port(base::Ref<rc::Acceptor>& acceptor, const base::Address& client);
     void dial();
-    void finish(os::Reason reason);
+    void finish(status::Reason reason);
 
     // Under the lock.
     void begin(Step step);

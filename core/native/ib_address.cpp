@@ -10,9 +10,9 @@
 #include <cstring>
 #include <string>
 
+#include "core/base/sys.hpp"
+#include "core/guest/fd.hpp"
 #include "core/native/names.hpp"
-#include "core/os/fd.hpp"
-#include "core/os/sys.hpp"
 
 namespace rs::native {
 namespace {
@@ -22,13 +22,13 @@ constexpr std::uint64_t stream_services = 0x0106'0000;
 constexpr std::uint64_t port_bits = 0xffff;
 constexpr std::uint16_t default_partition = 0xffff;
 
-int open_file(os::Fd& file, const std::string& path) {
+int open_file(guest::Fd& file, const std::string& path) {
     return file.open(
         [&] { return sys::call(SYS_openat, AT_FDCWD, path.c_str(), O_RDONLY | O_CLOEXEC); });
 }
 
 std::string first_line(const std::string& path) {
-    os::Fd file;
+    guest::Fd file;
     std::array<char, 64> text{};
     if (open_file(file, path) == 0) sys::call(SYS_read, file.get(), text.data(), text.size() - 1);
     return {text.data(), std::strcspn(text.data(), "\n")};
@@ -36,7 +36,7 @@ std::string first_line(const std::string& path) {
 
 std::vector<std::string> paths_in(const std::string& path) {
     std::vector<std::string> paths;
-    os::Fd directory;
+    guest::Fd directory;
     if (open_file(directory, path) != 0) return paths;
     alignas(dirent64) std::array<char, 1024> entries{};
     long size = 0;
@@ -122,7 +122,7 @@ int ib_to_cm(const sockaddr* address, socklen_t length, End end, const std::vect
     ip.sin6_port = htons(service & port_bits);
     std::memcpy(&ip.sin6_addr, &given.sib_addr, sizeof ip.sin6_addr);
     if (IN6_IS_ADDR_LINKLOCAL(&ip.sin6_addr)) ip.sin6_scope_id = interface_for(given, ports);
-    result = to_storage(os::Address(reinterpret_cast<const sockaddr*>(&ip), sizeof ip));
+    result = to_storage(base::Address(reinterpret_cast<const sockaddr*>(&ip), sizeof ip));
     return 0;
 }
 
@@ -132,7 +132,7 @@ sockaddr_ib ib_from_cm(const sockaddr_storage& address) {
         std::memcpy(&result, &address, sizeof result);
         return result;
     }
-    const os::Address ip = to_ip(address);
+    const base::Address ip = to_ip(address);
     result.sib_family = AF_IB;
     result.sib_pkey = default_partition;
     if (ip && !ip.is_any()) {

@@ -1,8 +1,8 @@
 // Data, readiness and shutdown, by state.
 #include <sys/mman.h>
 
+#include "core/base/sys.hpp"
 #include "core/native/socket.hpp"
-#include "core/os/sys.hpp"
 
 namespace rs::native {
 namespace {
@@ -62,14 +62,14 @@ void Socket::waiters_left() {
 }
 
 int Socket::review_call(Direction direction, int flags, bool /*ancillary*/) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (state_ == State::fresh && (flags & MSG_FASTOPEN) != 0) {
         if (rdma_only()) return refuse("it uses TCP Fast Open");
-        use_kernel(os::Reason::socket_option);
+        use_kernel(status::Reason::socket_option);
     }
     if (state_ != State::stream && state_ != State::dialling) return 0;
     if (direction == Direction::send) {
-        return (flags & MSG_OOB) != 0 ? refuse(os::text_of(os::Reason::urgent_data)) : 0;
+        return (flags & MSG_OOB) != 0 ? refuse(status::text_of(status::Reason::urgent_data)) : 0;
     }
     if ((flags & MSG_ERRQUEUE) != 0) return -EAGAIN;
     return (flags & MSG_OOB) != 0 ? -EINVAL : 0;
@@ -98,7 +98,7 @@ void Socket::arm(std::uint32_t wanted) {
 
 int Socket::shutdown(int fd, int how) {
     if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR) return -EINVAL;
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     switch (state_) {
         case State::stream:
             return stream_.shutdown(how);
@@ -122,13 +122,13 @@ int Socket::shutdown(int fd, int how) {
 }
 
 off_t Socket::iomap(void* buffer, std::size_t length, int protection, off_t offset) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if ((protection & ~PROT_WRITE) != 0 || stream_.connection() == nullptr) return -EINVAL;
     return stream_.connection()->iomap(buffer, length, protection == PROT_WRITE, offset);
 }
 
 int Socket::iounmap(void* buffer, std::size_t length) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (stream_.connection() == nullptr) return -EINVAL;
     return stream_.connection()->iounmap(buffer, length);
 }
@@ -152,7 +152,7 @@ ssize_t Socket::iowrite(const void* buffer, std::size_t length, off_t offset, in
     };
     const ssize_t error = block(Direction::send, flags, place, &done);
     if (source_in_use) {
-        block_until(os::never, [this]() -> ssize_t {
+        block_until(base::never, [this]() -> ssize_t {
             rc::Connection* connection = stream_.connection();
             if (connection == nullptr) return 0;
             connection->arm(POLLOUT);

@@ -5,12 +5,12 @@
 // trying for the port until it has it.
 #include <algorithm>
 
+#include "core/base/random.hpp"
+#include "core/base/sys.hpp"
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"
 #include "core/native/socket.hpp"
-#include "core/os/log.hpp"
-#include "core/os/random.hpp"
-#include "core/os/sys.hpp"
+#include "core/status/log.hpp"
 #include "core/verbs/api.hpp"
 
 namespace rs::native {
@@ -18,8 +18,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr os::Duration first_retry = 10ms;
-constexpr os::Duration slowest_retry = 1s;
+constexpr base::Duration first_retry = 10ms;
+constexpr base::Duration slowest_retry = 1s;
 constexpr unsigned largest_backlog = 4096;
 
 // Where a refused client cannot fall back, it fails, though the kernel would have let it retry.
@@ -27,8 +27,8 @@ constexpr unsigned least_backlog_without_tcp = 128;
 
 }  // namespace
 
-os::Duration jittered(os::Duration delay) {
-    return delay + delay * static_cast<int>(os::random_number() % 64) / 64;
+base::Duration jittered(base::Duration delay) {
+    return delay + delay * static_cast<int>(base::random_number() % 64) / 64;
 }
 
 int Socket::listen(int fd, int backlog) {
@@ -38,7 +38,7 @@ int Socket::listen(int fd, int backlog) {
             return error;
         }
     }
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     backlog_ = backlog;
     switch (state_) {
         case State::fresh:
@@ -55,9 +55,9 @@ int Socket::listen(int fd, int backlog) {
 }
 
 int Socket::start_listening() {
-    os::Reason reason = obstacle();
+    status::Reason reason = obstacle();
     int error = -ENODEV;
-    if (reason == os::Reason::none) {
+    if (reason == status::Reason::none) {
         if (domain_ != AF_IB && !bound_) {
             const sockaddr_storage any = wildcard(domain_, 0);
             if (const int failure = sys::call_int(SYS_bind, fd(), &any, sizeof any)) return failure;
@@ -69,10 +69,10 @@ int Socket::start_listening() {
         if (error == 0 || (error == -EADDRINUSE && listening_->tcp)) return 0;
         stop_listening();
         enter(State::fresh);
-        reason = error == -EADDRINUSE ? os::Reason::rdma_port_taken : verbs::reason_for(error);
+        reason = error == -EADDRINUSE ? status::Reason::rdma_port_taken : verbs::reason_for(error);
     }
     if (rdma_only()) {
-        os::log_warning("cannot listen over RDMA: %s", os::text_of(reason));
+        status::log_warning("cannot listen over RDMA: %s", status::text_of(reason));
         return error;
     }
     if (const int failure = sys::call_int(SYS_listen, fd(), backlog_)) return failure;
@@ -93,20 +93,20 @@ int Socket::open_ports(bool first) {
         resize_listener();
         listening_->retry_delay = {};
         share().claim(false);
-        report(os::Path::kernel, os::Path::kernel, os::Reason::listening);
+        report(status::Path::kernel, status::Path::kernel, status::Reason::listening);
     } else if (error == -EADDRINUSE) {
-        os::Duration& delay = listening_->retry_delay;
+        base::Duration& delay = listening_->retry_delay;
         delay = std::clamp(2 * delay, first_retry, slowest_retry);
         listening_->retry.post_after(jittered(delay));
-        report(os::Path::kernel, os::Path::kernel, os::Reason::rdma_port_taken);
+        report(status::Path::kernel, status::Path::kernel, status::Reason::rdma_port_taken);
     } else {
-        report(os::Path::kernel, os::Path::kernel, verbs::reason_for(error));
+        report(status::Path::kernel, status::Path::kernel, verbs::reason_for(error));
     }
     return error;
 }
 
 int Socket::listen_on_rdma() {
-    const os::Address local = domain_ == AF_IB ? to_ip(local_) : os::Address::local_of(fd());
+    const base::Address local = domain_ == AF_IB ? to_ip(local_) : base::Address::local_of(fd());
     int error = listen_at(acceptor_, domain_ == AF_IB ? local_ : to_storage(local));
     // Soft-iWARP refuses IPv4 requests to an IPv6 listener, so each family gets its own.
     int v6_only = 1;
@@ -119,7 +119,7 @@ int Socket::listen_on_rdma() {
     return error;
 }
 
-int Socket::listen_at(os::Ref<rc::Acceptor>& acceptor, const sockaddr_storage& address) {
+int Socket::listen_at(base::Ref<rc::Acceptor>& acceptor, const sockaddr_storage& address) {
     if (!acceptor) {
         // The kernel's bind has already judged SO_REUSEADDR.
         rc::BindOptions how{.reuse_address = true, .v6_only = {}};
@@ -129,7 +129,7 @@ int Socket::listen_at(os::Ref<rc::Acceptor>& acceptor, const sockaddr_storage& a
     const bool lent = lend_port(fd());
     const int error =
         acceptor->listen(queue_limit(), options_.sizes(),
-                         [self = os::Ref(this), from = acceptor.get()](auto connection) {
+                         [self = base::Ref(this), from = acceptor.get()](auto connection) {
                              self->enqueue(from, std::move(connection));
                          });
     if (lent) reclaim_port(fd());
@@ -155,18 +155,18 @@ void Socket::serve() {
 }
 
 void Socket::review_wait() {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (state_ == State::listening) serve();
 }
 
 void Socket::retry_listen() {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (state_ == State::listening && listening_->attempted && !acceptor_) open_ports(false);
 }
 
-void Socket::evict(os::Reason reason) {
-    const os::Lock lock(mutex());
-    if (reason != os::Reason::shared_by_fork || !listening_) return;
+void Socket::evict(status::Reason reason) {
+    const guest::Lock lock(mutex());
+    if (reason != status::Reason::shared_by_fork || !listening_) return;
     if (!listening_->serving) close_rdma_port();
     share().release();
 }

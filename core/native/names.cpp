@@ -8,7 +8,7 @@
 
 namespace rs::native {
 
-sockaddr_storage to_storage(const os::Address& address) {
+sockaddr_storage to_storage(const base::Address& address) {
     sockaddr_storage storage{};
     if (address) std::memcpy(&storage, address.get(), address.length());
     return storage;
@@ -20,7 +20,7 @@ sockaddr_storage wildcard(int family, std::uint16_t port) {
     return to_storage(to_ip(storage).with_port(port));
 }
 
-os::Address to_ip(const sockaddr_storage& address) {
+base::Address to_ip(const sockaddr_storage& address) {
     return {reinterpret_cast<const sockaddr*>(&address), sizeof address};
 }
 

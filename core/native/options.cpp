@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/os/tcp.hpp"
+#include "core/base/tcp.hpp"
 
 namespace rs::native {
 namespace {
@@ -152,7 +152,7 @@ void Options::interpret(int level, int name, const void* value) {
     }
 }
 
-os::Duration Options::probe_interval() const {
+base::Duration Options::probe_interval() const {
     const bool chosen = keepalive_ && keepalive_seconds_ > 0;
     return std::chrono::seconds(chosen ? std::min(keepalive_seconds_, longest_probe_seconds)
                                        : longest_probe_seconds);

@@ -33,7 +33,7 @@ public:
     [[nodiscard]] const std::vector<ibv_path_data>& route() const { return route_; }
     [[nodiscard]] std::size_t low_water() const { return low_water_; }
     [[nodiscard]] bool resets_on_close() const { return resets_on_close_; }
-    [[nodiscard]] os::Duration probe_interval() const;
+    [[nodiscard]] base::Duration probe_interval() const;
 
 private:
     struct Noted {

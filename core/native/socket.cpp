@@ -1,10 +1,10 @@
 // The native socket's states, and what happens to it at close, fork and exec.
 #include "core/native/socket.hpp"
 
+#include "core/base/sys.hpp"
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"
-#include "core/os/log.hpp"
-#include "core/os/sys.hpp"
+#include "core/status/log.hpp"
 #include "core/verbs/api.hpp"
 
 namespace rs::native {
@@ -21,7 +21,7 @@ void reclaim_port(int fd) {
 
 Socket::Socket(int fd, int domain, const config::Policy& policy)
     : rs::Socket(fd, true, policy), domain_(domain) {
-    status()->reason = os::Reason::not_connected;
+    status()->reason = status::Reason::not_connected;
 }
 
 Socket::~Socket() {
@@ -35,35 +35,35 @@ void Socket::enter(State state) {
     set_managed(state != State::fresh && state != State::kernel);
 }
 
-void Socket::use_kernel(os::Reason reason) {
+void Socket::use_kernel(status::Reason reason) {
     enter(State::kernel);
-    report(os::Path::kernel, os::Path::kernel, reason);
+    report(status::Path::kernel, status::Path::kernel, reason);
 }
 
 void Socket::use_connection(std::unique_ptr<rc::Connection> connection) {
-    const os::Path path = connection->path();
+    const status::Path path = connection->path();
     local_ = connection->local_address();
     peer_ = connection->peer_address();
     connection->set_keepalive(options_.probe_interval());
     stream_.open(std::move(connection), *this);
     enter(State::stream);
-    report(path, path, os::Reason::none);
+    report(path, path, status::Reason::none);
     status().publish_addresses(to_ip(local_), to_ip(peer_));
-    if (os::logs(config::LogLevel::info) && local_.ss_family != AF_IB) {
-        os::log_info("descriptor %d is the native connection %s -> %s", fd(),
-                     to_ip(local_).text().data(), to_ip(peer_).text().data());
+    if (status::logs(config::LogLevel::info) && local_.ss_family != AF_IB) {
+        status::log_info("descriptor %d is the native connection %s -> %s", fd(),
+                         to_ip(local_).text().data(), to_ip(peer_).text().data());
     }
     notify(POLLIN | POLLOUT);
 }
 
-os::Reason Socket::obstacle() const {
-    return policy().via_rdma ? verbs::availability() : os::Reason::excluded;
+status::Reason Socket::obstacle() const {
+    return policy().via_rdma ? verbs::availability() : status::Reason::excluded;
 }
 
 int Socket::refuse(const char* use) {
     if (!std::exchange(refusal_logged_, true)) {
-        os::log_warning("descriptor %d is a native RDMA socket, which cannot work when %s%s", fd(),
-                        use, domain_ == AF_IB ? "" : "; handshake=auto can");
+        status::log_warning("descriptor %d is a native RDMA socket, which cannot work when %s%s",
+                            fd(), use, domain_ == AF_IB ? "" : "; handshake=auto can");
     }
     return -EOPNOTSUPP;
 }
@@ -75,7 +75,7 @@ void Socket::release_acceptors() {
 }
 
 int Socket::bind(int fd, const sockaddr* address, socklen_t length) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (state_ != State::fresh && state_ != State::kernel) return -EINVAL;
     if (domain_ != AF_IB) {
         const int result = sys::call_int(SYS_bind, fd, address, length);
@@ -86,7 +86,7 @@ int Socket::bind(int fd, const sockaddr* address, socklen_t length) {
     if (const int error = ib_to_cm(address, length, End::local, local_ports(), wanted))
         return error;
     if (bound_) return -EINVAL;
-    if (obstacle() != os::Reason::none) return -ENODEV;
+    if (obstacle() != status::Reason::none) return -ENODEV;
     int reuse = 0;
     sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuse);
     rc::BindOptions how{.reuse_address = reuse != 0, .v6_only = {}};
@@ -98,7 +98,7 @@ int Socket::bind(int fd, const sockaddr* address, socklen_t length) {
 }
 
 int Socket::local_name(int fd, sockaddr* address, socklen_t* length) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (domain_ == AF_IB || local_.ss_family != AF_UNSPEC) {
         return copy_name(local_, domain_, address, length);
     }
@@ -106,19 +106,20 @@ int Socket::local_name(int fd, sockaddr* address, socklen_t* length) {
 }
 
 int Socket::peer_name(int fd, sockaddr* address, socklen_t* length) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (state_ == State::inherited || (state_ == State::stream && !stream_.broken())) {
         return copy_name(peer_, domain_, address, length);
     }
     return sys::call_int(SYS_getpeername, fd, address, length);
 }
 
-bool Socket::leave(os::Reason reason) {
+bool Socket::leave(status::Reason reason) {
     adopt();
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (state_ == State::kernel) return true;
     // A server that runs a helper goes on serving.
-    const bool to_child = reason == os::Reason::exec || reason == os::Reason::shared_by_fork;
+    const bool to_child =
+        reason == status::Reason::exec || reason == status::Reason::shared_by_fork;
     if (to_child && state_ == State::listening && listening_ && listening_->serving) return true;
     if (!rdma_only() && (state_ == State::fresh || state_ == State::listening)) {
         if (state_ == State::listening) {
@@ -128,7 +129,7 @@ bool Socket::leave(os::Reason reason) {
         use_kernel(reason);
         return true;
     }
-    refuse(os::text_of(reason));
+    refuse(status::text_of(reason));
     return false;
 }
 

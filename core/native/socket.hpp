@@ -9,9 +9,9 @@
 
 #include "core/native/options.hpp"
 #include "core/native/stream.hpp"
-#include "core/os/service.hpp"
 #include "core/rc/acceptor.hpp"
 #include "core/rc/dial.hpp"
+#include "core/reactor/service.hpp"
 #include "core/socket/socket.hpp"
 
 namespace rs::native {
@@ -39,8 +39,8 @@ public:
     [[nodiscard]] bool awaits_bell(std::uint32_t /*wanted*/) const override {
         return state_ == State::stream;
     }
-    bool leave(os::Reason reason) override;
-    void evict(os::Reason reason) override;
+    bool leave(status::Reason reason) override;
+    void evict(status::Reason reason) override;
 
     // riomap, riounmap and riowrite. They return -errno on failure.
     off_t iomap(void* buffer, std::size_t length, int protection, off_t offset);
@@ -70,11 +70,11 @@ protected:
     [[nodiscard]] int domain() const { return domain_; }
     Options& options() { return options_; }
     // Why RDMA is not worth trying, or Reason::none.
-    [[nodiscard]] os::Reason obstacle() const;
+    [[nodiscard]] status::Reason obstacle() const;
     // Returns -EAGAIN, having made sure that the placeholder wakes a blocked call.
     ssize_t await_kernel();
     void enter(State state);
-    void use_kernel(os::Reason reason);
+    void use_kernel(status::Reason reason);
     void use_connection(std::unique_ptr<rc::Connection> connection);
 
 private:
@@ -88,8 +88,8 @@ private:
         explicit Listening(Socket& socket) : retry(socket, [&socket] { socket.retry_listen(); }) {}
 
         std::vector<Queued> queue;
-        os::Task retry;
-        os::Duration retry_delay{};
+        reactor::Task retry;
+        base::Duration retry_delay{};
         bool attempted = false;  // this process holds the CM's port, or is trying to
         bool serving = false;    // this process has accepted, or waited to
         bool tcp = false;        // the placeholder listens too
@@ -113,7 +113,7 @@ private:
     // listen.cpp
     int start_listening();
     int listen_on_rdma();
-    int listen_at(os::Ref<rc::Acceptor>& acceptor, const sockaddr_storage& address);
+    int listen_at(base::Ref<rc::Acceptor>& acceptor, const sockaddr_storage& address);
     [[nodiscard]] int queue_limit() const;
     void resize_listener();
     int open_ports(bool first);
@@ -141,16 +141,16 @@ private:
     sockaddr_storage peer_{};
     Options options_;
     Stream stream_;
-    os::Ref<rc::Dial> dial_;
-    os::Ref<rc::Acceptor> acceptor_;
-    os::Ref<rc::Acceptor> v4_acceptor_;  // for the IPv4 side of a dual-stack listener
+    base::Ref<rc::Dial> dial_;
+    base::Ref<rc::Acceptor> acceptor_;
+    base::Ref<rc::Acceptor> v4_acceptor_;  // for the IPv4 side of a dual-stack listener
     std::unique_ptr<Listening> listening_;
 };
 
-os::Reason reason_for_dial(int error);
+status::Reason reason_for_dial(int error);
 
 // Up to twice `delay`. Processes that try for a port at the same moment are all refused.
-os::Duration jittered(os::Duration delay);
+base::Duration jittered(base::Duration delay);
 
 // iWARP binds a TCP socket of its own to the placeholder's port, which needs SO_REUSEADDR on both.
 // Returns whether it had to be set, and so must be cleared again.

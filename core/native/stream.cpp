@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <utility>
 
-#include "core/os/tcp.hpp"
+#include "core/base/tcp.hpp"
 
 namespace rs::native {
 namespace {
@@ -88,7 +88,7 @@ ssize_t Stream::receive(Cursor& data, int flags, std::size_t done) {
 }
 
 int Stream::shutdown(int how) {
-    if (tcp_state() == os::tcp_state::closed) return -ENOTCONN;
+    if (tcp_state() == base::tcp_state::closed) return -ENOTCONN;
     read_shut_ = read_shut_ || how != SHUT_WR;
     write_shut_ = write_shut_ || how != SHUT_RD;
     if (write_shut_ && read_shut_) {
@@ -119,9 +119,9 @@ int Stream::take_error() {
 
 int Stream::tcp_state() {
     update();
-    if (broken_ || (write_shut_ && ending_.peer_shut_down)) return os::tcp_state::closed;
-    if (write_shut_) return os::tcp_state::fin_wait2;
-    return ending_.peer_shut_down ? os::tcp_state::close_wait : os::tcp_state::established;
+    if (broken_ || (write_shut_ && ending_.peer_shut_down)) return base::tcp_state::closed;
+    if (write_shut_) return base::tcp_state::fin_wait2;
+    return ending_.peer_shut_down ? base::tcp_state::close_wait : base::tcp_state::established;
 }
 
 std::size_t Stream::unread() {

@@ -14,27 +14,27 @@ namespace {
 // libc reads and writes descriptors 0 to 2 without passing a hook. A vfork child's copies are not
 // in the table at all.
 bool keeps_working(int fd, int copy) {
-    if (os::in_vfork_child()) return let_go(fd, os::Reason::exec);
-    return copy > STDERR_FILENO || let_go(fd, os::Reason::stdio);
+    if (guest::in_vfork_child()) return let_go(fd, status::Reason::exec);
+    return copy > STDERR_FILENO || let_go(fd, status::Reason::stdio);
 }
 
 int record(int fd, int copy) {
-    if (os::in_vfork_child()) return copy;
-    const os::Ref<Description> description = peek(fd);
-    if (!description || install(copy, description) || let_go(fd, os::Reason::no_memory))
+    if (guest::in_vfork_child()) return copy;
+    const base::Ref<Description> description = peek(fd);
+    if (!description || install(copy, description) || let_go(fd, status::Reason::no_memory))
         return copy;
     sys::call(SYS_close, copy);
     return -ENOMEM;
 }
 
 int replace(int target, Attempt direct) {
-    if (os::this_thread.foreign_depth != 0 || os::in_vfork_child())
+    if (guest::this_thread.foreign_depth != 0 || guest::in_vfork_child())
         return static_cast<int>(direct());
     for (;;) {
-        if (os::is_internal(target) && os::move_internal(target) < 0) return -EBUSY;
-        const os::Lock creation(os::descriptor_creation_mutex());
-        const os::Lock placement(os::descriptor_limit_mutex());
-        if (!os::is_internal(target)) return static_cast<int>(direct());
+        if (guest::is_internal(target) && guest::move_internal(target) < 0) return -EBUSY;
+        const guest::Lock creation(guest::descriptor_creation_mutex());
+        const guest::Lock placement(guest::descriptor_limit_mutex());
+        if (!guest::is_internal(target)) return static_cast<int>(direct());
     }
 }
 
@@ -47,7 +47,7 @@ int duplicated(int fd, int copy) {
 }
 
 int duplicate_onto(int fd, int target, Attempt direct) {
-    if (os::is_internal(fd)) return -EBADF;
+    if (guest::is_internal(fd)) return -EBADF;
     // A call that fails must leave the target open.
     if (is_ours(target) && sys::call(SYS_fcntl, fd, F_GETFD) < 0) return -EBADF;
     if (target >= 0 && !keeps_working(fd, target)) return -EOPNOTSUPP;
@@ -63,17 +63,17 @@ int close_between(unsigned first, unsigned last, int flags) {
     }
     // An old kernel, or a filter, refuses the call, and the descriptors must then stay ours.
     if (const int result = sys::call_int(SYS_close_range, ~0U, ~0U, 0); result < 0) return result;
-    if (flags != 0) vacate(os::Reason::single_thread);
+    if (flags != 0) vacate(status::Reason::single_thread);
 
     const auto in_range = [last](int fd) { return fd >= 0 && static_cast<unsigned>(fd) <= last; };
     for (int fd = descriptions.next(static_cast<int>(first)); in_range(fd);
          fd = descriptions.next(fd + 1)) {
         uninstall(fd);
     }
-    const os::Lock creation(os::descriptor_creation_mutex());
-    const os::Lock placement(os::descriptor_limit_mutex());
-    for (int fd = os::next_internal(static_cast<int>(first)); in_range(fd);
-         fd = os::next_internal(fd + 1)) {
+    const guest::Lock creation(guest::descriptor_creation_mutex());
+    const guest::Lock placement(guest::descriptor_limit_mutex());
+    for (int fd = guest::next_internal(static_cast<int>(first)); in_range(fd);
+         fd = guest::next_internal(fd + 1)) {
         if (static_cast<unsigned>(fd) > first) sys::call(SYS_close_range, first, fd - 1, flags);
         first = fd + 1;
     }

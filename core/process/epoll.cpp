@@ -7,26 +7,26 @@
 namespace rs::process {
 namespace {
 
-BOOST_FORCEINLINE os::Ref<EpollSet> find_set(int fd) {
+BOOST_FORCEINLINE base::Ref<EpollSet> find_set(int fd) {
     return find_as<EpollSet>(fd, Description::Kind::epoll);
 }
 
 }  // namespace
 
 void epoll_created(int fd) {
-    if (os::this_thread.foreign_depth != 0 || os::in_vfork_child()) return;
-    if (const auto set = os::make_ref<EpollSet>(fd)) install(fd, set);
+    if (guest::this_thread.foreign_depth != 0 || guest::in_vfork_child()) return;
+    if (const auto set = base::make_ref<EpollSet>(fd)) install(fd, set);
 }
 
 [[gnu::hot]] int epoll_control(int set_fd, int operation, int fd, epoll_event* event,
                                Attempt direct) {
-    const os::Ref<Socket> socket = find_socket(fd);
-    const os::Ref<EpollSet> set = find_set(set_fd);
+    const base::Ref<Socket> socket = find_socket(fd);
+    const base::Ref<EpollSet> set = find_set(set_fd);
     if (BOOST_UNLIKELY(event == nullptr) && operation != EPOLL_CTL_DEL) return -EFAULT;
     if (BOOST_UNLIKELY(!socket || !set)) {
         // A nested set, or a set that we did not see being made.
         const auto result = static_cast<int>(direct());
-        if (result < 0 || operation != EPOLL_CTL_ADD || let_go(fd, os::Reason::epoll_hidden))
+        if (result < 0 || operation != EPOLL_CTL_ADD || let_go(fd, status::Reason::epoll_hidden))
             return result;
         sys::call(SYS_epoll_ctl, set_fd, EPOLL_CTL_DEL, fd, nullptr);
         return -EOPNOTSUPP;
@@ -35,18 +35,18 @@ void epoll_created(int fd) {
         socket->review_wait();
     const int result = EpollMember::control(*set, operation, *socket, fd,
                                             operation == EPOLL_CTL_DEL ? epoll_event{} : *event);
-    if (BOOST_UNLIKELY(result == -ENOMEM) && socket->leave(os::Reason::no_memory))
+    if (BOOST_UNLIKELY(result == -ENOMEM) && socket->leave(status::Reason::no_memory))
         return static_cast<int>(direct());
     if (BOOST_UNLIKELY(set->hidden()) && socket->has_kernel_path())
-        socket->leave(os::Reason::epoll_hidden);
+        socket->leave(status::Reason::epoll_hidden);
     return result;
 }
 
 [[gnu::hot]] int epoll_wait(int set_fd, epoll_event* events, int capacity, const WaitLimits& limits,
                             Attempt direct) {
-    const os::Ref<EpollSet> set = find_set(set_fd);
+    const base::Ref<EpollSet> set = find_set(set_fd);
     if (!set || capacity <= 0 || events == nullptr ||
-        (limits.timeout != nullptr && !os::is_valid(*limits.timeout))) {
+        (limits.timeout != nullptr && !base::is_valid(*limits.timeout))) {
         return static_cast<int>(direct());
     }
     return set->wait(set_fd, {events, static_cast<std::size_t>(capacity)}, limits, direct);

@@ -1,6 +1,6 @@
 #include "core/process/epoll_member.hpp"
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 #include "core/process/epoll_set.hpp"
 
 namespace rs::process {
@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 
 // A member cools once it has been idle for both of these.
 constexpr std::uint8_t idle_looks_to_cool = 16;
-constexpr os::Duration idle_time_to_cool = 300us;
+constexpr base::Duration idle_time_to_cool = 300us;
 
 constexpr std::uint32_t allowed_with_exclusive =
     EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE;
@@ -31,13 +31,13 @@ EpollMember* EpollMember::find(Socket& socket, const EpollSet* set, int fd) {
 }
 
 bool EpollMember::registered_as(Socket& socket, int fd) {
-    const os::Lock lock(socket.mutex());
+    const guest::Lock lock(socket.mutex());
     return find(socket, nullptr, fd) != nullptr;
 }
 
 [[gnu::hot]] int EpollMember::control(EpollSet& set, int operation, Socket& socket, int fd,
                                       const epoll_event& event) {
-    const os::Lock lock(socket.mutex());
+    const guest::Lock lock(socket.mutex());
     EpollMember* member = find(socket, &set, fd);
     if (member == nullptr) {
         // The socket's list holds this first reference.
@@ -159,7 +159,7 @@ bool EpollMember::stuck() const {
 }
 
 void EpollMember::detach() {
-    const os::Lock lock(socket_->mutex());
+    const guest::Lock lock(socket_->mutex());
     if (!socket_->registrations().linked(*this)) return;
     socket_closed();
     if (socket_->managed()) socket_->registrations_changed();
@@ -186,8 +186,8 @@ std::uint32_t EpollMember::pending_events() {
     return ready;
 }
 
-EpollMember::Look EpollMember::look(epoll_event* event, os::Time time, bool cool) {
-    const os::Lock lock(socket_->mutex());
+EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, bool cool) {
+    const guest::Lock lock(socket_->mutex());
     if (BOOST_UNLIKELY(stranded())) give_back();
     if (state_ != State::ours || disarmed_) {
         queued_ = false;

@@ -16,11 +16,11 @@ struct InQueue;
 //
 // A member that we answer for is hot, on its set's queue and looked at in every wait; or cold, with
 // its socket armed to queue it again.
-class EpollMember final : public os::RefCounted,
+class EpollMember final : public base::RefCounted,
                           public Registration,
                           public Watcher,
-                          public os::ListNode<InSet>,
-                          public os::ListNode<InQueue> {
+                          public base::ListNode<InSet>,
+                          public base::ListNode<InQueue> {
 public:
     EpollMember(EpollSet& set, Socket& socket, int fd);
     ~EpollMember() override;
@@ -36,7 +36,7 @@ public:
         bool worth_spinning = false;
     };
     // For the set, on a member that it has taken off the queue. With `event` null it only cools.
-    Look look(epoll_event* event, os::Time time, bool cool);
+    Look look(epoll_event* event, base::Time time, bool cool);
     // Takes the socket's lock, and leaves the set.
     void detach();
     Socket& socket() { return *socket_; }
@@ -71,8 +71,8 @@ private:
     void report_afresh();
     std::uint32_t pending_events();
 
-    os::Ref<EpollSet> set_;
-    os::Ref<Socket> socket_;
+    base::Ref<EpollSet> set_;
+    base::Ref<Socket> socket_;
     epoll_event event_{};
     int fd_;
     std::uint32_t seen_edges_ = 0;
@@ -82,7 +82,7 @@ private:
     bool cold_ = false;      // on the socket's list of watchers
     std::uint8_t idle_looks_ = 0;
     std::atomic<bool> queued_{false};
-    os::Time last_active_{};
+    base::Time last_active_{};
 };
 
 }  // namespace rs::process

@@ -5,24 +5,24 @@
 
 #include <vector>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 #include "core/process/epoll.hpp"
 
 namespace rs::process {
 
 [[gnu::hot]] void EpollSet::add(EpollMember& member) {
-    const os::Lock lock(queue_mutex_);
+    const guest::Lock lock(queue_mutex_);
     members_.push_back(member);
 }
 
 [[gnu::hot]] void EpollSet::remove(EpollMember& member) {
-    const os::Lock lock(queue_mutex_);
+    const guest::Lock lock(queue_mutex_);
     members_.remove(member);
 }
 
 bool EpollSet::hold(bool regardless) {
-    const os::Lock lock(queue_mutex_);
-    if (!regardless && (hidden_ || share().claim(false) != os::Reason::none)) {
+    const guest::Lock lock(queue_mutex_);
+    if (!regardless && (hidden_ || share().claim(false) != status::Reason::none)) {
         hidden_ = true;
         return false;
     }
@@ -39,7 +39,7 @@ bool EpollSet::hold(bool regardless) {
 }
 
 void EpollSet::drop_hold() {
-    const os::Lock lock(queue_mutex_);
+    const guest::Lock lock(queue_mutex_);
     if (holds_.fetch_sub(1) != 1) return;
     if (flag_) sys::call(SYS_epoll_ctl, fd(), EPOLL_CTL_DEL, flag_.get(), nullptr);
     flag_.reset();
@@ -66,18 +66,18 @@ void EpollSet::update_flag() {
 
 void EpollSet::enqueue(EpollMember& member) {
     member.retain();
-    const os::Lock lock(queue_mutex_);
+    const guest::Lock lock(queue_mutex_);
     incoming_.push_back(member);
     any_incoming_.store(true, std::memory_order_relaxed);
     if (Asleep* first = sleepers_.front()) first->sleeper.wake();
     if (hidden_) update_flag();
 }
 
-int EpollSet::harvest(std::span<epoll_event> events, os::Time time, bool cool,
+int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
                       bool& worth_spinning) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (any_incoming_.load(std::memory_order_relaxed)) {
-        const os::Lock queue_lock(queue_mutex_);
+        const guest::Lock queue_lock(queue_mutex_);
         for (; EpollMember* member = incoming_.pop_front(); ++hot_count_) hot_.push_back(*member);
         any_incoming_.store(false, std::memory_order_relaxed);
     }
@@ -103,45 +103,46 @@ int EpollSet::harvest(std::span<epoll_event> events, os::Time time, bool cool,
 void EpollSet::hand_over() {
     bool unused = false;
     harvest({}, {}, true, unused);
-    const os::Lock lock(queue_mutex_);
+    const guest::Lock lock(queue_mutex_);
     update_flag();
 }
 
 template <typename Visit>
 void EpollSet::for_each_member(Visit visit) {
-    std::vector<os::Ref<EpollMember>> members;
+    std::vector<base::Ref<EpollMember>> members;
     {
-        const os::Lock lock(queue_mutex_);
+        const guest::Lock lock(queue_mutex_);
         for (EpollMember& member : members_) members.emplace_back(&member);
     }
     for (const auto& member : members) visit(*member);
 }
 
-bool EpollSet::leave(os::Reason /*reason*/) {
+bool EpollSet::leave(status::Reason /*reason*/) {
     if (hidden_.exchange(true) && (holds_ == 0 || flag_)) return true;
     for_each_member([](EpollMember& member) {
-        if (member.socket().has_kernel_path()) member.socket().leave(os::Reason::epoll_hidden);
+        if (member.socket().has_kernel_path()) member.socket().leave(status::Reason::epoll_hidden);
     });
-    if (os::in_vfork_child()) return true;
+    if (guest::in_vfork_child()) return true;
     {
-        const os::Lock lock(queue_mutex_);
+        const guest::Lock lock(queue_mutex_);
         if (holds_ != 0) open_flag();
     }
     hand_over();
     return true;
 }
 
-void EpollSet::evict(os::Reason /*reason*/) {
+void EpollSet::evict(status::Reason /*reason*/) {
     hidden_ = true;
-    for_each_member([](EpollMember& member) { member.socket().evict(os::Reason::epoll_hidden); });
+    for_each_member(
+        [](EpollMember& member) { member.socket().evict(status::Reason::epoll_hidden); });
 }
 
 void EpollSet::close() {
     for (;;) {
-        os::Ref<EpollMember> member;
+        base::Ref<EpollMember> member;
         {
-            const os::Lock lock(queue_mutex_);
-            member = os::Ref<EpollMember>(members_.front());
+            const guest::Lock lock(queue_mutex_);
+            member = base::Ref<EpollMember>(members_.front());
         }
         if (!member) break;
         member->detach();

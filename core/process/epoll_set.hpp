@@ -2,9 +2,9 @@
 
 #include <sys/epoll.h>
 
-#include "core/os/sleeper.hpp"
 #include "core/process/epoll_member.hpp"
 #include "core/process/wait.hpp"
+#include "core/reactor/sleeper.hpp"
 
 namespace rs::process {
 
@@ -18,8 +18,8 @@ public:
     int wait(int fd, std::span<epoll_event> events, const WaitLimits& limits, Attempt direct);
 
     // Someone other than our wait() can see the set, so its members go back to the kernel.
-    bool leave(os::Reason reason) override;
-    void evict(os::Reason reason) override;
+    bool leave(status::Reason reason) override;
+    void evict(status::Reason reason) override;
     void switch_descriptor(int other) override { set_fd(other); }
     void close() override;
 
@@ -35,16 +35,16 @@ public:
 
 private:
     class Wait;
-    struct Asleep : os::ListNode<> {
-        os::Sleeper sleeper;
+    struct Asleep : base::ListNode<> {
+        reactor::Sleeper sleeper;
     };
-    using Queue = os::List<EpollMember, InQueue>;
+    using Queue = base::List<EpollMember, InQueue>;
 
     void forget_parent() override;
     template <typename Visit>
     void for_each_member(Visit visit);
     // Looks at each hot member once. With no room in `events`, it only cools them.
-    int harvest(std::span<epoll_event> events, os::Time time, bool cool, bool& worth_spinning);
+    int harvest(std::span<epoll_event> events, base::Time time, bool cool, bool& worth_spinning);
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();
     int wait_in_kernel(std::span<epoll_event> events, Attempt direct);
@@ -57,18 +57,18 @@ private:
     unsigned hot_count_ = 0;
     std::atomic<bool> kernel_first_{false};
 
-    os::Mutex queue_mutex_;  // inside sockets' locks; guards the rest
-    os::List<EpollMember, InSet> members_;
+    guest::Mutex queue_mutex_;  // inside sockets' locks; guards the rest
+    base::List<EpollMember, InSet> members_;
     Queue incoming_;
     std::atomic<bool> any_incoming_{false};
-    os::List<Asleep> sleepers_;
+    base::List<Asleep> sleepers_;
     std::atomic<unsigned> sleeper_count_{0};
     std::atomic<unsigned> holds_{0};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};
     // An eventfd in the kernel's set. It is raised to fetch threads out of the kernel's epoll_wait,
     // and to make a hidden set readable for members that cannot go back to the kernel.
-    os::Fd flag_;
+    guest::Fd flag_;
     std::atomic<bool> flag_raised_{false};
 };
 

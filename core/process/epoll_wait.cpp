@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "core/os/on_jump.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/on_jump.hpp"
+#include "core/base/sys.hpp"
 #include "core/process/epoll.hpp"
 #include "core/process/epoll_set.hpp"
 
@@ -21,7 +21,7 @@ public:
     Wait(const Wait&) = delete;
     Wait& operator=(const Wait&) = delete;
 
-    int look(os::Time time, bool at_kernel) {
+    int look(base::Time time, bool at_kernel) {
         kernel_count_ = 0;
         const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
         if (kernel_first && !ask_kernel(events_)) return kernel_count_;
@@ -38,9 +38,9 @@ public:
         return ours + kernel_count_;
     }
 
-    int sleep(os::Time deadline, const sigset_t* mask) {
+    int sleep(base::Time deadline, const sigset_t* mask) {
         kernel_count_ = 0;
-        pollfd fds[1 + os::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
+        pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
         {
             Listed listed(set_);
             if (const int ours = set_.harvest(events_, {}, true, worth_spinning_); ours != 0)
@@ -48,7 +48,7 @@ public:
             if (const int result = listed.sleeper.sleep(fds, 1, deadline, mask); result < 0)
                 return result;
         }
-        return look(os::now(), fds[0].revents != 0);
+        return look(base::now(), fds[0].revents != 0);
     }
 
     [[nodiscard]] bool kernel_answered() const { return kernel_count_ > 0; }
@@ -59,12 +59,12 @@ private:
     public:
         explicit Listed(EpollSet& set) : set_(set) {
             sleeper.prepare();
-            const os::Lock lock(set_.queue_mutex_);
+            const guest::Lock lock(set_.queue_mutex_);
             set_.sleepers_.push_back(*this);
             ++set_.sleeper_count_;
         }
         ~Listed() {
-            const os::Lock lock(set_.queue_mutex_);
+            const guest::Lock lock(set_.queue_mutex_);
             set_.sleepers_.remove(*this);
             --set_.sleeper_count_;
         }
@@ -79,7 +79,7 @@ private:
     bool ask_kernel(std::span<epoll_event> room) {
         if (room.empty()) return true;
         if (set_.flag_raised_) {
-            const os::Lock lock(set_.queue_mutex_);
+            const guest::Lock lock(set_.queue_mutex_);
             set_.update_flag();
         }
         const int count =
@@ -105,7 +105,7 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
         }
     } counted{&kernel_waiters_};
     ++kernel_waiters_;
-    const os::OnJump on_jump(counted);
+    const base::OnJump on_jump(counted);
     if (holds_ != 0) return -EAGAIN;
     const auto count = static_cast<int>(direct());
     if (count <= 0) return count;
@@ -122,15 +122,15 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
                            __atomic_load_n(&hot_count_, __ATOMIC_RELAXED) != 0)) {
             hand_over();  // lets go of members that have left
         }
-        const os::Time start = limits.timeout != nullptr ? os::now() : os::Time{};
+        const base::Time start = limits.timeout != nullptr ? base::now() : base::Time{};
         if (const int count = wait_in_kernel(events, direct); count != -EAGAIN) return count;
         if (limits.timeout != nullptr) {
-            left = os::time_left(start + os::to_duration(*limits.timeout));
+            left = base::time_left(start + base::to_duration(*limits.timeout));
             rest.timeout = &left;
         }
     }
     pthread_testcancel();
-    const os::Critical critical;
+    const guest::Critical critical;
     Wait call(*this, fd, events);
     return wait_for(call, rest);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/os/on_jump.hpp"
+#include "core/base/on_jump.hpp"
 #include "core/socket/socket.hpp"
 
 namespace rs::process {
@@ -34,7 +34,7 @@ public:
     ScopedVisit(Socket& socket, Direction direction) { begin(socket, direction); }
 
 private:
-    os::OnJump on_jump_{*this};
+    base::OnJump on_jump_{*this};
 };
 
 }  // namespace rs::process

@@ -7,27 +7,30 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/os/board.hpp"
-#include "core/os/log.hpp"
-#include "core/os/service.hpp"
+#include "core/guest/resident.hpp"
+#include "core/guest/settings.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
+#include "core/reactor/service.hpp"
+#include "core/status/board.hpp"
+#include "core/status/log.hpp"
+#include "core/status/status_summary.hpp"
 
 namespace rs::process {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr os::Duration join_limit = 2s;
+constexpr base::Duration join_limit = 2s;
 
 void answer_knock() {
     for_each_description([](int /*fd*/, Description& description) {
-        if (description.contested()) description.evict(os::Reason::shared_by_fork);
+        if (description.contested()) description.evict(status::Reason::shared_by_fork);
     });
 }
 
 // In two passes, so that the peers work on all of them at once.
-void return_all(os::Reason reason) {
+void return_all(status::Reason reason) {
     for_each_own_socket([reason](Socket& socket) { socket.evict(reason); });
     for_each_own_socket([](Socket& socket) { socket.await_return(); });
 }
@@ -36,7 +39,7 @@ void use_all() {
     for_each_description([](int /*fd*/, Description& description) { description.use(); });
 }
 
-bool leave(Description& description, os::Reason reason) {
+bool leave(Description& description, status::Reason reason) {
     description.use();
     return description.leave(reason);
 }
@@ -44,8 +47,8 @@ bool leave(Description& description, os::Reason reason) {
 }  // namespace
 
 void start_up() {
-    os::settings();
-    os::process_id();
+    guest::settings();
+    guest::process_id();
     set_knock_handler(answer_knock);
     // Fork must take our locks before the allocator's, so the allocator has to register first.
     void* volatile first_allocation = std::malloc(1);
@@ -58,19 +61,19 @@ void before_fork() {
         for_each_description(
             [](int /*fd*/, Description& description) { description.prepare_for_fork(); });
     }
-    os::before_fork();
+    guest::before_fork();
 }
 
 void after_fork_in_parent() {
-    os::after_fork_in_parent();
+    guest::after_fork_in_parent();
 }
 
 void after_fork_in_child() {
-    os::after_fork_in_child();
+    guest::after_fork_in_child();
 }
 
-bool let_go(int fd, os::Reason reason) {
-    const os::Ref<Description> description = peek(fd);
+bool let_go(int fd, status::Reason reason) {
+    const base::Ref<Description> description = peek(fd);
     return !description || leave(*description, reason);
 }
 
@@ -85,87 +88,88 @@ bool let_go_of_rights(const msghdr& message) {
             if (place + sizeof(int) > end) break;
             int fd = -1;
             std::memcpy(&fd, place, sizeof fd);
-            if (!let_go(fd, os::Reason::passed)) return false;
+            if (!let_go(fd, status::Reason::passed)) return false;
         }
     }
     return true;
 }
 
-void let_go_of_everything(os::Reason reason) {
-    if (!os::in_vfork_child()) {
+void let_go_of_everything(status::Reason reason) {
+    if (!guest::in_vfork_child()) {
         forbid_lanes(reason);
         return_all(reason);
     }
     for_each_description(
         [reason](int /*fd*/, Description& description) { leave(description, reason); });
     vacate(reason);
-    if (reason == os::Reason::seccomp) os::keep_board_mapped();
+    if (reason == status::Reason::seccomp) status::keep_board_mapped();
 }
 
 void before_spawn() {
     for_each_description([](int fd, Description& description) {
-        if (sys::call(SYS_fcntl, fd, F_GETFD) == 0) leave(description, os::Reason::exec);
+        if (sys::call(SYS_fcntl, fd, F_GETFD) == 0) leave(description, status::Reason::exec);
     });
 }
 
 void before_exec() {
     before_spawn();
-    if (os::in_vfork_child()) return;
-    return_all(os::Reason::requested);
-    os::settle_residents(os::Resident::Occasion::exit);
+    if (guest::in_vfork_child()) return;
+    return_all(status::Reason::requested);
+    guest::settle_residents(guest::Resident::Occasion::exit);
 }
 
 void before_exit() {
     // Also guards against a child made by an inline clone, which we never heard of.
-    if (descriptions.end() != 0 && !is_filtered() && sys::call(SYS_getpid) != os::process_id())
+    if (descriptions.end() != 0 && !is_filtered() && sys::call(SYS_getpid) != guest::process_id())
         return;
-    if (os::in_vfork_child()) return;
+    if (guest::in_vfork_child()) return;
     for_each_own_socket([](Socket& socket) { socket.process_exiting(); });
     for_each_own_socket([](Socket& socket) {
         socket.await_return();
         socket.retire_status();
     });
-    os::settle_residents(os::Resident::Occasion::exit);
+    guest::settle_residents(guest::Resident::Occasion::exit);
     for_each_description([](int /*fd*/, Description& description) { description.quit(); });
-    if (!is_filtered()) os::print_summary();
+    if (!is_filtered()) status::print_summary();
 }
 
 void before_daemon() {
-    return_all(os::Reason::requested);
-    os::settle_residents(os::Resident::Occasion::exit);
+    return_all(status::Reason::requested);
+    guest::settle_residents(guest::Resident::Occasion::exit);
     for_each_description([](int /*fd*/, Description& description) { description.quit(); });
 }
 
 void before_descriptor_limit(unsigned long limit) {
     // poll refuses more entries than the limit, and a lane's waiter needs two beside the socket.
-    if (limit < 3 && !os::in_vfork_child()) let_go_of_everything(os::Reason::no_descriptors);
+    if (limit < 3 && !guest::in_vfork_child()) let_go_of_everything(status::Reason::no_descriptors);
     // A forked child needs a descriptor to knock on its parent's door.
-    if (limit <= static_cast<unsigned long>(descriptions.end()) && !os::in_vfork_child()) use_all();
+    if (limit <= static_cast<unsigned long>(descriptions.end()) && !guest::in_vfork_child())
+        use_all();
 }
 
 void before_unshare(int flags) {
     // From another network namespace, a forked child could not reach its parent's door.
     if ((flags & CLONE_NEWNET) != 0) use_all();
     // Our thread would go on with the old descriptors, and a new one with the caller's.
-    if ((flags & CLONE_FILES) != 0) let_go_of_everything(os::Reason::single_thread);
-    vacate(os::Reason::single_thread);
+    if ((flags & CLONE_FILES) != 0) let_go_of_everything(status::Reason::single_thread);
+    vacate(status::Reason::single_thread);
 }
 
-void vacate(os::Reason reason) {
-    if (os::next_internal(0) < 0 || os::this_thread.critical_depth != 0 ||
-        os::this_thread.is_service || os::in_vfork_child()) {
+void vacate(status::Reason reason) {
+    if (guest::next_internal(0) < 0 || guest::this_thread.critical_depth != 0 ||
+        guest::this_thread.is_service || guest::in_vfork_child()) {
         return;
     }
     return_all(reason);
-    os::settle_residents(os::Resident::Occasion::vacate);
+    guest::settle_residents(guest::Resident::Occasion::vacate);
     bool still_needed = false;
     for_each_own_socket([&](const Socket& socket) { still_needed |= socket.managed(); });
-    if (!still_needed) os::join_service(os::now() + join_limit);
+    if (!still_needed) reactor::join_service(base::now() + join_limit);
 }
 
 bool make_room() {
-    if (!os::internal_within_limit()) return false;
-    vacate(os::Reason::no_descriptors);
+    if (!guest::internal_within_limit()) return false;
+    vacate(status::Reason::no_descriptors);
     return true;
 }
 

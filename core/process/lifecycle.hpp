@@ -3,7 +3,7 @@
 
 #include <sys/socket.h>
 
-#include "core/os/reason.hpp"
+#include "core/status/reason.hpp"
 
 namespace rs::process {
 
@@ -14,11 +14,11 @@ void after_fork_in_parent();
 void after_fork_in_child();
 
 // The descriptor is about to leave our sight. False if it cannot work there.
-bool let_go(int fd, os::Reason reason);
+bool let_go(int fd, status::Reason reason);
 // The same for those in a message's SCM_RIGHTS.
 bool let_go_of_rights(const msghdr& message);
 // The same for every descriptor, now and from now on.
-void let_go_of_everything(os::Reason reason);
+void let_go_of_everything(status::Reason reason);
 
 // Another program is about to inherit the descriptors that are not close-on-exec.
 void before_spawn();
@@ -33,7 +33,7 @@ void before_descriptor_limit(unsigned long limit);
 void before_unshare(int flags);
 
 // Returns the lanes and ends the service thread, if it can. Sockets may be promoted again.
-void vacate(os::Reason reason);
+void vacate(status::Reason reason);
 // After EMFILE: whether we have freed descriptors, so that the call is worth repeating.
 bool make_room();
 

@@ -18,7 +18,7 @@ constexpr short output = POLLOUT | POLLWRNORM | POLLWRBAND;
 // One of our sockets in the call.
 struct Entry {
     pollfd* request;
-    os::Ref<Socket> socket;
+    base::Ref<Socket> socket;
     KernelVisit visits[2];
     SleeperWatcher watcher;
     bool managed;
@@ -47,9 +47,9 @@ public:
     }
 
     int wait(const WaitLimits& limits) {
-        kernel_fds_.reserve(fds_.size() + os::Sleeper::spare_entries);
+        kernel_fds_.reserve(fds_.size() + reactor::Sleeper::spare_entries);
         pthread_testcancel();
-        const os::Critical critical;
+        const guest::Critical critical;
         list_kernel_fds();
         const int result = wait_for(*this, limits);
         end();  // before any handler runs
@@ -58,7 +58,7 @@ public:
 
     void end() { entries_.clear(); }
 
-    int look(os::Time /*time*/, bool at_kernel) {
+    int look(base::Time /*time*/, bool at_kernel) {
         kernel_ready_ = 0;
         const int ready = look_at_sockets(nullptr);
         if ((std::exchange(relisted_, false) || at_kernel) && kernel_fds_.size() != 0) {
@@ -71,9 +71,9 @@ public:
         return ready + kernel_ready_;
     }
 
-    int sleep(os::Time deadline, const sigset_t* mask) {
+    int sleep(base::Time deadline, const sigset_t* mask) {
         kernel_ready_ = 0;
-        os::Sleeper sleeper;
+        reactor::Sleeper sleeper;
         const Unwatch unwatch{*this};
         sleeper.prepare();
         if (const int ready = look_at_sockets(&sleeper); ready != 0) return ready;
@@ -95,12 +95,12 @@ private:
     };
 
     void add(pollfd& request) {
-        os::Ref<Socket> socket = find_socket(request.fd);
+        base::Ref<Socket> socket = find_socket(request.fd);
         if (!socket) {
             // An epoll set, whose readiness the kernel must now know in full.
-            if (const os::Ref<Description> set = peek(request.fd)) {
+            if (const base::Ref<Description> set = peek(request.fd)) {
                 set->use();
-                set->leave(os::Reason::epoll_hidden);
+                set->leave(status::Reason::epoll_hidden);
             }
             return;
         }
@@ -138,7 +138,7 @@ private:
     }
 
     // With a sleeper, also arms each socket to wake it.
-    int look_at_sockets(os::Sleeper* sleeper) {
+    int look_at_sockets(reactor::Sleeper* sleeper) {
         int ready = 0;
         bool returned = false;
         worth_spinning_ = false;
@@ -149,7 +149,7 @@ private:
             if (sleeper != nullptr) entry.watcher.start(socket, *sleeper);
             std::uint32_t events = POLLNVAL;
             {
-                const os::Lock lock(socket.mutex());
+                const guest::Lock lock(socket.mutex());
                 if (descriptions.get(entry.request->fd) == &socket) {
                     if (sleeper != nullptr) socket.arm(wanted);
                     events =
@@ -172,7 +172,7 @@ private:
 
     std::span<pollfd> fds_;
     Scratch<Entry, short_list> entries_;
-    Scratch<pollfd, short_list + os::Sleeper::spare_entries> kernel_fds_;
+    Scratch<pollfd, short_list + reactor::Sleeper::spare_entries> kernel_fds_;
     int kernel_ready_ = 0;
     bool worth_spinning_ = false;
     bool relisted_ = false;
@@ -182,8 +182,8 @@ private:
 
 int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct) {
     Poll call(fds, count);
-    if (!call.any_managed() || (limits.timeout != nullptr && !os::is_valid(*limits.timeout))) {
-        const os::OnJump on_jump(call);
+    if (!call.any_managed() || (limits.timeout != nullptr && !base::is_valid(*limits.timeout))) {
+        const base::OnJump on_jump(call);
         return static_cast<int>(direct());
     }
     return call.wait(limits);

@@ -93,7 +93,7 @@ int safe_select_count(int count) {
     const int highest = std::max(FD_SETSIZE, descriptions.end());
     const bool exact =
         static_cast<rlim_t>(count) < limit.rlim_cur ||
-        (!os::is_internal(count - 1) && sys::call(SYS_fcntl, count - 1, F_GETFD) >= 0);
+        (!guest::is_internal(count - 1) && sys::call(SYS_fcntl, count - 1, F_GETFD) >= 0);
     return exact ? count : std::min(count, highest);
 }
 
@@ -113,8 +113,8 @@ int select(const SelectSets& sets, const WaitLimits& limits, timeval* left, Atte
 
     const bool timed = limits.timeout != nullptr;
     timespec timeout = timed ? *limits.timeout : timespec{};
-    const os::Time deadline =
-        timed && os::is_valid(timeout) ? os::now() + os::to_duration(timeout) : os::never;
+    const base::Time deadline =
+        timed && base::is_valid(timeout) ? base::now() + base::to_duration(timeout) : base::never;
     bool was_direct = false;
     const auto note_direct = [&] {
         was_direct = true;
@@ -124,7 +124,7 @@ int select(const SelectSets& sets, const WaitLimits& limits, timeval* left, Atte
         const int polled =
             poll(requests.begin(), count, {timed ? &timeout : nullptr, limits.mask}, note_direct);
         if (was_direct) return polled;
-        if (timed) timeout = os::time_left(deadline);
+        if (timed) timeout = base::time_left(deadline);
         if (left != nullptr) *left = {timeout.tv_sec, timeout.tv_nsec / 1000};
         const int result = polled < 0 ? polled : tally({requests.begin(), count});
         if (result == 0 && polled != 0) continue;

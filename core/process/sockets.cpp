@@ -4,10 +4,11 @@
 #include <unistd.h>
 
 #include "core/datagram/create.hpp"
+#include "core/guest/next.hpp"
+#include "core/guest/settings.hpp"
 #include "core/native/create.hpp"
-#include "core/os/log.hpp"
-#include "core/os/next.hpp"
 #include "core/process/table.hpp"
+#include "core/status/log.hpp"
 #include "core/stream/create.hpp"
 
 namespace rs::process {
@@ -15,7 +16,7 @@ namespace {
 
 constexpr int type_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-constinit std::atomic<os::Reason> forbidden{os::Reason::none};
+constinit std::atomic<status::Reason> forbidden{status::Reason::none};
 
 bool is_supported(int domain, int type, int protocol) {
     if (domain == AF_IB) return true;
@@ -27,30 +28,30 @@ bool is_supported(int domain, int type, int protocol) {
 void warn_about_settings() {
     static constinit std::atomic<bool> warned{false};
     if (warned.load(std::memory_order_relaxed) || warned.exchange(true)) return;
-    for (const std::string& warning : os::settings().warnings)
-        os::log_warning("%s", warning.c_str());
+    for (const std::string& warning : guest::settings().warnings)
+        status::log_warning("%s", warning.c_str());
 }
 
 // Puts a new socket in the table. False if it is a plain descriptor after all.
-[[gnu::hot]] bool enter(int fd, const os::Ref<Socket>& socket) {
+[[gnu::hot]] bool enter(int fd, const base::Ref<Socket>& socket) {
     if (!socket) {
         uninstall(fd);
         return false;
     }
-    const os::Reason reason = fd <= STDERR_FILENO ? os::Reason::stdio : forbidden.load();
+    const status::Reason reason = fd <= STDERR_FILENO ? status::Reason::stdio : forbidden.load();
     // Under a filter, even publishing the reason could be fatal.
-    const bool skip = reason == os::Reason::seccomp && !socket->managed();
+    const bool skip = reason == status::Reason::seccomp && !socket->managed();
     if (skip || !install(fd, socket)) {
         socket->close();
         return false;
     }
-    if (reason != os::Reason::none) socket->leave(reason);
+    if (reason != status::Reason::none) socket->leave(reason);
     return true;
 }
 
 int open_infiniband(int type, const config::Policy& policy) {
     if ((type & ~type_flags) != SOCK_STREAM) {
-        os::log_warning("AF_IB sockets must be streams; use AF_INET or AF_INET6 for datagrams");
+        status::log_warning("AF_IB sockets must be streams; use AF_INET or AF_INET6 for datagrams");
         return -EPROTONOSUPPORT;
     }
     int fd = sys::call_int(SYS_socket, AF_INET6, type, 0);
@@ -63,21 +64,22 @@ int open_infiniband(int type, const config::Policy& policy) {
 }  // namespace
 
 [[gnu::hot]] const config::Policy* policy_for(int domain, int type, int protocol) {
-    if (!is_supported(domain, type & ~type_flags, protocol) || os::this_thread.foreign_depth != 0 ||
-        is_filtered() || os::in_vfork_child()) {
+    if (!is_supported(domain, type & ~type_flags, protocol) ||
+        guest::this_thread.foreign_depth != 0 || is_filtered() || guest::in_vfork_child()) {
         return nullptr;
     }
     warn_about_settings();
-    const config::Policy* policy = os::settings().policy_for(domain, type, protocol);
+    const config::Policy* policy = guest::settings().policy_for(domain, type, protocol);
     if (policy != nullptr && (policy->via_shm || policy->via_rdma)) return policy;
-    os::log_info("a socket stays on the kernel: %s",
-                 text_of(policy == nullptr ? os::Reason::no_rule : os::Reason::excluded));
+    status::log_info(
+        "a socket stays on the kernel: %s",
+        text_of(policy == nullptr ? status::Reason::no_rule : status::Reason::excluded));
     return nullptr;
 }
 
 [[gnu::hot]] int open_socket(int domain, int type, int protocol, const config::Policy& policy) {
     if (domain == AF_IB) return open_infiniband(type, policy);
-    const int fd = os::call_next(os::next_calls.socket, SYS_socket, domain, type, protocol);
+    const int fd = guest::call_next(guest::next_calls.socket, SYS_socket, domain, type, protocol);
     if (fd < 0) return fd;
     if ((type & ~type_flags) == SOCK_DGRAM) {
         enter(fd, datagram::create(fd, domain, policy));
@@ -102,7 +104,7 @@ int open_infiniband(int type, const config::Policy& policy) {
 void adopt_listener(int listener, int accepted) {
     int domain = 0;
     int protocol = 0;
-    if (is_filtered() || os::settings().matches.empty() ||
+    if (is_filtered() || guest::settings().matches.empty() ||
         sys::get_option(listener, SOL_SOCKET, SO_PROTOCOL, protocol) < 0 ||
         protocol != IPPROTO_TCP || sys::get_option(listener, SOL_SOCKET, SO_DOMAIN, domain) < 0) {
         return;
@@ -113,16 +115,16 @@ void adopt_listener(int listener, int accepted) {
     enter(accepted, stream::create(accepted, *policy));
 }
 
-void forbid_lanes(os::Reason reason) {
+void forbid_lanes(status::Reason reason) {
     if (!is_filtered()) forbidden = reason;
 }
 
 bool lanes_forbidden() {
-    return forbidden != os::Reason::none;
+    return forbidden != status::Reason::none;
 }
 
 bool is_filtered() {
-    return forbidden == os::Reason::seccomp;
+    return forbidden == status::Reason::seccomp;
 }
 
 }  // namespace rs::process

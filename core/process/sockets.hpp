@@ -20,7 +20,7 @@ int accept_on(Socket& listener, int fd, sockaddr* address, socklen_t* length, in
 void adopt_listener(int listener, int accepted);
 
 // From now on, new sockets stay on the kernel.
-void forbid_lanes(os::Reason reason);
+void forbid_lanes(status::Reason reason);
 bool lanes_forbidden();
 // Whether the program has installed a seccomp filter, under which any call of ours could be fatal.
 bool is_filtered();

@@ -1,25 +1,26 @@
 #include "core/process/standby.hpp"
 
-#include "core/os/service.hpp"
+#include "core/guest/resident.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
+#include "core/reactor/service.hpp"
 
 namespace rs::process {
 namespace {
 
-class Standby final : public os::RefCounted, public os::Resident {
+class Standby final : public base::RefCounted, public guest::Resident {
 public:
     void start() {
-        os::enrol(*this);
-        never_due_.post_at(os::never);
+        guest::enrol(*this);
+        never_due_.post_at(base::never);
     }
     void settle(Occasion /*occasion*/) override { never_due_.cancel(); }
 
 private:
-    os::Task never_due_{*this, [] {}};
+    reactor::Task never_due_{*this, [] {}};
 };
 
-constinit os::PerProcess<Standby> standby;
+constinit guest::PerProcess<Standby> standby;
 
 }  // namespace
 

@@ -13,9 +13,9 @@ int other_descriptor(const Description& description) {
 
 }  // namespace
 
-constinit os::Slots<Description> descriptions;
+constinit base::Slots<Description> descriptions;
 
-[[gnu::hot]] bool install(int fd, const os::Ref<Description>& description) {
+[[gnu::hot]] bool install(int fd, const base::Ref<Description>& description) {
     auto* slot = descriptions.slot(fd);
     if (slot == nullptr) return false;
     description->add_descriptor();
@@ -30,14 +30,14 @@ constinit os::Slots<Description> descriptions;
 }
 
 [[gnu::hot]] void uninstall(int fd) {
-    if (!is_ours(fd) || os::in_vfork_child()) return;
+    if (!is_ours(fd) || guest::in_vfork_child()) return;
     Description* description = descriptions.slot(fd)->exchange(nullptr);
     if (description == nullptr) return;
     if (description->drop_descriptor() != 0) {
         // The kernel keeps such a registration, under a number by which we could not restore it.
         if (description->kind() == Description::Kind::socket && description->adopted() &&
             EpollMember::registered_as(static_cast<Socket&>(*description), fd)) {
-            description->leave(os::Reason::epoll_hidden);
+            description->leave(status::Reason::epoll_hidden);
         }
         if (description->fd() == fd) description->switch_descriptor(other_descriptor(*description));
     } else if (description->adopted()) {

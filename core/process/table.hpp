@@ -1,13 +1,13 @@
 // Which of the program's descriptors are ours.
 #pragma once
 
-#include "core/os/slots.hpp"
+#include "core/base/slots.hpp"
 #include "core/socket/socket.hpp"
 
 namespace rs::process {
 
 // Each entry holds a reference.
-extern constinit os::Slots<Description> descriptions;
+extern constinit base::Slots<Description> descriptions;
 
 // All that a descriptor which is not ours costs.
 inline bool is_ours(int fd) {
@@ -15,36 +15,36 @@ inline bool is_ours(int fd) {
 }
 
 // As it stands: in a forked child, it may still be the parent's. See Description::use().
-BOOST_FORCEINLINE os::Ref<Description> peek(int fd) {
+BOOST_FORCEINLINE base::Ref<Description> peek(int fd) {
     for (;;) {
         Description* found = descriptions.get(fd);
         if (BOOST_UNLIKELY(found == nullptr)) return {};
         if (BOOST_UNLIKELY(!found->try_retain())) continue;
-        auto reference = os::Ref<Description>::adopt(found);
+        auto reference = base::Ref<Description>::adopt(found);
         if (BOOST_LIKELY(descriptions.get(fd) == found)) return reference;
     }
 }
 
 // Ready for use by this process, or empty.
 template <typename T>
-BOOST_FORCEINLINE os::Ref<T> find_as(int fd, Description::Kind kind) {
-    os::Ref<Description> found = peek(fd);
+BOOST_FORCEINLINE base::Ref<T> find_as(int fd, Description::Kind kind) {
+    base::Ref<Description> found = peek(fd);
     if (BOOST_UNLIKELY(!found || found->kind() != kind)) return {};
     found->use();
     // Its descriptors may no longer be the ones that the table describes.
-    if (BOOST_UNLIKELY(os::this_thread.may_be_vfork_child) && os::in_vfork_child()) {
-        found->leave(os::Reason::shared_by_fork);
+    if (BOOST_UNLIKELY(guest::this_thread.may_be_vfork_child) && guest::in_vfork_child()) {
+        found->leave(status::Reason::shared_by_fork);
         return {};
     }
-    return os::Ref<T>::adopt(static_cast<T*>(found.leak()));
+    return base::Ref<T>::adopt(static_cast<T*>(found.leak()));
 }
 
-BOOST_FORCEINLINE os::Ref<Socket> find_socket(int fd) {
+BOOST_FORCEINLINE base::Ref<Socket> find_socket(int fd) {
     return find_as<Socket>(fd, Description::Kind::socket);
 }
 
 // Enters a new descriptor. False if memory is short.
-bool install(int fd, const os::Ref<Description>& description);
+bool install(int fd, const base::Ref<Description>& description);
 // Call just before the descriptor is closed.
 void uninstall(int fd);
 
@@ -52,7 +52,7 @@ void uninstall(int fd);
 template <typename Visit>
 void for_each_description(Visit visit) {
     for (int fd = descriptions.next(0); fd >= 0; fd = descriptions.next(fd + 1)) {
-        if (const os::Ref<Description> found = peek(fd)) visit(fd, *found);
+        if (const base::Ref<Description> found = peek(fd)) visit(fd, *found);
     }
 }
 

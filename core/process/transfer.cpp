@@ -92,9 +92,9 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
     if (batch_in_kernel(socket, Direction::receive, messages, flags, direct, received))
         return received;
 
-    if (timeout != nullptr && !os::is_valid(*timeout)) return -EINVAL;
-    const os::Time deadline =
-        timeout == nullptr ? os::never : os::now() + os::to_duration(*timeout);
+    if (timeout != nullptr && !base::is_valid(*timeout)) return -EINVAL;
+    const base::Time deadline =
+        timeout == nullptr ? base::never : base::now() + base::to_duration(*timeout);
     for (mmsghdr& message : std::span(messages, count)) {
         const ssize_t result = socket.receive(message.msg_hdr, flags & ~MSG_WAITFORONE);
         if (result < 0) return received != 0 ? received : static_cast<int>(result);
@@ -103,7 +103,7 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
         if ((flags & MSG_WAITFORONE) != 0) flags |= MSG_DONTWAIT;
         // As in the kernel, the time-out is looked at only after a message.
         if (timeout == nullptr) continue;
-        *timeout = os::time_left(deadline);
+        *timeout = base::time_left(deadline);
         if (timeout->tv_sec == 0 && timeout->tv_nsec == 0) break;
     }
     return received;
@@ -124,7 +124,7 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
     if (position < 0) return position == -EBADF && offset == nullptr ? -EBADF : -EINVAL;
     const ssize_t result =
         copy_file(socket, file, position, std::min<std::size_t>(length, INT_MAX & ~4095));
-    if (result == -EINVAL && socket.leave(os::Reason::splice)) {
+    if (result == -EINVAL && socket.leave(status::Reason::splice)) {
         // O_DIRECT, say. The kernel has its own ways, and its own errors.
         return sys::call(SYS_sendfile, fd, file, offset, length);
     }

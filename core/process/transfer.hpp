@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <sys/socket.h>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 #include "core/process/kernel_visit.hpp"
 
 namespace rs::process {

@@ -3,9 +3,9 @@
 
 #include <csignal>
 
-#include "core/os/service.hpp"
-#include "core/os/signals.hpp"
-#include "core/os/spinner.hpp"
+#include "core/guest/signals.hpp"
+#include "core/reactor/service.hpp"
+#include "core/reactor/spinner.hpp"
 
 namespace rs::process {
 
@@ -22,11 +22,11 @@ struct WaitLimits {
 //   int sleep(Time deadline, mask)   arms, looks and sleeps; like look(), and may return 0 early
 template <typename Source>
 int wait_for(Source& source, const WaitLimits& limits) {
-    using os::KernelPace;
-    const os::Time start = os::now();
-    const os::Time deadline =
-        limits.timeout != nullptr ? start + os::to_duration(*limits.timeout) : os::never;
-    const auto look = [&source](os::Time time, bool at_kernel) {
+    using reactor::KernelPace;
+    const base::Time start = base::now();
+    const base::Time deadline =
+        limits.timeout != nullptr ? start + base::to_duration(*limits.timeout) : base::never;
+    const auto look = [&source](base::Time time, bool at_kernel) {
         const int count = source.look(time, at_kernel);
         if (at_kernel) KernelPace::looked(source.kernel_answered());
         return count;
@@ -34,22 +34,22 @@ int wait_for(Source& source, const WaitLimits& limits) {
 
     // A doorbell or a FIN may be waiting for the service thread, which a busy caller leaves to it.
     const bool thorough = !KernelPace::busy();
-    if (thorough) os::pump_inbox();
+    if (thorough) reactor::pump_inbox();
     int count = look(start, thorough || KernelPace::due(start));
     if (count == 0 && !thorough && deadline == start) {
         KernelPace::looked(true);
-        os::pump_inbox();
+        reactor::pump_inbox();
         count = look(start, true);
     }
 
-    os::Spinner spinner;
+    reactor::Spinner spinner;
     for (bool slept = false; count == 0;) {
-        if (os::interrupted(limits.mask)) {
+        if (guest::interrupted(limits.mask)) {
             count = -EINTR;
         } else if (deadline != start && source.worth_spinning() && spinner.again(deadline)) {
             count = look(spinner.recently(), KernelPace::due(spinner.recently()));
-        } else if (deadline != os::never && (slept || limits.mask == nullptr) &&
-                   os::now() >= deadline) {
+        } else if (deadline != base::never && (slept || limits.mask == nullptr) &&
+                   base::now() >= deadline) {
             break;
         } else {
             // With a mask, at least once: a signal that it unblocks may be pending.
@@ -59,8 +59,8 @@ int wait_for(Source& source, const WaitLimits& limits) {
         }
     }
     if (count > 0 && !source.kernel_answered()) KernelPace::lanes_answered();
-    if (count == -EINTR && limits.mask != nullptr && os::interrupted(limits.mask)) {
-        os::this_thread.wait_mask = os::kernel_mask(limits.mask);
+    if (count == -EINTR && limits.mask != nullptr && guest::interrupted(limits.mask)) {
+        guest::this_thread.wait_mask = guest::kernel_mask(limits.mask);
     }
     return count;
 }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/os/log.hpp"
 #include "core/rc/handshake.hpp"
 #include "core/rc/native_connection.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::rc {
 namespace {
@@ -21,17 +21,17 @@ public:
           task_(*this, [this] { on_task(); }) {}
 
     int bind() {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         return open();
     }
 
     [[nodiscard]] sockaddr_storage local_address() const override {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         return address_;
     }
 
     int listen(int backlog, const Sizes& sizes, Callback callback) override {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         backlog_ = std::max(backlog, 1);
         sizes_ = sizes;
         if (callback_) return 0;
@@ -45,7 +45,7 @@ public:
     void taken() override { --outstanding_; }
 
     void close() override {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         closed_ = true;
         task_.post();
         cm_.reset();
@@ -71,7 +71,7 @@ private:
 
     void on_task() {
         std::shared_ptr<Callback> dropped;
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         if (closed_) {
             dropped = std::move(callback_);
         } else if (!cm_ && open() != 0) {
@@ -80,10 +80,10 @@ private:
     }
 
     void on_event(verbs::CmEvent& event) {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         if (closed_) return;
         if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
-            os::log_info("an RDMA listener has lost its device, and waits for it to come back");
+            status::log_info("an RDMA listener has lost its device, and waits for it to come back");
             cm_.reset();
             task_.post_after(rebind_period);
         } else if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
@@ -93,29 +93,33 @@ private:
 
     void on_request(verbs::CmEvent& event) {
         const std::optional<Hello> peer = decode_hello(event.data(), address_.ss_family == AF_IB);
-        if (!peer || peer->lane) return os::log_debug("refused an RDMA request with a bad hello");
+        if (!peer || peer->lane)
+            return status::log_debug("refused an RDMA request with a bad hello");
         // As in TCP, a backlog of n holds n + 1.
-        if (outstanding_ > backlog_) return os::log_debug("refused an RDMA request: backlog full");
-        const auto done = [self = os::Ref<CmAcceptor>(this)](const os::Ref<Link>& link, int error) {
+        if (outstanding_ > backlog_)
+            return status::log_debug("refused an RDMA request: backlog full");
+        const auto done = [self = base::Ref<CmAcceptor>(this)](const base::Ref<Link>& link,
+                                                               int error) {
             self->on_done(link, error);
         };
         if (Handshake::accept(event, *peer, sizes_, done)) ++outstanding_;
     }
 
-    void on_done(const os::Ref<Link>& link, int error) {
+    void on_done(const base::Ref<Link>& link, int error) {
         std::shared_ptr<Callback> callback;
         {
-            const os::Lock lock(mutex_);
+            const guest::Lock lock(mutex_);
             if (!closed_) callback = callback_;
         }
         std::unique_ptr<Connection> connection = link ? make_connection(link) : nullptr;
         if (connection && callback) return (*callback)(std::move(connection));
         --outstanding_;
         if (connection) connection->abort();
-        if (error != 0) os::log_info("could not accept over RDMA: %s", os::error_text(-error));
+        if (error != 0)
+            status::log_info("could not accept over RDMA: %s", status::error_text(-error));
     }
 
-    mutable os::Mutex mutex_;  // after the socket's lock, before the CM's
+    mutable guest::Mutex mutex_;  // after the socket's lock, before the CM's
     sockaddr_storage address_;
     BindOptions options_;
     Sizes sizes_;
@@ -124,13 +128,13 @@ private:
     std::atomic<int> outstanding_{0};
     bool closed_ = false;
     verbs::CmId cm_;
-    os::Task task_;
+    reactor::Task task_;
 };
 
 }  // namespace
 
-int bind(const sockaddr_storage& address, BindOptions options, os::Ref<Acceptor>& bound) {
-    const os::Ref<CmAcceptor> acceptor = os::make_ref<CmAcceptor>(address, options);
+int bind(const sockaddr_storage& address, BindOptions options, base::Ref<Acceptor>& bound) {
+    const base::Ref<CmAcceptor> acceptor = base::make_ref<CmAcceptor>(address, options);
     const int error = acceptor ? acceptor->bind() : -ENOMEM;
     if (error == 0) bound = acceptor;
     return error;

@@ -4,13 +4,13 @@
 #include <functional>
 #include <memory>
 
-#include "core/os/ref.hpp"
+#include "core/base/ref.hpp"
 #include "core/rc/connection.hpp"
 
 namespace rs::rc {
 
 // Call under the socket's lock, from any thread. A forked child must abandon it (Ref::leak).
-class Acceptor : public os::RefCounted {
+class Acceptor : public base::RefCounted {
 public:
     // Called for each established connection, on the service thread with no lock held, perhaps
     // once more after close(). It is destroyed after close(), with no lock held.
@@ -34,6 +34,6 @@ struct BindOptions {
 
 // Binds an AF_INET, AF_INET6 or AF_IB address in the CM. On AF_IB, requests carry the 36-byte
 // prefix. 0 or -errno.
-int bind(const sockaddr_storage& address, BindOptions options, os::Ref<Acceptor>& bound);
+int bind(const sockaddr_storage& address, BindOptions options, base::Ref<Acceptor>& bound);
 
 }  // namespace rs::rc

@@ -78,7 +78,7 @@ void Buffers::follow_tcp(std::size_t send_bytes, std::size_t receive_bytes) {
 std::optional<bool> Buffers::Side::lap(std::uint64_t offset, std::size_t size) {
     if (offset - lap_start < size) return {};
     lap_start = offset;
-    const os::Time now = os::now();
+    const base::Time now = base::now();
     return now - std::exchange(lap_time, now) < quick_lap;
 }
 

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "core/os/clock.hpp"
+#include "core/base/clock.hpp"
 #include "core/rc/protocol.hpp"
 #include "core/verbs/memory.hpp"
 
@@ -54,7 +54,7 @@ private:
         std::size_t usual_limit = 0;
         bool stuck = false;
         std::uint64_t lap_start = 0;
-        os::Time lap_time{};
+        base::Time lap_time{};
 
         // Whether `size` bytes have gone by since the last lap, and if so whether quickly.
         std::optional<bool> lap(std::uint64_t offset, std::size_t size);

@@ -11,10 +11,10 @@
 #include <optional>
 #include <span>
 
-#include "core/os/clock.hpp"
-#include "core/os/reason.hpp"
+#include "core/base/clock.hpp"
 #include "core/socket/cursor.hpp"
 #include "core/socket/lane.hpp"
+#include "core/status/reason.hpp"
 
 namespace rs::rc {
 
@@ -79,7 +79,7 @@ public:
     // Drops unsent bytes and breaks the connection, so that the peer sees a reset.
     virtual void abort() = 0;
     // Probes an idle peer this often. Zero stops it.
-    virtual void set_keepalive(os::Duration interval) = 0;
+    virtual void set_keepalive(base::Duration interval) = 0;
 
     // riomap: the offset (-1 selects the buffer's address), or -errno. Only a `writable` buffer is
     // shown to the peer; either kind is a source that iowrite need not copy.
@@ -93,7 +93,7 @@ public:
     // whatever its flags. That needs no call by the peer. notify(POLLOUT) follows.
     [[nodiscard]] virtual bool source_in_use() = 0;
 
-    [[nodiscard]] virtual os::Path path() const = 0;
+    [[nodiscard]] virtual status::Path path() const = 0;
     // As granted. The buffer sizes are the limits of growth.
     [[nodiscard]] virtual Sizes sizes() const = 0;
     [[nodiscard]] virtual Counters counters() const = 0;

@@ -5,12 +5,12 @@
 
 namespace rs::rc {
 
-int dial(DialRequest request, Dial::Callback callback, os::Ref<Dial>& started) {
-    const os::Reason reason = verbs::availability();
-    if (reason != os::Reason::none) {
-        return reason == os::Reason::no_rdma_library ? -ELIBACC : -ENODEV;
+int dial(DialRequest request, Dial::Callback callback, base::Ref<Dial>& started) {
+    const status::Reason reason = verbs::availability();
+    if (reason != status::Reason::none) {
+        return reason == status::Reason::no_rdma_library ? -ELIBACC : -ENODEV;
     }
-    const auto done = [callback = std::move(callback)](const os::Ref<Link>& link, int error) {
+    const auto done = [callback = std::move(callback)](const base::Ref<Link>& link, int error) {
         std::unique_ptr<Connection> connection = link ? make_connection(link) : nullptr;
         if (link && !connection) error = -ENOMEM;
         callback(std::move(connection), error == -EPROTONOSUPPORT ? -ECONNREFUSED : error);

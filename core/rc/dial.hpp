@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/os/ref.hpp"
+#include "core/base/ref.hpp"
 #include "core/rc/connection.hpp"
 
 namespace rs::rc {
@@ -18,10 +18,11 @@ struct DialRequest {
     bool shares_port = false;  // other dials may use the source's port at the same time
     Sizes sizes;
     std::vector<ibv_path_data> route;  // RDMA_ROUTE: used in place of route resolution
-    os::Duration timeout = std::chrono::seconds(2);  // to find the route, and again for the answer
+    base::Duration timeout =
+        std::chrono::seconds(2);  // to find the route, and again for the answer
 };
 
-class Dial : public os::RefCounted {
+class Dial : public base::RefCounted {
 public:
     // Called once, on the service thread with no lock held, then destroyed: let it hold a
     // reference to whatever it uses. With no connection, `error` is -ECONNREFUSED, -ETIMEDOUT,
@@ -34,6 +35,6 @@ public:
 
 // From any thread, under a socket's lock; the work is done on the service thread. Returns 0, or
 // -errno with no callback: at once -ENODEV on a host without RDMA.
-int dial(DialRequest request, Dial::Callback callback, os::Ref<Dial>& started);
+int dial(DialRequest request, Dial::Callback callback, base::Ref<Dial>& started);
 
 }  // namespace rs::rc

@@ -1,36 +1,37 @@
 #include "core/rc/flushing.hpp"
 
-#include "core/os/fork.hpp"
-#include "core/os/futex.hpp"
-#include "core/os/log.hpp"
-#include "core/os/service.hpp"
+#include "core/base/futex.hpp"
+#include "core/guest/fork.hpp"
+#include "core/guest/resident.hpp"
+#include "core/reactor/service.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::rc::flushing {
 namespace {
 
 constexpr auto patience = std::chrono::seconds(10);
 
-class Flushes final : public os::Resident {
+class Flushes final : public guest::Resident {
 public:
     void settle(Occasion occasion) override {
         if (occasion != Occasion::exit) return;
-        progress_time = os::now();
+        progress_time = base::now();
         while (const std::uint32_t left = count) {
-            const os::Duration wait = progress_time.load() + patience - os::now();
-            if (wait <= os::Duration::zero()) {
-                os::log_warning("%u RDMA connections are reset: their peers take no more bytes",
-                                left);
+            const base::Duration wait = progress_time.load() + patience - base::now();
+            if (wait <= base::Duration::zero()) {
+                status::log_warning("%u RDMA connections are reset: their peers take no more bytes",
+                                    left);
                 return;
             }
-            const timespec timeout = os::to_timespec(wait);
-            os::futex_wait(&count, left, &timeout);
+            const timespec timeout = base::to_timespec(wait);
+            base::futex_wait(&count, left, &timeout);
         }
     }
 
     std::atomic<std::uint32_t> count{0};
-    std::atomic<os::Time> progress_time{};
+    std::atomic<base::Time> progress_time{};
 };
-constinit os::PerProcess<Flushes> flushes;
+constinit guest::PerProcess<Flushes> flushes;
 
 }  // namespace
 
@@ -39,15 +40,15 @@ void begin() {
 }
 
 void made_progress() {
-    flushes->progress_time = os::now();
+    flushes->progress_time = base::now();
 }
 
 void end() {
-    if (--flushes->count == 0) os::futex_wake(&flushes->count);
+    if (--flushes->count == 0) base::futex_wake(&flushes->count);
 }
 
 void enrol() {
-    os::enrol(flushes.get());
+    guest::enrol(flushes.get());
 }
 
 }  // namespace rs::rc::flushing

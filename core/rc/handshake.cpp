@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/os/log.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::rc {
 namespace {
@@ -44,13 +44,14 @@ int error_of(const verbs::CmEvent& event) {
 
 }  // namespace
 
-Handshake::Handshake(os::Ref<Link> link, Done done)
+Handshake::Handshake(base::Ref<Link> link, Done done)
     : link_(std::move(link)), done_(std::move(done)), task_(*this, [this] { on_task(); }) {}
 
 int Handshake::dial(DialRequest request, const std::optional<LaneName>& lane, Done done,
-                    os::Ref<Dial>& started) {
-    const os::Ref<Link> link = os::make_ref<Link>();
-    auto handshake = link ? os::make_ref<Handshake>(link, std::move(done)) : os::Ref<Handshake>();
+                    base::Ref<Dial>& started) {
+    const base::Ref<Link> link = base::make_ref<Link>();
+    auto handshake =
+        link ? base::make_ref<Handshake>(link, std::move(done)) : base::Ref<Handshake>();
     if (!handshake) return -ENOMEM;
     handshake->request_ = std::move(request);
     handshake->lane_ = lane;
@@ -59,10 +60,11 @@ int Handshake::dial(DialRequest request, const std::optional<LaneName>& lane, Do
     return error;
 }
 
-os::Ref<Handshake> Handshake::accept(verbs::CmEvent& event, const Hello& peer, const Sizes& sizes,
-                                     Done done) {
-    const os::Ref<Link> link = os::make_ref<Link>();
-    auto handshake = link ? os::make_ref<Handshake>(link, std::move(done)) : os::Ref<Handshake>();
+base::Ref<Handshake> Handshake::accept(verbs::CmEvent& event, const Hello& peer, const Sizes& sizes,
+                                       Done done) {
+    const base::Ref<Link> link = base::make_ref<Link>();
+    auto handshake =
+        link ? base::make_ref<Handshake>(link, std::move(done)) : base::Ref<Handshake>();
     if (!handshake) return {};
     handshake->step_ = Step::accepting;
     handshake->task_.post_after(accept_timeout);
@@ -109,7 +111,7 @@ void Handshake::restart_timer() {
 }
 
 void Handshake::on_event(verbs::CmEvent& event) {
-    const os::Ref<Handshake> self(this);
+    const base::Ref<Handshake> self(this);
     if (event.type == RDMA_CM_EVENT_ADDR_CHANGE || error_ != -ETIMEDOUT) return;
     if (const int error = advance(event)) finish(error);
 }
@@ -128,7 +130,7 @@ int Handshake::advance(verbs::CmEvent& event) {
     if (step_ == Step::connecting && (established || type == RDMA_CM_EVENT_CONNECT_RESPONSE)) {
         if (const int error = on_reply(event)) return error;
     } else if (step_ != Step::accepting || !established) {
-        os::log_debug("RDMA CM event %d, status %d, ends a handshake", type, event.status);
+        status::log_debug("RDMA CM event %d, status %d, ends a handshake", type, event.status);
         return error_of(event);
     }
     finish(0);
@@ -216,7 +218,7 @@ int Handshake::make_ready() {
 void Handshake::finish(int error) {
     step_ = Step::done;
     task_.cancel();
-    const os::Ref<Link> link = std::move(link_);
+    const base::Ref<Link> link = std::move(link_);
     const Done done = std::exchange(done_, nullptr);
     const bool cancelled = cancelled_;
     if (error != 0 || cancelled) {
@@ -224,7 +226,7 @@ void Handshake::finish(int error) {
     } else {
         link->establish();
     }
-    if (!cancelled) done(error == 0 ? link : os::Ref<Link>(), error);
+    if (!cancelled) done(error == 0 ? link : base::Ref<Link>(), error);
 }
 
 }  // namespace rs::rc

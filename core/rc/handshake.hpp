@@ -13,17 +13,17 @@ class Handshake final : public Dial {
 public:
     // Called once, from a later callback, unless cancelled. Whoever gets a link must close() it.
     // -EPROTONOSUPPORT means that the peer has another lane version.
-    using Done = std::function<void(const os::Ref<Link>& link, int error)>;
+    using Done = std::function<void(const base::Ref<Link>& link, int error)>;
 
     // 0 or -errno.
     static int dial(DialRequest request, const std::optional<LaneName>& lane, Done done,
-                    os::Ref<Dial>& started);
+                    base::Ref<Dial>& started);
     // Answers a CONNECT_REQUEST whose hello is `peer`. Empty if memory is short.
-    static os::Ref<Handshake> accept(verbs::CmEvent& event, const Hello& peer, const Sizes& sizes,
-                                     Done done);
+    static base::Ref<Handshake> accept(verbs::CmEvent& event, const Hello& peer, const Sizes& sizes,
+                                       Done done);
     void cancel() override;
 
-    Handshake(os::Ref<Link> link, Done done);
+    Handshake(base::Ref<Link> link, Done done);
 
 private:
     enum class Step : std::uint8_t {
@@ -49,14 +49,14 @@ private:
     void restart_timer();
     void finish(int error);
 
-    os::Ref<Link> link_;
+    base::Ref<Link> link_;
     Done done_;
     DialRequest request_;
     std::optional<LaneName> lane_;
     Step step_ = Step::starting;
     int error_ = -ETIMEDOUT;
     std::atomic<bool> cancelled_{false};
-    os::Task task_;
+    reactor::Task task_;
 };
 
 }  // namespace rs::rc

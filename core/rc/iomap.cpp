@@ -9,7 +9,7 @@ off_t Iomaps::map(Link& link, void* buffer, std::size_t length, bool writable, o
     const auto address = reinterpret_cast<std::uintptr_t>(buffer);
     if (offset == -1) offset = static_cast<off_t>(address);
     if (offset < 0) return -EINVAL;
-    const os::Ref<verbs::Domain> domain = link.live_domain();
+    const base::Ref<verbs::Domain> domain = link.live_domain();
     if (!domain) return -ENOTCONN;
 
     Mapped mapped{{static_cast<std::byte*>(buffer), length}, {}, {}};

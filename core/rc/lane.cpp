@@ -5,11 +5,11 @@ namespace {
 
 class RcLane final : public Lane {
 public:
-    RcLane(os::Ref<Link> link, std::uint64_t token) : link_(std::move(link)), token_(token) {}
+    RcLane(base::Ref<Link> link, std::uint64_t token) : link_(std::move(link)), token_(token) {}
     ~RcLane() override { link_->close(); }
 
     void attach(Listener& listener) override { link_->attach(listener); }
-    [[nodiscard]] os::Path path() const override { return link_->path(); }
+    [[nodiscard]] status::Path path() const override { return link_->path(); }
     [[nodiscard]] bool exact() const override { return false; }
     [[nodiscard]] std::uint64_t token() const override { return token_; }
 
@@ -65,7 +65,7 @@ public:
     }
 
 private:
-    os::Ref<Link> link_;
+    base::Ref<Link> link_;
     std::uint64_t token_;
     PeerState peer_;
     std::uint64_t consumed_ = 0;
@@ -83,7 +83,7 @@ Sizes lane_sizes() {
     return sizes;
 }
 
-std::unique_ptr<Lane> make_lane(const os::Ref<Link>& link, std::uint64_t token) {
+std::unique_ptr<Lane> make_lane(const base::Ref<Link>& link, std::uint64_t token) {
     std::unique_ptr<Lane> lane(new (std::nothrow) RcLane(link, token));
     if (!lane) link->abort();
     return lane;

@@ -11,6 +11,6 @@ namespace rs::rc {
 Sizes lane_sizes();
 
 // If memory is short it aborts the link, and is empty.
-std::unique_ptr<Lane> make_lane(const os::Ref<Link>& link, std::uint64_t token);
+std::unique_ptr<Lane> make_lane(const base::Ref<Link>& link, std::uint64_t token);
 
 }  // namespace rs::rc

@@ -6,13 +6,13 @@
 namespace rs::rc {
 
 void Link::attach(Listener& listener) {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     listener_ = &listener;
     announce();
 }
 
 Link::Status Link::poll() {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     take_completions();
     return status();
 }
@@ -32,7 +32,7 @@ Link::Status Link::status() const {
 }
 
 void Link::arm(std::uint32_t events) {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     if (phase_ == Phase::ended) return;
     armed_ |= events & POLLIN;
     if ((events & POLLOUT) != 0) {
@@ -48,7 +48,7 @@ std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip) {
     std::size_t count = 0;
     std::size_t larger = 0;
     {
-        const os::Lock lock(lock_->mutex);
+        const guest::Lock lock(lock_->mutex);
         count = protocol_.inbound().read(data, mode, skip);
         if (count == 0 || mode == ReadMode::peek || phase_ == Phase::ended) return count;
         larger = buffers_.window_wanted(protocol_.inbound(), was_starved_);
@@ -68,7 +68,7 @@ bool Link::has_room() const {
 }
 
 bool Link::writable() {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     if (has_room()) return true;
     wants_room_ = true;
     return false;
@@ -79,7 +79,7 @@ std::size_t Link::write(Cursor& data) {
     for (;;) {
         std::size_t larger = 0;
         {
-            const os::Lock lock(lock_->mutex);
+            const guest::Lock lock(lock_->mutex);
             for (bool polled = false; phase_ != Phase::ended && !data.empty();) {
                 const bool first = data.remaining() == wanted;
                 const bool took = protocol_.write(data) != 0;
@@ -97,17 +97,17 @@ std::size_t Link::write(Cursor& data) {
             keep_ticking();
             const std::size_t waiting = std::min(data.remaining(), protocol_.allowance());
             larger = buffers_.ring_wanted(protocol_.ring(), waiting);
-            wants_room_ |= !data.empty() && (larger == 0 || os::in_signal_handler());
+            wants_room_ |= !data.empty() && (larger == 0 || guest::in_signal_handler());
         }
         if (BOOST_LIKELY(larger == 0)) break;
         grow(Buffers::Use::ring, larger);
-        if (data.empty() || os::in_signal_handler()) break;
+        if (data.empty() || guest::in_signal_handler()) break;
     }
     return wanted - data.remaining();
 }
 
 ssize_t Link::place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source) {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     if (!protocol_.can_place() || protocol_.ring().room() == 0) {
         protocol_.push();
         send();
@@ -143,7 +143,7 @@ ssize_t Link::place(Cursor& data, std::uint64_t offset, const Buffer& mapped_sou
 }
 
 bool Link::source_in_use() {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     if (source_free_at_ != 0) take_completions();
     return phase_ != Phase::ended && protocol_.queue().completed() < source_free_at_;
 }
@@ -184,16 +184,16 @@ void Link::post(std::span<const Action> actions) {
 
 // Registering is slow and calls malloc: not under the lock, and not in a signal handler.
 void Link::grow(Buffers::Use use, std::size_t size) {
-    if (os::in_signal_handler()) {
-        const os::Lock lock(lock_->mutex);
+    if (guest::in_signal_handler()) {
+        const guest::Lock lock(lock_->mutex);
         wanted_[static_cast<unsigned>(use)] = size;
         if (phase_ != Phase::ended) chore_.post();
         return;
     }
-    const os::Ref<verbs::Domain> domain = live_domain();
+    const base::Ref<verbs::Domain> domain = live_domain();
     if (!domain) return;
     verbs::Memory memory = Buffers::allocate(*domain, use, size);
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     if (phase_ == Phase::ended) return;
     buffers_.install(protocol_, use, memory);
     std::size_t& largest = poster_.counters().largest_window;

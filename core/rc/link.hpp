@@ -6,15 +6,15 @@
 
 #include <functional>
 
-#include "core/os/service.hpp"
 #include "core/rc/buffers.hpp"
 #include "core/rc/poster.hpp"
 #include "core/rc/protocol.hpp"
+#include "core/reactor/service.hpp"
 #include "core/verbs/cm.hpp"
 
 namespace rs::rc {
 
-class Link final : public os::RefCounted, private verbs::Consumer {
+class Link final : public base::RefCounted, private verbs::Consumer {
 public:
     Link();
 
@@ -38,7 +38,7 @@ public:
     std::size_t write(Cursor& data);
     ssize_t place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source);
     bool source_in_use();
-    void set_keepalive(os::Duration interval);
+    void set_keepalive(base::Duration interval);
     void follow_tcp(std::size_t send_bytes, std::size_t receive_bytes);
     void abort();
     // The owner has gone. What it wrote is still delivered.
@@ -47,12 +47,12 @@ public:
     // Both call `function(protocol)` under the lock. change() then posts what has become due.
     template <typename Function>
     auto inspect(Function function) {
-        const os::Lock lock(lock_->mutex);
+        const guest::Lock lock(lock_->mutex);
         return function(protocol_);
     }
     template <typename Function>
     void change(Function function) {
-        const os::Lock lock(lock_->mutex);
+        const guest::Lock lock(lock_->mutex);
         function(protocol_);
         send();
     }
@@ -62,8 +62,10 @@ public:
     };
     Status poll();
     // Empty once it has ended.
-    os::Ref<verbs::Domain> live_domain();
-    [[nodiscard]] os::Path path() const { return iwarp_ ? os::Path::iwarp : os::Path::rc; }
+    base::Ref<verbs::Domain> live_domain();
+    [[nodiscard]] status::Path path() const {
+        return iwarp_ ? status::Path::iwarp : status::Path::rc;
+    }
     Sizes sizes();
     Counters counters();
 
@@ -103,9 +105,9 @@ private:
     void on_keepalive();
     void on_chore();
 
-    os::Ref<verbs::DeviceLock> lock_;
-    os::Ref<verbs::Device> device_;
-    os::Ref<verbs::Domain> domain_;
+    base::Ref<verbs::DeviceLock> lock_;
+    base::Ref<verbs::Device> device_;
+    base::Ref<verbs::Domain> domain_;
     Phase phase_ = Phase::opening;
     bool is_lane_ = false;
     bool iwarp_ = false;
@@ -135,15 +137,15 @@ private:
     bool ticking_ = false;
     unsigned idle_ticks_ = 0;
     std::uint64_t activity_ = 0;
-    os::Duration keepalive_{};
-    os::Time listen_until_ = os::never;
-    os::Time end_at_ = os::never;
+    base::Duration keepalive_{};
+    base::Time listen_until_ = base::never;
+    base::Time end_at_ = base::never;
 
     verbs::CmId cm_;
     verbs::CmId::Callback handshake_;
-    os::Task tick_;
-    os::Task keepalive_task_;
-    os::Task chore_;
+    reactor::Task tick_;
+    reactor::Task keepalive_task_;
+    reactor::Task chore_;
 };
 
 }  // namespace rs::rc

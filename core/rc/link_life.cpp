@@ -2,10 +2,10 @@
 // after_completions() and on_chore().
 #include <cinttypes>
 
-#include "core/os/log.hpp"
 #include "core/rc/flushing.hpp"
 #include "core/rc/link.hpp"
 #include "core/rc/rendezvous.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::rc {
 namespace {
@@ -54,7 +54,7 @@ int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& h
     if (const int error = buffers_.open(*domain_, sizes, setup, words)) return error;
     if (const int error = cm_.advance(queue_pair(), IBV_QPS_INIT)) return error;
 
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     hello = protocol_.open(setup);
     poster_.counters().largest_window = setup.window.size;
     poster_.set_words(words);
@@ -62,7 +62,7 @@ int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& h
 }
 
 bool Link::start(const Hello& peer, bool accepted) {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     if (!protocol_.start(peer)) return false;
     accepted_ = accepted;
     for (; early_messages_ != 0; --early_messages_) receive(0);
@@ -72,14 +72,14 @@ bool Link::start(const Hello& peer, bool accepted) {
 
 void Link::establish() {
     handshake_ = nullptr;
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     if (phase_ == Phase::ended) {
         chore_.post();
         return;
     }
     phase_ = iwarp_ && accepted_ ? Phase::listening : Phase::open;
     if (phase_ == Phase::listening && !protocol_.extended()) {
-        listen_until_ = os::now() + wait_for_first_word;
+        listen_until_ = base::now() + wait_for_first_word;
         chore_.post_at(listen_until_);
     }
     keep_ticking();
@@ -89,7 +89,7 @@ void Link::establish() {
 void Link::abandon() {
     handshake_ = nullptr;
     if (lock_) {
-        const os::Lock lock(lock_->mutex);
+        const guest::Lock lock(lock_->mutex);
         phase_ = Phase::ended;
     }
     release_device();
@@ -106,18 +106,18 @@ void Link::on_cm_event(verbs::CmEvent& event) {
         event.type != RDMA_CM_EVENT_REJECTED) {
         return;
     }
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     take_completions();
     end(removed ? "the device has gone" : "the peer has hung up");
 }
 
 void Link::abort() {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     end("it was aborted");
 }
 
 void Link::close() {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     listener_ = nullptr;
     closed_ = true;
     if (phase_ == Phase::ended) return;
@@ -126,7 +126,7 @@ void Link::close() {
     protocol_.finish(Message::disconnect);
     if (is_lane_) {
         protocol_.stop_sending();
-        end_at_ = os::now() + lane_close_time;
+        end_at_ = base::now() + lane_close_time;
         chore_.post_at(end_at_);
     } else {
         flushing_ = true;
@@ -144,7 +144,8 @@ void Link::end_if_finished() {
     if (protocol_.got_disconnect()) return end("the peer has closed it");
     if (!iwarp_) return end("it was closed");
     const bool proof_comes = protocol_.extended() && protocol_.sent_disconnect();
-    end_at_ = std::min(end_at_, os::now() + (proof_comes ? wait_for_hang_up : wait_without_proof));
+    end_at_ =
+        std::min(end_at_, base::now() + (proof_comes ? wait_for_hang_up : wait_without_proof));
     chore_.post_at(end_at_);
 }
 
@@ -153,28 +154,28 @@ void Link::end(const char* why) {
     phase_ = Phase::ended;
     if (const auto& lane = protocol_.lane(); lane && !protocol_.finished()) outages::add(*lane);
     const Counters& counts = poster_.counters();
-    os::log_debug("RDMA connection ended, because %s: writes=%" PRIu64 " work_requests=%" PRIu64
-                  " doorbells=%" PRIu64 " signalled=%" PRIu64 " receive_posts=%" PRIu64
-                  " largest_window=%zu",
-                  why, counts.writes, counts.work_requests, counts.doorbells, counts.signalled,
-                  counts.receive_posts, counts.largest_window);
+    status::log_debug("RDMA connection ended, because %s: writes=%" PRIu64 " work_requests=%" PRIu64
+                      " doorbells=%" PRIu64 " signalled=%" PRIu64 " receive_posts=%" PRIu64
+                      " largest_window=%zu",
+                      why, counts.writes, counts.work_requests, counts.doorbells, counts.signalled,
+                      counts.receive_posts, counts.largest_window);
     poster_.queue_pair().set_awaited(false);
     announce();
     chore_.post();
 }
 
 void Link::release_device() {
-    const os::Ref<Link> self(this);
+    const base::Ref<Link> self(this);
     tick_.cancel();
     keepalive_task_.cancel();
     if (poster_.queue_pair()) cm_.disconnect();
     poster_.queue_pair().close();
     buffers_.deregister();
-    os::Ref<verbs::Device> device;
-    os::Ref<verbs::Domain> domain;
+    base::Ref<verbs::Device> device;
+    base::Ref<verbs::Domain> domain;
     bool was_flushing = false;
     if (lock_) {
-        const os::Lock lock(lock_->mutex);
+        const guest::Lock lock(lock_->mutex);
         std::swap(device, device_);
         std::swap(domain, domain_);
         was_flushing = std::exchange(flushing_, false);
@@ -183,20 +184,20 @@ void Link::release_device() {
     if (was_flushing) flushing::end();
 }
 
-os::Ref<verbs::Domain> Link::live_domain() {
-    const os::Lock lock(lock_->mutex);
-    return phase_ != Phase::ended ? domain_ : os::Ref<verbs::Domain>();
+base::Ref<verbs::Domain> Link::live_domain() {
+    const guest::Lock lock(lock_->mutex);
+    return phase_ != Phase::ended ? domain_ : base::Ref<verbs::Domain>();
 }
 
 Sizes Link::sizes() {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     return {poster_.capacity().max_send_wr,     poster_.credits(),
             poster_.capacity().max_inline_data, iomap_entries_,
             buffers_.limit(Buffers::Use::ring), buffers_.limit(Buffers::Use::window)};
 }
 
 Counters Link::counters() {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     return poster_.counters();
 }
 

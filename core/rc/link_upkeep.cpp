@@ -23,7 +23,7 @@ void Link::keep_ticking() {
 void Link::on_tick() {
     for (;;) {
         verbs::Memory unused;
-        const os::Lock lock(lock_->mutex);
+        const guest::Lock lock(lock_->mutex);
         if (phase_ == Phase::ended) return;
         unused = buffers_.take_unused(protocol_);
         if (unused) continue;
@@ -67,24 +67,24 @@ bool Link::review() {
            (may_shrink && idle_ticks_ < ticks_to_orphan);
 }
 
-void Link::set_keepalive(os::Duration interval) {
-    const os::Lock lock(lock_->mutex);
+void Link::set_keepalive(base::Duration interval) {
+    const guest::Lock lock(lock_->mutex);
     keepalive_ = interval;
     if (phase_ == Phase::ended) return;
     keepalive_task_.cancel();
-    if (interval != os::Duration::zero()) keepalive_task_.post_after(interval);
+    if (interval != base::Duration::zero()) keepalive_task_.post_after(interval);
 }
 
 void Link::on_keepalive() {
-    const os::Lock lock(lock_->mutex);
-    if (phase_ == Phase::ended || keepalive_ == os::Duration::zero()) return;
+    const guest::Lock lock(lock_->mutex);
+    if (phase_ == Phase::ended || keepalive_ == base::Duration::zero()) return;
     if (!protocol_.queue().expects_completion()) protocol_.probe();
     send();
     keepalive_task_.post_after(keepalive_);
 }
 
 void Link::follow_tcp(std::size_t send_bytes, std::size_t receive_bytes) {
-    const os::Lock lock(lock_->mutex);
+    const guest::Lock lock(lock_->mutex);
     buffers_.follow_tcp(send_bytes, receive_bytes);
     if (phase_ != Phase::ended && buffers_.window_needed(protocol_.inbound()) != 0) chore_.post();
     announce();
@@ -95,19 +95,20 @@ void Link::on_chore() {
     std::size_t ring = 0;
     bool ended = false;
     {
-        const os::Lock lock(lock_->mutex);
+        const guest::Lock lock(lock_->mutex);
         if (fault_ != nullptr) {
             take_completions();
             end(fault_);
         }
-        if (phase_ == Phase::listening && os::now() >= listen_until_) {
+        if (phase_ == Phase::listening && base::now() >= listen_until_) {
             phase_ = Phase::open;
             after_completions();
         }
-        if (phase_ == Phase::listening && listen_until_ != os::never) chore_.post_at(listen_until_);
-        if (os::now() >= end_at_) end("it was closed");
+        if (phase_ == Phase::listening && listen_until_ != base::never)
+            chore_.post_at(listen_until_);
+        if (base::now() >= end_at_) end("it was closed");
         ended = phase_ == Phase::ended;
-        if (!ended && end_at_ != os::never) chore_.post_at(end_at_);
+        if (!ended && end_at_ != base::never) chore_.post_at(end_at_);
         window = std::max(std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::window)], 0),
                           buffers_.window_needed(protocol_.inbound()));
         ring = std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::ring)], 0);

@@ -1,7 +1,8 @@
 #include "core/rc/native_connection.hpp"
 
-#include "core/os/log.hpp"
+#include "core/guest/settings.hpp"
 #include "core/rc/iomap.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::rc {
 namespace {
@@ -11,7 +12,7 @@ constexpr std::size_t least_uncopied = 4096;
 
 class NativeConnection final : public Connection {
 public:
-    explicit NativeConnection(os::Ref<Link> link) : link_(std::move(link)) {
+    explicit NativeConnection(base::Ref<Link> link) : link_(std::move(link)) {
         const rdma_route& route = link_->cm().get()->route;
         local_ = route.addr.src_storage;
         peer_ = route.addr.dst_storage;
@@ -48,7 +49,7 @@ public:
         link_->change([](Protocol& protocol) { protocol.finish(Message::disconnect); });
     }
     void abort() override { link_->abort(); }
-    void set_keepalive(os::Duration interval) override { link_->set_keepalive(interval); }
+    void set_keepalive(base::Duration interval) override { link_->set_keepalive(interval); }
 
     off_t iomap(void* buffer, std::size_t length, bool writable, off_t offset) override {
         return iomaps_.map(*link_, buffer, length, writable, offset);
@@ -64,7 +65,7 @@ public:
     }
     bool source_in_use() override { return link_->source_in_use(); }
 
-    [[nodiscard]] os::Path path() const override { return link_->path(); }
+    [[nodiscard]] status::Path path() const override { return link_->path(); }
     [[nodiscard]] Sizes sizes() const override { return link_->sizes(); }
     [[nodiscard]] Counters counters() const override { return link_->counters(); }
     [[nodiscard]] const sockaddr_storage& local_address() const override { return local_; }
@@ -74,7 +75,7 @@ public:
     }
 
 private:
-    os::Ref<Link> link_;
+    base::Ref<Link> link_;
     Iomaps iomaps_;
     sockaddr_storage local_{};
     sockaddr_storage peer_{};
@@ -84,12 +85,12 @@ private:
 }  // namespace
 
 Sizes default_sizes() {
-    const config::Tunables& tunables = os::settings().tunables;
+    const config::Tunables& tunables = guest::settings().tunables;
     return {tunables.sq_size,    tunables.rq_size,    tunables.inline_size,
             tunables.iomap_size, tunables.send_bytes, tunables.receive_bytes};
 }
 
-std::unique_ptr<Connection> make_connection(const os::Ref<Link>& link) {
+std::unique_ptr<Connection> make_connection(const base::Ref<Link>& link) {
     std::unique_ptr<Connection> connection(new (std::nothrow) NativeConnection(link));
     if (!connection) link->abort();
     return connection;

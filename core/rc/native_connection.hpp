@@ -8,6 +8,6 @@
 namespace rs::rc {
 
 // On the service thread. If memory is short it aborts the link, and is empty.
-std::unique_ptr<Connection> make_connection(const os::Ref<Link>& link);
+std::unique_ptr<Connection> make_connection(const base::Ref<Link>& link);
 
 }  // namespace rs::rc

@@ -14,7 +14,7 @@ namespace {
 // hold the one that a TCP client on this host must listen on. This is above the default range.
 constexpr std::uint16_t dial_port = 65535;
 
-void mix(std::uint32_t& hash, const os::Address& address) {
+void mix(std::uint32_t& hash, const base::Address& address) {
     const auto add = [&hash](std::uint8_t byte) { hash = (hash ^ byte) * 16777619U; };  // FNV-1a
     const in6_addr bytes = address.as_v6();
     for (const std::uint8_t byte : bytes.s6_addr) add(byte);
@@ -23,7 +23,7 @@ void mix(std::uint32_t& hash, const os::Address& address) {
 }
 
 // -ENODEV if no device serves it.
-int bind_exactly(verbs::CmId& cm, const os::Address& address, bool shared) {
+int bind_exactly(verbs::CmId& cm, const base::Address& address, bool shared) {
     int error = cm.open(RDMA_PS_TCP);
     if (error == 0 && shared) error = cm.set_flag(RDMA_OPTION_ID_REUSEADDR, true);
     if (error == 0) error = cm.bind(address.get());
@@ -31,7 +31,7 @@ int bind_exactly(verbs::CmId& cm, const os::Address& address, bool shared) {
     return error == -EADDRNOTAVAIL ? -ENODEV : error;
 }
 
-int bind_to_device(verbs::CmId& cm, os::Address& address, bool shared) {
+int bind_to_device(verbs::CmId& cm, base::Address& address, bool shared) {
     if (!address.is_loopback()) return bind_exactly(cm, address, shared);
     ifaddrs* list = nullptr;
     {
@@ -42,7 +42,7 @@ int bind_to_device(verbs::CmId& cm, os::Address& address, bool shared) {
     for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
         if (entry->ifa_addr == nullptr) continue;
         const bool v4 = entry->ifa_addr->sa_family == AF_INET;
-        const os::Address found(entry->ifa_addr, v4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+        const base::Address found(entry->ifa_addr, v4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
         if (!found || found.is_loopback()) continue;
         const int error = bind_exactly(cm, found.with_port(address.port()), shared);
         if (error == -ENODEV) continue;
@@ -61,8 +61,8 @@ std::atomic<std::uint32_t>& place_of(const LaneName& name) {
 }  // namespace
 
 LaneName name_of(const Endpoints& endpoints) {
-    const os::Address& client = endpoints.is_client ? endpoints.local : endpoints.peer;
-    const os::Address& server = endpoints.is_client ? endpoints.peer : endpoints.local;
+    const base::Address& client = endpoints.is_client ? endpoints.local : endpoints.peer;
+    const base::Address& server = endpoints.is_client ? endpoints.peer : endpoints.local;
     std::uint32_t digest = 2166136261U;
     mix(digest, client);
     mix(digest, server);
@@ -73,11 +73,11 @@ bool allows_iwarp(const config::Policy& policy) {
     return policy.require || (policy.via_given && !policy.via_shm);
 }
 
-int bind_listener(verbs::CmId& cm, os::Address& address) {
+int bind_listener(verbs::CmId& cm, base::Address& address) {
     return bind_to_device(cm, address, false);
 }
 
-int bind_dialler(verbs::CmId& cm, os::Address& address) {
+int bind_dialler(verbs::CmId& cm, base::Address& address) {
     address = address.with_port(dial_port);
     const int error = bind_to_device(cm, address, true);
     // On iWARP the source port is a TCP port, which TCP's clients avoid by themselves.
@@ -90,7 +90,7 @@ bool is_iwarp(const verbs::CmId& bound) {
     return bound.get()->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
 }
 
-void SilentHosts::add(const os::Address& host, os::Time now) {
+void SilentHosts::add(const base::Address& host, base::Time now) {
     Entry* chosen = entries_.data();
     for (Entry& entry : entries_) {
         if (entry.until < chosen->until) chosen = &entry;
@@ -102,13 +102,13 @@ void SilentHosts::add(const os::Address& host, os::Time now) {
     *chosen = {host, now + memory};
 }
 
-bool SilentHosts::contains(const os::Address& host, os::Time now) const {
+bool SilentHosts::contains(const base::Address& host, base::Time now) const {
     return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
         return entry.until > now && entry.host.same_host(host);
     });
 }
 
-void SilentHosts::remove(const os::Address& host) {
+void SilentHosts::remove(const base::Address& host) {
     for (Entry& entry : entries_) {
         if (entry.host.same_host(host)) entry = {};
     }

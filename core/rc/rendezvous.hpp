@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/os/clock.hpp"
+#include "core/base/clock.hpp"
 #include "core/rc/wire.hpp"
 #include "core/socket/lane.hpp"
 #include "core/verbs/cm.hpp"
@@ -19,9 +19,9 @@ bool allows_iwarp(const config::Policy& policy);
 // Each opens `cm`, binds it, and leaves in `address` what it bound. No device serves a loopback
 // address, so for one of those both ends take the host's first address that has a device.
 // 0 or -errno.
-int bind_listener(verbs::CmId& cm, os::Address& address);
+int bind_listener(verbs::CmId& cm, base::Address& address);
 // The port becomes the one that dials share, or 0 where this dial needs one of its own.
-int bind_dialler(verbs::CmId& cm, os::Address& address);
+int bind_dialler(verbs::CmId& cm, base::Address& address);
 
 bool is_iwarp(const verbs::CmId& bound);
 
@@ -30,14 +30,14 @@ class SilentHosts {
 public:
     static constexpr auto memory = std::chrono::seconds(30);
 
-    void add(const os::Address& host, os::Time now);
-    void remove(const os::Address& host);
-    [[nodiscard]] bool contains(const os::Address& host, os::Time now) const;
+    void add(const base::Address& host, base::Time now);
+    void remove(const base::Address& host);
+    [[nodiscard]] bool contains(const base::Address& host, base::Time now) const;
 
 private:
     struct Entry {
-        os::Address host;
-        os::Time until{};
+        base::Address host;
+        base::Time until{};
     };
     std::array<Entry, 64> entries_{};
 };

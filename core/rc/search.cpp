@@ -4,17 +4,17 @@
 
 #include <cstring>
 
-#include "core/os/fork.hpp"
-#include "core/os/log.hpp"
-#include "core/os/random.hpp"
+#include "core/base/random.hpp"
+#include "core/guest/fork.hpp"
 #include "core/rc/handshake.hpp"
 #include "core/rc/lane.hpp"
 #include "core/rc/rendezvous.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::rc {
 namespace {
 
-using os::Reason;
+using status::Reason;
 using std::chrono::milliseconds;
 
 // The two ends reach their thresholds at slightly different moments.
@@ -35,9 +35,9 @@ struct Searches {
     unsigned dials = 0;
     SilentHosts silent;
 };
-constinit os::PerProcess<Searches> searches;
+constinit guest::PerProcess<Searches> searches;
 
-sockaddr_storage storage_of(const os::Address& address) {
+sockaddr_storage storage_of(const base::Address& address) {
     sockaddr_storage storage{};
     std::memcpy(&storage, address.get(), address.length());
     return storage;
@@ -45,7 +45,7 @@ sockaddr_storage storage_of(const os::Address& address) {
 
 class RcSearch final : public Search {
 public:
-    RcSearch(const Endpoints& endpoints, os::Ref<Client> client)
+    RcSearch(const Endpoints& endpoints, base::Ref<Client> client)
         : endpoints_(endpoints),
           name_(name_of(endpoints)),
           client_(std::move(client)),
@@ -74,19 +74,19 @@ private:
 
     [[nodiscard]] bool recovering() const { return outages::contains(name_); }
     [[nodiscard]] bool expired() const {
-        return os::now() - started_ >= (recovering() ? recovery_time : search_time);
+        return base::now() - started_ >= (recovering() ? recovery_time : search_time);
     }
 
     void begin() {
         if (const Reason why = verbs::availability(); why != Reason::none) return refuse(why);
         if (!endpoints_.is_client && !recovering() &&
-            searches->silent.contains(endpoints_.peer, os::now())) {
+            searches->silent.contains(endpoints_.peer, base::now())) {
             return refuse(Reason::rdma_timeout);
         }
         if (searches->running == most_searches) return refuse(Reason::searching, false);
         ++searches->running;
         step_ = Step::waiting_for_device;
-        started_ = os::now();
+        started_ = base::now();
         bind();
     }
 
@@ -102,14 +102,14 @@ private:
         if (is_iwarp(cm_) && !allows_iwarp(endpoints_.policy))
             return refuse(Reason::iwarp_not_asked);
 
-        if (!recovering()) started_ = os::now();  // loading rdma-core may have taken a while
+        if (!recovering()) started_ = base::now();  // loading rdma-core may have taken a while
         if (endpoints_.is_client) {
             step_ = Step::listening;
             if (const int error = cm_.listen(listen_backlog)) return fail(error);
             task_.post_after(retry_period);
         } else {
             step_ = Step::dialling;
-            name_.token = os::random_number();
+            name_.token = base::random_number();
             dial();
         }
     }
@@ -123,7 +123,7 @@ private:
     }
 
     Handshake::Done on_done() {
-        return [self = os::Ref<RcSearch>(this)](const os::Ref<Link>& link, int error) {
+        return [self = base::Ref<RcSearch>(this)](const base::Ref<Link>& link, int error) {
             self->take_handshake();
             link ? self->found(link) : self->on_handshake_failed(error);
         };
@@ -150,11 +150,11 @@ private:
         if (event.type != RDMA_CM_EVENT_CONNECT_REQUEST || handshake_) return;
 
         const rdma_addr& addresses = event.request->route.addr;
-        const os::Address source(&addresses.dst_addr, sizeof addresses.dst_storage);
+        const base::Address source(&addresses.dst_addr, sizeof addresses.dst_storage);
         const std::optional<Hello> hello = decode_hello(event.data(), false);
         if (!source.same_host(peer_) || !hello || !hello->lane ||
             hello->lane->server_port != name_.server_port || hello->lane->digest != name_.digest) {
-            return os::log_debug("refused an RDMA request from %s", source.text().data());
+            return status::log_debug("refused an RDMA request from %s", source.text().data());
         }
         if (hello->extension != extension_version) {
             event.refusal = version_refusal;
@@ -176,7 +176,7 @@ private:
             if (step_ == Step::dialling) redial();
             return;
         }
-        if (silent && step_ == Step::dialling) searches->silent.add(endpoints_.peer, os::now());
+        if (silent && step_ == Step::dialling) searches->silent.add(endpoints_.peer, base::now());
         fail(error);
     }
 
@@ -185,35 +185,35 @@ private:
         redial_delay_ = std::min(4 * redial_delay_, 2 * retry_period);
     }
 
-    os::Ref<Dial> take_handshake() {
+    base::Ref<Dial> take_handshake() {
         if (handshake_ && !endpoints_.is_client) --searches->dials;
         return std::exchange(handshake_, {});
     }
 
     void cancel_handshake() {
-        if (const os::Ref<Dial> handshake = take_handshake()) handshake->cancel();
+        if (const base::Ref<Dial> handshake = take_handshake()) handshake->cancel();
     }
 
-    void found(const os::Ref<Link>& link) {
+    void found(const base::Ref<Link>& link) {
         outages::remove(name_);
         searches->silent.remove(endpoints_.peer);
         std::unique_ptr<Lane> lane = make_lane(link, name_.token);
         if (!lane) return refuse(Reason::no_memory);
-        if (const os::Ref<Client> client = stop()) client->lane_found(std::move(lane));
+        if (const base::Ref<Client> client = stop()) client->lane_found(std::move(lane));
     }
 
     void fail(int error) {
-        os::log_debug("no RDMA lane to %s: %s", endpoints_.peer.text().data(),
-                      os::error_text(-error));
+        status::log_debug("no RDMA lane to %s: %s", endpoints_.peer.text().data(),
+                          status::error_text(-error));
         refuse(error == -EPROTONOSUPPORT ? Reason::peer_version : verbs::reason_for(error));
     }
 
     void refuse(Reason reason, bool tried = true) {
-        if (const os::Ref<Client> client = stop()) client->lane_refused(reason, tried);
+        if (const base::Ref<Client> client = stop()) client->lane_refused(reason, tried);
     }
 
-    os::Ref<Client> stop() {
-        const os::Ref<RcSearch> self(this);
+    base::Ref<Client> stop() {
+        const base::Ref<RcSearch> self(this);
         if (step_ != Step::starting && step_ != Step::done) --searches->running;
         step_ = Step::done;
         cancel_handshake();
@@ -224,22 +224,22 @@ private:
 
     Endpoints endpoints_;
     LaneName name_;
-    os::Address local_;  // as the CM knows the two ends
-    os::Address peer_;
-    os::Ref<Client> client_;
+    base::Address local_;  // as the CM knows the two ends
+    base::Address peer_;
+    base::Ref<Client> client_;
     Step step_ = Step::starting;
-    os::Time started_{};
+    base::Time started_{};
     milliseconds redial_delay_ = first_redial;
     unsigned accepts_ = 0;
-    os::Ref<Dial> handshake_;
+    base::Ref<Dial> handshake_;
     verbs::CmId cm_;  // the listener; for the dialler, only a probe for the device
-    os::Task task_;
+    reactor::Task task_;
 };
 
 }  // namespace
 
-os::Ref<Search> start_search(const Endpoints& endpoints, os::Ref<Search::Client> client) {
-    const os::Ref<RcSearch> search = os::make_ref<RcSearch>(endpoints, std::move(client));
+base::Ref<Search> start_search(const Endpoints& endpoints, base::Ref<Search::Client> client) {
+    const base::Ref<RcSearch> search = base::make_ref<RcSearch>(endpoints, std::move(client));
     if (search) search->start();
     return search;
 }

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sched.h>
+#include "core/base/futex.hpp"
 
 namespace rs::shm {
 namespace {
@@ -11,12 +12,12 @@ using namespace std::chrono_literals;
 // A flood is this many small reads in a row, each this soon after the last, with no write between.
 constexpr unsigned flood_reads = 8;
 constexpr std::size_t small_read = 4096;
-constexpr os::Duration flood_interval = 3000ns;
-constexpr os::Duration flood_pause = 2000ns;
+constexpr base::Duration flood_interval = 3000ns;
+constexpr base::Duration flood_pause = 2000ns;
 
 }  // namespace
 
-Lane::Lane(os::Mapping memory, unsigned side)
+Lane::Lane(guest::Mapping memory, unsigned side)
     : memory_(std::move(memory)),
       self_(header().ends[side]),
       other_(header().ends[1 - side]),
@@ -34,7 +35,7 @@ Rings Lane::rings_of(unsigned side) const {
     return {memory_.data() + main_offset(side), memory_.data() + spill_offset(side)};
 }
 
-bool Lane::join(os::Ref<Link> link) {
+bool Lane::join(base::Ref<Link> link) {
     if (!link->add(port_)) return false;
     link_ = std::move(link);
     return true;
@@ -55,15 +56,15 @@ void Lane::announce(End::Flag flag) {
 void Lane::pace_reader(std::size_t bytes_read) {
     if (bytes_read > small_read || reader_.readable() != 0 || ++reads_since_write_ < flood_reads)
         return;
-    const os::Time time = os::now();
+    const base::Time time = base::now();
     if (time - std::exchange(last_drained_, time) < flood_interval && worth_spinning()) {
         next_poll_ = time + flood_pause;
     }
 }
 
 const PeerState& Lane::poll() {
-    if (BOOST_UNLIKELY(next_poll_ != os::Time{})) {
-        while (os::now() < next_poll_) os::cpu_relax();
+    if (BOOST_UNLIKELY(next_poll_ != base::Time{})) {
+        while (base::now() < next_poll_) base::cpu_relax();
         next_poll_ = {};
     }
     // The flags first: whatever was written before one was set is then seen below.

@@ -8,16 +8,16 @@ namespace rs::shm {
 // A lane through shared memory: a Pipe each way, and a port on the Link to the peer's process.
 class alignas(64) Lane final : public rs::Lane {
 public:
-    Lane(os::Mapping memory, unsigned side);
+    Lane(guest::Mapping memory, unsigned side);
     ~Lane() override;
 
     // False if the link has no room.
-    bool join(os::Ref<Link> link);
+    bool join(base::Ref<Link> link);
     [[nodiscard]] std::uint32_t slot() const { return port_.slot; }
     void set_peer_slot(std::uint32_t slot) { peer_slot_ = slot; }
 
     void attach(Listener& listener) override;
-    [[nodiscard]] os::Path path() const override { return os::Path::shm; }
+    [[nodiscard]] status::Path path() const override { return status::Path::shm; }
     [[nodiscard]] bool exact() const override { return true; }
     [[nodiscard]] std::uint64_t token() const override { return 0; }
 
@@ -60,20 +60,20 @@ private:
     void pace_reader(std::size_t bytes_read);
     void update_limit();
 
-    os::Mapping memory_;
+    guest::Mapping memory_;
     End& self_;
     const End& other_;
     Reader reader_;
     Writer writer_;
     Listener* listener_ = nullptr;
-    os::Ref<Link> link_;
+    base::Ref<Link> link_;
     Port port_;
     std::uint32_t peer_slot_ = no_slot;
     std::uint32_t flags_seen_ = 0;
     PeerState peer_;
     std::size_t send_buffer_ = spill_size;
-    os::Time last_drained_{};
-    os::Time next_poll_{};
+    base::Time last_drained_{};
+    base::Time next_poll_{};
     std::uint64_t reads_since_write_ = 0;
     int cpu_ = -1;
     bool wants_room_ = false;

@@ -5,18 +5,18 @@
 
 #include <bit>
 
-#include "core/os/fork.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
+#include "core/guest/fork.hpp"
 
 namespace rs::shm {
 namespace {
 
 struct OpenLinks {
-    os::Mutex mutex;  // inside a link's
-    os::List<Link> list;
+    guest::Mutex mutex;  // inside a link's
+    base::List<Link> list;
 };
 
-constinit os::PerProcess<OpenLinks> open_links;
+constinit guest::PerProcess<OpenLinks> open_links;
 
 // Takes the bits that are set, and calls visit(index) for each.
 template <typename Visit>
@@ -29,32 +29,32 @@ void take_bits(std::atomic<std::uint64_t>& word, Visit visit) {
 
 }  // namespace
 
-Link::Link(std::uint64_t id, const PeerProcess& peer, unsigned side, os::Mapping bells)
+Link::Link(std::uint64_t id, const PeerProcess& peer, unsigned side, guest::Mapping bells)
     : id_(id), peer_(peer), side_(side), memory_(std::move(bells)) {}
 
-os::Ref<Link> Link::find(const PeerProcess& peer, std::uint64_t id) {
-    const os::Lock lock(open_links->mutex);
+base::Ref<Link> Link::find(const PeerProcess& peer, std::uint64_t id) {
+    const guest::Lock lock(open_links->mutex);
     for (Link& link : open_links->list) {
         // A process may be linked to itself, and then holds both ends.
         if (link.peer_ == peer && (id == 0 ? link.side_ == 0 : link.id_ == id && link.side_ == 1)) {
-            return os::Ref<Link>(&link);
+            return base::Ref<Link>(&link);
         }
     }
     return {};
 }
 
-int Link::open(os::Fd& socket) {
-    const os::Lock lock(mutex_);
+int Link::open(guest::Fd& socket) {
+    const guest::Lock lock(mutex_);
     socket_ = std::move(socket);
-    const int result = watch_.start(socket_.get(), EPOLLIN, os::Watch::Queue::bell);
+    const int result = watch_.start(socket_.get(), EPOLLIN, reactor::Watch::Queue::bell);
     if (result < 0) return result;
-    const os::Lock list_lock(open_links->mutex);
+    const guest::Lock list_lock(open_links->mutex);
     open_links->list.push_back(*this);
     return 0;
 }
 
 bool Link::add(Port& port) {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     if (closed_) return false;
     if (free_slots_.empty()) {
         if (ports_.size() == Bells::slots) return false;
@@ -70,12 +70,12 @@ bool Link::add(Port& port) {
 }
 
 void Link::listen(Port& port, Listener& listener) {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     port.listener = &listener;
 }
 
 void Link::remove(Port& port) {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     ports_[port.slot] = nullptr;
     free_slots_.push_back(port.slot);
     if (free_slots_.size() != ports_.size()) return;
@@ -84,13 +84,13 @@ void Link::remove(Port& port) {
 }
 
 void Link::want_tick(Port& port) {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     port.wants_tick = true;
     if (!closed_) ticker_.post_after(std::chrono::seconds(1));
 }
 
 void Link::tick() {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     for (Port* port : ports_) {
         if (port != nullptr && std::exchange(port->wants_tick, false)) signal(*port, Port::tick);
     }
@@ -104,7 +104,7 @@ void Link::signal(Port& port, Port::Event event) {
 void Link::hang_up() {
     if (std::exchange(closed_, true)) return;
     {
-        const os::Lock lock(open_links->mutex);
+        const guest::Lock lock(open_links->mutex);
         open_links->list.remove(*this);
     }
     watch_.stop();
@@ -126,14 +126,14 @@ void Link::ring(std::uint32_t peer_slot, Bell bell) {
 }
 
 void Link::check_peer() {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     pollfd state{socket_.get(), 0, 0};
     const timespec at_once{};
     if (!closed_ && sys::call(SYS_ppoll, &state, 1, &at_once, nullptr, 0) > 0) hang_up();
 }
 
 void Link::answer() {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     if (closed_) return;
     char byte = 0;
     const long result = sys::call(SYS_recvfrom, socket_.get(), &byte, 1, MSG_DONTWAIT);

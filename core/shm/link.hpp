@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "core/os/mapping.hpp"
-#include "core/os/service.hpp"
+#include "core/guest/mapping.hpp"
+#include "core/reactor/service.hpp"
 #include "core/shm/layout.hpp"
 #include "core/socket/lane.hpp"
 
@@ -34,18 +34,18 @@ struct Port {
 // What all the lanes between two processes share, so that a lane needs no descriptor: a Unix
 // connection that wakes the peer and shows its death, and the bells that say which lane is meant.
 // It closes with its last port.
-class Link : public os::RefCounted, public os::ListNode<> {
+class Link : public base::RefCounted, public base::ListNode<> {
 public:
     enum class Bell : std::uint8_t { wake, attention };
 
-    Link(std::uint64_t id, const PeerProcess& peer, unsigned side, os::Mapping bells);
+    Link(std::uint64_t id, const PeerProcess& peer, unsigned side, guest::Mapping bells);
 
     // An open link to this process: with id 0, one that we offered; else that one, which it
     // offered.
-    static os::Ref<Link> find(const PeerProcess& peer, std::uint64_t id);
+    static base::Ref<Link> find(const PeerProcess& peer, std::uint64_t id);
 
     // Takes over the rendezvous connection. Returns 0 or -errno.
-    int open(os::Fd& socket);
+    int open(guest::Fd& socket);
     [[nodiscard]] std::uint64_t id() const { return id_; }
 
     // False if the link is full or has closed.
@@ -71,12 +71,12 @@ private:
     const std::uint64_t id_;
     const PeerProcess peer_;
     const unsigned side_;
-    os::Mapping memory_;
-    os::Fd socket_;
-    os::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
-    os::Task ticker_{*this, [this] { tick(); }};
+    guest::Mapping memory_;
+    guest::Fd socket_;
+    reactor::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
+    reactor::Task ticker_{*this, [this] { tick(); }};
 
-    os::Mutex mutex_;
+    guest::Mutex mutex_;
     std::vector<Port*> ports_;
     std::vector<std::uint32_t> free_slots_;
     bool closed_ = false;

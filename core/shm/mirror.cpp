@@ -10,14 +10,14 @@
 #include <span>
 #include <string_view>
 
-#include "core/os/fd.hpp"
-#include "core/os/sys.hpp"
-#include "core/os/tcp.hpp"
+#include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
+#include "core/guest/fd.hpp"
 
 namespace rs::shm {
 namespace {
 
-void put_address(std::uint32_t (&words)[4], const os::Address& address) {
+void put_address(std::uint32_t (&words)[4], const base::Address& address) {
     const in6_addr bytes = address.as_v6();
     if (address.family() == AF_INET) {
         words[0] = bytes.s6_addr32[3];
@@ -28,7 +28,7 @@ void put_address(std::uint32_t (&words)[4], const os::Address& address) {
 
 // Empty if it cannot be read.
 std::string_view read_file(const char* path, std::span<char> buffer) {
-    const os::Lock lock(os::descriptor_creation_mutex());
+    const guest::Lock lock(guest::descriptor_creation_mutex());
     const long fd = sys::call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
     if (fd < 0) return {};
     const long length = sys::call(SYS_read, fd, buffer.data(), buffer.size() - 1);
@@ -47,7 +47,7 @@ bool is_one_user(uid_t user) {
 
 }  // namespace
 
-int find_mirror(const os::Address& local, const os::Address& peer, Mirror& mirror) {
+int find_mirror(const base::Address& local, const base::Address& peer, Mirror& mirror) {
     struct {
         nlmsghdr header;
         inet_diag_req_v2 body;
@@ -70,7 +70,7 @@ int find_mirror(const os::Address& local, const os::Address& peer, Mirror& mirro
         inet_diag_msg body;
     } reply{};
     {
-        const os::Lock lock(os::descriptor_creation_mutex());
+        const guest::Lock lock(guest::descriptor_creation_mutex());
         const long fd =
             sys::call(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
         if (fd < 0) return static_cast<int>(fd);
@@ -82,7 +82,7 @@ int find_mirror(const os::Address& local, const os::Address& peer, Mirror& mirro
     }
     // When no connection matches, the answer is the listener on that port.
     if (reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY ||
-        reply.body.idiag_state != os::tcp_state::established ||
+        reply.body.idiag_state != base::tcp_state::established ||
         reply.body.id.idiag_dport != id.idiag_dport) {
         return -ENOENT;
     }

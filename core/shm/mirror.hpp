@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "core/os/address.hpp"
+#include "core/base/address.hpp"
 
 namespace rs::shm {
 
@@ -15,7 +15,7 @@ struct Mirror {
 };
 
 // Returns 0, -ENOENT if this network namespace has no such established socket, or another -errno.
-int find_mirror(const os::Address& local, const os::Address& peer, Mirror& mirror);
+int find_mirror(const base::Address& local, const base::Address& peer, Mirror& mirror);
 
 // Whether a process with this user id may speak for the mirror. Anyone can take a rendezvous name.
 bool may_speak_for(uid_t user, const Mirror& mirror);

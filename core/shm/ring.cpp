@@ -2,9 +2,10 @@
 
 #include <sys/mman.h>
 
-#include "core/os/clock.hpp"
-#include "core/os/mutex.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/clock.hpp"
+#include "core/base/futex.hpp"
+#include "core/base/sys.hpp"
+#include "core/guest/mutex.hpp"
 
 namespace rs::shm {
 namespace {
@@ -13,8 +14,8 @@ using namespace std::chrono_literals;
 
 // A writer waits for a reader that keeps consuming, for less time than the kernel would take over
 // the same bytes. Spilling instead would move the stream out of the cache.
-constexpr os::Duration reader_pause = 15us;
-constexpr os::Duration longest_wait = 100us;
+constexpr base::Duration reader_pause = 15us;
+constexpr base::Duration longest_wait = 100us;
 
 }  // namespace
 
@@ -111,11 +112,11 @@ void Writer::claim_lines() {
 
 bool Writer::await_reader(std::size_t backlog_wanted) {
     if (written_ < impatient_until_) return false;
-    const os::Time start = os::now();
-    os::Time moved = start;
+    const base::Time start = base::now();
+    base::Time moved = start;
     for (std::size_t last = backlog(); last > backlog_wanted;) {
-        for (int i = 0; i < 4; ++i) os::cpu_relax();
-        const os::Time time = os::now();
+        for (int i = 0; i < 4; ++i) base::cpu_relax();
+        const base::Time time = base::now();
         if (std::exchange(last, backlog()) != last) moved = time;
         if (time - moved > reader_pause) impatient_until_ = written_ + main_size;
         if (time - moved > reader_pause || time - start > longest_wait) return false;
@@ -142,9 +143,9 @@ std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
 
 std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
     std::size_t count = std::min(data.remaining(), piece_size);
-    const bool large = os::can_copy_past_cache && count >= StoreChoice::least_piece;
+    const bool large = base::can_copy_past_cache && count >= StoreChoice::least_piece;
     const bool timed = large && stores_.timed();
-    const os::Time start = timed ? os::now() : os::Time{};
+    const base::Time start = timed ? base::now() : base::Time{};
     if (!fits_in_page(count)) {
         count = make_room(count, may_spin && in_page() + count >= page);
         if (count == 0) return 0;
@@ -157,7 +158,7 @@ std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
         data.copy_to(room.data(), count);
     }
     wake_reader = publish(room, count);
-    if (large) stores_.on_piece(count, timed ? os::now() - start : os::Duration{});
+    if (large) stores_.on_piece(count, timed ? base::now() - start : base::Duration{});
     return count;
 }
 

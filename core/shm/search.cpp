@@ -5,31 +5,31 @@
 #include <sys/epoll.h>
 #include <sys/resource.h>
 
-#include "core/os/fork.hpp"
-#include "core/os/log.hpp"
-#include "core/os/random.hpp"
+#include "core/base/random.hpp"
+#include "core/guest/fork.hpp"
 #include "core/shm/lane.hpp"
 #include "core/shm/mirror.hpp"
 #include "core/shm/wire.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::shm {
 namespace {
 
 using namespace std::chrono_literals;
-using os::Reason;
+using status::Reason;
 
-constexpr os::Duration patience = 2s;
+constexpr base::Duration patience = 2s;
 // Each costs a descriptor.
 constexpr unsigned most_listeners = 256;
 constexpr unsigned most_dials = 20;
 constexpr unsigned most_strangers = 64;
 
 struct Process {
-    std::uint64_t token = os::random_number();
+    std::uint64_t token = base::random_number();
     unsigned listeners = 0;
 };
 
-constinit os::PerProcess<Process> process;
+constinit guest::PerProcess<Process> process;
 
 Reason reason_for(int error) {
     switch (-error) {
@@ -62,13 +62,13 @@ bool address_space_is_limited() {
 
 class Meeting final : public Search {
 public:
-    Meeting(const Endpoints& endpoints, std::uint64_t inode, os::Ref<Client> client)
+    Meeting(const Endpoints& endpoints, std::uint64_t inode, base::Ref<Client> client)
         : endpoints_(endpoints), inode_(inode), client_(std::move(client)) {}
 
     void start() { timer_.post(); }
 
     void cancel() override {
-        const os::Ref<Meeting> self(this);
+        const base::Ref<Meeting> self(this);
         client_ = {};
         state_ = State::over;
         timer_.cancel();
@@ -99,9 +99,9 @@ private:
             result = -ENOMEM;
         }
         if (result == 0 || result == -EAGAIN || state_ == State::over) return;
-        os::log_debug("rendezvous with %s: %s", endpoints_.peer.text().data(),
-                      os::error_text(-result));
-        const os::Ref<Client> client = client_;
+        status::log_debug("rendezvous with %s: %s", endpoints_.peer.text().data(),
+                          status::error_text(-result));
+        const base::Ref<Client> client = client_;
         cancel();
         // EBUSY: no room to listen. ESTALE: the link closed under the offer.
         client->lane_refused(reason_for(result), result != -EBUSY && result != -ESTALE);
@@ -124,18 +124,18 @@ private:
         }
     }
 
-    int await(State state, const os::Fd& fd) {
+    int await(State state, const guest::Fd& fd) {
         state_ = state;
         timer_.post_after(patience);
-        return watch_.start(fd.get(), EPOLLIN, os::Watch::Queue::service);
+        return watch_.start(fd.get(), EPOLLIN, reactor::Watch::Queue::service);
     }
 
     int meet() {
         if (address_space_is_limited()) return -ENOMEM;
-        const os::LocalName name = endpoints_.is_client
-                                       ? rendezvous_name(endpoints_.local, endpoints_.peer)
-                                       : rendezvous_name(endpoints_.peer, endpoints_.local);
-        int result = connection_.open([] { return os::open_local_socket(SOCK_SEQPACKET); });
+        const base::LocalName name = endpoints_.is_client
+                                         ? rendezvous_name(endpoints_.local, endpoints_.peer)
+                                         : rendezvous_name(endpoints_.peer, endpoints_.local);
+        int result = connection_.open([] { return base::open_local_socket(SOCK_SEQPACKET); });
         if (result < 0) return result;
         if (name.connect(connection_.get()) == 0) return send_hello();
         if (process->listeners >= most_listeners) return -EBUSY;
@@ -210,16 +210,17 @@ private:
             send_message(connection_.get(), {.kind = Message::Kind::other_version});
         if (result < 0) return result;
 
-        os::Fd memory[2];
-        os::Mapping mapping;
+        guest::Fd memory[2];
+        guest::Mapping mapping;
         if (result = create_memory(memory[0], "rspreload-lane", lane_size, mapping); result < 0)
             return result;
         lane_ = std::make_unique<Lane>(std::move(mapping), 0);
-        os::Ref<Link> link = Link::find(peer_, 0);
+        base::Ref<Link> link = Link::find(peer_, 0);
         if (!link || !lane_->join(link)) {
             if (result = create_memory(memory[1], "rspreload-link", link_size, mapping); result < 0)
                 return result;
-            if (result = join_new_link(os::random_number() | 1, 0, std::move(mapping)); result < 0)
+            if (result = join_new_link(base::random_number() | 1, 0, std::move(mapping));
+                result < 0)
                 return result;
             link = link_;
         }
@@ -234,14 +235,16 @@ private:
                             std::span(descriptors, link_ ? 2 : 1));
     }
 
-    static int create_memory(os::Fd& fd, const char* name, std::size_t size, os::Mapping& mapping) {
-        if (const int result = os::create_sealed_memory(fd, name, size); result < 0) return result;
-        mapping = os::Mapping::shared(fd.get(), size);
+    static int create_memory(guest::Fd& fd, const char* name, std::size_t size,
+                             guest::Mapping& mapping) {
+        if (const int result = guest::create_sealed_memory(fd, name, size); result < 0)
+            return result;
+        mapping = guest::Mapping::shared(fd.get(), size);
         return mapping ? 0 : -ENOMEM;
     }
 
-    int join_new_link(std::uint64_t id, unsigned side, os::Mapping bells) {
-        link_ = os::make_ref<Link>(id, peer_, side, std::move(bells));
+    int join_new_link(std::uint64_t id, unsigned side, guest::Mapping bells) {
+        link_ = base::make_ref<Link>(id, peer_, side, std::move(bells));
         return link_ && lane_->join(link_) ? 0 : -ENOMEM;
     }
 
@@ -254,7 +257,7 @@ private:
         lane_ = std::make_unique<Lane>(std::move(memory.lane), 1);
         if (memory.bells) {
             result = join_new_link(offer.link, 1, std::move(memory.bells));
-        } else if (const os::Ref<Link> link = Link::find(peer_, offer.link);
+        } else if (const base::Ref<Link> link = Link::find(peer_, offer.link);
                    !link || !lane_->join(link)) {
             result = -ESTALE;
         }
@@ -280,7 +283,7 @@ private:
         if (link_) {
             if (const int result = link_->open(connection_); result < 0) return result;
         }
-        const os::Ref<Client> client = client_;
+        const base::Ref<Client> client = client_;
         std::unique_ptr<Lane> lane = std::move(lane_);
         cancel();
         client->lane_found(std::move(lane));
@@ -289,19 +292,19 @@ private:
 
     const Endpoints endpoints_;
     const std::uint64_t inode_;
-    os::Ref<Client> client_;
+    base::Ref<Client> client_;
     State state_ = State::starting;
     unsigned dials_ = 0;
     unsigned strangers_ = 0;
     Mirror mirror_;
     PeerProcess peer_{};
-    os::Fd listener_;
-    os::Fd connection_;
-    os::Ref<Link> link_;  // set if this meeting's connection is to become one
+    guest::Fd listener_;
+    guest::Fd connection_;
+    base::Ref<Link> link_;  // set if this meeting's connection is to become one
     std::unique_ptr<Lane> lane_;
-    os::Watch watch_{*this,
-                     [this](std::uint32_t /*events*/) { run([this] { return on_readable(); }); }};
-    os::Task timer_{*this, [this] { run([this] { return on_timer(); }); }};
+    reactor::Watch watch_{
+        *this, [this](std::uint32_t /*events*/) { run([this] { return on_readable(); }); }};
+    reactor::Task timer_{*this, [this] { run([this] { return on_timer(); }); }};
 };
 
 }  // namespace
@@ -312,9 +315,9 @@ bool peer_is_local(const Endpoints& endpoints) {
            find_mirror(endpoints.local, endpoints.peer, mirror) == 0;
 }
 
-os::Ref<Search> start_search(const Endpoints& endpoints, std::uint64_t inode,
-                             os::Ref<Search::Client> client) {
-    os::Ref<Meeting> meeting = os::make_ref<Meeting>(endpoints, inode, std::move(client));
+base::Ref<Search> start_search(const Endpoints& endpoints, std::uint64_t inode,
+                               base::Ref<Search::Client> client) {
+    base::Ref<Meeting> meeting = base::make_ref<Meeting>(endpoints, inode, std::move(client));
     if (meeting) meeting->start();
     return meeting;
 }

@@ -10,7 +10,7 @@ bool peer_is_local(const Endpoints& endpoints);
 
 // Call on the service thread. `inode` is that of our TCP socket. Empty only if memory is short:
 // every other failure comes as a later lane_refused.
-os::Ref<Search> start_search(const Endpoints& endpoints, std::uint64_t inode,
-                             os::Ref<Search::Client> client);
+base::Ref<Search> start_search(const Endpoints& endpoints, std::uint64_t inode,
+                               base::Ref<Search::Client> client);
 
 }  // namespace rs::shm

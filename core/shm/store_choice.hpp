@@ -4,7 +4,7 @@
 #include <array>
 #include <cstddef>
 
-#include "core/os/clock.hpp"
+#include "core/base/clock.hpp"
 
 namespace rs::shm {
 
@@ -26,7 +26,7 @@ public:
     [[nodiscard]] bool timed() const { return step_ < 2 * trial && step_ % trial >= warm_up; }
 
     // `time` includes any wait for the reader, so that its cost counts too.
-    void on_piece(std::size_t size, os::Duration time) {
+    void on_piece(std::size_t size, base::Duration time) {
         if (timed()) {
             costs_[step_ % trial - warm_up] =
                 static_cast<float>(time.count()) / static_cast<float>(size);

@@ -12,7 +12,7 @@ struct Control {
     alignas(cmsghdr) char bytes[CMSG_SPACE(most_descriptors * sizeof(int))];
 };
 
-std::array<char, 33> hex_of(const os::Address& address) {
+std::array<char, 33> hex_of(const base::Address& address) {
     std::array<char, 33> text{};
     const in6_addr bytes = address.as_v6();
     for (std::size_t i = 0; i < sizeof bytes; ++i)
@@ -28,11 +28,11 @@ int map_memory(const msghdr& header, Memory& memory) {
     for (std::size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= part->cmsg_len; ++i) {
         int fd = -1;
         std::memcpy(&fd, CMSG_DATA(part) + i * sizeof fd, sizeof fd);
-        os::Mapping& mapping = i == 0 ? memory.lane : memory.bells;
+        guest::Mapping& mapping = i == 0 ? memory.lane : memory.bells;
         const std::size_t size = i == 0 ? lane_size : link_size;
-        if (!os::is_sealed_memory(fd, size)) {
+        if (!guest::is_sealed_memory(fd, size)) {
             result = -EPROTO;
-        } else if (mapping = os::Mapping::shared(fd, size); !mapping) {
+        } else if (mapping = guest::Mapping::shared(fd, size); !mapping) {
             result = -ENOMEM;
         }
         sys::call(SYS_close, fd);
@@ -42,9 +42,9 @@ int map_memory(const msghdr& header, Memory& memory) {
 
 }  // namespace
 
-os::LocalName rendezvous_name(const os::Address& client, const os::Address& server) {
-    return os::LocalName("rspreload/shm/%s:%u/%s:%u", hex_of(client).data(), client.port(),
-                         hex_of(server).data(), server.port());
+base::LocalName rendezvous_name(const base::Address& client, const base::Address& server) {
+    return base::LocalName("rspreload/shm/%s:%u/%s:%u", hex_of(client).data(), client.port(),
+                           hex_of(server).data(), server.port());
 }
 
 int send_message(int fd, const Message& message, std::span<const int> descriptors) {
@@ -67,7 +67,7 @@ int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory
     iovec vector{&message, sizeof message};
     Control control{};
     msghdr header{nullptr, 0, &vector, 1, &control, sizeof control, 0};
-    const os::Lock lock(os::descriptor_creation_mutex());
+    const guest::Lock lock(guest::descriptor_creation_mutex());
     const long length = sys::call(SYS_recvmsg, fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (length < 0) return static_cast<int>(length);
     const int mapped = map_memory(header, memory);

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <span>
 
-#include "core/os/address.hpp"
-#include "core/os/local_name.hpp"
-#include "core/os/mapping.hpp"
+#include "core/base/address.hpp"
+#include "core/base/local_name.hpp"
+#include "core/guest/mapping.hpp"
 #include "core/shm/layout.hpp"
 
 namespace rs::shm {
@@ -30,11 +30,11 @@ static_assert(sizeof(Message) == 40);
 
 // What came with an offer.
 struct Memory {
-    os::Mapping lane;
-    os::Mapping bells;
+    guest::Mapping lane;
+    guest::Mapping bells;
 };
 
-os::LocalName rendezvous_name(const os::Address& client, const os::Address& server);
+base::LocalName rendezvous_name(const base::Address& client, const base::Address& server);
 
 // Both return 0 or -errno. A message from another version is -EPROTONOSUPPORT, a malformed one
 // -EPROTO, and the end of the connection -ECONNRESET.

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <climits>
 
-#include "core/os/service.hpp"
-#include "core/os/signals.hpp"
-#include "core/os/spinner.hpp"
+#include "core/guest/signals.hpp"
+#include "core/reactor/service.hpp"
+#include "core/reactor/spinner.hpp"
 #include "core/socket/kernel_watch.hpp"
 #include "core/socket/sleeper_watcher.hpp"
 #include "core/socket/socket.hpp"
@@ -51,7 +51,7 @@ public:
     explicit Waiting(Socket& socket) : socket_(socket) {}
     ~Waiting() {
         if (!counted_) return;
-        const os::Lock lock(socket_.mutex());
+        const guest::Lock lock(socket_.mutex());
         end();
     }
     Waiting(const Waiting&) = delete;
@@ -78,15 +78,15 @@ private:
 };
 
 // Handlers run as this returns, when nothing is held any more, so they may leave by a jump.
-ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt attempt,
+ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attempt attempt,
                                bool for_program) {
-    const os::Critical critical;
+    const guest::Critical critical;
     Waiting waiting(*this);
-    os::Spinner spinner;
-    os::Sleeper sleeper(for_program);
+    reactor::Spinner spinner;
+    reactor::Sleeper sleeper(for_program);
     SleeperWatcher watcher;
     // Our own waits may be inside a Critical section already, where no handler can run.
-    const bool interruptible = os::this_thread.critical_depth == 1;
+    const bool interruptible = guest::this_thread.critical_depth == 1;
 
     for (bool sleepy = false;;) {
         if (sleepy) {
@@ -95,26 +95,26 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, os::Time deadline, Attempt 
         }
         bool spin = false;
         bool by_bell = false;
-        pollfd kernel[1 + os::Sleeper::spare_entries] = {{-1, static_cast<short>(events), 0}};
+        pollfd kernel[1 + reactor::Sleeper::spare_entries] = {{-1, static_cast<short>(events), 0}};
         {
-            const os::Lock lock(mutex());
+            const guest::Lock lock(mutex());
             if (for_program && closed_) return -EBADF;
             if (sleepy && !closed_) arm(events);
             const ssize_t result = waiting.try_once(attempt);
             if (result != -EAGAIN) return result;
             spin = for_program && worth_spinning();
-            by_bell = sleepy && deadline == os::never && managed() && awaits_bell(events);
+            by_bell = sleepy && deadline == base::never && managed() && awaits_bell(events);
             // It has gone back to the kernel under this call, and nobody follows the socket now.
             if (for_program && !managed() && !kernel_watch_) kernel[0].fd = fd();
         }
-        if (interruptible && os::interrupted()) {
-            return os::this_thread.deferred_without_restart ? -EINTR : restart;
+        if (interruptible && guest::interrupted()) {
+            return guest::this_thread.deferred_without_restart ? -EINTR : restart;
         }
         if (!sleepy) {
             sleepy = !spin || !spinner.again(deadline);
             continue;
         }
-        if (deadline != os::never && os::now() >= deadline) return -EAGAIN;
+        if (deadline != base::never && base::now() >= deadline) return -EAGAIN;
         if (by_bell) {
             sleeper.sleep_for_bell();
         } else {
@@ -131,25 +131,28 @@ BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attem
     if ((flags & MSG_DONTWAIT) != 0 || nonblocking_) {
         // The service thread would pass on a FIN or a reset too, but maybe not yet.
         const auto watches_kernel = [this] {
-            const os::Lock lock(mutex());
+            const guest::Lock lock(mutex());
             return static_cast<bool>(kernel_watch_);
         };
-        const bool news = os::KernelPace::inbox_due() && watches_kernel() && os::pump_inbox();
+        const bool news =
+            reactor::KernelPace::inbox_due() && watches_kernel() && reactor::pump_inbox();
         return news ? try_once(attempt) : -EAGAIN;
     }
 
-    const os::Duration timeout = timeouts_[static_cast<int>(direction)];
-    const os::Time deadline = timeout == os::Duration::zero() ? os::never : os::now() + timeout;
+    const base::Duration timeout = timeouts_[static_cast<int>(direction)];
+    const base::Time deadline =
+        timeout == base::Duration::zero() ? base::never : base::now() + timeout;
     const std::uint32_t events = direction == Direction::send ? POLLOUT : POLLIN;
     ssize_t result = 0;
     do {
         result = wait_and_retry(events, deadline, attempt, true);
         // signal(7): a call with a time-out is never restarted.
-    } while (result == restart && deadline == os::never && (progress == nullptr || *progress == 0));
+    } while (result == restart && deadline == base::never &&
+             (progress == nullptr || *progress == 0));
     return result == restart ? -EINTR : result;
 }
 
-ssize_t Socket::block_until(os::Time deadline, Attempt attempt) {
+ssize_t Socket::block_until(base::Time deadline, Attempt attempt) {
     for (;;) {
         const ssize_t result = wait_and_retry(POLLIN | POLLOUT, deadline, attempt, false);
         if (result != restart && result != -EINTR) return result;

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "core/os/next.hpp"
+#include "core/guest/next.hpp"
 #include "core/socket/socket.hpp"
 #include "rspreload.h"
 
@@ -18,10 +18,10 @@ bool is_timeout(int level, int name) {
                                    name == SO_SNDTIMEO_OLD || name == SO_SNDTIMEO_NEW);
 }
 
-os::Duration timeout_of(int fd, int name) {
+base::Duration timeout_of(int fd, int name) {
     timeval time{};
     sys::get_option(fd, SOL_SOCKET, name, time);
-    return os::to_duration({time.tv_sec, time.tv_usec * 1000});
+    return base::to_duration({time.tv_sec, time.tv_usec * 1000});
 }
 
 template <std::size_t size>
@@ -32,21 +32,22 @@ void copy_text(char (&target)[size], const char* text) {
 }  // namespace
 
 int Socket::bind(int fd, const sockaddr* address, socklen_t length) {
-    return os::call_next(os::next_calls.bind, SYS_bind, fd, address, length);
+    return guest::call_next(guest::next_calls.bind, SYS_bind, fd, address, length);
 }
 
 int Socket::listen(int fd, int backlog) {
-    return os::call_next(os::next_calls.listen, SYS_listen, fd, backlog);
+    return guest::call_next(guest::next_calls.listen, SYS_listen, fd, backlog);
 }
 
 [[gnu::hot]] int Socket::connect(int fd, const sockaddr* address, socklen_t length) {
-    return os::call_next(os::next_calls.connect, SYS_connect, fd, address, length);
+    return guest::call_next(guest::next_calls.connect, SYS_connect, fd, address, length);
 }
 
 [[gnu::hot]] Accepted Socket::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
-    if (flags == 0 && !os::called_accept4)
-        return {os::call_next(os::next_calls.accept, SYS_accept, fd, address, length), {}};
-    return {os::call_next(os::next_calls.accept4, SYS_accept4, fd, address, length, flags), {}};
+    if (flags == 0 && !guest::called_accept4)
+        return {guest::call_next(guest::next_calls.accept, SYS_accept, fd, address, length), {}};
+    return {guest::call_next(guest::next_calls.accept4, SYS_accept4, fd, address, length, flags),
+            {}};
 }
 
 int Socket::shutdown(int fd, int how) {
@@ -54,20 +55,20 @@ int Socket::shutdown(int fd, int how) {
 }
 
 int Socket::local_name(int fd, sockaddr* address, socklen_t* length) {
-    return os::call_next(os::next_calls.getsockname, SYS_getsockname, fd, address, length);
+    return guest::call_next(guest::next_calls.getsockname, SYS_getsockname, fd, address, length);
 }
 
 [[gnu::hot]] int Socket::peer_name(int fd, sockaddr* address, socklen_t* length) {
-    return os::call_next(os::next_calls.getpeername, SYS_getpeername, fd, address, length);
+    return guest::call_next(guest::next_calls.getpeername, SYS_getpeername, fd, address, length);
 }
 
 int Socket::get_option(int fd, int level, int name, void* value, socklen_t* length) {
     if (level == RSPRELOAD_SOL)
         return name == RSPRELOAD_INFO ? get_info(value, length) : -ENOPROTOOPT;
-    const int result =
-        os::call_next(os::next_calls.getsockopt, SYS_getsockopt, fd, level, name, value, length);
+    const int result = guest::call_next(guest::next_calls.getsockopt, SYS_getsockopt, fd, level,
+                                        name, value, length);
     if (level == SOL_SOCKET && name == SO_ERROR && managed()) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         kernel_changed();
     }
     return result;
@@ -77,13 +78,13 @@ int Socket::get_option(int fd, int level, int name, void* value, socklen_t* leng
                                     socklen_t length) {
     if (BOOST_UNLIKELY(level == RSPRELOAD_SOL)) {
         if (name != RSPRELOAD_RETURN) return -ENOPROTOOPT;
-        evict(os::Reason::requested);
+        evict(status::Reason::requested);
         return 0;
     }
-    const int result =
-        os::call_next(os::next_calls.setsockopt, SYS_setsockopt, fd, level, name, value, length);
+    const int result = guest::call_next(guest::next_calls.setsockopt, SYS_setsockopt, fd, level,
+                                        name, value, length);
     if (BOOST_UNLIKELY(result == 0 && is_timeout(level, name))) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (managed() || waiters_ != 0) read_blocking_mode();
     }
     return result;
@@ -92,14 +93,14 @@ int Socket::get_option(int fd, int level, int name, void* value, socklen_t* leng
 int Socket::ioctl(int fd, unsigned long request, void* argument) {
     const int result = sys::call_int(SYS_ioctl, fd, request, argument);
     if (result == 0 && request == FIONBIO) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         nonblocking_ = *static_cast<const int*>(argument) != 0;
     }
     return result;
 }
 
 [[gnu::hot]] void Socket::status_flags_changed(int flags) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     nonblocking_ = (flags & O_NONBLOCK) != 0;
 }
 
@@ -113,14 +114,14 @@ int Socket::get_info(void* value, socklen_t* length) {
     if (value == nullptr || length == nullptr) return -EFAULT;
     rspreload_info info{};
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (managed() && !closed_) ready(0);
         copy_text(info.send_path, name_of(status_->send_path));
         copy_text(info.receive_path, name_of(status_->receive_path));
         info.lane_bytes_sent = status_->lane_sent.get();
         info.lane_bytes_received = status_->lane_received.get();
-        const os::Reason reason = status_->reason;
-        if (reason != os::Reason::none) copy_text(info.reason, name_of(reason));
+        const status::Reason reason = status_->reason;
+        if (reason != status::Reason::none) copy_text(info.reason, name_of(reason));
         copy_text(info.explanation, text_of(reason));
     }
     *length = std::min<socklen_t>(*length, sizeof info);

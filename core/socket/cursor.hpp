@@ -8,7 +8,7 @@
 #include <cstring>
 #include <span>
 
-#include "core/os/copy.hpp"
+#include "core/base/copy.hpp"
 
 namespace rs {
 
@@ -37,17 +37,17 @@ public:
     }
     void copy_to(std::byte* target, std::size_t length) {
         walk(length, [target](std::byte* piece, std::size_t done, std::size_t size) {
-            os::copy(target + done, piece, size);
+            base::copy(target + done, piece, size);
         });
     }
     void copy_past_cache_to(std::byte* target, std::size_t length) {
         walk(length, [target](std::byte* piece, std::size_t done, std::size_t size) {
-            os::copy_past_cache(target + done, piece, size);
+            base::copy_past_cache(target + done, piece, size);
         });
     }
     void fill_from(const std::byte* source, std::size_t length) {
         walk(length, [source](std::byte* piece, std::size_t done, std::size_t size) {
-            os::copy(piece, source + done, size);
+            base::copy(piece, source + done, size);
         });
     }
 

@@ -1,51 +1,51 @@
 #include "core/socket/description.hpp"
 
-#include "core/os/heap.hpp"
+#include "core/guest/heap.hpp"
 
 namespace rs {
 namespace {
 
 struct Adoption {
-    os::Mutex mutex;
+    guest::Mutex mutex;
 };
 
-constinit os::PerProcess<Adoption> adoption;
+constinit guest::PerProcess<Adoption> adoption;
 
 }  // namespace
 
 [[gnu::hot]] void* Description::operator new(std::size_t size,
                                              const std::nothrow_t& /*tag*/) noexcept {
-    return os::allocate_stable(size);
+    return guest::allocate_stable(size);
 }
 
 [[gnu::hot]] void Description::operator delete(void* memory, std::size_t size) noexcept {
-    os::deallocate_stable(memory, size);
+    guest::deallocate_stable(memory, size);
 }
 
 Description::Description(Kind kind, int fd)
-    : kind_(kind), fd_(fd), adopted_in_(os::fork_epoch.load()), forks_at_birth_(fork_count()) {
+    : kind_(kind), fd_(fd), adopted_in_(guest::fork_epoch.load()), forks_at_birth_(fork_count()) {
     share_.assign();
 }
 
 [[gnu::hot]] void Description::adopt() {
     if (adopted()) return;
-    const os::Lock lock(adoption->mutex);
+    const guest::Lock lock(adoption->mutex);
     if (adopted()) return;
     mutex_.reset();
     share_.forget();
     held_.reset();
     forget_parent();
-    adopted_in_ = os::fork_epoch.load();
+    adopted_in_ = guest::fork_epoch.load();
 }
 
 [[gnu::hot]] void Description::first_use() {
     adopt();
     {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         share_.join();
     }
     if (share_.await_owner() != Share::Outcome::intact) owner_died();
-    used_in_ = os::fork_epoch.load();
+    used_in_ = guest::fork_epoch.load();
 }
 
 bool Description::may_have_other_holders() const {
@@ -53,19 +53,19 @@ bool Description::may_have_other_holders() const {
 }
 
 void Description::prepare_for_fork() {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     share_.backfill();
 }
 
 bool Description::contested() {
     if (!used()) return false;
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     return share_.claimed() && share_.contested();
 }
 
 void Description::quit() {
     if (!used()) return;
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     share_.quit();
 }
 

@@ -4,16 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/os/fd.hpp"
-#include "core/os/fork.hpp"
-#include "core/os/reason.hpp"
-#include "core/os/ref.hpp"
+#include "core/base/ref.hpp"
+#include "core/guest/fd.hpp"
+#include "core/guest/fork.hpp"
 #include "core/socket/sharing.hpp"
+#include "core/status/reason.hpp"
 
 namespace rs {
 
 // What stands behind one or more of the program's descriptors: a socket or an epoll set.
-class Description : public os::RefCounted {
+class Description : public base::RefCounted {
 public:
     enum class Kind : std::uint8_t { socket, epoll };
 
@@ -27,27 +27,28 @@ public:
     [[nodiscard]] int fd() const {
         return BOOST_UNLIKELY(!!held_) ? held_.get() : fd_.load(std::memory_order_relaxed);
     }
-    os::Mutex& mutex() { return mutex_; }
+    guest::Mutex& mutex() { return mutex_; }
 
     // Hooks call this before anything else. In a forked child it waits until the process that owns
     // the lane has returned it.
     void use() {
-        if (BOOST_UNLIKELY(used_in_ != os::fork_epoch.load(std::memory_order_relaxed))) first_use();
+        if (BOOST_UNLIKELY(used_in_ != guest::fork_epoch.load(std::memory_order_relaxed)))
+            first_use();
     }
     // Calls forget_parent() if that is due. Unlike use(), it does not disturb the parent.
     void adopt();
     // False in a forked child that has not touched it.
-    [[nodiscard]] bool adopted() const { return adopted_in_ == os::fork_epoch; }
+    [[nodiscard]] bool adopted() const { return adopted_in_ == guest::fork_epoch; }
     // Whether this process has called use().
-    [[nodiscard]] bool used() const { return used_in_ == os::fork_epoch; }
+    [[nodiscard]] bool used() const { return used_in_ == guest::fork_epoch; }
 
     // Called with no lock held, when the descriptor is about to leave our sight: go back to the
     // kernel for good, and wait until that is done. False if it cannot work without us.
-    virtual bool leave(os::Reason reason) = 0;
+    virtual bool leave(status::Reason reason) = 0;
 
     // Starts going back to the kernel, if it can, and may come back later. With no lock held, on
     // any thread; it does not wait. Reason::shared_by_fork means that a Share::claim is contested.
-    virtual void evict(os::Reason /*reason*/) {}
+    virtual void evict(status::Reason /*reason*/) {}
 
     // For the descriptor table.
     void add_descriptor() { descriptors_.fetch_add(1); }
@@ -76,7 +77,7 @@ protected:
     [[nodiscard]] bool may_have_other_holders() const;
     void set_fd(int fd) { fd_.store(fd, std::memory_order_relaxed); }
     // Once open, it stands in for the program's descriptor as fd().
-    os::Fd& held() { return held_; }
+    guest::Fd& held() { return held_; }
     [[nodiscard]] unsigned descriptor_count() const { return descriptors_; }
     Share& share() { return share_; }
 
@@ -84,9 +85,9 @@ private:
     void first_use();
 
     Kind kind_;
-    os::Mutex mutex_;
+    guest::Mutex mutex_;
     std::atomic<int> fd_;
-    os::Fd held_;
+    guest::Fd held_;
     std::atomic<unsigned> descriptors_{0};
     std::atomic<std::uint32_t> adopted_in_;
     std::atomic<std::uint32_t> used_in_{0};

@@ -2,21 +2,21 @@
 
 #include <sys/epoll.h>
 
-#include "core/os/service.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
+#include "core/reactor/service.hpp"
 #include "core/socket/socket.hpp"
 
 namespace rs {
 
 // Follows a managed socket's kernel socket, and remembers its poll bits between events.
-class Socket::KernelWatch : public os::RefCounted {
+class Socket::KernelWatch : public base::RefCounted {
 public:
     explicit KernelWatch(Socket& socket) : socket_(&socket) {}
 
     int start() {
         constexpr std::uint32_t everything = EPOLLIN | EPOLLOUT | EPOLLPRI | EPOLLRDHUP | EPOLLET;
         stale_ = true;
-        return watch_.start(socket_->fd(), everything, os::Watch::Queue::inbox);
+        return watch_.start(socket_->fd(), everything, reactor::Watch::Queue::inbox);
     }
     void stop() { watch_.stop(); }
     void invalidate() { stale_.store(true, std::memory_order_relaxed); }
@@ -38,11 +38,11 @@ public:
     }
 
 private:
-    os::Ref<Socket> socket_;
-    os::Watch watch_{*this, [this](std::uint32_t events) {
-                         stale_ = true;
-                         socket_->on_kernel_event(events);
-                     }};
+    base::Ref<Socket> socket_;
+    reactor::Watch watch_{*this, [this](std::uint32_t events) {
+                              stale_ = true;
+                              socket_->on_kernel_event(events);
+                          }};
     std::atomic<bool> stale_{true};
     std::uint32_t events_ = 0;
 };

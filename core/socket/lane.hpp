@@ -13,10 +13,10 @@
 #include <span>
 
 #include "config/settings.hpp"
-#include "core/os/address.hpp"
-#include "core/os/reason.hpp"
-#include "core/os/ref.hpp"
+#include "core/base/address.hpp"
+#include "core/base/ref.hpp"
 #include "core/socket/cursor.hpp"
+#include "core/status/reason.hpp"
 
 namespace rs {
 
@@ -57,7 +57,7 @@ public:
 
     // Called once, before anything else.
     virtual void attach(Listener& listener) = 0;
-    [[nodiscard]] virtual os::Path path() const = 0;
+    [[nodiscard]] virtual status::Path path() const = 0;
     // An exact lane stops a direction at an offset that both ends know at once, and its bytes
     // outlive their sender. On any other, the stream puts a resume record in the TCP stream.
     [[nodiscard]] virtual bool exact() const = 0;
@@ -119,21 +119,21 @@ public:
 
 // The TCP connection that a lane is wanted for.
 struct Endpoints {
-    os::Address local;
-    os::Address peer;
+    base::Address local;
+    base::Address peer;
     bool is_client = false;  // this end called connect
     config::Policy policy;
 };
 
 // One attempt to meet the peer. It starts and ends on the service thread, within a bounded time.
-class Search : public os::RefCounted {
+class Search : public base::RefCounted {
 public:
     // Gets one call, from a later service callback, with no lock held.
-    class Client : public os::RefCounted {
+    class Client : public base::RefCounted {
     public:
         virtual void lane_found(std::unique_ptr<Lane> lane) = 0;
         // `tried` is false if the attempt was put off for lack of room, and may be repeated soon.
-        virtual void lane_refused(os::Reason reason, bool tried) = 0;
+        virtual void lane_refused(status::Reason reason, bool tried) = 0;
     };
 
     // Ends it early, on the service thread. The client is released and gets no call.

@@ -5,12 +5,12 @@
 
 #include <bit>
 
-#include "core/os/fd.hpp"
-#include "core/os/fork.hpp"
-#include "core/os/futex.hpp"
-#include "core/os/local_name.hpp"
-#include "core/os/random.hpp"
-#include "core/os/service.hpp"
+#include "core/base/futex.hpp"
+#include "core/base/local_name.hpp"
+#include "core/base/random.hpp"
+#include "core/guest/fd.hpp"
+#include "core/guest/fork.hpp"
+#include "core/reactor/service.hpp"
 
 namespace rs {
 namespace {
@@ -41,22 +41,23 @@ const void* owner_half(const std::atomic<std::uint64_t>* word) {
     return reinterpret_cast<const std::uint32_t*>(word) + 1;
 }
 
-os::LocalName door_name(std::uint32_t id) {
-    return os::LocalName("rspreload/door/%08x", id);
+base::LocalName door_name(std::uint32_t id) {
+    return base::LocalName("rspreload/door/%08x", id);
 }
 
 // Open while this process has claims. A knock carries nothing, so anyone may send one.
-class Door : public os::RefCounted {
+class Door : public base::RefCounted {
 public:
     [[nodiscard]] std::uint32_t id() const { return id_; }
 
     int open() {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         if (claims_ == 0) {
-            int result = fd_.open([] { return os::open_local_socket(SOCK_DGRAM); });
-            id_ = static_cast<std::uint32_t>(os::random_number()) | 1U;
+            int result = fd_.open([] { return base::open_local_socket(SOCK_DGRAM); });
+            id_ = static_cast<std::uint32_t>(base::random_number()) | 1U;
             if (result == 0) result = door_name(id_).bind(fd_.get());
-            if (result == 0) result = watch_.start(fd_.get(), EPOLLIN, os::Watch::Queue::service);
+            if (result == 0)
+                result = watch_.start(fd_.get(), EPOLLIN, reactor::Watch::Queue::service);
             if (result < 0) {
                 fd_.reset();
                 return result;
@@ -67,7 +68,7 @@ public:
     }
 
     void close() {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         if (--claims_ != 0) return;
         watch_.stop();
         fd_.reset();
@@ -76,7 +77,7 @@ public:
 private:
     void answer() {
         {
-            const os::Lock lock(mutex_);
+            const guest::Lock lock(mutex_);
             for (int i = 0; i < 1024 && sys::call(SYS_recvfrom, fd_.get(), nullptr, 0, 0) >= 0;
                  ++i) {
             }
@@ -84,17 +85,17 @@ private:
         if (auto* handler = knock_handler.load()) handler();
     }
 
-    os::Mutex mutex_;
-    os::Fd fd_;
-    os::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
+    guest::Mutex mutex_;
+    guest::Fd fd_;
+    reactor::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
     unsigned claims_ = 0;
     std::atomic<std::uint32_t> id_{0};
 };
 
-constinit os::PerProcess<Door> door;
+constinit guest::PerProcess<Door> door;
 
 int knock(std::uint32_t id) {
-    const long fd = os::open_local_socket(SOCK_DGRAM);
+    const long fd = base::open_local_socket(SOCK_DGRAM);
     if (fd < 0) return static_cast<int>(fd);
     const int result = door_name(id).connect(static_cast<int>(fd));
     if (result == 0) sys::call(SYS_sendto, fd, nullptr, 0, MSG_NOSIGNAL);
@@ -142,7 +143,7 @@ void Share::join() {
 }
 
 [[gnu::hot]] Share::Outcome Share::await_owner() {
-    constexpr os::Duration knock_interval = 50ms;
+    constexpr base::Duration knock_interval = 50ms;
     for (int failures = 0; word_ != nullptr;) {
         std::uint64_t word = word_->load();
         const std::uint32_t owner = owner_of(word);
@@ -157,8 +158,8 @@ void Share::join() {
         }
         // With no way to knock, going on would mix our bytes with the lane's.
         if (result < 0 && ++failures * knock_interval > 5s) return Outcome::owner_died_with_bytes;
-        const timespec timeout = os::to_timespec(knock_interval);
-        os::futex_wait(owner_half(word_), owner, &timeout, os::FutexScope::shared);
+        const timespec timeout = base::to_timespec(knock_interval);
+        base::futex_wait(owner_half(word_), owner, &timeout, base::FutexScope::shared);
     }
     return Outcome::intact;
 }
@@ -176,28 +177,28 @@ bool Share::contested() const {
     return (word_->load() & users_mask) > (joined_ ? 1U : 0U);
 }
 
-os::Reason Share::claim(bool lossy) {
-    if (claimed_) return os::Reason::none;
-    if (contested()) return os::Reason::shared_by_fork;
+status::Reason Share::claim(bool lossy) {
+    if (claimed_) return status::Reason::none;
+    if (contested()) return status::Reason::shared_by_fork;
     if (const int result = door->open(); result < 0) {
-        return result == -EAGAIN ? os::Reason::no_thread : os::Reason::no_descriptors;
+        return result == -EAGAIN ? status::Reason::no_thread : status::Reason::no_descriptors;
     }
     std::uint64_t alone = joined_ ? 1 : 0;
     if (word_ != nullptr &&
         !word_->compare_exchange_strong(
             alone, alone | std::uint64_t{door->id()} << 32 | (lossy ? lossy_bit : 0))) {
         door->close();
-        return os::Reason::shared_by_fork;
+        return status::Reason::shared_by_fork;
     }
     claimed_ = true;
     lossy_ = lossy;
-    return os::Reason::none;
+    return status::Reason::none;
 }
 
 void Share::release() {
     if (!std::exchange(claimed_, false)) return;
     if (word_ != nullptr && (word_->fetch_and(users_mask) & users_mask) != 0) {
-        os::futex_wake(owner_half(word_), INT_MAX, os::FutexScope::shared);
+        base::futex_wake(owner_half(word_), INT_MAX, base::FutexScope::shared);
     }
     door->close();
 }

@@ -8,7 +8,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "core/os/reason.hpp"
+#include "core/status/reason.hpp"
 
 namespace rs {
 
@@ -30,7 +30,7 @@ public:
     // Becomes the owner, unless another process is a user. The socket's evict() is called when one
     // appears. `lossy` says that the stream is broken if this process dies as the owner.
     // Returns Reason::none, or why not. Call under the socket's lock.
-    os::Reason claim(bool lossy);
+    status::Reason claim(bool lossy);
     void release();
     [[nodiscard]] bool claimed() const { return claimed_; }
     // Whether another process is a user.

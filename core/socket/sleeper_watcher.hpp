@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/os/sleeper.hpp"
+#include "core/reactor/sleeper.hpp"
 #include "core/socket/socket.hpp"
 
 namespace rs {
@@ -13,7 +13,7 @@ public:
     SleeperWatcher(const SleeperWatcher&) = delete;
     SleeperWatcher& operator=(const SleeperWatcher&) = delete;
 
-    void start(Socket& socket, os::Sleeper& sleeper) {
+    void start(Socket& socket, reactor::Sleeper& sleeper) {
         if (socket_ != nullptr) return;
         socket_ = &socket;
         sleeper_ = &sleeper;
@@ -26,7 +26,7 @@ public:
 
 private:
     Socket* socket_ = nullptr;
-    os::Sleeper* sleeper_ = nullptr;
+    reactor::Sleeper* sleeper_ = nullptr;
 };
 
 }  // namespace rs

@@ -3,8 +3,8 @@
 
 #include <csignal>
 
-#include "core/os/log.hpp"
 #include "core/socket/kernel_watch.hpp"
+#include "core/status/log.hpp"
 
 namespace rs {
 namespace {
@@ -35,19 +35,19 @@ std::uint32_t Socket::edges(std::uint32_t wanted) const {
 [[gnu::hot]] void Socket::wake() {
     // Pairs with add_watcher(): a watcher that this misses sees the change when it looks again.
     if (watcher_count_.fetch_add(0) == 0) return;
-    const os::Lock lock(watchers_mutex_);
+    const guest::Lock lock(watchers_mutex_);
     for (Watcher& watcher : watchers_) watcher.wake();
 }
 
 void Socket::add_watcher(Watcher& watcher) {
-    const os::Lock lock(watchers_mutex_);
+    const guest::Lock lock(watchers_mutex_);
     if (watchers_.linked(watcher)) return;
     watchers_.push_back(watcher);
     watcher_count_.fetch_add(1);
 }
 
 void Socket::remove_watcher(Watcher& watcher) {
-    const os::Lock lock(watchers_mutex_);
+    const guest::Lock lock(watchers_mutex_);
     if (!watchers_.linked(watcher)) return;
     watchers_.remove(watcher);
     watcher_count_.fetch_sub(1);
@@ -56,7 +56,7 @@ void Socket::remove_watcher(Watcher& watcher) {
 [[gnu::hot]] void Socket::leave_kernel(Direction direction) {
     if (BOOST_LIKELY(kernel_calls_[static_cast<int>(direction)].fetch_sub(1) != 1 || !managed()))
         return;
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (managed() && !closed_) kernel_users_left();
 }
 
@@ -86,7 +86,7 @@ bool Socket::registration_stuck() {
 
 int Socket::watch_kernel() {
     if (kernel_watch_) return 0;
-    auto watch = os::make_ref<KernelWatch>(*this);
+    auto watch = base::make_ref<KernelWatch>(*this);
     const int result = watch ? watch->start() : -ENOMEM;
     if (result == 0) kernel_watch_ = std::move(watch);
     return result;
@@ -108,7 +108,7 @@ void Socket::kernel_changed() {
 
 void Socket::switch_descriptor(int other) {
     adopt();
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     set_fd(other);
     follow_descriptor();
 }
@@ -141,7 +141,7 @@ void Socket::stop_lingering() {
 
 [[gnu::hot]] void Socket::close() {
     if (managed()) before_close();
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (closed_ || close_pending_) return;
     for (Registration& registration : registrations_) registration.socket_closed();
     // As in the kernel, a call that is blocked on the socket keeps it open.
@@ -160,7 +160,7 @@ void Socket::stop_lingering() {
 }
 
 void Socket::retire_status() {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (!closed_) status_.retire(kernel_bytes_.exchange(0));
 }
 
@@ -178,7 +178,7 @@ void Socket::forget_parent() {
     status_.forget();
 }
 
-void Socket::report(os::Path send_path, os::Path receive_path, os::Reason reason) {
+void Socket::report(status::Path send_path, status::Path receive_path, status::Reason reason) {
     if (status_->send_path == send_path && status_->receive_path == receive_path &&
         status_->reason == reason) {
         return;
@@ -188,12 +188,12 @@ void Socket::report(os::Path send_path, os::Path receive_path, os::Reason reason
     status_->receive_path = receive_path;
     status_->reason = reason;
     const bool passing =
-        reason == os::Reason::searching || reason == os::Reason::switching || closed_;
-    if (!os::logs(passing ? config::LogLevel::debug : config::LogLevel::info)) return;
-    os::log_info("%s -> %s: sends by %s, receives by %s%s%s",
-                 os::Address::local_of(fd()).text().data(),
-                 os::Address::peer_of(fd()).text().data(), name_of(send_path),
-                 name_of(receive_path), reason == os::Reason::none ? "" : ": ", text_of(reason));
+        reason == status::Reason::searching || reason == status::Reason::switching || closed_;
+    if (!status::logs(passing ? config::LogLevel::debug : config::LogLevel::info)) return;
+    status::log_info(
+        "%s -> %s: sends by %s, receives by %s%s%s", base::Address::local_of(fd()).text().data(),
+        base::Address::peer_of(fd()).text().data(), name_of(send_path), name_of(receive_path),
+        reason == status::Reason::none ? "" : ": ", text_of(reason));
 }
 
 int raise_sigpipe(int flags) {

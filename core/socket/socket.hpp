@@ -15,19 +15,19 @@
 #include <memory>
 
 #include "config/settings.hpp"
-#include "core/os/clock.hpp"
-#include "core/os/list.hpp"
-#include "core/os/status.hpp"
+#include "core/base/clock.hpp"
+#include "core/base/list.hpp"
 #include "core/socket/cursor.hpp"
 #include "core/socket/description.hpp"
 #include "core/socket/lane.hpp"
+#include "core/status/status.hpp"
 
 namespace rs {
 
 enum class Direction : std::uint8_t { send, receive };
 
 // Someone to wake when a socket changes: a waiting thread, or an epoll registration.
-class Watcher : public os::ListNode<Watcher> {
+class Watcher : public base::ListNode<Watcher> {
 public:
     // Called under the socket's innermost lock, so it must take no lock but a leaf.
     virtual void wake() = 0;
@@ -37,7 +37,7 @@ protected:
 };
 
 // A socket's place in an epoll set. Called under the socket's lock.
-class Registration : public os::ListNode<Registration> {
+class Registration : public base::ListNode<Registration> {
 public:
     // The socket has become managed or unmanaged.
     virtual void mode_changed() = 0;
@@ -55,8 +55,8 @@ protected:
 class Socket;
 
 struct Accepted {
-    int fd;                  // or -errno
-    os::Ref<Socket> socket;  // may be empty: the descriptor is then a plain one
+    int fd;                    // or -errno
+    base::Ref<Socket> socket;  // may be empty: the descriptor is then a plain one
 };
 
 // A reference to a callable that returns a count or -errno.
@@ -158,7 +158,7 @@ public:
     // Grows with each notify() that concerns `wanted`.
     [[nodiscard]] std::uint32_t edges(std::uint32_t wanted) const;
     // Under the lock.
-    os::List<Registration, Registration>& registrations() { return registrations_; }
+    base::List<Registration, Registration>& registrations() { return registrations_; }
     void registrations_changed() { kernel_users_left(); }
     void switch_descriptor(int other) final;
     void close() final;
@@ -206,7 +206,7 @@ protected:
     }
     // The same for our own waits, which go on until `deadline` (then -EAGAIN) whatever the program
     // has set. Woken by any notify() or wake().
-    ssize_t block_until(os::Time deadline, Attempt attempt);
+    ssize_t block_until(base::Time deadline, Attempt attempt);
 
     // The rest is called under the lock.
 
@@ -235,8 +235,8 @@ protected:
     void stop_lingering();
 
     // Records the paths and the reason, publishes them, and logs a change.
-    void report(os::Path send_path, os::Path receive_path, os::Reason reason);
-    os::Status& status() { return status_; }
+    void report(status::Path send_path, status::Path receive_path, status::Reason reason);
+    status::Status& status() { return status_; }
     [[nodiscard]] std::uint64_t kernel_bytes() const { return kernel_bytes_; }
 
 private:
@@ -245,12 +245,12 @@ private:
 
     template <typename F>
     BOOST_FORCEINLINE ssize_t try_once(const F& attempt) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         return closed_ ? -EBADF : attempt();
     }
     ssize_t keep_trying(Direction direction, int flags, Attempt attempt,
                         const std::size_t* progress);
-    ssize_t wait_and_retry(std::uint32_t events, os::Time deadline, Attempt attempt,
+    ssize_t wait_and_retry(std::uint32_t events, base::Time deadline, Attempt attempt,
                            bool for_program);
     void finish_close();
     void read_blocking_mode();
@@ -270,14 +270,14 @@ private:
     std::atomic<std::uint32_t> kernel_calls_[2]{};
     std::atomic<std::uint32_t> edges_[2]{};
     std::atomic<std::uint64_t> kernel_bytes_{0};
-    os::Duration timeouts_[2]{};  // zero means none
+    base::Duration timeouts_[2]{};  // zero means none
 
-    os::Mutex watchers_mutex_;  // a leaf
+    guest::Mutex watchers_mutex_;  // a leaf
     std::atomic<unsigned> watcher_count_{0};
-    os::List<Watcher, Watcher> watchers_;
-    os::List<Registration, Registration> registrations_;
-    os::Ref<KernelWatch> kernel_watch_;
-    os::Status status_;
+    base::List<Watcher, Watcher> watchers_;
+    base::List<Registration, Registration> registrations_;
+    base::Ref<KernelWatch> kernel_watch_;
+    status::Status status_;
 };
 
 // Raises SIGPIPE on this thread unless `flags` has MSG_NOSIGNAL. Returns -EPIPE.

@@ -1,16 +1,16 @@
 // Moves a promoted stream's two directions on, after news from the peer, the kernel or the program.
-#include "core/os/log.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
+#include "core/status/log.hpp"
 #include "core/stream/stream.hpp"
 #include "core/stream/tcp.hpp"
 
 namespace rs::stream {
 namespace {
 
-using os::Reason;
+using status::Reason;
 
 // A dying process closes its descriptors one by one.
-constexpr os::Duration fin_delay = std::chrono::milliseconds(250);
+constexpr base::Duration fin_delay = std::chrono::milliseconds(250);
 
 void give_reason(Promotion& promotion, Reason reason) {
     if (promotion.reason == Reason::none) promotion.reason = reason;
@@ -20,7 +20,7 @@ void give_reason(Promotion& promotion, Reason reason) {
 
 void Stream::advance() {
     if (with_lane() == nullptr) return;
-    const os::Ref<Promotion> promotion = promotion_;
+    const base::Ref<Promotion> promotion = promotion_;
     Lane& lane = *promotion->lane;
     const auto states = [&] {
         return std::pair(promotion->sender.state(), promotion->receiver.state());
@@ -92,9 +92,9 @@ void Stream::advance_receiver(const PeerState& peer, std::uint32_t kernel) {
         give_reason(promotion, peer.stopped_receiving || (kernel & POLLRDHUP) == 0
                                    ? Reason::peer_returned
                                    : Reason::shut_down);
-    } else if (promotion.give_up_at != os::never) {
+    } else if (promotion.give_up_at != base::never) {
         const bool hopeless = lane.exact() && peer.gone && !peer.resending;
-        if (hopeless || os::now() >= promotion.give_up_at) {
+        if (hopeless || base::now() >= promotion.give_up_at) {
             give_up_receiving();
         } else {
             promotion.post_at(promotion.give_up_at);
@@ -118,8 +118,9 @@ void Stream::advance_sender(const PeerState& peer, std::uint32_t kernel) {
             kernel_changed();
             connection_dead = true;
         } else if ((kernel & POLLRDHUP) == 0) {
-            promotion.await_fin_until = std::min(promotion.await_fin_until, os::now() + fin_delay);
-            if (os::now() < promotion.await_fin_until)
+            promotion.await_fin_until =
+                std::min(promotion.await_fin_until, base::now() + fin_delay);
+            if (base::now() < promotion.await_fin_until)
                 return promotion.post_at(promotion.await_fin_until);
         }
     }
@@ -150,17 +151,17 @@ void Stream::apply_shutdown() {
 
 void Stream::report_paths() {
     const Promotion& promotion = *promotion_;
-    const os::Path path = promotion.lane->path();
+    const status::Path path = promotion.lane->path();
     const bool sends = promotion.sender.state() == Sender::State::lane;
     const bool receives = promotion.receiver.state() == Receiver::State::lane;
     const Reason partial = promotion.reason != Reason::none ? promotion.reason : Reason::switching;
-    report(sends ? path : os::Path::kernel, receives ? path : os::Path::kernel,
+    report(sends ? path : status::Path::kernel, receives ? path : status::Path::kernel,
            sends && receives ? Reason::none : partial);
 }
 
 void Stream::abort_stream(Reason reason) {
-    os::log_info("resetting the connection to %s: %s", promotion_->endpoints.peer.text().data(),
-                 text_of(reason));
+    status::log_info("resetting the connection to %s: %s", promotion_->endpoints.peer.text().data(),
+                     text_of(reason));
     pinned_ = reason;
     tcp::reset(fd());
     stop_sending();
@@ -179,7 +180,7 @@ void Stream::end_promotion(Reason reason) {
         threshold_.restart(limits(by_shm_));
         set_review_every_call(eager());
     }
-    report(os::Path::kernel, os::Path::kernel, reason);
+    report(status::Path::kernel, status::Path::kernel, reason);
     become_unmanaged();
     // Not earlier: a waiting child may at once change the blocking mode, which a managed call
     // caches.
@@ -207,7 +208,7 @@ void Stream::end_promotion(Reason reason) {
 
 void Stream::on_kernel_event(std::uint32_t events) {
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         advance();
         // The idle kernel socket is always writable, which says nothing about the lane.
         const Promotion* promotion = with_lane();

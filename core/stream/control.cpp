@@ -2,8 +2,8 @@
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
 
-#include "core/os/futex.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/futex.hpp"
+#include "core/base/sys.hpp"
 #include "core/stream/create.hpp"
 #include "core/stream/stream.hpp"
 #include "core/stream/tcp.hpp"
@@ -12,7 +12,7 @@
 namespace rs::stream {
 namespace {
 
-using os::Reason;
+using status::Reason;
 
 template <typename T>
 int copy_option(const T& option, void* value, socklen_t* length) {
@@ -26,12 +26,12 @@ int copy_option(const T& option, void* value, socklen_t* length) {
 // With its epoll registration, an unpromoted connection takes 512 bytes.
 static_assert(sizeof(Stream) <= 320);
 
-[[gnu::hot]] os::Ref<Socket> create(int fd, const config::Policy& policy) {
-    return os::make_ref<Stream>(fd, policy);
+[[gnu::hot]] base::Ref<Socket> create(int fd, const config::Policy& policy) {
+    return base::make_ref<Stream>(fd, policy);
 }
 
-os::Ref<Socket> create_listener(int fd, const config::Policy& policy) {
-    os::Ref<Stream> stream = os::make_ref<Stream>(fd, policy);
+base::Ref<Socket> create_listener(int fd, const config::Policy& policy) {
+    base::Ref<Stream> stream = base::make_ref<Stream>(fd, policy);
     if (stream) stream->become_listener();
     return stream;
 }
@@ -43,7 +43,7 @@ os::Ref<Socket> create_listener(int fd, const config::Policy& policy) {
 }
 
 void Stream::become_listener() {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     is_listener_ = true;
     set_review_every_call(false);
     status()->reason = Reason::listening;
@@ -62,7 +62,7 @@ int Stream::listen(int fd, int backlog) {
         leave(Reason::socket_option);
     }
     if (!ever_promoted_) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         is_client_ = is_client_ || !promotion_;
     }
     return Socket::connect(fd, address, length);
@@ -87,7 +87,7 @@ int Stream::shutdown(int fd, int how) {
     }
     std::size_t arrived = 0;
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         Promotion* promotion = refresh();
         if (promotion == nullptr || (kernel_events() & POLLHUP) != 0) {
             const int result = Socket::shutdown(fd, how);
@@ -115,14 +115,14 @@ int Stream::shutdown(int fd, int how) {
     }
     if (how == SHUT_WR) return 0;
     // Reads must not wait any more, and must still find what had arrived.
-    block_until(os::never, [this] {
+    block_until(base::never, [this] {
         const Promotion* promotion = refresh();
         return promotion != nullptr && promotion->receiver.state() != Receiver::State::returned
                    ? -EAGAIN
                    : 0;
     });
     if (arrived != 0) await_resend(arrived);
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (closed()) return 0;
     Socket::shutdown(this->fd(), SHUT_RD);
     kernel_changed();
@@ -134,9 +134,9 @@ int Stream::shutdown(int fd, int how) {
 // writing is too, the next piece would reset the connection. Another thread may read them
 // meanwhile.
 void Stream::await_resend(std::size_t bytes) {
-    const os::Time deadline = os::now() + std::chrono::milliseconds(250);
-    for (; os::now() < deadline; os::nap(std::chrono::microseconds(50))) {
-        const os::Lock lock(mutex());
+    const base::Time deadline = base::now() + std::chrono::milliseconds(250);
+    for (; base::now() < deadline; base::nap(std::chrono::microseconds(50))) {
+        const guest::Lock lock(mutex());
         kernel_changed();
         if (closed() || (kernel_events() & tcp::dead) != 0 ||
             tcp::unread(fd()) >= std::min(bytes, tcp::buffer_size(fd(), SO_RCVBUF) / 4)) {
@@ -147,7 +147,7 @@ void Stream::await_resend(std::size_t bytes) {
 
 int Stream::get_option(int fd, int level, int name, void* value, socklen_t* length) {
     if (level == SOL_SOCKET && managed() && value != nullptr && length != nullptr) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         Promotion* promotion = refresh();
         if (name == SO_LINGER && promotion != nullptr && promotion->sender.saved_linger()) {
             return copy_option(*promotion->sender.saved_linger(), value, length);
@@ -166,7 +166,7 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
     if (BOOST_UNLIKELY(tcp::needs_kernel(level, name, value, length))) leave(Reason::socket_option);
     if (BOOST_UNLIKELY(level == SOL_SOCKET && name == SO_LINGER) && value != nullptr &&
         length >= sizeof(::linger)) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         Promotion* promotion = with_lane();
         if (promotion == nullptr || !promotion->sender.saved_linger()) {
             return Socket::set_option(fd, level, name, value, length);
@@ -178,10 +178,10 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
     }
     const int result = Socket::set_option(fd, level, name, value, length);
     if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL))
-        await_return_until(os::now() + std::chrono::milliseconds(200));
+        await_return_until(base::now() + std::chrono::milliseconds(200));
     if (BOOST_UNLIKELY(managed()) && result == 0 && level == SOL_SOCKET &&
         (name == SO_SNDBUF || name == SO_RCVBUF)) {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (Promotion* promotion = with_lane()) {
             promotion->lane->set_buffers(tcp::buffer_size(fd, SO_SNDBUF),
                                          tcp::buffer_size(fd, SO_RCVBUF));
@@ -193,7 +193,7 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
 int Stream::ioctl(int fd, unsigned long request, void* argument) {
     const bool about_queue = request == SIOCINQ || request == SIOCOUTQ || request == SIOCOUTQNSD;
     if (!about_queue || !managed()) return Socket::ioctl(fd, request, argument);
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     const Promotion* promotion = refresh();
     const int result = Socket::ioctl(fd, request, argument);
     if (result < 0 || promotion == nullptr) return result;

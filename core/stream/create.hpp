@@ -6,7 +6,7 @@
 namespace rs::stream {
 
 // `fd` has carried no byte yet.
-os::Ref<Socket> create(int fd, const config::Policy& policy);
-os::Ref<Socket> create_listener(int fd, const config::Policy& policy);
+base::Ref<Socket> create(int fd, const config::Policy& policy);
+base::Ref<Socket> create_listener(int fd, const config::Policy& policy);
 
 }  // namespace rs::stream

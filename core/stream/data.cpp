@@ -1,5 +1,5 @@
 // A managed stream's bytes and readiness.
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 #include "core/stream/stream.hpp"
 #include "core/stream/tcp.hpp"
 
@@ -15,7 +15,7 @@ constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
 BOOST_NOINLINE Promotion* Stream::catch_up(Promotion* promotion, bool news) {
     // The service thread hears of a reset, or a dying peer's FIN, but maybe after the program has.
     const bool sends = promotion->sender.state() == Sender::State::lane;
-    const bool dying = sends && promotion->await_fin_until != os::never;
+    const bool dying = sends && promotion->await_fin_until != base::never;
     if (dying) kernel_changed();
     const bool sends_in_vain = sends && (kernel_events() & (dying ? tcp::ended : tcp::dead)) != 0;
     if (!news && !sends_in_vain) {
@@ -203,7 +203,7 @@ void Stream::arm(std::uint32_t wanted) {
 
 bool Stream::awaits_bell(std::uint32_t wanted) const {
     const Promotion* promotion = with_lane();
-    if (promotion == nullptr || promotion->reason != os::Reason::none) return false;
+    if (promotion == nullptr || promotion->reason != status::Reason::none) return false;
     return (wanted & output) != 0 ? promotion->sender.state() == Sender::State::lane
                                   : !promotion->receiver.uses_tcp();
 }

@@ -1,7 +1,7 @@
 // When a stream looks for a lane, and what it does with the answer.
-#include "core/os/log.hpp"
-#include "core/os/spawn.hpp"
+#include "core/guest/spawn.hpp"
 #include "core/shm/search.hpp"
+#include "core/status/log.hpp"
 #include "core/stream/stream.hpp"
 #include "core/stream/tcp.hpp"
 #include "core/verbs/api.hpp"
@@ -9,13 +9,13 @@
 namespace rs::stream {
 namespace {
 
-using os::Reason;
+using status::Reason;
 
 // By then a connection has cost the kernel several times what the lane costs to set up.
 constexpr Threshold::Limits shm_limits{200, 1 << 20};
 constexpr Threshold::Limits rdma_limits{1000, 2 << 20};
 
-constexpr os::Duration require_limit = std::chrono::seconds(5);
+constexpr base::Duration require_limit = std::chrono::seconds(5);
 
 // Another search would end the same way.
 bool is_final(Reason reason) {
@@ -39,12 +39,12 @@ bool is_final(Reason reason) {
 [[gnu::hot]] void Stream::count_traffic(Direction /*direction*/, std::size_t bytes,
                                         const sockaddr* /*peer*/, socklen_t /*length*/) {
     if (bytes == 0 || BOOST_LIKELY(!threshold_.count(bytes))) return;
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     consider_search();
 }
 
 void Stream::review_wait() {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (pinned_ == Reason::none && threshold_.reached() && tcp::has_connected(fd()))
         consider_search();
 }
@@ -79,16 +79,16 @@ int Stream::insist_on_lane(Direction direction, int flags) {
                    ? -EAGAIN
                    : 0;
     };
-    if (!requirement_failed_) block_until(os::now() + require_limit, settled);
+    if (!requirement_failed_) block_until(base::now() + require_limit, settled);
     if (ever_promoted_) return 0;
 
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (!requirement_failed_.exchange(true)) {
         Reason reason = status()->reason;
         if (reason == Reason::searching)
             reason = by_shm_ ? Reason::peer_silent : Reason::rdma_timeout;
-        os::log_warning("a lane to %s is required, but %s",
-                        os::Address::peer_of(fd()).text().data(), text_of(reason));
+        status::log_warning("a lane to %s is required, but %s",
+                            base::Address::peer_of(fd()).text().data(), text_of(reason));
         pin(reason);
         begin_return(reason);
     }
@@ -101,7 +101,7 @@ void Stream::consider_search() {
         threshold_.suspend();
         return;
     }
-    if (!eager() && !os::descriptor_table_is_ready()) return threshold_.retry_soon();
+    if (!eager() && !guest::descriptor_table_is_ready()) return threshold_.retry_soon();
     const Reason refusal = start_search();
     if (refusal != Reason::none) return search_failed(refusal, true);
     threshold_.suspend();
@@ -111,14 +111,14 @@ void Stream::consider_search() {
     } else {
         set_review_every_call(false);
     }
-    report(os::Path::kernel, os::Path::kernel, Reason::searching);
+    report(status::Path::kernel, status::Path::kernel, Reason::searching);
 }
 
 Reason Stream::start_search() {
     if (const Reason obstacle = tcp::obstacle(fd()); obstacle != Reason::none) return obstacle;
     if (share().contested()) return Reason::shared_by_fork;
-    const Endpoints endpoints{os::Address::local_of(fd()), os::Address::peer_of(fd()), is_client_,
-                              policy()};
+    const Endpoints endpoints{base::Address::local_of(fd()), base::Address::peer_of(fd()),
+                              is_client_, policy()};
     if (!endpoints.local || !endpoints.peer) return Reason::shut_down;
 
     by_shm_ = policy().via_shm && shm::peer_is_local(endpoints);
@@ -127,7 +127,7 @@ Reason Stream::start_search() {
         if (const Reason absent = verbs::availability(); absent != Reason::none) return absent;
         if (threshold_.below(limits(false))) return Reason::below_threshold;
     }
-    auto promotion = os::make_ref<Promotion>(*this, endpoints, by_shm_);
+    auto promotion = base::make_ref<Promotion>(*this, endpoints, by_shm_);
     if (!promotion) return Reason::no_memory;
     if (const int result = promotion->post(); result < 0) {
         return result == -EMFILE || result == -ENFILE ? Reason::no_descriptors : Reason::no_thread;
@@ -153,13 +153,13 @@ void Stream::search_failed(Reason reason, bool tried) {
     }
     if (!policy().require) set_review_every_call(false);
     become_unmanaged();
-    report(os::Path::kernel, os::Path::kernel, reason);
+    report(status::Path::kernel, status::Path::kernel, reason);
     returning_ = false;
     wake();
 }
 
 bool Stream::serve(Promotion& promotion) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (!is_current(promotion)) return false;
     if (std::exchange(promotion.asked_to_leave, false)) begin_return(pinned_);
     advance();

@@ -2,7 +2,8 @@
 
 #include <sys/stat.h>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
+#include "core/guest/resident.hpp"
 #include "core/rc/search.hpp"
 #include "core/shm/search.hpp"
 #include "core/stream/stream.hpp"
@@ -10,39 +11,39 @@
 namespace rs::stream {
 
 // The promotions of streams that are closed but have not finished returning.
-class Orphans final : public os::Resident {
+class Orphans final : public guest::Resident {
 public:
     void add(Promotion& promotion) {
-        os::enrol(*this);
-        const os::Lock lock(mutex_);
+        guest::enrol(*this);
+        const guest::Lock lock(mutex_);
         if (!list_.linked(promotion)) list_.push_back(promotion);
     }
     void remove(Promotion& promotion) {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         list_.remove(promotion);
     }
     void settle(Occasion occasion) override {
         // Making room is not worth waiting for a peer that does not read.
-        const os::Time deadline =
-            occasion == Occasion::exit ? os::never : os::now() + std::chrono::seconds(1);
-        while (const os::Ref<Stream> stream = first()) {
+        const base::Time deadline =
+            occasion == Occasion::exit ? base::never : base::now() + std::chrono::seconds(1);
+        while (const base::Ref<Stream> stream = first()) {
             if (!stream->await_return_until(deadline)) return;
         }
     }
 
 private:
-    os::Ref<Stream> first() {
-        const os::Lock lock(mutex_);
-        return list_.empty() ? os::Ref<Stream>() : list_.front()->stream_;
+    base::Ref<Stream> first() {
+        const guest::Lock lock(mutex_);
+        return list_.empty() ? base::Ref<Stream>() : list_.front()->stream_;
     }
 
-    os::Mutex mutex_;
-    os::List<Promotion> list_;
+    guest::Mutex mutex_;
+    base::List<Promotion> list_;
 };
 
 namespace {
 
-constinit os::PerProcess<Orphans> orphans;
+constinit guest::PerProcess<Orphans> orphans;
 
 }  // namespace
 
@@ -90,7 +91,7 @@ void Promotion::serve() {
 void Promotion::search() {
     struct stat status {};
     {
-        const os::Lock lock(stream_->mutex());
+        const guest::Lock lock(stream_->mutex());
         if (!stream_->is_current(*this)) return;
         sys::call(SYS_fstat, stream_->fd(), &status);
         // On iWARP, the RDMA CM can listen on the client's port only if its TCP socket allows it.
@@ -100,10 +101,10 @@ void Promotion::search() {
         set_reuse_ =
             reuses == 0 && sys::set_option(stream_->fd(), SOL_SOCKET, SO_REUSEADDR, 1) == 0;
     }
-    const os::Ref<Search::Client> self(this);
+    const base::Ref<Search::Client> self(this);
     search_ = by_shm ? shm::start_search(endpoints, status.st_ino, self)
                      : rc::start_search(endpoints, self);
-    if (!search_) lane_refused(os::Reason::no_memory, true);
+    if (!search_) lane_refused(status::Reason::no_memory, true);
 }
 
 void Promotion::restore_reuse() {
@@ -113,14 +114,14 @@ void Promotion::restore_reuse() {
 
 void Promotion::lane_found(std::unique_ptr<Lane> found) {
     search_ = {};
-    const os::Lock lock(stream_->mutex());
+    const guest::Lock lock(stream_->mutex());
     restore_reuse();
     if (stream_->is_current(*this)) stream_->attach(std::move(found));
 }
 
-void Promotion::lane_refused(os::Reason why, bool tried) {
+void Promotion::lane_refused(status::Reason why, bool tried) {
     search_ = {};
-    const os::Lock lock(stream_->mutex());
+    const guest::Lock lock(stream_->mutex());
     if (stream_->is_current(*this)) stream_->search_failed(why, tried);
 }
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/os/service.hpp"
+#include "core/reactor/service.hpp"
 #include "core/socket/lane.hpp"
 #include "core/stream/receiver.hpp"
 #include "core/stream/sender.hpp"
@@ -13,20 +13,22 @@ class Stream;
 
 // What a stream has from the start of a search to the end of its lane, kept apart so that a stream
 // which is never promoted stays small. Its fields are guarded by the stream's lock.
-class alignas(64) Promotion final : public Search::Client, public Listener, public os::ListNode<> {
+class alignas(64) Promotion final : public Search::Client,
+                                    public Listener,
+                                    public base::ListNode<> {
 public:
     Promotion(Stream& owner, const Endpoints& ends, bool use_shm);
     ~Promotion() override;
 
     void lane_found(std::unique_ptr<Lane> found) override;
-    void lane_refused(os::Reason why, bool tried) override;
+    void lane_refused(status::Reason why, bool tried) override;
     void notify(std::uint32_t events) override;
     void wake() override;
     void attention() override;
 
     // Has the service thread start or cancel the search, or advance the lane. 0 or -errno.
     int post() { return task_.post(); }
-    void post_at(os::Time time) { task_.post_at(time); }
+    void post_at(base::Time time) { task_.post_at(time); }
     // Exit waits for those that are still returning after their stream was closed.
     void outlive_close();
     void end();
@@ -38,11 +40,11 @@ public:
     std::uint8_t peer_seen = 0;
     bool lane_failed = false;
     bool asked_to_leave = false;
-    bool closing = false;                  // the program has closed the socket, or is exiting
-    bool shutdown_pending = false;         // SHUT_WR, until the sender has returned
-    os::Reason reason = os::Reason::none;  // why it is returning
-    os::Time give_up_at = os::never;
-    os::Time await_fin_until = os::never;
+    bool closing = false;           // the program has closed the socket, or is exiting
+    bool shutdown_pending = false;  // SHUT_WR, until the sender has returned
+    status::Reason reason = status::Reason::none;  // why it is returning
+    base::Time give_up_at = base::never;
+    base::Time await_fin_until = base::never;
     const Endpoints endpoints;
     const bool by_shm;
 
@@ -51,10 +53,10 @@ private:
     void search();
     void restore_reuse();
 
-    os::Ref<Stream> stream_;
-    os::Task task_{*this, [this] { serve(); }};
+    base::Ref<Stream> stream_;
+    reactor::Task task_{*this, [this] { serve(); }};
     // The service thread's.
-    os::Ref<Search> search_;
+    base::Ref<Search> search_;
     bool searched_ = false;
     bool set_reuse_ = false;
 

@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 #include "core/stream/tcp.hpp"
 
 namespace rs::stream {

@@ -1,8 +1,8 @@
 // The occasions on which a stream goes back to TCP.
 #include <fcntl.h>
 
-#include "core/os/futex.hpp"
-#include "core/os/log.hpp"
+#include "core/base/futex.hpp"
+#include "core/status/log.hpp"
 #include "core/stream/stand_in.hpp"
 #include "core/stream/stream.hpp"
 #include "core/stream/tcp.hpp"
@@ -11,11 +11,11 @@ namespace rs::stream {
 namespace {
 
 using namespace std::chrono_literals;
-using os::Reason;
+using status::Reason;
 
 // How long we wait for the peer to take back a direction. On an exact lane, going on without its
 // answer is nearly always right. On RC it ends the connection.
-os::Duration patience_with(const Lane& lane) {
+base::Duration patience_with(const Lane& lane) {
     return lane.exact() ? 1s : 15s;
 }
 
@@ -28,7 +28,7 @@ void Stream::pin(Reason reason) {
     if (reason == Reason::seccomp) {
         if (!promotion_ && !is_listener_) status()->reason = pinned_.load();
     } else if (!promotion_ && !is_listener_) {
-        report(os::Path::kernel, os::Path::kernel, pinned_);
+        report(status::Path::kernel, status::Path::kernel, pinned_);
     }
 }
 
@@ -42,7 +42,7 @@ void Stream::hurry_receiver() {
     Promotion& promotion = *promotion_;
     promotion.receiver.stop(*promotion.lane);
     promotion.give_up_at =
-        std::min(promotion.give_up_at, os::now() + patience_with(*promotion.lane));
+        std::min(promotion.give_up_at, base::now() + patience_with(*promotion.lane));
 }
 
 void Stream::begin_return(Reason reason) {
@@ -65,17 +65,17 @@ void Stream::begin_return(Reason reason) {
 }
 
 void Stream::evict(Reason reason) {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (reason == Reason::epoll_hidden) pin(reason);
     begin_return(reason);
 }
 
 bool Stream::leave(Reason reason) {
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         // A listener's connections are new sockets, which inherit only its options.
         if (closed() || (is_listener_ && reason != Reason::socket_option)) return true;
-        if (os::in_vfork_child()) {
+        if (guest::in_vfork_child()) {
             // Its descriptors are not the parent's, so the parent's service thread does it all.
             if (pinned_ == Reason::none) status()->reason = pinned_ = reason;
             if (promotion_) promotion_->asked_to_leave = returning_ = promotion_->post() == 0;
@@ -92,11 +92,11 @@ bool Stream::leave(Reason reason) {
 
 // Polls, because the caller may be a vfork child or a signal handler. The service thread does the
 // work.
-bool Stream::await_return_until(os::Time deadline) {
-    for (os::Duration pause = 20us; returning_;
-         pause = std::min<os::Duration>(pause + pause / 4, 10ms)) {
-        if (os::now() >= deadline) return false;
-        os::nap(pause);
+bool Stream::await_return_until(base::Time deadline) {
+    for (base::Duration pause = 20us; returning_;
+         pause = std::min<base::Duration>(pause + pause / 4, 10ms)) {
+        if (base::now() >= deadline) return false;
+        base::nap(pause);
     }
     return true;
 }
@@ -115,7 +115,7 @@ bool Stream::replace_descriptor() {
         return false;
     }
     const int target = fd();
-    os::Fd stand_in;
+    guest::Fd stand_in;
     if (fill_stand_in(stand_in, target, lane) < 0) return false;
     unwatch_kernel();
     const int close_on_exec =
@@ -166,7 +166,7 @@ void Stream::prepare_to_close() {
 }
 
 void Stream::process_exiting() {
-    const os::Lock lock(mutex());
+    const guest::Lock lock(mutex());
     if (promotion_ && !closed()) prepare_to_close();
 }
 
@@ -189,13 +189,13 @@ void Stream::set_program_linger(::linger value) {
 void Stream::before_close() {
     ::linger wanted{};
     {
-        const os::Lock lock(mutex());
+        const guest::Lock lock(mutex());
         if (with_lane() == nullptr || has_waiters() || closed()) return;
         wanted = program_linger();
         if (wanted.l_onoff == 0 || wanted.l_linger == 0) return;
         prepare_to_close();
     }
-    await_return_until(os::now() + std::chrono::seconds(static_cast<unsigned>(wanted.l_linger)));
+    await_return_until(base::now() + std::chrono::seconds(static_cast<unsigned>(wanted.l_linger)));
 }
 
 [[gnu::hot]] void Stream::on_close() {
@@ -205,9 +205,9 @@ void Stream::before_close() {
     if (program_linger().l_linger != 0) set_program_linger({});
     if (linger() == 0) return promotion_->outlive_close();
     // With no descriptor to spare, the close waits, for as long as the peer is allowed.
-    const os::Time deadline = os::now() + patience_with(*promotion_->lane);
-    while (with_lane() != nullptr && os::now() < deadline) {
-        os::nap(200us);
+    const base::Time deadline = base::now() + patience_with(*promotion_->lane);
+    while (with_lane() != nullptr && base::now() < deadline) {
+        base::nap(200us);
         kernel_changed();
         advance();
     }
@@ -229,7 +229,7 @@ void Stream::forget_parent() {
 }
 
 void Stream::owner_died() {
-    os::log_info("resetting a connection: the process that owned its lane has died");
+    status::log_info("resetting a connection: the process that owned its lane has died");
     tcp::reset(fd());
 }
 

@@ -1,6 +1,6 @@
 #include "core/stream/sender.hpp"
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 #include "core/stream/tcp.hpp"
 
 namespace rs::stream {

@@ -2,19 +2,19 @@
 
 #include <fcntl.h>
 
-#include "core/os/address.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/address.hpp"
+#include "core/base/sys.hpp"
 #include "core/stream/tcp.hpp"
 
 namespace rs::stream {
 namespace {
 
-int connect_pair(const os::Address& host, os::Fd& reader, os::Fd& writer) {
+int connect_pair(const base::Address& host, guest::Fd& reader, guest::Fd& writer) {
     const auto open_tcp = [&] {
         return sys::call(SYS_socket, host.family(), SOCK_STREAM | SOCK_CLOEXEC, 0);
     };
-    const os::Address any_port = host.with_port(0);
-    os::Fd listener;
+    const base::Address any_port = host.with_port(0);
+    guest::Fd listener;
     int result = listener.open(open_tcp);
     if (result == 0)
         result = sys::call_int(SYS_bind, listener.get(), any_port.get(), any_port.length());
@@ -26,14 +26,15 @@ int connect_pair(const os::Address& host, os::Fd& reader, os::Fd& writer) {
     sys::set_option(reader.get(), SOL_SOCKET, SO_RCVBUF, large);
     sys::set_option(reader.get(), SOL_SOCKET, SO_SNDTIMEO, timeval{1, 0});
     sys::set_option(listener.get(), SOL_SOCKET, SO_RCVTIMEO, timeval{1, 0});
-    const os::Address target = os::Address::local_of(listener.get());
+    const base::Address target = base::Address::local_of(listener.get());
     result = sys::call_int(SYS_connect, reader.get(), target.get(), target.length());
     if (result == 0)
         result = writer.open(
             [&] { return sys::call(SYS_accept4, listener.get(), nullptr, nullptr, SOCK_CLOEXEC); });
     if (result < 0) return result;
     // Someone else could have connected first.
-    return os::Address::peer_of(writer.get()) == os::Address::local_of(reader.get()) ? 0 : -EACCES;
+    return base::Address::peer_of(writer.get()) == base::Address::local_of(reader.get()) ? 0
+                                                                                         : -EACCES;
 }
 
 // `peek(cursor, skip)` copies bytes out, and returns how many.
@@ -55,9 +56,9 @@ int copy(int target, Peek peek) {
 
 }  // namespace
 
-int fill_stand_in(os::Fd& stand_in, int fd, Lane& lane) {
-    os::Fd writer;
-    int result = connect_pair(os::Address::local_of(fd), stand_in, writer);
+int fill_stand_in(guest::Fd& stand_in, int fd, Lane& lane) {
+    guest::Fd writer;
+    int result = connect_pair(base::Address::local_of(fd), stand_in, writer);
     if (result == 0) {
         result = copy(writer.get(), [fd](Cursor& data, std::size_t skip) {
             return tcp::peek(fd, data, MSG_PEEK, skip);

@@ -33,13 +33,13 @@ public:
         return promotion_.get() == &promotion;
     }
     void attach(std::unique_ptr<Lane> lane);
-    void search_failed(os::Reason reason, bool tried);
+    void search_failed(status::Reason reason, bool tried);
 
     // return.cpp
-    bool leave(os::Reason reason) override;
-    void evict(os::Reason reason) override;
-    void await_return() override { await_return_until(os::never); }
-    bool await_return_until(os::Time deadline);
+    bool leave(status::Reason reason) override;
+    void evict(status::Reason reason) override;
+    void await_return() override { await_return_until(base::never); }
+    bool await_return_until(base::Time deadline);
     void process_exiting() override;
 
     // data.cpp
@@ -72,7 +72,7 @@ private:
     [[nodiscard]] bool eager() const { return policy().require || policy().promote_after == 0U; }
     [[nodiscard]] Threshold::Limits limits(bool by_shm) const;
     void consider_search();
-    os::Reason start_search();
+    status::Reason start_search();
     // With no lock held.
     int insist_on_lane(Direction direction, int flags);
 
@@ -82,16 +82,16 @@ private:
     void advance_receiver(const PeerState& peer, std::uint32_t kernel);
     void apply_shutdown();
     void report_paths();
-    void abort_stream(os::Reason reason);
-    void end_promotion(os::Reason reason);
+    void abort_stream(status::Reason reason);
+    void end_promotion(status::Reason reason);
     void hand_back_error();
     void become_unmanaged();
     void kernel_users_left() override { advance(); }
     void on_kernel_event(std::uint32_t events) override;
 
     // return.cpp
-    void pin(os::Reason reason);
-    void begin_return(os::Reason reason);
+    void pin(status::Reason reason);
+    void begin_return(status::Reason reason);
     void stop_sending();
     void hurry_receiver();
     void give_up_receiving();
@@ -108,10 +108,10 @@ private:
         return promotion_ && promotion_->lane ? promotion_.get() : nullptr;
     }
 
-    os::Ref<Promotion> promotion_;
+    base::Ref<Promotion> promotion_;
     Threshold threshold_;
     // If set, it stays on the kernel for good.
-    std::atomic<os::Reason> pinned_{os::Reason::none};
+    std::atomic<status::Reason> pinned_{status::Reason::none};
     std::atomic<bool> returning_{false};
     bool is_client_ = false;
     bool is_listener_ = false;
@@ -132,7 +132,7 @@ BOOST_FORCEINLINE Promotion* Stream::refresh() {
     Promotion* promotion = with_lane();
     if (BOOST_UNLIKELY(promotion == nullptr)) return nullptr;
     const bool news = flags_of(promotion->lane->poll()) != promotion->peer_seen;
-    const bool calm = !news && promotion->reason == os::Reason::none;
+    const bool calm = !news && promotion->reason == status::Reason::none;
     return BOOST_LIKELY(calm && (kernel_events() & POLLIN) == 0) ? promotion
                                                                  : catch_up(promotion, news);
 }

@@ -6,14 +6,14 @@
 
 #include <memory>
 
-#include "core/os/address.hpp"
-#include "core/os/sys.hpp"
-#include "core/os/tcp.hpp"
+#include "core/base/address.hpp"
+#include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
 
 namespace rs::stream::tcp {
 namespace {
 
-using namespace os::tcp_state;
+using namespace base::tcp_state;
 
 // State 0 if the kernel is too old to have the counters.
 tcp_info info_of(int fd) {
@@ -70,11 +70,11 @@ void disconnect(int fd) {
 }
 
 void connect_to_itself(int fd) {
-    const os::Address any_port = os::Address::local_of(fd).with_port(0);
+    const base::Address any_port = base::Address::local_of(fd).with_port(0);
     // EINVAL: it still has the port that the program bound.
     const long bound = sys::call(SYS_bind, fd, any_port.get(), any_port.length());
     if (bound < 0 && bound != -EINVAL) return;
-    const os::Address own = os::Address::local_of(fd);
+    const base::Address own = base::Address::local_of(fd);
     // An attempt that a firewall holds up serves as well.
     timeval saved{};
     sys::get_option(fd, SOL_SOCKET, SO_SNDTIMEO, saved);
@@ -91,14 +91,14 @@ bool has_connected(int fd) {
            (info.tcpi_state != closed || info.tcpi_bytes_acked + info.tcpi_bytes_received != 0);
 }
 
-os::Reason obstacle(int fd) {
+status::Reason obstacle(int fd) {
     const tcp_info info = info_of(fd);
-    if (info.tcpi_state == 0) return os::Reason::unknown_history;
-    if (info.tcpi_state != established) return os::Reason::shut_down;
+    if (info.tcpi_state == 0) return status::Reason::unknown_history;
+    if (info.tcpi_state != established) return status::Reason::shut_down;
     // A listener passes its options on, whoever set them.
     const bool special =
         (info.tcpi_options & TCPI_OPT_SYN_DATA) != 0 || int_option(fd, SOL_SOCKET, SO_RCVLOWAT) > 1;
-    return special ? os::Reason::socket_option : os::Reason::none;
+    return special ? status::Reason::socket_option : status::Reason::none;
 }
 
 [[gnu::hot]] bool needs_kernel(int level, int name, const void* value, socklen_t length) {

@@ -8,8 +8,8 @@
 #include <optional>
 #include <span>
 
-#include "core/os/reason.hpp"
 #include "core/socket/cursor.hpp"
+#include "core/status/reason.hpp"
 
 namespace rs::stream::tcp {
 
@@ -20,7 +20,7 @@ constexpr std::uint32_t ended = dead | POLLRDHUP;
 // Whether the connection is up, or has been.
 bool has_connected(int fd);
 // Why the socket, as it stands, cannot move to a lane, or Reason::none.
-os::Reason obstacle(int fd);
+status::Reason obstacle(int fd);
 // Whether setting this option asks for something that a lane does not do.
 bool needs_kernel(int level, int name, const void* value, socklen_t length);
 

@@ -23,7 +23,7 @@ public:
         while (size-- != 0) out_.data[out_.size++] = static_cast<std::byte>(value >> (8 * size));
         return *this;
     }
-    Writer& host(const os::Address& address) {
+    Writer& host(const base::Address& address) {
         const in6_addr host = address.as_v6();
         const std::size_t size = address.family() == AF_INET ? 4 : sizeof host;
         std::memcpy(&out_.data[out_.size], &host.s6_addr[sizeof host - size], size);
@@ -62,7 +62,7 @@ std::optional<UdpHeader> UdpHeader::parse(Bytes packet, int family) {
                      .queue_pair = field<std::uint32_t>(packet, 8) & queue_pair_mask};
 }
 
-Encoded UdpHeader::encode(const os::Address& sender) const {
+Encoded UdpHeader::encode(const base::Address& sender) const {
     return Writer()
         .number(4, udp_tag)
         .number(1, ip_version(sender.family()))

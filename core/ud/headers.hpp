@@ -9,7 +9,7 @@
 #include <optional>
 #include <span>
 
-#include "core/os/address.hpp"
+#include "core/base/address.hpp"
 
 namespace rs::ud {
 
@@ -34,7 +34,7 @@ struct UdpHeader {
     static constexpr std::size_t size_for(int family) { return family == AF_INET ? 16 : 28; }
     // `family` is that of the packet's source.
     static std::optional<UdpHeader> parse(Bytes packet, int family);
-    [[nodiscard]] Encoded encode(const os::Address& sender) const;
+    [[nodiscard]] Encoded encode(const base::Address& sender) const;
 
     bool control = false;
     std::uint32_t queue_pair = no_queue_pair;
@@ -46,7 +46,7 @@ struct SourceHeader {
     static std::optional<SourceHeader> parse(Bytes message);
     [[nodiscard]] Encoded encode() const;
 
-    os::Address source;
+    base::Address source;
     std::size_t size = 0;  // set by parse: an IPv6 header may hold a v4-mapped address
 };
 

@@ -10,7 +10,7 @@ constexpr int complete = 1;
 
 }  // namespace
 
-Lookup::Lookup(os::RefCounted& owner, const os::Address& local, const os::Address& peer,
+Lookup::Lookup(base::RefCounted& owner, const base::Address& local, const base::Address& peer,
                const std::optional<Encoded>& question, Callback callback)
     : owner_(&owner),
       local_(local.with_port(0)),
@@ -18,12 +18,12 @@ Lookup::Lookup(os::RefCounted& owner, const os::Address& local, const os::Addres
       question_(question),
       callback_(std::move(callback)) {}
 
-os::Ref<Lookup> Lookup::start(os::RefCounted& owner, const os::Address& local,
-                              const os::Address& peer, const std::optional<Encoded>& question,
-                              Callback callback) {
-    os::Ref<Lookup> lookup =
-        os::make_ref<Lookup>(owner, local, peer, question, std::move(callback));
-    return lookup && lookup->task_.post() == 0 ? lookup : os::Ref<Lookup>();
+base::Ref<Lookup> Lookup::start(base::RefCounted& owner, const base::Address& local,
+                                const base::Address& peer, const std::optional<Encoded>& question,
+                                Callback callback) {
+    base::Ref<Lookup> lookup =
+        base::make_ref<Lookup>(owner, local, peer, question, std::move(callback));
+    return lookup && lookup->task_.post() == 0 ? lookup : base::Ref<Lookup>();
 }
 
 void Lookup::cancel() {
@@ -81,7 +81,7 @@ int Lookup::advance(const verbs::CmEvent& event) {
 }
 
 void Lookup::finish(int error) {
-    const os::Ref<os::RefCounted> owner = std::move(owner_);
+    const base::Ref<base::RefCounted> owner = std::move(owner_);
     task_.cancel();
     id_.reset();
     result_.error = error;

@@ -3,13 +3,13 @@
 #include <functional>
 #include <optional>
 
-#include "core/os/service.hpp"
+#include "core/reactor/service.hpp"
 #include "core/ud/queue_pair.hpp"
 
 namespace rs::ud {
 
 // Finds the path to a peer in the background, and may then ask its datagram service a question.
-class Lookup : public os::RefCounted {
+class Lookup : public base::RefCounted {
 public:
     struct Result {
         // -ECONNREFUSED if the service refused, or there is none; else as for reason_for().
@@ -22,17 +22,17 @@ public:
     using Callback = std::function<void(Lookup& lookup, const Result& result)>;
 
     // Under any lock. It keeps `owner` alive until it ends. Empty if memory or threads are short.
-    static os::Ref<Lookup> start(os::RefCounted& owner, const os::Address& local,
-                                 const os::Address& peer, const std::optional<Encoded>& question,
-                                 Callback callback);
+    static base::Ref<Lookup> start(base::RefCounted& owner, const base::Address& local,
+                                   const base::Address& peer,
+                                   const std::optional<Encoded>& question, Callback callback);
     // Under any lock. The callback may still run if it is about to.
     void cancel();
 
-    [[nodiscard]] const os::Address& local() const { return local_; }
-    [[nodiscard]] const os::Address& peer() const { return peer_; }
+    [[nodiscard]] const base::Address& local() const { return local_; }
+    [[nodiscard]] const base::Address& peer() const { return peer_; }
 
     // For make_ref.
-    Lookup(os::RefCounted& owner, const os::Address& local, const os::Address& peer,
+    Lookup(base::RefCounted& owner, const base::Address& local, const base::Address& peer,
            const std::optional<Encoded>& question, Callback callback);
 
 private:
@@ -42,15 +42,15 @@ private:
     int advance(const verbs::CmEvent& event);
     void finish(int error);
 
-    os::Ref<os::RefCounted> owner_;
-    os::Address local_;
-    os::Address peer_;
+    base::Ref<base::RefCounted> owner_;
+    base::Address local_;
+    base::Address peer_;
     std::optional<Encoded> question_;
     Callback callback_;
     Result result_;
     std::atomic<bool> cancelled_{false};
     verbs::CmId id_{*this, [this](verbs::CmEvent& event) { on_event(event); }};
-    os::Task task_{*this, [this] { on_task(); }};
+    reactor::Task task_{*this, [this] { on_task(); }};
 };
 
 }  // namespace rs::ud

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <vector>
 
-#include "core/os/address.hpp"
+#include "core/base/address.hpp"
 #include "core/socket/lane.hpp"
 #include "core/ud/headers.hpp"
 #include "core/verbs/cm.hpp"
@@ -17,16 +17,16 @@ namespace rs::ud {
 class QueuePair;
 
 // A receive buffer that holds a message. Pass it to QueuePair::recycle() when done.
-struct Message : os::ListNode<Message> {
+struct Message : base::ListNode<Message> {
     QueuePair* owner = nullptr;
     Bytes bytes;
     std::uint32_t source_queue_pair = 0;
     // For the socket.
-    os::Address source;
+    base::Address source;
     std::uint16_t kernel_before = 0;
-    os::Time hold_until{};
+    base::Time hold_until{};
 };
-using Messages = os::List<Message, Message>;
+using Messages = base::List<Message, Message>;
 
 // The way to a peer, as the CM found it.
 struct Path {
@@ -60,21 +60,21 @@ public:
 private:
     friend class QueuePair;
 
-    struct Handle : os::ListNode<Handle> {
+    struct Handle : base::ListNode<Handle> {
         verbs::Owner<ibv_ah> handle;
         std::uint64_t last_send = 0;
         std::atomic<bool> dropped{false};
     };
 
-    os::Ref<QueuePair> queue_pair_;
+    base::Ref<QueuePair> queue_pair_;
     Handle* handle_ = nullptr;
     std::size_t max_message_ = 0;
 };
 
 // The listener gets notify() for arrivals and for room, and attention() when it fails.
-class QueuePair : public os::RefCounted, private verbs::Consumer {
+class QueuePair : public base::RefCounted, private verbs::Consumer {
 public:
-    QueuePair(Listener& listener, const os::Address& local);
+    QueuePair(Listener& listener, const base::Address& local);
 
     // These four call malloc and may take milliseconds. The first two return 0 or -errno.
     // -EOPNOTSUPP if the device has no UD. It may settle for fewer receive buffers.
@@ -84,7 +84,7 @@ public:
     // Must follow open(), even a failed one, and retire(). Collected messages stay readable.
     void close();
 
-    [[nodiscard]] const os::Address& local() const { return local_; }
+    [[nodiscard]] const base::Address& local() const { return local_; }
     [[nodiscard]] std::uint32_t number() const { return number_; }
     [[nodiscard]] std::size_t max_message() const { return mtu_; }
     [[nodiscard]] bool usable() const { return usable_.load(std::memory_order_relaxed); }
@@ -105,7 +105,7 @@ public:
 private:
     friend class Route;
 
-    using Handles = os::List<Route::Handle, Route::Handle>;
+    using Handles = base::List<Route::Handle, Route::Handle>;
 
     // A receive buffer begins with room for a GRH, whether or not one comes.
     static constexpr std::size_t grh_size = 40;
@@ -132,9 +132,9 @@ private:
     void on_failure() override;
 
     Listener& listener_;
-    os::Address local_;
+    base::Address local_;
     verbs::CmId id_;
-    os::Ref<verbs::Device> device_;
+    base::Ref<verbs::Device> device_;
     verbs::Memory send_memory_;
     verbs::Memory receive_memory_;
     verbs::QueuePair queue_pair_{*this};
@@ -158,13 +158,13 @@ private:
     std::uint64_t completed_ = 0;
     Route::Handle* last_handle_ = nullptr;
     std::uint32_t last_remote_ = 0;
-    os::Time full_since_{};
+    base::Time full_since_{};
 };
 
 // Binds `id` in the CM's datagram port space, on a device that has UD. 0 or -errno.
-int bind_datagram_id(verbs::CmId& id, const os::Address& local);
+int bind_datagram_id(verbs::CmId& id, const base::Address& local);
 
 // The reason to give for a -errno from this layer.
-os::Reason reason_for(int error);
+status::Reason reason_for(int error);
 
 }  // namespace rs::ud

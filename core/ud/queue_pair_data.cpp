@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 #include "core/ud/queue_pair.hpp"
 
 namespace rs::ud {
@@ -22,10 +22,10 @@ bool Route::usable() const {
 int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload) const {
     if (!usable()) return -EIO;
     QueuePair& sender = *queue_pair_;
-    const os::Lock lock(sender.device_->mutex());
+    const guest::Lock lock(sender.device_->mutex());
     // The last entry is kept for flush().
     if (sender.posted_ - sender.completed_ + 1 >= sender.queue_pair_.capacity().max_send_wr) {
-        if (!sender.full_.exchange(true)) sender.full_since_ = os::now();
+        if (!sender.full_.exchange(true)) sender.full_since_ = base::now();
         return -EAGAIN;
     }
     const std::uint64_t unsignalled = sender.posted_ - sender.signalled_;
@@ -62,9 +62,10 @@ int QueuePair::send(Route::Handle& handle, std::uint32_t remote, Bytes header, C
 }
 
 void QueuePair::flush() {
-    for (const os::Time deadline = os::now() + longest_flush; usable() && os::now() < deadline;) {
+    for (const base::Time deadline = base::now() + longest_flush;
+         usable() && base::now() < deadline;) {
         {
-            const os::Lock lock(device_->mutex());
+            const guest::Lock lock(device_->mutex());
             device_->poll();
             if (completed_ == posted_) return;
             // Only a signalled send tells. Every receiver ignores an empty one.
@@ -75,7 +76,7 @@ void QueuePair::flush() {
 }
 
 void QueuePair::collect(Messages& messages) {
-    const os::Lock lock(device_->mutex());
+    const guest::Lock lock(device_->mutex());
     device_->poll();
     while (Message* message = arrived_.pop_front()) {
         retain();
@@ -84,11 +85,11 @@ void QueuePair::collect(Messages& messages) {
 }
 
 void QueuePair::recycle(Message& message) {
-    const auto self = os::Ref<QueuePair>::adopt(message.owner);
+    const auto self = base::Ref<QueuePair>::adopt(message.owner);
     if (!self->usable()) return;
     self->recycled_.push_back(message);
     if (++self->recycled_count_ < std::min(receive_batch, self->slots_.size() / 8)) return;
-    const os::Lock lock(self->device_->mutex());
+    const guest::Lock lock(self->device_->mutex());
     self->post_receives();
 }
 
@@ -96,7 +97,7 @@ void QueuePair::post_receives() {
     ibv_sge pieces[receive_batch];
     ibv_recv_wr requests[receive_batch];
     recycled_count_ = 0;
-    const os::Foreign foreign;
+    const guest::Foreign foreign;
     while (!recycled_.empty()) {
         std::size_t count = 0;
         for (; count < receive_batch && !recycled_.empty(); ++count) {
@@ -112,7 +113,7 @@ void QueuePair::post_receives() {
 }
 
 void QueuePair::arm() {
-    const os::Lock lock(device_->mutex());
+    const guest::Lock lock(device_->mutex());
     queue_pair_.set_awaited(true);
     device_->poll();  // what came before the arming raises no event, and may be anyone's
 }

@@ -17,7 +17,7 @@ std::size_t bytes_of(unsigned mtu) {
 
 }  // namespace
 
-int bind_datagram_id(verbs::CmId& id, const os::Address& local) {
+int bind_datagram_id(verbs::CmId& id, const base::Address& local) {
     if (const int error = id.open(RDMA_PS_UDP)) return error;
     if (const int error = id.bind(local.get())) return error;
     const ibv_context* context = id.get()->verbs;
@@ -25,11 +25,11 @@ int bind_datagram_id(verbs::CmId& id, const os::Address& local) {
     return context->device->transport_type == IBV_TRANSPORT_IB ? 0 : -EOPNOTSUPP;
 }
 
-os::Reason reason_for(int error) {
-    return error == -EOPNOTSUPP ? os::Reason::no_ud : verbs::reason_for(error);
+status::Reason reason_for(int error) {
+    return error == -EOPNOTSUPP ? status::Reason::no_ud : verbs::reason_for(error);
 }
 
-QueuePair::QueuePair(Listener& listener, const os::Address& local)
+QueuePair::QueuePair(Listener& listener, const base::Address& local)
     : listener_(listener), local_(local.with_port(0)), id_(*this, [this](verbs::CmEvent& event) {
           if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) on_failure();
       }) {}
@@ -81,7 +81,7 @@ int QueuePair::start() {
     attributes.qp_state = IBV_QPS_RTS;
     if (const int error = queue_pair_.modify(attributes, IBV_QP_STATE | IBV_QP_SQ_PSN))
         return error;
-    const os::Lock lock(device_->mutex());
+    const guest::Lock lock(device_->mutex());
     usable_ = true;
     post_receives();
     return usable() ? 0 : -EIO;
@@ -89,7 +89,7 @@ int QueuePair::start() {
 
 // RoCE lists each address once for each protocol version. The CM prefers v2, and so do we.
 int QueuePair::find_gid(const ibv_gid& gid) {
-    const os::Foreign foreign;
+    const guest::Foreign foreign;
     const int count = std::min(port_.gid_tbl_len, 256);  // a GRH's index is one byte
     for (int index = 0; index < count; ++index) {
         ibv_gid_entry entry{};
@@ -130,15 +130,15 @@ int QueuePair::make_route(const Path& path, Route& route) {
     std::unique_ptr<Route::Handle> handle(new (std::nothrow) Route::Handle);
     if (!handle) return -ENOMEM;
     {
-        const os::Foreign foreign;
+        const guest::Foreign foreign;
         handle->handle.reset(verbs::api().ibv_create_ah(device_->domain(), &attributes));
         if (!handle->handle) return errno == ENOMEM ? -ENOMEM : -EHOSTUNREACH;
     }
     Route made;
-    made.queue_pair_ = os::Ref<QueuePair>(this);
+    made.queue_pair_ = base::Ref<QueuePair>(this);
     made.max_message_ = std::min(mtu_, bytes_of(path.record.mtu));
     {
-        const os::Lock lock(device_->mutex());
+        const guest::Lock lock(device_->mutex());
         made.handle_ = handle.release();
         handles_.push_back(*made.handle_);
     }
@@ -149,13 +149,13 @@ int QueuePair::make_route(const Path& path, Route& route) {
 void QueuePair::sweep() {
     Handles finished;
     {
-        const os::Lock lock(device_->mutex());
+        const guest::Lock lock(device_->mutex());
         for (Route::Handle& handle : handles_) {
             if (!handle.dropped || handle.last_send > completed_) continue;
             Handles::remove(handle);
             finished.push_back(handle);
         }
-        if (full_ && os::now() - full_since_ > longest_stall) on_failure();
+        if (full_ && base::now() - full_since_ > longest_stall) on_failure();
     }
     while (Route::Handle* handle = finished.pop_front()) delete handle;
 }

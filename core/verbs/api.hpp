@@ -7,7 +7,7 @@
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
-#include "core/os/reason.hpp"
+#include "core/status/reason.hpp"
 
 namespace rs::verbs {
 
@@ -67,10 +67,10 @@ struct Api {
 const Api& api();
 
 // Reason::none if RDMA is worth trying, else no_rdma_device or no_rdma_library. Loads nothing.
-os::Reason availability();
+status::Reason availability();
 
 // The reason to give for a -errno from this layer. Pinning reports -ENOBUFS.
-os::Reason reason_for(int error);
+status::Reason reason_for(int error);
 
 // For tests: use `replacement`, which must outlive every use, in place of rdma-core and sysfs.
 void replace_api(const Api* replacement);

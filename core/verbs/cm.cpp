@@ -6,7 +6,7 @@
 namespace rs::verbs {
 namespace {
 
-int milliseconds(os::Duration duration) {
+int milliseconds(base::Duration duration) {
     return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(duration).count());
 }
 
@@ -14,26 +14,26 @@ int milliseconds(os::Duration duration) {
 
 int CmId::open(rdma_port_space space) {
     reset();
-    const os::Lock lock(cm_mutex());
+    const guest::Lock lock(cm_mutex());
     return Session::create_id(*this, space);
 }
 
 void CmId::adopt(CmEvent& request) {
     reset();
-    const os::Lock lock(cm_mutex());
+    const guest::Lock lock(cm_mutex());
     Session::adopt(*this, std::exchange(request.request, nullptr));
 }
 
 void CmId::reset() {
     if (id_ == nullptr) return;
-    const auto owner = os::Ref<os::RefCounted>::adopt(&owner_);
-    const auto session = os::Ref<Session>::adopt(session_);
-    const os::Lock lock(cm_mutex());
+    const auto owner = base::Ref<base::RefCounted>::adopt(&owner_);
+    const auto session = base::Ref<Session>::adopt(session_);
+    const guest::Lock lock(cm_mutex());
     session->destroy_id(*this);
 }
 
-int CmId::device(os::Ref<Device>& device) {
-    const os::Lock lock(cm_mutex());
+int CmId::device(base::Ref<Device>& device) {
+    const guest::Lock lock(cm_mutex());
     return id_ != nullptr ? session_->find_device(id_->verbs, device) : -ENODEV;
 }
 
@@ -41,7 +41,7 @@ int CmId::device(os::Ref<Device>& device) {
 template <typename Call>
 int CmId::call(Call function) {
     if (id_ == nullptr) return -EBADF;
-    const os::Lock lock(cm_mutex());
+    const guest::Lock lock(cm_mutex());
     const ForeignCall foreign;
     const int error = function() == 0 ? 0 : last_error();
     hide_cm_context(id_->verbs);
@@ -66,14 +66,14 @@ int CmId::listen(int backlog) {
     return call([&] { return api().rdma_listen(id_, backlog); });
 }
 
-int CmId::resolve_address(const sockaddr* source, const sockaddr* target, os::Duration timeout) {
+int CmId::resolve_address(const sockaddr* source, const sockaddr* target, base::Duration timeout) {
     return call([&] {
         return api().rdma_resolve_addr(id_, const_cast<sockaddr*>(source),
                                        const_cast<sockaddr*>(target), milliseconds(timeout));
     });
 }
 
-int CmId::resolve_route(os::Duration timeout) {
+int CmId::resolve_route(base::Duration timeout) {
     return call([&] { return api().rdma_resolve_route(id_, milliseconds(timeout)); });
 }
 

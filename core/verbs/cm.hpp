@@ -7,8 +7,8 @@
 #include <functional>
 #include <span>
 
-#include "core/os/clock.hpp"
-#include "core/os/ref.hpp"
+#include "core/base/clock.hpp"
+#include "core/base/ref.hpp"
 #include "core/verbs/api.hpp"
 #include "core/verbs/device.hpp"
 
@@ -33,16 +33,16 @@ struct CmEvent {
     std::size_t length = 0;
 };
 
-// Like os::Watch, it keeps its owner alive while open, and its callback runs on the service thread
-// with no lock held, perhaps once more after reset(). Methods return 0 or -errno. They may be
-// called on any thread, one at a time, but not under a device's lock. They call malloc.
-// After DEVICE_REMOVAL the owner must reset it. That event also comes, with status -EACCES, when a
-// change of credentials has cut the process off from it. A forked child must abandon it.
-class CmId : public os::ListNode<CmId> {
+// Like reactor::Watch, it keeps its owner alive while open, and its callback runs on the service
+// thread with no lock held, perhaps once more after reset(). Methods return 0 or -errno. They may
+// be called on any thread, one at a time, but not under a device's lock. They call malloc. After
+// DEVICE_REMOVAL the owner must reset it. That event also comes, with status -EACCES, when a change
+// of credentials has cut the process off from it. A forked child must abandon it.
+class CmId : public base::ListNode<CmId> {
 public:
     using Callback = std::function<void(CmEvent& event)>;
 
-    CmId(os::RefCounted& owner, Callback callback)
+    CmId(base::RefCounted& owner, Callback callback)
         : owner_(owner), callback_(std::move(callback)) {}
     CmId(const CmId&) = delete;
     CmId& operator=(const CmId&) = delete;
@@ -57,14 +57,14 @@ public:
     // For reading addresses, the route and port_num. Do not use its `verbs`: see device().
     [[nodiscard]] rdma_cm_id* get() const { return id_; }
     // The device that it is bound to; -ENODEV if there is none, as with a wildcard address.
-    int device(os::Ref<Device>& device);
+    int device(base::Ref<Device>& device);
 
     int set_option(int level, int name, const void* value, std::size_t length);
     int set_flag(int name, bool value);  // of level RDMA_OPTION_ID
     int bind(const sockaddr* address);
     int listen(int backlog);
-    int resolve_address(const sockaddr* source, const sockaddr* target, os::Duration timeout);
-    int resolve_route(os::Duration timeout);
+    int resolve_address(const sockaddr* source, const sockaddr* target, base::Duration timeout);
+    int resolve_route(base::Duration timeout);
     int attributes_for(ibv_qp_state state, ibv_qp_attr& attributes, int& mask);
     // Takes `queue_pair` to INIT, RTR or RTS with the attributes that the CM gives.
     int advance(QueuePair& queue_pair, ibv_qp_state state);
@@ -82,7 +82,7 @@ private:
     template <typename Call>
     int call(Call function);
 
-    os::RefCounted& owner_;
+    base::RefCounted& owner_;
     Callback callback_;
     rdma_cm_id* id_ = nullptr;
     Session* session_ = nullptr;

@@ -5,7 +5,7 @@
 // then only wake the service thread, to do what the program is about to.
 #include <algorithm>
 
-#include "core/os/spinner.hpp"
+#include "core/reactor/spinner.hpp"
 #include "core/verbs/device.hpp"
 
 namespace rs::verbs {
@@ -24,12 +24,12 @@ constexpr auto busy_lap = 4 * slow_tick;
 
 void Device::poll() {
     ++polls_;
-    if (soft_) os::Spinner::awaits_kernel_threads(doorbell_cost_.patience());
+    if (soft_) reactor::Spinner::awaits_kernel_threads(doorbell_cost_.patience());
     drain();
 }
 
 void Device::drain() {
-    os::List<QueuePair, QueuePair> touched;
+    base::List<QueuePair, QueuePair> touched;
     ibv_wc batch[batch_size];
     for (const Queue& queue : queues_) {
         // This ends, because receives are only posted again in after_completions().
@@ -56,7 +56,7 @@ void Device::arm() {
     if (!ticking_) polls_ = 0;
     for (Queue& queue : queues_) {
         if (queue.armed || queue.users == 0) continue;
-        const os::Foreign foreign;
+        const guest::Foreign foreign;
         queue.armed = ibv_req_notify_cq(queue.queue.get(), 0) == 0;
         if (!queue.armed) fail(0);
     }
@@ -67,13 +67,13 @@ void Device::on_channel() {
     void* unused = nullptr;
     int error = 0;
     {
-        const os::Foreign foreign;
+        const guest::Foreign foreign;
         if (api().ibv_get_cq_event(channel_.get(), &signalled, &unused) != 0) error = errno;
     }
     if (error == EAGAIN || error == EINTR) return;
     if (error != 0) return retire();
 
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     for (Queue& queue : queues_) {
         if (queue.queue.get() != signalled) continue;
         queue.armed = false;
@@ -97,7 +97,7 @@ bool Device::count_wake() {
     woke_sleeper_ = true;
     if (ticking_) return true;
     if (++wakes_ % wakes_per_lap != 0) return false;
-    const os::Time now = os::now();
+    const base::Time now = base::now();
     return now - std::exchange(lap_time_, now) < busy_lap;
 }
 
@@ -110,7 +110,7 @@ void Device::post_tick() {
 }
 
 void Device::on_tick() {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     if (retired_) return;
     ticking_ = false;
     if (woke_sleeper_ || polls_ >= polls_when_busy) post_tick();

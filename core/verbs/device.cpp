@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "core/os/log.hpp"
+#include "core/status/log.hpp"
 #include "core/verbs/library.hpp"
 
 namespace rs::verbs {
@@ -16,7 +16,7 @@ constexpr std::uint32_t soft_iwarp_vendor = 0x626d74;
 
 }  // namespace
 
-Device::Device(os::Ref<DeviceLock> lock)
+Device::Device(base::Ref<DeviceLock> lock)
     : lock_(std::move(lock)),
       mutex_(lock_->mutex),
       channel_watch_(*this, [this](std::uint32_t /*events*/) { on_channel(); }),
@@ -39,7 +39,7 @@ int Device::open(ibv_context* cm_context) {
         context_.reset(api().ibv_open_device(cm_context->device));
         if (!context_) return last_error();
         if (context_->cmd_fd >= 0) {
-            if (const int error = os::hide_descriptor(context_->cmd_fd)) return error;
+            if (const int error = guest::hide_descriptor(context_->cmd_fd)) return error;
         }
         if (const int error = hide_and_unblock(context_->async_fd)) return error;
         if (const int error = api().ibv_query_device(context_.get(), &limits_)) return -error;
@@ -50,12 +50,14 @@ int Device::open(ibv_context* cm_context) {
         if (!channel_) return last_error();
         if (const int error = hide_and_unblock(channel_->fd)) return error;
     }
-    const int error = async_watch_.start(context_->async_fd, EPOLLIN, os::Watch::Queue::service);
-    return error != 0 ? error : channel_watch_.start(channel_->fd, EPOLLIN, os::Watch::Queue::bell);
+    const int error =
+        async_watch_.start(context_->async_fd, EPOLLIN, reactor::Watch::Queue::service);
+    return error != 0 ? error
+                      : channel_watch_.start(channel_->fd, EPOLLIN, reactor::Watch::Queue::bell);
 }
 
 void Device::retire() {
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     if (retired_.exchange(true)) return;
     channel_watch_.stop();
     async_watch_.stop();
@@ -81,12 +83,12 @@ int Device::reserve(std::uint32_t entries, std::size_t& queue) {
         const std::uint32_t wanted = first_size << std::min<std::size_t>(queue, 8);
         added.room = std::min<std::uint32_t>(std::max(wanted, entries), limits_.max_cqe);
         if (added.room < entries) return -ENOMEM;
-        const os::Foreign foreign;
+        const guest::Foreign foreign;
         added.queue.reset(api().ibv_create_cq(context_.get(), static_cast<int>(added.room), nullptr,
                                               channel_.get(), 0));
         if (!added.queue) return last_error();
     }
-    const os::Lock lock(mutex_);
+    const guest::Lock lock(mutex_);
     if (added.queue) queues_.push_back(std::move(added));
     queues_[queue].room -= entries;
     ++queues_[queue].users;
@@ -105,7 +107,7 @@ void Device::on_async_event() {
     ibv_async_event event{};
     std::uint32_t number = 0;
     {
-        const os::Foreign foreign;
+        const guest::Foreign foreign;
         if (api().ibv_get_async_event(context_.get(), &event) != 0) {
             if (errno == EAGAIN || errno == EINTR) return;
             event.event_type = IBV_EVENT_DEVICE_FATAL;
@@ -118,7 +120,7 @@ void Device::on_async_event() {
             api().ibv_ack_async_event(&event);
         }
     }
-    os::log_debug("RDMA device event %d", event.event_type);
+    status::log_debug("RDMA device event %d", event.event_type);
     if (event.event_type == IBV_EVENT_DEVICE_FATAL) {
         retire();
         const ForeignCall call;
@@ -126,7 +128,7 @@ void Device::on_async_event() {
     } else if (event.event_type == IBV_EVENT_CQ_ERR) {
         retire();
     } else if (event.event_type == IBV_EVENT_PORT_ERR || number != 0) {
-        const os::Lock lock(mutex_);
+        const guest::Lock lock(mutex_);
         drain();
         if (number == 0) return fail(static_cast<std::uint8_t>(event.element.port_num));
         const auto found = queue_pairs_.find(number);

@@ -11,10 +11,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/os/list.hpp"
-#include "core/os/mutex.hpp"
-#include "core/os/ref.hpp"
-#include "core/os/service.hpp"
+#include "core/base/list.hpp"
+#include "core/base/ref.hpp"
+#include "core/guest/mutex.hpp"
+#include "core/reactor/service.hpp"
 #include "core/verbs/doorbell_cost.hpp"
 #include "core/verbs/owner.hpp"
 
@@ -29,15 +29,15 @@ public:
     virtual void on_completion(const ibv_wc& completion) = 0;
     // After a batch of on_completion calls: the place to post and to notify.
     virtual void after_completions() = 0;
-    // The queue pair, its port or its device has failed. Close it soon, from an os::Task, and drop
-    // everything else on the device: removing a soft device waits for that.
+    // The queue pair, its port or its device has failed. Close it soon, from an reactor::Task, and
+    // drop everything else on the device: removing a soft device waits for that.
     virtual void on_failure() = 0;
 
 protected:
     ~Consumer() = default;
 };
 
-class QueuePair : public os::ListNode<QueuePair> {
+class QueuePair : public base::ListNode<QueuePair> {
 public:
     explicit QueuePair(Consumer& consumer) : consumer_(consumer) {}
     QueuePair(const QueuePair&) = delete;
@@ -74,7 +74,7 @@ private:
     void change_pressing();
 
     Consumer& consumer_;
-    os::Ref<Device> device_;
+    base::Ref<Device> device_;
     Owner<ibv_qp> queue_pair_;
     ibv_qp_cap capacity_{};
     std::size_t queue_ = 0;  // which of the device's completion queues
@@ -84,17 +84,17 @@ private:
 };
 
 // A device's lock, for those who still need it after letting the device go.
-struct DeviceLock : os::RefCounted {
-    os::Mutex mutex;
+struct DeviceLock : base::RefCounted {
+    guest::Mutex mutex;
 };
 
 // Get one from CmId::device(). It fails its queue pairs soon after the last CmId has closed.
-class Device : public os::RefCounted {
+class Device : public base::RefCounted {
 public:
-    explicit Device(os::Ref<DeviceLock> lock);
+    explicit Device(base::Ref<DeviceLock> lock);
 
-    os::Mutex& mutex() { return mutex_; }
-    [[nodiscard]] const os::Ref<DeviceLock>& lock() const { return lock_; }
+    guest::Mutex& mutex() { return mutex_; }
+    [[nodiscard]] const base::Ref<DeviceLock>& lock() const { return lock_; }
     [[nodiscard]] ibv_context* context() const { return context_.get(); }
     [[nodiscard]] ibv_pd* domain() const { return domain_.get(); }
     [[nodiscard]] const ibv_device_attr& limits() const { return limits_; }
@@ -134,9 +134,9 @@ private:
     void on_async_event();
     void fail(std::uint8_t port);  // 0 means every port
 
-    os::Ref<DeviceLock> lock_;
-    os::Mutex& mutex_;
-    os::Mutex setup_mutex_;  // serialises opening and closing of queue pairs; before mutex_
+    base::Ref<DeviceLock> lock_;
+    guest::Mutex& mutex_;
+    guest::Mutex setup_mutex_;  // serialises opening and closing of queue pairs; before mutex_
     ibv_context* cm_context_ = nullptr;  // librdmacm's, which names the device
     Owner<ibv_context> context_;
     Owner<ibv_pd> domain_;
@@ -157,10 +157,10 @@ private:
     bool ticking_ = false;
     bool ticking_quickly_ = false;
     unsigned wakes_ = 0;
-    os::Time lap_time_{};
-    os::Watch channel_watch_;
-    os::Watch async_watch_;
-    os::Task tick_;
+    base::Time lap_time_{};
+    reactor::Watch channel_watch_;
+    reactor::Watch async_watch_;
+    reactor::Task tick_;
 };
 
 }  // namespace rs::verbs

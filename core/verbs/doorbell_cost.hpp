@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/os/clock.hpp"
+#include "core/base/clock.hpp"
 
 namespace rs::verbs {
 
@@ -12,22 +12,22 @@ public:
     bool wants_sample() { return ++rung_ <= first_samples || rung_ % sample_interval == 0; }
 
     // Steps towards the median, because a doorbell may include a whole transfer or a preemption.
-    void add(os::Duration sample) {
+    void add(base::Duration sample) {
         typical_ += sample > typical_ ? typical_ / 4 : -typical_ / 5;
         typical_ = std::clamp(typical_, least, most);
     }
 
-    [[nodiscard]] os::Duration patience() const { return typical_ * doorbells_per_wait; }
+    [[nodiscard]] base::Duration patience() const { return typical_ * doorbells_per_wait; }
 
 private:
     static constexpr unsigned first_samples = 32;
     static constexpr unsigned sample_interval = 16;
     static constexpr int doorbells_per_wait = 32;
-    static constexpr os::Duration least = std::chrono::microseconds(1);
-    static constexpr os::Duration most = std::chrono::microseconds(50);
+    static constexpr base::Duration least = std::chrono::microseconds(1);
+    static constexpr base::Duration most = std::chrono::microseconds(50);
 
     unsigned rung_ = 0;
-    os::Duration typical_ = least;
+    base::Duration typical_ = least;
 };
 
 }  // namespace rs::verbs

@@ -9,10 +9,10 @@
 #include <cstring>
 #include <vector>
 
-#include "core/os/clock.hpp"
-#include "core/os/fork.hpp"
-#include "core/os/log.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/clock.hpp"
+#include "core/base/sys.hpp"
+#include "core/guest/fork.hpp"
+#include "core/status/log.hpp"
 
 namespace rs::verbs {
 namespace {
@@ -23,8 +23,8 @@ constexpr const char* cm_name = "librdmacm.so.1";
 constinit Api loaded{};
 constinit const Api* current = &loaded;
 // A shortage can make dlopen fail as if the library were absent, so that is not believed for good.
-constexpr os::Duration missing_for = std::chrono::seconds(1);
-constinit std::atomic<os::Time> missing_until{os::Time{}};
+constexpr base::Duration missing_for = std::chrono::seconds(1);
+constinit std::atomic<base::Time> missing_until{base::Time{}};
 // A forked child inherits these two.
 constinit void* verbs_handle = nullptr;
 constinit void* cm_handle = nullptr;
@@ -34,14 +34,14 @@ struct Use {
     bool is_private = false;
     std::vector<ibv_context*> contexts;
 };
-constinit os::PerProcess<Use> use;
+constinit guest::PerProcess<Use> use;
 
 bool replaced() {
     return current != &loaded;
 }
 
 bool has_device() {
-    os::Fd directory;
+    guest::Fd directory;
     const int error = directory.open([] {
         return sys::call(SYS_openat, AT_FDCWD, "/sys/class/infiniband_verbs",
                          O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -68,7 +68,7 @@ bool can_pin_too_little() {
 template <typename Function>
 bool find(void* handle, const char* name, Function& function) {
     function = reinterpret_cast<Function>(dlsym(handle, name));
-    if (function == nullptr) os::log_info("rdma-core is too old: it lacks %s", name);
+    if (function == nullptr) status::log_info("rdma-core is too old: it lacks %s", name);
     return function != nullptr;
 }
 
@@ -106,7 +106,7 @@ bool open_libraries() {
 }
 
 void close_hidden(int& fd) {
-    os::unhide_descriptor(fd);
+    guest::unhide_descriptor(fd);
     sys::call(SYS_close, std::exchange(fd, -1));
 }
 
@@ -120,37 +120,38 @@ void replace_api(const Api* replacement) {
     current = replacement != nullptr ? replacement : &loaded;
 }
 
-os::Reason availability() {
-    if (replaced()) return os::Reason::none;
-    if (!has_device()) return os::Reason::no_rdma_device;
-    return os::now() < missing_until.load() ? os::Reason::no_rdma_library : os::Reason::none;
+status::Reason availability() {
+    if (replaced()) return status::Reason::none;
+    if (!has_device()) return status::Reason::no_rdma_device;
+    return base::now() < missing_until.load() ? status::Reason::no_rdma_library
+                                              : status::Reason::none;
 }
 
-os::Reason reason_for(int error) {
+status::Reason reason_for(int error) {
     switch (-error) {
         case ELIBACC:
-            return os::Reason::no_rdma_library;
+            return status::Reason::no_rdma_library;
         case ENOMEM:
-            return os::Reason::no_memory;
+            return status::Reason::no_memory;
         case ENOBUFS:
-            return os::Reason::no_pinned_memory;
+            return status::Reason::no_pinned_memory;
         case EMFILE:
         case ENFILE:
-            return os::Reason::no_descriptors;
+            return status::Reason::no_descriptors;
         case EAGAIN:
-            return os::Reason::no_thread;
+            return status::Reason::no_thread;
         case ECONNREFUSED:
         case ECONNRESET:
-            return os::Reason::rdma_refused;
+            return status::Reason::rdma_refused;
         case ETIMEDOUT:
         case EHOSTUNREACH:
-            return os::Reason::rdma_timeout;
+            return status::Reason::rdma_timeout;
         case EPROTO:
-            return os::Reason::peer_misbehaved;
+            return status::Reason::peer_misbehaved;
         case EADDRINUSE:
-            return os::Reason::rdma_port_taken;
+            return status::Reason::rdma_port_taken;
         default:
-            return os::Reason::no_rdma_device;
+            return status::Reason::no_rdma_device;
     }
 }
 
@@ -160,7 +161,7 @@ int load_library() {
         errno = 0;
         if (!open_libraries()) {
             if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) return -errno;
-            missing_until = os::now() + missing_for;
+            missing_until = base::now() + missing_for;
             return -ELIBACC;
         }
     }
@@ -173,8 +174,8 @@ void unload_library() {
     close_cm();
     if (cm_is_loaded()) return;
     for (ibv_context* context : use->contexts) {
-        os::unhide_descriptor(context->cmd_fd);
-        os::unhide_descriptor(context->async_fd);
+        guest::unhide_descriptor(context->cmd_fd);
+        guest::unhide_descriptor(context->async_fd);
         loaded.ibv_close_device(context);
     }
     use->contexts.clear();
@@ -186,8 +187,8 @@ void hide_cm_context(ibv_context* context) {
     if (std::find(known.begin(), known.end(), context) != known.end()) return;
     known.push_back(context);
     // Left at a low number, they still work.
-    os::hide_descriptor(context->cmd_fd);
-    os::hide_descriptor(context->async_fd);
+    guest::hide_descriptor(context->cmd_fd);
+    guest::hide_descriptor(context->async_fd);
 }
 
 ibv_context* find_cm_context(const char* name) {
@@ -205,7 +206,7 @@ void drop_cm_context(ibv_context* context) {
 
 int hide_and_unblock(int& fd) {
     const int error = sys::call_int(SYS_fcntl, fd, F_SETFL, O_NONBLOCK);
-    return error != 0 ? error : os::hide_descriptor(fd);
+    return error != 0 ? error : guest::hide_descriptor(fd);
 }
 
 int last_error() {

@@ -6,7 +6,7 @@
 // its contexts are left alone.
 #pragma once
 
-#include "core/os/fd.hpp"
+#include "core/guest/fd.hpp"
 #include "core/verbs/api.hpp"
 
 namespace rs::verbs {
@@ -14,11 +14,11 @@ namespace rs::verbs {
 // Calls that may make or close descriptors run inside one of these, and so does all of this file.
 class ForeignCall {
 public:
-    ForeignCall() : lock_(os::descriptor_creation_mutex()) {}
+    ForeignCall() : lock_(guest::descriptor_creation_mutex()) {}
 
 private:
-    os::Lock lock_;
-    os::Foreign foreign_;
+    guest::Lock lock_;
+    guest::Foreign foreign_;
 };
 
 // Counted. 0 or -errno.

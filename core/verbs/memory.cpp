@@ -2,14 +2,14 @@
 
 #include <sys/resource.h>
 
-#include "core/os/fork.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
+#include "core/guest/fork.hpp"
 #include "core/verbs/library.hpp"
 
 namespace rs::verbs {
 namespace {
 
-constinit os::PerProcess<std::atomic<std::size_t>> pinned;
+constinit guest::PerProcess<std::atomic<std::size_t>> pinned;
 
 int flags_for(Access access) {
     if (access == Access::local_read) return 0;
@@ -19,11 +19,11 @@ int flags_for(Access access) {
 
 }  // namespace
 
-int Domain::open(Device& device, os::Ref<Domain>& opened) {
-    const os::Ref<Domain> made = os::make_ref<Domain>();
+int Domain::open(Device& device, base::Ref<Domain>& opened) {
+    const base::Ref<Domain> made = base::make_ref<Domain>();
     if (!made) return -ENOMEM;
-    made->device_ = os::Ref<Device>(&device);
-    const os::Foreign foreign;
+    made->device_ = base::Ref<Device>(&device);
+    const guest::Foreign foreign;
     made->domain_.reset(api().ibv_alloc_pd(device.context()));
     if (!made->domain_) return last_error();
     opened = made;
@@ -39,11 +39,11 @@ Region& Region::operator=(Region&& other) noexcept {
 
 int Region::open(Scope scope, void* address, std::size_t length, Access access) {
     reset();
-    const os::Foreign foreign;
+    const guest::Foreign foreign;
     region_.reset(api().reg_mr(scope.domain, address, length, flags_for(access)));
     // EPERM is what a limit of zero gives.
     if (!region_) return errno == ENOMEM || errno == EPERM ? -ENOBUFS : last_error();
-    scope_ = os::Ref<os::RefCounted>(&scope.owner);
+    scope_ = base::Ref<base::RefCounted>(&scope.owner);
     length_ = length;
     pinned.get() += length;
     return 0;
@@ -58,7 +58,7 @@ void Region::reset() {
 
 int Memory::open(Scope scope, std::size_t size, Access access) {
     region_.reset();
-    mapping_ = os::Mapping::anonymous(size);
+    mapping_ = guest::Mapping::anonymous(size);
     if (!mapping_) return -ENOMEM;
     const int error = region_.open(scope, mapping_.data(), size, access);
     if (error != 0) mapping_ = {};

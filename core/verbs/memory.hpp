@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/os/mapping.hpp"
+#include "core/guest/mapping.hpp"
 #include "core/verbs/device.hpp"
 
 namespace rs::verbs {
@@ -13,14 +13,14 @@ enum class Access : std::uint8_t { local_read, local_write, remote_write };
 
 // A protection domain of one's own. Keys are easy to guess, but they work only on the queue pairs
 // of their domain.
-class Domain : public os::RefCounted {
+class Domain : public base::RefCounted {
 public:
     // 0 or -errno.
-    static int open(Device& device, os::Ref<Domain>& opened);
+    static int open(Device& device, base::Ref<Domain>& opened);
     [[nodiscard]] ibv_pd* get() const { return domain_.get(); }
 
 private:
-    os::Ref<Device> device_;
+    base::Ref<Device> device_;
     Owner<ibv_pd> domain_;
 };
 
@@ -29,7 +29,7 @@ struct Scope {
     Scope(Device& device) : owner(device), domain(device.domain()) {}
     Scope(Domain& own) : owner(own), domain(own.get()) {}
 
-    os::RefCounted& owner;
+    base::RefCounted& owner;
     ibv_pd* domain;
 };
 
@@ -50,7 +50,7 @@ public:
     [[nodiscard]] std::uint32_t rkey() const { return region_->rkey; }
 
 private:
-    os::Ref<os::RefCounted> scope_;
+    base::Ref<base::RefCounted> scope_;
     Owner<ibv_mr> region_;
     std::size_t length_ = 0;
 };
@@ -70,7 +70,7 @@ public:
     [[nodiscard]] std::uint32_t rkey() const { return region_.rkey(); }
 
 private:
-    os::Mapping mapping_;
+    guest::Mapping mapping_;
     Region region_;
 };
 

@@ -1,7 +1,7 @@
 #include "core/verbs/owner.hpp"
 
-#include "core/os/log.hpp"
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
+#include "core/status/log.hpp"
 #include "core/verbs/library.hpp"
 
 namespace rs::verbs {
@@ -10,22 +10,22 @@ namespace {
 // Nothing can be done about a failure, which is normal once the device has been removed.
 template <typename T>
 void destroy(const char* what, int (*function)(T*), T* object) {
-    const os::Foreign foreign;
-    if (function(object) != 0) os::log_debug("could not destroy an RDMA %s", what);
+    const guest::Foreign foreign;
+    if (function(object) != 0) status::log_debug("could not destroy an RDMA %s", what);
 }
 
 }  // namespace
 
 void Destroy::operator()(ibv_context* context) const {
     const ForeignCall call;
-    os::unhide_descriptor(context->cmd_fd);
-    os::unhide_descriptor(context->async_fd);
+    guest::unhide_descriptor(context->cmd_fd);
+    guest::unhide_descriptor(context->async_fd);
     destroy("context", api().ibv_close_device, context);
 }
 
 void Destroy::operator()(ibv_comp_channel* channel) const {
     const ForeignCall call;
-    os::unhide_descriptor(channel->fd);
+    guest::unhide_descriptor(channel->fd);
     // This fails when a card has been unplugged, because its queues could not be destroyed.
     if (api().ibv_destroy_comp_channel(channel) != 0)
         sys::call(SYS_close, std::exchange(channel->fd, -1));

@@ -8,7 +8,7 @@ namespace {
 
 // No attribute tells a device's largest inline size, so we halve ours until it is accepted.
 int create(ibv_pd* domain, ibv_qp_init_attr& attributes, Owner<ibv_qp>& created) {
-    const os::Foreign foreign;
+    const guest::Foreign foreign;
     for (ibv_qp_cap wanted = attributes.cap;; wanted.max_inline_data /= 2) {
         attributes.cap = wanted;
         created.reset(api().ibv_create_qp(domain, &attributes));
@@ -30,10 +30,10 @@ int QueuePair::open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_
     wanted.max_recv_sge = std::min<std::uint32_t>(wanted.max_recv_sge, limits.max_sge);
     int error = 0;
     {
-        const os::Lock setup(device.setup_mutex_);
+        const guest::Lock setup(device.setup_mutex_);
         error = device.reserve(wanted.max_send_wr + wanted.max_recv_wr, queue_);
         if (error != 0) return error;
-        device_ = os::Ref<Device>(&device);
+        device_ = base::Ref<Device>(&device);
         capacity_ = wanted;
         port_ = port;
 
@@ -44,7 +44,7 @@ int QueuePair::open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_
         error = create(domain != nullptr ? domain : device.domain(), attributes, queue_pair_);
         capacity_.max_inline_data = attributes.cap.max_inline_data;
 
-        const os::Lock lock(device.mutex_);
+        const guest::Lock lock(device.mutex_);
         if (error == 0 && device.retired_) error = -ENODEV;
         if (error == 0) device.queue_pairs_.emplace(queue_pair_->qp_num, this);
     }
@@ -53,12 +53,12 @@ int QueuePair::open(Device& device, ibv_qp_type type, std::uint8_t port, ibv_qp_
 }
 
 void QueuePair::close() {
-    const os::Ref<Device> device = device_;
+    const base::Ref<Device> device = device_;
     if (!device) return;
-    const os::Lock setup(device->setup_mutex_);
+    const guest::Lock setup(device->setup_mutex_);
     Owner<ibv_qp> closing;
     {
-        const os::Lock lock(device->mutex_);
+        const guest::Lock lock(device->mutex_);
         set_awaited(false);
         set_pressing(false);
         if (queue_pair_) device->queue_pairs_.erase(queue_pair_->qp_num);
@@ -67,24 +67,24 @@ void QueuePair::close() {
     }
     closing.reset();  // slow on real cards, so not under the lock that the data path takes
     // Its last completions must be gone before its number or its room is used again.
-    const os::Lock lock(device->mutex_);
+    const guest::Lock lock(device->mutex_);
     device->drain();
     device->queues_[queue_].room += capacity_.max_send_wr + capacity_.max_recv_wr;
     --device->queues_[queue_].users;
 }
 
 int QueuePair::modify(ibv_qp_attr attributes, int mask) {
-    const os::Foreign foreign;
+    const guest::Foreign foreign;
     return -api().ibv_modify_qp(queue_pair_.get(), &attributes, mask);
 }
 
 bool QueuePair::post_send(ibv_send_wr& first) {
     const bool timed = device_->soft_ && device_->doorbell_cost_.wants_sample();
-    const os::Time start = timed ? os::now() : os::Time{};
-    const os::Foreign foreign;  // a soft device's doorbell is a write() to its descriptor
+    const base::Time start = timed ? base::now() : base::Time{};
+    const guest::Foreign foreign;  // a soft device's doorbell is a write() to its descriptor
     ibv_send_wr* refused = nullptr;
     const bool posted = ibv_post_send(queue_pair_.get(), &first, &refused) == 0;
-    if (timed) device_->doorbell_cost_.add(os::now() - start);
+    if (timed) device_->doorbell_cost_.add(base::now() - start);
     return posted;
 }
 

@@ -6,11 +6,11 @@
 
 #include <string_view>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 
 namespace rs::verbs {
 
-RemovalNotices::RemovalNotices(os::RefCounted& owner, std::function<void()> on_readable)
+RemovalNotices::RemovalNotices(base::RefCounted& owner, std::function<void()> on_readable)
     : watch_(owner, [call = std::move(on_readable)](std::uint32_t /*events*/) { call(); }) {}
 
 void RemovalNotices::start() {
@@ -21,7 +21,7 @@ void RemovalNotices::start() {
                          NETLINK_KOBJECT_UEVENT);
     });
     if (error == 0) error = sys::call_int(SYS_bind, socket_.get(), &address, sizeof address);
-    if (error == 0) error = watch_.start(socket_.get(), EPOLLIN, os::Watch::Queue::service);
+    if (error == 0) error = watch_.start(socket_.get(), EPOLLIN, reactor::Watch::Queue::service);
     if (error != 0) socket_.reset();
 }
 

@@ -7,8 +7,8 @@
 #include <array>
 #include <functional>
 
-#include "core/os/fd.hpp"
-#include "core/os/service.hpp"
+#include "core/guest/fd.hpp"
+#include "core/reactor/service.hpp"
 
 namespace rs::verbs {
 
@@ -17,7 +17,7 @@ public:
     using Name = std::array<char, 32>;
 
     // `on_readable` runs on the service thread.
-    RemovalNotices(os::RefCounted& owner, std::function<void()> on_readable);
+    RemovalNotices(base::RefCounted& owner, std::function<void()> on_readable);
 
     // Where the process may not have such a socket, there are no notices.
     void start();
@@ -26,8 +26,8 @@ public:
     bool take(Name& name);
 
 private:
-    os::Fd socket_;
-    os::Watch watch_;
+    guest::Fd socket_;
+    reactor::Watch watch_;
 };
 
 }  // namespace rs::verbs

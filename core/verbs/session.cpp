@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/os/fork.hpp"
-#include "core/os/log.hpp"
+#include "core/guest/fork.hpp"
+#include "core/guest/resident.hpp"
+#include "core/status/log.hpp"
 #include "core/verbs/library.hpp"
 
 namespace rs::verbs {
@@ -15,20 +16,20 @@ namespace {
 // Long enough that one connection after another does not load rdma-core each time.
 constexpr auto linger_time = std::chrono::seconds(1);
 
-class Sessions final : public os::Resident {
+class Sessions final : public guest::Resident {
 public:
     void settle(Occasion occasion) override {
-        const os::Lock lock(mutex);
-        if (const os::Ref<Session> session = current; session && occasion == Occasion::vacate) {
+        const guest::Lock lock(mutex);
+        if (const base::Ref<Session> session = current; session && occasion == Occasion::vacate) {
             session->hurry();
         }
     }
 
-    os::Mutex mutex;
-    os::Ref<Session> current;
+    guest::Mutex mutex;
+    base::Ref<Session> current;
     Session* dispatcher = nullptr;
 };
-constinit os::PerProcess<Sessions> sessions;
+constinit guest::PerProcess<Sessions> sessions;
 
 void copy_event(const rdma_cm_event& from, CmEvent& to) {
     to.type = from.event;
@@ -57,7 +58,7 @@ void refuse(const CmEvent& event) {
 
 }  // namespace
 
-os::Mutex& cm_mutex() {
+guest::Mutex& cm_mutex() {
     return sessions->mutex;
 }
 
@@ -65,22 +66,22 @@ Session::Session()
     : watch_(*this, [this](std::uint32_t /*events*/) { dispatch(); }),
       notices_(*this, [this] { on_unplugged(); }),
       linger_(*this, [this] {
-          const os::Lock lock(cm_mutex());
+          const guest::Lock lock(cm_mutex());
           if (ids_.empty()) end();
       }) {}
 
 int Session::create_id(CmId& id, rdma_port_space space) {
-    if (const os::Ref<Session> old = sessions->current) {
+    if (const base::Ref<Session> old = sessions->current) {
         const int error = old->add(id, space);
         if (error != -EACCES) return error;
         sessions->current = {};
         old->hurry();
     }
-    const os::Reason reason = availability();
-    if (reason != os::Reason::none) {
-        return reason == os::Reason::no_rdma_library ? -ELIBACC : -ENODEV;
+    const status::Reason reason = availability();
+    if (reason != status::Reason::none) {
+        return reason == status::Reason::no_rdma_library ? -ELIBACC : -ENODEV;
     }
-    const os::Ref<Session> session = os::make_ref<Session>();
+    const base::Ref<Session> session = base::make_ref<Session>();
     if (!session) return -ENOMEM;
     int error = session->begin();
     if (error == 0) error = session->add(id, space);
@@ -89,7 +90,7 @@ int Session::create_id(CmId& id, rdma_port_space space) {
         return error;
     }
     sessions->current = session;
-    os::enrol(sessions.get());
+    guest::enrol(sessions.get());
     return 0;
 }
 
@@ -102,7 +103,7 @@ int Session::begin() {
         if (channel_ == nullptr) return last_error();
         if (const int error = hide_and_unblock(channel_->fd)) return error;
     }
-    const int error = watch_.start(channel_->fd, EPOLLIN, os::Watch::Queue::service);
+    const int error = watch_.start(channel_->fd, EPOLLIN, reactor::Watch::Queue::service);
     if (error == 0) notices_.start();
     return error;
 }
@@ -111,12 +112,12 @@ void Session::end() {
     watch_.stop();
     notices_.stop();
     linger_.cancel();
-    for (const os::Ref<Device>& device : devices_) device->retire();
+    for (const base::Ref<Device>& device : devices_) device->retire();
     devices_.clear();
     {
         const ForeignCall call;
         if (channel_ != nullptr) {
-            os::unhide_descriptor(channel_->fd);
+            guest::unhide_descriptor(channel_->fd);
             api().rdma_destroy_event_channel(std::exchange(channel_, nullptr));
         }
         if (std::exchange(loaded_, false)) unload_library();
@@ -132,12 +133,12 @@ void Session::hurry() {
 void Session::end_when_unused() {
     if (!ids_.empty() || !loaded_) return;
     linger_.cancel();
-    linger_.post_after(hurried_ ? os::Duration::zero() : linger_time);
+    linger_.post_after(hurried_ ? base::Duration::zero() : linger_time);
 }
 
 int Session::add(CmId& id, rdma_port_space space) {
     rdma_cm_id* identifier = nullptr;
-    const os::Foreign foreign;
+    const guest::Foreign foreign;
     if (api().rdma_create_id(channel_, &identifier, nullptr, space) != 0) return last_error();
     link(id, identifier);
     return 0;
@@ -167,16 +168,17 @@ void Session::destroy_id(CmId& id) {
     end_when_unused();
 }
 
-int Session::find_device(ibv_context* cm_context, os::Ref<Device>& found) {
+int Session::find_device(ibv_context* cm_context, base::Ref<Device>& found) {
     if (cm_context == nullptr) return -ENODEV;
-    std::erase_if(devices_, [](const os::Ref<Device>& device) { return device->retired_.load(); });
-    for (const os::Ref<Device>& device : devices_) {
+    std::erase_if(devices_,
+                  [](const base::Ref<Device>& device) { return device->retired_.load(); });
+    for (const base::Ref<Device>& device : devices_) {
         if (device->cm_context_ != cm_context) continue;
         found = device;
         return 0;
     }
-    const os::Ref<DeviceLock> lock = os::make_ref<DeviceLock>();
-    const os::Ref<Device> device = lock ? os::make_ref<Device>(lock) : os::Ref<Device>();
+    const base::Ref<DeviceLock> lock = base::make_ref<DeviceLock>();
+    const base::Ref<Device> device = lock ? base::make_ref<Device>(lock) : base::Ref<Device>();
     if (!device) return -ENOMEM;
     devices_.push_back(device);
     const int error = device->open(cm_context);
@@ -190,7 +192,7 @@ int Session::find_device(ibv_context* cm_context, os::Ref<Device>& found) {
 }
 
 void Session::remove_device(ibv_context* cm_context) {
-    std::erase_if(devices_, [cm_context](const os::Ref<Device>& device) {
+    std::erase_if(devices_, [cm_context](const base::Ref<Device>& device) {
         if (device->cm_context_ == cm_context) device->retire();
         return device->cm_context_ == cm_context;
     });
@@ -220,13 +222,13 @@ int Session::take_event(CmEvent& event, CmId*& target) {
 void Session::dispatch() {
     CmEvent event;
     CmId* target = nullptr;
-    os::Ref<os::RefCounted> owner;
+    base::Ref<base::RefCounted> owner;
     int error = 0;
     {
-        const os::Lock lock(cm_mutex());
+        const guest::Lock lock(cm_mutex());
         if (channel_ == nullptr) return;
         error = take_event(event, target);
-        if (target != nullptr) owner = os::Ref<os::RefCounted>(&target->owner_);
+        if (target != nullptr) owner = base::Ref<base::RefCounted>(&target->owner_);
         sessions->dispatcher = this;
         dispatching_ = error == 0;
     }
@@ -235,9 +237,9 @@ void Session::dispatch() {
     try {
         if (target != nullptr) target->callback_(event);
     } catch (const std::bad_alloc&) {
-        os::log_debug("memory is short: an RDMA CM event is dropped");
+        status::log_debug("memory is short: an RDMA CM event is dropped");
     }
-    const os::Lock lock(cm_mutex());
+    const guest::Lock lock(cm_mutex());
     if (event.request != nullptr) refuse(event);
     dispatching_ = false;
     end_when_unused();
@@ -245,9 +247,9 @@ void Session::dispatch() {
 
 // The channel will stay readable and can no longer be read.
 void Session::cut_off() {
-    os::log_info("the process has changed its credentials, which ends its RDMA identifiers");
+    status::log_info("the process has changed its credentials, which ends its RDMA identifiers");
     {
-        const os::Lock lock(cm_mutex());
+        const guest::Lock lock(cm_mutex());
         if (sessions->current.get() == this) sessions->current = {};
         watch_.stop();
         hurry();
@@ -258,30 +260,31 @@ void Session::cut_off() {
 void Session::on_unplugged() {
     RemovalNotices::Name name{};
     {
-        const os::Lock lock(cm_mutex());
+        const guest::Lock lock(cm_mutex());
         if (!notices_.take(name)) return;
     }
     const auto is_it = [&name](const ibv_context* context) {
         return context != nullptr && std::strcmp(context->device->dev_name, name.data()) == 0;
     };
-    os::log_debug("the RDMA device %s is being removed", name.data());
+    status::log_debug("the RDMA device %s is being removed", name.data());
     evict([&is_it](const rdma_cm_id& id) { return is_it(id.verbs); }, 0);
 
-    const os::Lock lock(cm_mutex());
+    const guest::Lock lock(cm_mutex());
     const auto found =
         std::find_if(devices_.begin(), devices_.end(),
-                     [&](const os::Ref<Device>& device) { return is_it(device->context()); });
+                     [&](const base::Ref<Device>& device) { return is_it(device->context()); });
     if (found != devices_.end()) remove_device((*found)->cm_context_);
     const ForeignCall call;
     drop_cm_context(find_cm_context(name.data()));
 }
 
 void Session::evict(const std::function<bool(const rdma_cm_id&)>& matches, int status) {
-    std::vector<std::pair<CmId*, os::Ref<os::RefCounted>>> targets;
+    std::vector<std::pair<CmId*, base::Ref<base::RefCounted>>> targets;
     {
-        const os::Lock lock(cm_mutex());
+        const guest::Lock lock(cm_mutex());
         for (CmId& id : ids_) {
-            if (matches(*id.id_)) targets.emplace_back(&id, os::Ref<os::RefCounted>(&id.owner_));
+            if (matches(*id.id_))
+                targets.emplace_back(&id, base::Ref<base::RefCounted>(&id.owner_));
         }
     }
     for (const auto& [id, owner] : targets) {

@@ -7,17 +7,17 @@
 
 #include <vector>
 
-#include "core/os/service.hpp"
+#include "core/reactor/service.hpp"
 #include "core/verbs/cm.hpp"
 #include "core/verbs/removal.hpp"
 
 namespace rs::verbs {
 
 // Guards every session and identifier. After a socket's lock, before a device's.
-os::Mutex& cm_mutex();
+guest::Mutex& cm_mutex();
 
 // Its public methods are called under cm_mutex().
-class Session : public os::RefCounted {
+class Session : public base::RefCounted {
 public:
     Session();
 
@@ -25,7 +25,7 @@ public:
     // Gives `id` the identifier of the request that is being dispatched.
     static void adopt(CmId& id, rdma_cm_id* request);
     void destroy_id(CmId& id);
-    int find_device(ibv_context* cm_context, os::Ref<Device>& found);
+    int find_device(ibv_context* cm_context, base::Ref<Device>& found);
     // Ends it now if it has no identifier, and otherwise as soon as it has none.
     void hurry();
 
@@ -47,11 +47,11 @@ private:
     bool loaded_ = false;
     bool hurried_ = false;
     bool dispatching_ = false;
-    os::List<CmId, CmId> ids_;
-    std::vector<os::Ref<Device>> devices_;
-    os::Watch watch_;
+    base::List<CmId, CmId> ids_;
+    std::vector<base::Ref<Device>> devices_;
+    reactor::Watch watch_;
     RemovalNotices notices_;
-    os::Task linger_;
+    reactor::Task linger_;
 };
 
 }  // namespace rs::verbs

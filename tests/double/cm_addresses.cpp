@@ -29,7 +29,7 @@ sockaddr_ib as_ib(const sockaddr_storage& address) {
     return copy;
 }
 
-os::Address as_ip(const sockaddr_storage& address) {
+base::Address as_ip(const sockaddr_storage& address) {
     return {reinterpret_cast<const sockaddr*>(&address), sizeof address};
 }
 
@@ -69,7 +69,7 @@ std::vector<sockaddr_storage> addresses_of(const Card& card, int family) {
         std::memcpy(&ib.sib_addr, &card.default_gid(), sizeof ib.sib_addr);
         all.push_back(stored(reinterpret_cast<const sockaddr*>(&ib)));
     }
-    for (const os::Address& address : card.addresses) {
+    for (const base::Address& address : card.addresses) {
         if (address.family() == family) all.push_back(stored(address.get()));
     }
     return all;

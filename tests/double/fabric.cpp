@@ -12,7 +12,7 @@
 namespace rs::test_double {
 namespace {
 
-os::Address parse_address(const std::string& text) {
+base::Address parse_address(const std::string& text) {
     sockaddr_in6 address{};
     address.sin6_family = AF_INET6;
     const std::string v6 = text.find(':') == std::string::npos ? "::ffff:" + text : text;
@@ -33,7 +33,7 @@ void give_gids(Card& card) {
         return add(IBV_GID_TYPE_IB);
     }
     card.gids.emplace_back();
-    for (const os::Address& address : card.addresses) {
+    for (const base::Address& address : card.addresses) {
         const in6_addr bytes = address.as_v6();
         std::memcpy(gid.raw, &bytes, sizeof gid.raw);
         add(IBV_GID_TYPE_ROCE_V1);

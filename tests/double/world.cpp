@@ -10,7 +10,7 @@
 #include <cstdio>
 #include <thread>
 
-#include "core/os/sys.hpp"
+#include "core/base/sys.hpp"
 
 namespace rs::test_double {
 namespace {

@@ -13,7 +13,7 @@
 #include <random>
 #include <utility>
 
-#include "core/os/address.hpp"
+#include "core/base/address.hpp"
 #include "tests/double/fabric.hpp"
 
 namespace rs::test_double {
@@ -25,7 +25,7 @@ inline constexpr std::uint32_t max_sge = 4;
 
 struct Card : ibv_device {
     CardSpec spec;
-    std::vector<os::Address> addresses;
+    std::vector<base::Address> addresses;
     // On RoCE: a hole, then each address as RoCE v1 and as v2. Only v2 gets anywhere.
     std::vector<ibv_gid_entry> gids;
     std::uint16_t lid = 0;

@@ -1,5 +1,6 @@
 """Rules that keep the tree and its manual in step."""
 
+import graphlib
 import re
 import unittest
 from pathlib import Path
@@ -14,12 +15,14 @@ LAYERS = [
     ["core/rc", "core/ud", "core/shm"],
     ["core/verbs"],
     ["core/socket"],
-    ["core/os"],
+    ["core/reactor"],
+    ["core/status"],
+    ["core/guest"],
     ["config"],
+    ["core/base"],
+    ["include"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
-# These include nothing of ours.
-LEAVES = {"core/os/sys.hpp", "rspreload.h", "include/rspreload.h"}
 
 
 def read(path):
@@ -31,28 +34,40 @@ def layer_of(path):
 
 
 def includes_of(path):
-    return re.findall(r'(?m)^#include "(.*)"', read(path))
+    names = re.findall(r'(?m)^#include "(.*)"', read(path))
+    return [name if "/" in name else "include/" + name for name in names]
+
+
+def sources(*tops):
+    return [str(path.relative_to(SOURCE)) for top in tops
+            for path in (SOURCE / top).rglob("*.[ch]pp")]
 
 
 class Structure(unittest.TestCase):
     def test_includes_point_one_way(self):
-        files = [str(path.relative_to(SOURCE)) for top in ("config", "core", "preload")
-                 for path in (SOURCE / top).rglob("*.[ch]pp")]
+        files = sources("config", "core", "preload")
         self.assertGreater(len(files), 20)
         wrong = []
         for file in files:
             own = layer_of(file)
             self.assertIsNotNone(own, f"{file} is in no layer")
-            for included in set(includes_of(file)) - LEAVES:
+            for included in includes_of(file):
                 other = layer_of(included)
                 if other != own and (other is None or DEPTH[other] <= DEPTH[own]):
                     wrong.append(f"{file} includes {included}")
         self.assertEqual(wrong, [])
-        self.assertEqual(includes_of("core/os/sys.hpp"), [])
+
+    def test_the_foundations_have_no_cycle_of_modules(self):
+        order = graphlib.TopologicalSorter()
+        for file in sources("core/base", "core/guest", "core/status", "core/reactor"):
+            module = Path(file).with_suffix("")
+            used = {Path(name).with_suffix("") for name in includes_of(file)}
+            order.add(module, *used - {module})
+        self.assertGreater(len(list(order.static_order())), 20)
 
     def test_troubleshooting_has_exactly_the_reasons(self):
-        reasons = set(re.findall(r"\bX\((\w+),", read("core/os/reason.hpp"))) - {"none"}
-        reasons |= set(re.findall(r"constexpr os::ReasonWords (\w+)", read("tools/stat/rows.cpp")))
+        reasons = set(re.findall(r"\bX\((\w+),", read("core/status/reason.hpp"))) - {"none"}
+        reasons |= set(re.findall(r"constexpr status::ReasonWords (\w+)", read("tools/stat/rows.cpp")))
         documented = set(re.findall(r"(?m)^\| `(\w+)` \|", read("docs/troubleshooting.md")))
         self.assertEqual(documented, reasons)
 

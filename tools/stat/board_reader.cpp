@@ -10,20 +10,20 @@ namespace rs::tools {
 namespace {
 
 // A sparse file can claim any size.
-constexpr off_t largest_board = off_t{os::board_slot_size} << 22;
+constexpr off_t largest_board = off_t{status::board_slot_size} << 22;
 
-bool is_path(os::Path path) {
-    return static_cast<unsigned>(path) < std::size(os::path_names);
+bool is_path(status::Path path) {
+    return static_cast<unsigned>(path) < std::size(status::path_names);
 }
 
-std::optional<Published> decode(const os::BoardRecord& record) {
-    const os::Figures& figures = record.figures;
+std::optional<Published> decode(const status::BoardRecord& record) {
+    const status::Figures& figures = record.figures;
     if (!is_path(figures.send_path) || !is_path(figures.receive_path) || !is_path(record.lane)) {
         return std::nullopt;
     }
     return Published{figures.send_path,
                      figures.receive_path,
-                     os::latest_lane(figures, record.lane),
+                     status::latest_lane(figures, record.lane),
                      static_cast<unsigned>(figures.reason.load()),
                      figures.lane_sent.get(),
                      figures.lane_received.get(),
@@ -40,17 +40,18 @@ std::optional<Board> read_board(const std::string& path,
     const Descriptor file = open_regular(path);
     // Only a memory file has seals, and reading one cannot hang.
     if (!file || fcntl(file.get(), F_GET_SEALS) < 0) return board;
-    os::BoardHeader header{0, 0};
+    status::BoardHeader header{0, 0};
     const bool being_made = pread(file.get(), &header, sizeof header, 0) <= 0 || header.magic == 0;
     if (being_made) return board;
-    if (header.magic != os::board_magic || header.version != os::board_version) return std::nullopt;
+    if (header.magic != status::board_magic || header.version != status::board_version)
+        return std::nullopt;
 
-    std::vector<os::BoardRecord> records(512);
-    for (off_t offset = os::board_slot_size; offset < largest_board;) {
+    std::vector<status::BoardRecord> records(512);
+    for (off_t offset = status::board_slot_size; offset < largest_board;) {
         const ssize_t bytes =
-            pread(file.get(), records.data(), records.size() * os::board_slot_size, offset);
+            pread(file.get(), records.data(), records.size() * status::board_slot_size, offset);
         if (bytes <= 0) break;
-        for (std::size_t i = 0; i < bytes / os::board_slot_size; ++i) {
+        for (std::size_t i = 0; i < bytes / status::board_slot_size; ++i) {
             if (!sockets.contains(records[i].inode)) continue;
             if (const auto values = decode(records[i])) board.emplace(records[i].inode, *values);
         }

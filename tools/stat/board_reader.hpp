@@ -6,21 +6,21 @@
 #include <optional>
 #include <string>
 
-#include "core/os/board_layout.hpp"
+#include "core/status/board_layout.hpp"
 
 namespace rs::tools {
 
 // A record's values. The paths are valid; a later release may have more reasons than we know.
 struct Published {
-    os::Path send_path;
-    os::Path receive_path;
-    os::Path lane;
+    status::Path send_path;
+    status::Path receive_path;
+    status::Path lane;
     unsigned reason;
     std::uint64_t lane_sent;
     std::uint64_t lane_received;
     std::uint64_t dropped;
-    os::BoardAddress local;
-    os::BoardAddress peer;
+    status::BoardAddress local;
+    status::BoardAddress peer;
 };
 
 using Board = std::map<std::uint64_t, Published>;

@@ -25,15 +25,15 @@ Json json_of(const Row& row) {
         {"protocol", row.protocol},
         {"local", text_or_null(row.local)},
         {"peer", text_or_null(row.peer)},
-        {"send_path", os::name_of(row.send_path)},
-        {"receive_path", os::name_of(row.receive_path)},
+        {"send_path", status::name_of(row.send_path)},
+        {"receive_path", status::name_of(row.receive_path)},
         {"reason", text_or_null(row.reason.name)},
         {"explanation", text_or_null(row.reason.text)},
         {"dropped", row.dropped},
     };
     socket["bytes"]["kernel"] = row.kernel_bytes ? json_of(*row.kernel_bytes) : Json();
-    if (row.lane != os::Path::kernel) {
-        socket["bytes"][os::name_of(row.lane)] = json_of(row.lane_bytes);
+    if (row.lane != status::Path::kernel) {
+        socket["bytes"][status::name_of(row.lane)] = json_of(row.lane_bytes);
     }
     if (row.rates) {
         socket["bytes_per_second"] = {

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "core/os/clock.hpp"
+#include "core/base/clock.hpp"
 #include "tools/stat/formats.hpp"
 #include "tools/stat/options.hpp"
 
@@ -30,14 +30,14 @@ std::string render(const Options& options, const std::vector<Row>& rows) {
 // Goes on until every process that was asked for has gone.
 void watch(const Options& options, Snapshot earlier) {
     using Seconds = std::chrono::duration<double>;
-    const timespec pause =
-        os::to_timespec(std::chrono::duration_cast<os::Duration>(Seconds(*options.watch_seconds)));
-    os::Time then = os::now();
+    const timespec pause = base::to_timespec(
+        std::chrono::duration_cast<base::Duration>(Seconds(*options.watch_seconds)));
+    base::Time then = base::now();
     for (unsigned done = 0; options.count == 0 || done < options.count; ++done) {
         if (!options.pids.empty() && earlier.problems.size() == options.pids.size()) return;
         nanosleep(&pause, nullptr);
         Snapshot snapshot = take_snapshot(options.pids);
-        const os::Time now = os::now();
+        const base::Time now = base::now();
         add_rates(snapshot.rows, earlier.rows, Seconds(now - then).count());
         print(render(options, snapshot.rows));
         earlier = std::move(snapshot);

@@ -4,7 +4,7 @@
 
 #include "config/report.hpp"
 #include "config/text.hpp"
-#include "core/os/board_layout.hpp"
+#include "core/status/board_layout.hpp"
 #include "tools/common/system.hpp"
 
 namespace rs::tools {
@@ -31,7 +31,7 @@ std::string invoked_name(const std::string& directory, const std::string& short_
 }
 
 void read_descriptors(Process& process) {
-    const std::string board_link = std::string("/memfd:") + os::board_name + " (deleted)";
+    const std::string board_link = std::string("/memfd:") + status::board_name + " (deleted)";
     for (const std::string& name : list_directory(process.directory + "/fd")) {
         const std::string path = process.directory + "/fd/" + name;
         const std::string target = read_link(path);

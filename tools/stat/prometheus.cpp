@@ -41,8 +41,9 @@ private:
     std::string text_;
 };
 
-void add_bytes(Metric& metric, const Row& row, os::Path path, const Bytes& bytes) {
-    const std::string labels = socket_labels(row) + "," + label("path", os::name_of(path)) + ",";
+void add_bytes(Metric& metric, const Row& row, status::Path path, const Bytes& bytes) {
+    const std::string labels =
+        socket_labels(row) + "," + label("path", status::name_of(path)) + ",";
     metric.add(labels + label("direction", "sent"), bytes.sent);
     metric.add(labels + label("direction", "received"), bytes.received);
 }
@@ -57,8 +58,8 @@ std::string as_prometheus(const std::vector<Row>& rows) {
     for (const Row& row : rows) {
         ++counts[process_labels(row) + "," + label("path", row.path()) + "," +
                  label("reason", row.reason.name)];
-        if (row.kernel_bytes) add_bytes(bytes, row, os::Path::kernel, *row.kernel_bytes);
-        if (row.lane != os::Path::kernel) add_bytes(bytes, row, row.lane, row.lane_bytes);
+        if (row.kernel_bytes) add_bytes(bytes, row, status::Path::kernel, *row.kernel_bytes);
+        if (row.lane != status::Path::kernel) add_bytes(bytes, row, row.lane, row.lane_bytes);
         if (row.dropped != 0) dropped.add(socket_labels(row), row.dropped);
     }
     for (const auto& [labels, count] : counts) sockets.add(labels, count);

@@ -12,27 +12,27 @@ namespace rs::tools {
 namespace {
 
 // Reasons that only an outside view can give.
-constexpr os::ReasonWords unseen{
+constexpr status::ReasonWords unseen{
     "unseen", "it is busy, yet the library reports nothing: it may have been inherited"};
-constexpr os::ReasonWords other_release{
+constexpr status::ReasonWords other_release{
     "other_release", "the process runs a release of the library that this tool cannot read"};
 
 // Well past the point at which the library puts a socket on the board.
 constexpr std::uint64_t busy_bytes = 16 << 20;
 
-os::ReasonWords words_of(os::Reason reason) {
-    return {os::name_of(reason), os::text_of(reason)};
+status::ReasonWords words_of(status::Reason reason) {
+    return {status::name_of(reason), status::text_of(reason)};
 }
 
 // A quiet socket may cost its program no system call, so it is not on the board.
-os::ReasonWords infer_reason(const KernelSocket& socket, const config::Settings& settings) {
+status::ReasonWords infer_reason(const KernelSocket& socket, const config::Settings& settings) {
     const config::Policy* policy = settings.policy_for(socket.domain, socket.type, 0);
-    if (policy == nullptr) return words_of(os::Reason::no_rule);
-    if (!policy->via_shm && !policy->via_rdma) return words_of(os::Reason::excluded);
-    if (socket.listening) return words_of(os::Reason::listening);
+    if (policy == nullptr) return words_of(status::Reason::no_rule);
+    if (!policy->via_shm && !policy->via_rdma) return words_of(status::Reason::excluded);
+    if (socket.listening) return words_of(status::Reason::listening);
     const bool busy = socket.bytes && socket.bytes->sent + socket.bytes->received > busy_bytes;
     if (busy && policy->promote_after.value_or(0) == 0) return unseen;
-    return words_of(os::Reason::below_threshold);
+    return words_of(status::Reason::below_threshold);
 }
 
 void fill_from_kernel(Row& row, const KernelSocket& socket) {
@@ -50,10 +50,10 @@ void fill_from_board(Row& row, const Published& record) {
     row.dropped = record.dropped;
     if (record.local.known != 0) row.local = address_text(record.local.host, record.local.port);
     if (record.peer.known != 0) row.peer = address_text(record.peer.host, record.peer.port);
-    if (record.reason >= std::size(os::reason_words)) {
+    if (record.reason >= std::size(status::reason_words)) {
         row.reason = other_release;
-    } else if (record.reason != static_cast<unsigned>(os::Reason::none)) {
-        row.reason = os::reason_words[record.reason];
+    } else if (record.reason != static_cast<unsigned>(status::Reason::none)) {
+        row.reason = status::reason_words[record.reason];
     }
 }
 
@@ -126,8 +126,8 @@ double rate(const Bytes& now, const Bytes& before, double seconds) {
 }  // namespace
 
 std::string Row::path() const {
-    const std::string sending = os::name_of(send_path);
-    return send_path == receive_path ? sending : sending + "/" + os::name_of(receive_path);
+    const std::string sending = status::name_of(send_path);
+    return send_path == receive_path ? sending : sending + "/" + status::name_of(receive_path);
 }
 
 Snapshot take_snapshot(const std::vector<int>& pids) {

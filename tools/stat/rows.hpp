@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/os/reason.hpp"
+#include "core/status/reason.hpp"
 #include "tools/common/tcp_bytes.hpp"
 
 namespace rs::tools {
@@ -24,10 +24,10 @@ struct Row {
     const char* protocol = "tcp";
     std::string local;  // either may be empty
     std::string peer;
-    os::Path send_path = os::Path::kernel;
-    os::Path receive_path = os::Path::kernel;
-    os::ReasonWords reason{"", ""};    // empty on a lane
-    os::Path lane = os::Path::kernel;  // which one carried lane_bytes
+    status::Path send_path = status::Path::kernel;
+    status::Path receive_path = status::Path::kernel;
+    status::ReasonWords reason{"", ""};        // empty on a lane
+    status::Path lane = status::Path::kernel;  // which one carried lane_bytes
     Bytes lane_bytes;
     std::optional<Bytes> kernel_bytes;
     std::uint64_t dropped = 0;

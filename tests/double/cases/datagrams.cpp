@@ -133,18 +133,18 @@ TEST_CASE("a reader that never asks for the source gets UD after a pause", "[ud]
 }
 
 TEST_CASE("a busy socket is not taken for idle because the service thread was held up", "[ud]") {
-    struct Obstacle final : os::RefCounted {
+    struct Obstacle final : base::RefCounted {
         std::promise<void> lifted;
-        os::Task task{*this, [this] { lifted.get_future().wait(); }};
+        reactor::Task task{*this, [this] { lifted.get_future().wait(); }};
     };
     Rig rig(Link::roce, 0);
     {
         Udp a(automatic, host_a);
         Udp b(automatic, host_b);
-        const os::Ref<Obstacle> obstacle = os::make_ref<Obstacle>();
+        const base::Ref<Obstacle> obstacle = base::make_ref<Obstacle>();
         REQUIRE(obstacle->task.post() == 0);
-        const os::Time end = os::now() + datagram::idle_time + 100ms;
-        CHECK(talk_until(a, b, [&] { return os::now() > end; }));
+        const base::Time end = base::now() + datagram::idle_time + 100ms;
+        CHECK(talk_until(a, b, [&] { return base::now() > end; }));
         obstacle->lifted.set_value();
         CHECK(eventually([&] { return rig.counts().route_queries != 0; }));
     }

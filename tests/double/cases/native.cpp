@@ -63,7 +63,7 @@ private:
     }
 
     int fd_;
-    os::Ref<Socket> socket_;
+    base::Ref<Socket> socket_;
 };
 
 bool has_gid(const sockaddr_ib& name, const ibv_gid& gid) {

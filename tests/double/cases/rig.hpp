@@ -9,9 +9,10 @@
 #include <cstdlib>
 #include <thread>
 
-#include "core/os/address.hpp"
-#include "core/os/fork.hpp"
-#include "core/os/service.hpp"
+#include "core/base/address.hpp"
+#include "core/guest/fork.hpp"
+#include "core/guest/resident.hpp"
+#include "core/reactor/service.hpp"
 #include "core/socket/lane.hpp"
 #include "tests/double/fabric.hpp"
 #include "tests/unit/catch.hpp"
@@ -25,7 +26,7 @@ inline constexpr const char* host_b = "127.0.0.3";
 inline constexpr const char* far_a = "192.0.2.2";
 inline constexpr const char* far_b = "192.0.2.3";
 
-inline os::Address address(const char* host, std::uint16_t port = 0) {
+inline base::Address address(const char* host, std::uint16_t port = 0) {
     sockaddr_in name{AF_INET, htons(port), {inet_addr(host)}, {}};
     return {reinterpret_cast<sockaddr*>(&name), sizeof name};
 }
@@ -38,8 +39,8 @@ inline std::uint64_t seeds(std::uint64_t usual) {
 
 template <typename Condition>
 bool eventually(Condition condition) {
-    for (const os::Time deadline = os::now() + std::chrono::seconds(20); !condition();) {
-        if (os::now() > deadline) return false;
+    for (const base::Time deadline = base::now() + std::chrono::seconds(20); !condition();) {
+        if (base::now() > deadline) return false;
         std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
     return true;
@@ -48,14 +49,14 @@ bool eventually(Condition condition) {
 // Whether `body` returns true in a forked child.
 template <typename Body>
 bool in_child(Body body) {
-    os::before_fork();
+    guest::before_fork();
     const pid_t child = fork();
     if (child == 0) {
-        os::after_fork_in_child();
+        guest::after_fork_in_child();
         alarm(60);
         _exit(body() ? 0 : 1);
     }
-    os::after_fork_in_parent();
+    guest::after_fork_in_parent();
     int status = -1;
     return waitpid(child, &status, 0) == child && status == 0;
 }
@@ -77,10 +78,10 @@ public:
     // Once everything has been closed: the rules that were broken, and whatever is left.
     std::string faults() {
         const bool clean = eventually([this] {
-            os::settle_residents(os::Resident::Occasion::vacate);
+            guest::settle_residents(guest::Resident::Occasion::vacate);
             return live_objects().empty();
         });
-        const bool stopped = clean && os::join_service(os::now() + std::chrono::seconds(20));
+        const bool stopped = clean && reactor::join_service(base::now() + std::chrono::seconds(20));
         return violations() + live_objects() + (stopped ? "" : " and the service thread runs");
     }
 };

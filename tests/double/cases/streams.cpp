@@ -54,7 +54,7 @@ struct Ends {
     std::unique_ptr<T> b;
 };
 
-sockaddr_storage stored(const os::Address& name) {
+sockaddr_storage stored(const base::Address& name) {
     sockaddr_storage storage{};
     std::memcpy(&storage, name.get(), name.length());
     return storage;
@@ -64,8 +64,8 @@ Ends<rc::Connection> connect(const sockaddr_storage& server, const rc::Sizes& si
     Ends<rc::Connection> ends;
     const auto dialled = std::make_shared<Slot<rc::Connection>>();
     const auto accepted = std::make_shared<Slot<rc::Connection>>();
-    os::Ref<rc::Acceptor> acceptor;
-    os::Ref<rc::Dial> dial;
+    base::Ref<rc::Acceptor> acceptor;
+    base::Ref<rc::Dial> dial;
     if (rc::bind(server, {}, acceptor) != 0) return ends;
     if (acceptor->listen(4, sizes, [accepted](auto end) { accepted->fill(std::move(end)); }) == 0 &&
         rc::dial(
@@ -84,14 +84,14 @@ Ends<rc::Connection> connect(const sockaddr_storage& server, const rc::Sizes& si
 class Seeker final : public Search::Client {
 public:
     explicit Seeker(bool is_client) {
-        const os::Address client = address(far_a, 40000);
-        const os::Address server = address(far_b, 80);
+        const base::Address client = address(far_a, 40000);
+        const base::Address server = address(far_b, 80);
         endpoints_ = {is_client ? client : server, is_client ? server : client, is_client, {}};
         endpoints_.policy.require = true;
         start_.post();
     }
     void lane_found(std::unique_ptr<Lane> lane) override { end(std::move(lane)); }
-    void lane_refused(os::Reason /*reason*/, bool /*tried*/) override { end(nullptr); }
+    void lane_refused(status::Reason /*reason*/, bool /*tried*/) override { end(nullptr); }
     void give_up() { cancel_.post(); }
 
     Slot<Lane> found;
@@ -103,19 +103,19 @@ private:
     }
 
     Endpoints endpoints_;
-    os::Ref<Search> search_;
-    os::Task start_{*this,
-                    [this] { search_ = rc::start_search(endpoints_, os::Ref<Client>(this)); }};
-    os::Task cancel_{*this, [this] {
-                         if (!search_) return;
-                         search_->cancel();
-                         end(nullptr);
-                     }};
+    base::Ref<Search> search_;
+    reactor::Task start_{
+        *this, [this] { search_ = rc::start_search(endpoints_, base::Ref<Client>(this)); }};
+    reactor::Task cancel_{*this, [this] {
+                              if (!search_) return;
+                              search_->cancel();
+                              end(nullptr);
+                          }};
 };
 
 Ends<Lane> meet(const Rig& rig) {
-    const os::Ref<Seeker> client = os::make_ref<Seeker>(true);
-    const os::Ref<Seeker> server = os::make_ref<Seeker>(false);
+    const base::Ref<Seeker> client = base::make_ref<Seeker>(true);
+    const base::Ref<Seeker> server = base::make_ref<Seeker>(false);
     eventually([&] {
         const int finished = int{client->found.filled()} + int{server->found.filled()};
         // After a failure, the other end would wait for seconds.

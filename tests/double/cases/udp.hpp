@@ -3,8 +3,8 @@
 
 #include <future>
 
+#include "core/base/sys.hpp"
 #include "core/datagram/create.hpp"
-#include "core/os/sys.hpp"
 #include "core/ud/lookup.hpp"
 #include "rspreload.h"
 #include "tests/double/cases/rig.hpp"
@@ -20,7 +20,7 @@ inline constexpr config::Policy plain{.via_shm = false, .via_rdma = false, .prom
 // A bound socket, called as the hooks call it.
 class Udp {
 public:
-    Udp(const config::Policy& policy, const os::Address& name)
+    Udp(const config::Policy& policy, const base::Address& name)
         : fd_(socket(AF_INET, SOCK_DGRAM, 0)), socket_(datagram::create(fd_, AF_INET, policy)) {
         socket_->use();
         const timeval patience{20, 0};
@@ -35,10 +35,10 @@ public:
         close(fd_);
     }
 
-    [[nodiscard]] os::Address name() const { return os::Address::local_of(fd_); }
+    [[nodiscard]] base::Address name() const { return base::Address::local_of(fd_); }
     Socket* operator->() const { return socket_.get(); }
 
-    ssize_t send(const os::Address& to, std::string text) {
+    ssize_t send(const base::Address& to, std::string text) {
         iovec piece{text.data(), text.size()};
         msghdr message{const_cast<sockaddr*>(to.get()), to.length(), &piece, 1, nullptr, 0, 0};
         return transfer(Direction::send, message, 0);
@@ -68,7 +68,7 @@ public:
     }
     [[nodiscard]] std::string reason() const { return info().reason; }
 
-    os::Address source;
+    base::Address source;
 
 private:
     ssize_t transfer(Direction direction, msghdr& message, int flags) {
@@ -85,7 +85,7 @@ private:
     }
 
     int fd_;
-    os::Ref<Socket> socket_;
+    base::Ref<Socket> socket_;
 };
 
 inline std::string payload(std::uint64_t key, std::size_t size) {
@@ -116,7 +116,7 @@ inline bool promote(Udp& a, Udp& b) {
 // A peer that is driven by hand, at host A.
 class HandPeer {
 public:
-    explicit HandPeer(const os::Address& target) : target_(target) {
+    explicit HandPeer(const base::Address& target) : target_(target) {
         REQUIRE(port->open({16, 16, 0}) == 0);
         REQUIRE(port->make_route(look_up(std::nullopt).first.path, route_) == 0);
     }
@@ -141,10 +141,10 @@ public:
     }
 
     Bell bell;
-    os::Ref<ud::QueuePair> port = os::make_ref<ud::QueuePair>(bell, address(host_a));
+    base::Ref<ud::QueuePair> port = base::make_ref<ud::QueuePair>(bell, address(host_a));
 
 private:
-    os::Address target_;
+    base::Address target_;
     ud::Route route_;
 };
 

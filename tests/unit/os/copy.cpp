@@ -1,17 +1,17 @@
-#include "core/os/copy.hpp"
+#include "core/base/copy.hpp"
 
 #include <algorithm>
 
-#include "core/os/mapping.hpp"
+#include "core/guest/mapping.hpp"
 #include "tests/unit/catch.hpp"
 
 TEST_CASE("a copy moves exactly its bytes, at every alignment", "[os]") {
     using Copy = void (*)(std::byte*, const std::byte*, std::size_t);
-    const Copy copy = GENERATE(Copy{rs::os::copy_large}, Copy{rs::os::copy_past_cache});
+    const Copy copy = GENERATE(Copy{rs::base::copy_large}, Copy{rs::base::copy_past_cache});
     const std::size_t size = GENERATE(0, 1, 63, 64, 65, 2048, 4099);
     constexpr std::size_t room = 8192;
     constexpr std::byte untouched{0xff};
-    const rs::os::Mapping memory = rs::os::Mapping::anonymous(2 * room);
+    const rs::guest::Mapping memory = rs::guest::Mapping::anonymous(2 * room);
     std::byte* const source = memory.data();
     std::byte* const target = source + room;
     for (std::size_t i = 0; i < room; ++i) source[i] = static_cast<std::byte>(i % 251);

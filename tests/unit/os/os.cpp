@@ -8,12 +8,13 @@
 #include <thread>
 #include <vector>
 
-#include "core/os/address.hpp"
-#include "core/os/fd.hpp"
-#include "core/os/heap.hpp"
-#include "core/os/service.hpp"
-#include "core/os/signals.hpp"
-#include "core/os/sleeper.hpp"
+#include "core/base/address.hpp"
+#include "core/guest/fd.hpp"
+#include "core/guest/heap.hpp"
+#include "core/guest/resident.hpp"
+#include "core/guest/signals.hpp"
+#include "core/reactor/service.hpp"
+#include "core/reactor/sleeper.hpp"
 #include "core/stream/threshold.hpp"
 #include "tests/unit/catch.hpp"
 
@@ -23,48 +24,48 @@ using namespace rs;
 using namespace std::chrono_literals;
 
 // Wakes a sleeper from the inbox.
-struct Relay final : os::RefCounted {
-    os::Fd event;
-    os::Mutex mutex;
-    os::Sleeper* sleeper = nullptr;
+struct Relay final : base::RefCounted {
+    guest::Fd event;
+    guest::Mutex mutex;
+    reactor::Sleeper* sleeper = nullptr;
     std::uint64_t heard = 0;
-    os::Watch watch{*this, [this](std::uint32_t) {
-                        std::uint64_t count = 0;
-                        if (read(event.get(), &count, sizeof count) < 0) return;
-                        const os::Lock lock(mutex);
-                        heard += count;
-                        if (sleeper != nullptr) sleeper->wake();
-                    }};
+    reactor::Watch watch{*this, [this](std::uint32_t) {
+                             std::uint64_t count = 0;
+                             if (read(event.get(), &count, sizeof count) < 0) return;
+                             const guest::Lock lock(mutex);
+                             heard += count;
+                             if (sleeper != nullptr) sleeper->wake();
+                         }};
 
     void await(std::uint64_t count, bool at_bells) {
-        const os::Critical critical;
-        os::Sleeper own;
+        const guest::Critical critical;
+        reactor::Sleeper own;
         for (;;) {
             own.prepare();
             {
-                const os::Lock lock(mutex);
+                const guest::Lock lock(mutex);
                 sleeper = heard < count ? &own : nullptr;
                 if (sleeper == nullptr) return;
             }
-            pollfd spare[os::Sleeper::spare_entries];
+            pollfd spare[reactor::Sleeper::spare_entries];
             if (at_bells) {
                 own.sleep_for_bell();
             } else {
-                own.sleep(spare, 0, os::never, nullptr);
+                own.sleep(spare, 0, base::never, nullptr);
             }
         }
     }
 };
 
-struct Timers final : os::RefCounted {
-    os::Mutex mutex;
+struct Timers final : base::RefCounted {
+    guest::Mutex mutex;
     std::string order;
-    os::Task a{*this, [this] { note('a'); }};
-    os::Task b{*this, [this] { note('b'); }};
-    os::Task c{*this, [this] { note('c'); }};
+    reactor::Task a{*this, [this] { note('a'); }};
+    reactor::Task b{*this, [this] { note('b'); }};
+    reactor::Task c{*this, [this] { note('c'); }};
 
     void note(char name) {
-        const os::Lock lock(mutex);
+        const guest::Lock lock(mutex);
         order += name;
     }
 };
@@ -78,58 +79,58 @@ TEST_CASE("a handler waits until the last lock is released", "[os]") {
     action.sa_handler = [](int) { handled = handled + 1; };
     action.sa_flags = GENERATE(0, SA_NODEFER, static_cast<int>(SA_RESETHAND));
     handled = 0;
-    REQUIRE(os::change_signal_action(sigaction, SIGUSR2, &action, nullptr) == 0);
+    REQUIRE(guest::change_signal_action(sigaction, SIGUSR2, &action, nullptr) == 0);
     struct sigaction seen {};
-    os::change_signal_action(sigaction, SIGUSR2, nullptr, &seen);
+    guest::change_signal_action(sigaction, SIGUSR2, nullptr, &seen);
     CHECK(seen.sa_handler == action.sa_handler);
     {
-        os::Mutex mutex;
-        const os::Lock lock(mutex);
+        guest::Mutex mutex;
+        const guest::Lock lock(mutex);
         raise(SIGUSR2);
         CHECK(handled == 0);
-        CHECK(os::interrupted());
+        CHECK(guest::interrupted());
     }
     CHECK(handled == 1);
-    CHECK_FALSE(os::interrupted());
+    CHECK_FALSE(guest::interrupted());
     signal(SIGUSR2, SIG_DFL);
 }
 
 TEST_CASE("an internal descriptor leaves the lowest number free, and can move", "[os]") {
     const int lowest = dup(0);
     close(lowest);
-    os::Fd fd;
+    guest::Fd fd;
     REQUIRE(fd.open([] { return eventfd(7, 0); }) == 0);
     const int first = fd.get();
     CHECK(fcntl(lowest, F_GETFD) == -1);
     CHECK(fcntl(first, F_GETFD) == FD_CLOEXEC);
-    REQUIRE(os::move_internal(first) == 0);
-    CHECK_FALSE(os::is_internal(first));
-    CHECK(os::is_internal(fd.get()));
+    REQUIRE(guest::move_internal(first) == 0);
+    CHECK_FALSE(guest::is_internal(first));
+    CHECK(guest::is_internal(fd.get()));
     eventfd_t value = 0;
     eventfd_read(fd.get(), &value);
     CHECK(value == 7);
 }
 
 TEST_CASE("tasks run in order of time, and then the service thread ends", "[os][concurrent]") {
-    const auto timers = os::make_ref<Timers>();
-    const os::Time start = os::now() + 200ms;
+    const auto timers = base::make_ref<Timers>();
+    const base::Time start = base::now() + 200ms;
     REQUIRE(timers->a.post_at(start + 2ms) == 0);
     REQUIRE(timers->b.post_at(start + 1h) == 0);
     REQUIRE(timers->b.post_at(start) == 0);
     REQUIRE(timers->c.post_at(start + 1h) == 0);
     timers->c.cancel();
-    os::settle_residents(os::Resident::Occasion::vacate);
-    REQUIRE(os::join_service(os::now() + 30s));
-    const os::Lock lock(timers->mutex);
+    guest::settle_residents(guest::Resident::Occasion::vacate);
+    REQUIRE(reactor::join_service(base::now() + 30s));
+    const guest::Lock lock(timers->mutex);
     CHECK(timers->order == "ba");
 }
 
 TEST_CASE("no wake-up is lost between sleepers that share the inbox", "[os][concurrent]") {
     constexpr std::uint64_t rounds = 2000;
-    const auto queue = GENERATE(os::Watch::Queue::inbox, os::Watch::Queue::bell);
+    const auto queue = GENERATE(reactor::Watch::Queue::inbox, reactor::Watch::Queue::bell);
     const int sleepers_at_bells = GENERATE(0, 1, 2);
     CAPTURE(queue, sleepers_at_bells);
-    const os::Ref<Relay> relays[] = {os::make_ref<Relay>(), os::make_ref<Relay>()};
+    const base::Ref<Relay> relays[] = {base::make_ref<Relay>(), base::make_ref<Relay>()};
     for (const auto& relay : relays) {
         REQUIRE(relay->event.open([] { return eventfd(0, EFD_NONBLOCK); }) == 0);
         REQUIRE(relay->watch.start(relay->event.get(), EPOLLIN, queue) == 0);
@@ -156,14 +157,14 @@ TEST_CASE("threads get separate, aligned blocks from the heap", "[os][concurrent
     const auto churn = [&](int mark) {
         for (std::size_t size = 1; size < 3 << 20; size += size / 3 + 1) {
             const std::size_t alignment = std::size_t{16} << size % 4;
-            auto* block = static_cast<unsigned char*>(os::allocate(size, alignment));
+            auto* block = static_cast<unsigned char*>(guest::allocate(size, alignment));
             std::memset(block, mark, size);
             std::this_thread::yield();
             if (reinterpret_cast<std::uintptr_t>(block) % alignment != 0 || block[0] != mark ||
                 block[size - 1] != mark) {
                 intact = false;
             }
-            os::deallocate(block);
+            guest::deallocate(block);
         }
     };
     std::thread other(churn, 1);
@@ -174,12 +175,12 @@ TEST_CASE("threads get separate, aligned blocks from the heap", "[os][concurrent
 
 TEST_CASE("a v4-mapped address equals its IPv4 form, and is shown as each socket would", "[os]") {
     const sockaddr_in v4{AF_INET, htons(80), {htonl(INADDR_LOOPBACK)}, {}};
-    const os::Address plain(reinterpret_cast<const sockaddr*>(&v4), sizeof v4);
+    const base::Address plain(reinterpret_cast<const sockaddr*>(&v4), sizeof v4);
     sockaddr_in6 v6{};
     socklen_t length = sizeof v6;
     plain.copy_out(AF_INET6, reinterpret_cast<sockaddr*>(&v6), &length);
     CHECK(IN6_IS_ADDR_V4MAPPED(&v6.sin6_addr));
-    const os::Address mapped(reinterpret_cast<const sockaddr*>(&v6), length);
+    const base::Address mapped(reinterpret_cast<const sockaddr*>(&v6), length);
     CHECK(mapped == plain);
     CHECK(std::string(mapped.text().data()) == "127.0.0.1:80");
 }

@@ -1,5 +1,5 @@
 // How long, and when, a waiter yields to a soft device.
-#include "core/os/yield_allowance.hpp"
+#include "core/reactor/yield_allowance.hpp"
 #include "core/verbs/doorbell_cost.hpp"
 #include "tests/unit/catch.hpp"
 
@@ -8,9 +8,9 @@ namespace {
 using namespace rs;
 using namespace std::chrono_literals;
 
-constexpr os::Time some_time{1h};
+constexpr base::Time some_time{1h};
 
-verbs::DoorbellCost after_many(os::Duration sample) {
+verbs::DoorbellCost after_many(base::Duration sample) {
     verbs::DoorbellCost cost;
     for (int i = 0; i < 32; ++i) cost.add(sample);
     return cost;
@@ -19,10 +19,10 @@ verbs::DoorbellCost after_many(os::Duration sample) {
 }  // namespace
 
 TEST_CASE("beside a busy program, yields lose a small share of the time", "[os]") {
-    constexpr os::Duration slice = 3ms;
-    os::YieldAllowance allowance;
-    os::Duration lost{};
-    for (os::Time time = some_time; time < some_time + 60s; time += 100us) {
+    constexpr base::Duration slice = 3ms;
+    reactor::YieldAllowance allowance;
+    base::Duration lost{};
+    for (base::Time time = some_time; time < some_time + 60s; time += 100us) {
         if (!allowance.allows(time)) continue;
         time += slice;
         lost += slice;
@@ -33,7 +33,7 @@ TEST_CASE("beside a busy program, yields lose a small share of the time", "[os]"
 }
 
 TEST_CASE("one lost slice does not end yielding, and a long stop ends it briefly", "[os]") {
-    os::YieldAllowance allowance;
+    reactor::YieldAllowance allowance;
     allowance.lost(4ms, some_time);
     CHECK(allowance.allows(some_time));
     allowance.lost(10min, some_time + 10min);

@@ -26,7 +26,7 @@ std::vector<std::byte> with_tables(const std::string& start, const std::string& 
                     "0000000000001000 00000007 00000002 0000000000100000 00000009 00010000" + end);
 }
 
-os::Address address(const char* text, std::uint16_t port) {
+base::Address address(const char* text, std::uint16_t port) {
     sockaddr_in v4{AF_INET, htons(port), {inet_addr(text)}, {}};
     return {reinterpret_cast<sockaddr*>(&v4), sizeof v4};
 }
@@ -115,8 +115,8 @@ TEST_CASE("a message is a type and a value", "[rc]") {
 }
 
 TEST_CASE("both ends give a lane the same name, and no other connection's", "[rc]") {
-    const os::Address client = address("10.0.0.1", 40000);
-    const os::Address server = address("10.0.0.2", 80);
+    const base::Address client = address("10.0.0.1", 40000);
+    const base::Address server = address("10.0.0.2", 80);
     const LaneName name = name_of({client, server, true, {}});
     CHECK(name.server_port == 80);
     CHECK(name == name_of({server, client, false, {}}));
@@ -137,7 +137,7 @@ TEST_CASE("iWARP is dialled only when asked for", "[rc]") {
 
 TEST_CASE("a silent host is remembered for a while, and the oldest makes way", "[rc]") {
     SilentHosts silent;
-    const os::Time start = os::now();
+    const base::Time start = base::now();
     silent.add(address("10.0.0.1", 1), start);
     CHECK(silent.contains(address("10.0.0.1", 2), start));
     CHECK_FALSE(silent.contains(address("10.0.0.2", 1), start));

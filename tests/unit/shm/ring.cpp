@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/os/mapping.hpp"
+#include "core/guest/mapping.hpp"
 #include "tests/unit/catch.hpp"
 
 namespace {
@@ -19,7 +19,7 @@ std::byte byte_at(std::uint64_t offset) {
 
 struct Pair {
     Pipe pipe{};
-    os::Mapping memory = os::Mapping::anonymous(main_size + spill_size);
+    guest::Mapping memory = guest::Mapping::anonymous(main_size + spill_size);
     Rings rings{memory.data(), memory.data() + main_size};
     Writer writer{pipe, rings};
     Reader reader{pipe, rings};

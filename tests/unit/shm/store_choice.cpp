@@ -4,7 +4,7 @@
 
 namespace {
 
-using rs::os::Duration;
+using rs::base::Duration;
 using rs::shm::StoreChoice;
 using namespace std::chrono_literals;
 

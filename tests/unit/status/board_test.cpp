@@ -1,4 +1,4 @@
-#include "core/os/board.hpp"
+#include "core/status/board.hpp"
 
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -9,12 +9,15 @@
 #include <thread>
 #include <vector>
 
-#include "core/os/fd.hpp"
-#include "core/os/service.hpp"
+#include "core/guest/fd.hpp"
+#include "core/guest/resident.hpp"
+#include "core/status/status.hpp"
 #include "tests/unit/catch.hpp"
 
-namespace rs::os {
+namespace rs::status {
 namespace {
+
+using namespace guest;
 
 struct TestSocket {
     int fd = socket(AF_INET, SOCK_STREAM, 0);
@@ -110,4 +113,4 @@ TEST_CASE("status: threads never share a record", "[status][concurrent]") {
 }
 
 }  // namespace
-}  // namespace rs::os
+}  // namespace rs::status

@@ -32,7 +32,7 @@ Data bytes(const Encoded& encoded) {
     return {encoded.bytes().begin(), encoded.bytes().end()};
 }
 
-os::Address address(const std::string& host, std::uint16_t port) {
+base::Address address(const std::string& host, std::uint16_t port) {
     sockaddr_in6 name{AF_INET6, htons(port), 0, {}, 0};
     const std::string v6 = host.find(':') == std::string::npos ? "::ffff:" + host : host;
     REQUIRE(inet_pton(AF_INET6, v6.c_str(), &name.sin6_addr) == 1);
@@ -43,7 +43,7 @@ constexpr const char* v6_host = "fd770000 00000000 00000000 00000002";
 
 struct TestPeer {
     [[nodiscard]] bool in_use() const { return used; }
-    os::Address address;
+    base::Address address;
     unsigned calls = 0;
     bool used = false;
 };
@@ -109,8 +109,8 @@ TEST_CASE("the UDP header is rdma-core's", "[ud]") {
 }
 
 TEST_CASE("the UD header is rdma-core's", "[ud]") {
-    const os::Address v4 = address("10.77.0.1", 0x1c06);
-    const os::Address v6 = address("fd77::2", 0x1c06);
+    const base::Address v4 = address("10.77.0.1", 0x1c06);
+    const base::Address v6 = address("fd77::2", 0x1c06);
     const Data v4_bytes = hex("04 08 1c06 0a4d0001");
     const Data v6_bytes = hex(std::string("06 18 1c06 00000000") + v6_host);
     CHECK(bytes(SourceHeader{v4}.encode()) == v4_bytes);
@@ -159,9 +159,9 @@ TEST_CASE("the lease formats are fixed, and carry their version", "[ud]") {
 
 TEST_CASE("a flood of sources displaces neither a busy peer nor one in use", "[ud]") {
     PeerTable<TestPeer> table(7);
-    const os::Address busy = address("10.0.0.1", 1);
-    const os::Address used = address("fd77::2", 1);
-    const os::Address other = address("10.0.0.2", 0);
+    const base::Address busy = address("10.0.0.1", 1);
+    const base::Address used = address("fd77::2", 1);
+    const base::Address other = address("10.0.0.2", 0);
     table.find_or_add(busy)->calls = 50;
     table.find_or_add(used)->used = true;
     for (std::uint16_t port = 1; port < 20'000; ++port) {
@@ -233,11 +233,11 @@ TEST_CASE("what has been peeked at is read next", "[ud]") {
 }
 
 TEST_CASE("a probe waits for a pause, for up to half a second", "[ud]") {
-    const os::Time start = os::now();
+    const base::Time start = base::now();
     Probe probe;
     CHECK(probe.due(start));
     probe.sent(start);
-    os::Time time = start;
+    base::Time time = start;
     while (!probe.due(time)) time += 100us;
     CHECK(time - start == 1s);
     probe.sent(time);
@@ -247,7 +247,7 @@ TEST_CASE("a probe waits for a pause, for up to half a second", "[ud]") {
 
 TEST_CASE("mild failures do not lengthen the wait after a real one", "[ud]") {
     Backoff<10, 16'000> backoff;
-    const os::Time now{};
+    const base::Time now{};
     for (int i = 0; i < 20; ++i) backoff.failed(now, 250);
     CHECK(backoff.next() == now + 250ms);
     backoff.failed(now);

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <ctime>
+
+namespace rs::base {
+
+using Clock = std::chrono::steady_clock;
+using Duration = Clock::duration;
+using Time = Clock::time_point;
+
+inline constexpr Time never = Time::max();
+
+inline Time now() {
+    return Clock::now();
+}
+
+inline timespec to_timespec(Duration duration) {
+    const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(duration);
+    return {seconds.count(), (duration - seconds).count()};
+}
+
+inline timespec time_left(Time deadline) {
+    return to_timespec(std::max(deadline - now(), Duration::zero()));
+}
+
+inline bool is_valid(const timespec& time) {
+    return time.tv_sec >= 0 && time.tv_nsec >= 0 && time.tv_nsec < std::nano::den;
+}
+
+// Saturates at about a century, so that adding the result to now() cannot overflow.
+inline Duration to_duration(const timespec& time) {
+    constexpr std::time_t century = 100L * 365 * 24 * 3600;
+    return std::chrono::seconds(time.tv_sec < century ? time.tv_sec : century) +
+           std::chrono::nanoseconds(time.tv_nsec);
+}
+
+}  // namespace rs::base

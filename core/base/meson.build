@@ -1,0 +1,5 @@
+core_sources += files(
+  'address.cpp',
+  'copy.cpp',
+  'sys.cpp',
+)

@@ -1,0 +1,177 @@
+#include "core/guest/fd.hpp"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "core/base/slots.hpp"
+
+namespace rs::guest {
+namespace {
+
+// A higher number would make the kernel's descriptor table, which fork copies, large.
+constexpr rlim_t highest_start = 32768;
+
+constinit Mutex creation_mutex;
+constinit Mutex registry_mutex;  // a leaf; guards the rest
+constinit base::Slots<int> registry;
+constinit std::atomic<int> lowest{INT_MAX};
+constinit std::atomic<void (*)(int, int)> move_handler{nullptr};
+
+rlimit descriptor_limit() {
+    rlimit limit{};
+    sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
+    return limit;
+}
+
+int duplicate_from(int fd, rlim_t start) {
+    return sys::call_int(SYS_fcntl, fd, F_DUPFD_CLOEXEC, start);
+}
+
+// Above the soft limit if there is room, else as near to it as possible, but never in the lower
+// half.
+int duplicate_high(int fd) {
+    const rlimit limit = descriptor_limit();
+    if (limit.rlim_cur < limit.rlim_max && limit.rlim_cur <= highest_start) {
+        const rlimit raised{limit.rlim_max, limit.rlim_max};
+        if (sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, &raised, nullptr) == 0) {
+            const int high = duplicate_from(fd, std::max<rlim_t>(limit.rlim_cur, 3));
+            sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, &limit, nullptr);
+            if (high >= 0) return high;
+        }
+    }
+    const rlim_t top = std::min(limit.rlim_cur, highest_start);
+    for (rlim_t room = 16; room <= top / 2; room *= 2) {
+        const int high = duplicate_from(fd, top - room);
+        if (high != -EMFILE) return high;
+    }
+    return -EMFILE;
+}
+
+// Points `number` at a registered, high duplicate of `fd`.
+int place(int fd, int& number) {
+    const int high = duplicate_high(fd);
+    if (high < 0) return high;
+    auto* slot = registry.slot(high);
+    if (slot == nullptr) {
+        sys::call(SYS_close, high);
+        return -ENOMEM;
+    }
+    slot->store(&number);
+    lowest = std::min(lowest.load(), high);
+    __atomic_store_n(&number, high, __ATOMIC_RELAXED);
+    return 0;
+}
+
+// False for a number that a forked child has already closed.
+bool withdraw(int& number) {
+    if (registry.get(number) != &number) return false;
+    registry.slot(number)->store(nullptr);
+    return true;
+}
+
+}  // namespace
+
+Mutex& descriptor_creation_mutex() {
+    return creation_mutex;
+}
+
+Mutex& descriptor_limit_mutex() {
+    return registry_mutex;
+}
+
+int hide_descriptor(int& number) {
+    const Lock lock(registry_mutex);
+    const int low = number;
+    if (registry.get(low) == &number) return 0;
+    const int result = place(low, number);
+    if (result == 0) sys::call(SYS_close, low);
+    return result;
+}
+
+void unhide_descriptor(int& number) {
+    const Lock lock(registry_mutex);
+    withdraw(number);
+}
+
+Fd& Fd::operator=(Fd&& other) noexcept {
+    if (this == &other) return *this;
+    reset();
+    if (!other) return *this;
+    const Lock lock(registry_mutex);
+    if (registry.get(other.number_) == &other.number_) {
+        number_ = other.number_;
+        registry.slot(number_)->store(&number_);
+    }
+    other.number_ = -1;
+    return *this;
+}
+
+int Fd::take(int created) {
+    if (created < 0) return created;
+    const int result = duplicate(created);
+    sys::call(SYS_close, created);
+    return result;
+}
+
+int Fd::duplicate(int fd) {
+    reset();
+    const Lock lock(registry_mutex);
+    return place(fd, number_);
+}
+
+[[gnu::hot]] void Fd::reset() {
+    if (!*this) return;
+    int doomed = -1;
+    {
+        const Lock lock(registry_mutex);
+        if (withdraw(number_)) doomed = number_;
+        __atomic_store_n(&number_, -1, __ATOMIC_RELAXED);
+    }
+    // Outside the lock: closing a socket with SO_LINGER may wait.
+    if (doomed >= 0) sys::call(SYS_close, doomed);
+}
+
+[[gnu::hot]] bool is_internal(int fd) {
+    return fd >= lowest.load(std::memory_order_relaxed) && registry.get(fd) != nullptr;
+}
+
+int next_internal(int from) {
+    return registry.next(std::max(from, lowest.load()));
+}
+
+bool internal_within_limit() {
+    const int first = next_internal(0);
+    return first >= 0 && static_cast<rlim_t>(first) < descriptor_limit().rlim_cur;
+}
+
+void on_move(void (*handler)(int from, int to)) {
+    move_handler = handler;
+}
+
+int move_internal(int fd) {
+    int moved = -1;
+    {
+        const Lock lock(registry_mutex);
+        int* number = registry.get(fd);
+        if (number == nullptr) return 0;
+        if (const int result = place(fd, *number); result < 0) return result;
+        registry.slot(fd)->store(nullptr);
+        moved = *number;
+    }
+    if (auto* handler = move_handler.load()) handler(fd, moved);
+    sys::call(SYS_close, fd);
+    return 0;
+}
+
+void close_internal_in_child() {
+    for (int fd = next_internal(0); fd >= 0; fd = next_internal(fd + 1)) {
+        registry.slot(fd)->store(nullptr);
+        sys::call(SYS_close, fd);
+    }
+    lowest = INT_MAX;
+}
+
+}  // namespace rs::guest

@@ -1,0 +1,42 @@
+#include "core/guest/fork.hpp"
+
+#include "core/base/futex.hpp"
+#include "core/guest/fd.hpp"
+
+namespace rs::guest {
+
+constinit std::atomic<std::uint32_t> fork_epoch{1};
+
+void build_once(std::atomic<std::uint32_t>& epoch, void* storage, void (*construct)(void*)) {
+    const Critical critical;
+    const std::uint32_t current = fork_epoch.load();
+    const std::uint32_t building = ~current;
+    for (std::uint32_t seen = epoch.load(); seen != current; seen = epoch.load()) {
+        if (seen == building) {
+            base::nap(std::chrono::microseconds(20));
+        } else if (epoch.compare_exchange_strong(seen, building)) {
+            construct(storage);
+            epoch.store(current);
+        }
+    }
+}
+
+// With these held, the child knows every internal descriptor that it has inherited.
+void before_fork() {
+    descriptor_creation_mutex().lock();
+    descriptor_limit_mutex().lock();
+}
+
+void after_fork_in_parent() {
+    descriptor_limit_mutex().unlock();
+    descriptor_creation_mutex().unlock();
+}
+
+void after_fork_in_child() {
+    fork_epoch.fetch_add(1);
+    forget_parent_process();
+    close_internal_in_child();
+    after_fork_in_parent();
+}
+
+}  // namespace rs::guest

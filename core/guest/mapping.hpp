@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "core/guest/fd.hpp"
+
+namespace rs::guest {
+
+// A read-write mapping that a forked child does not inherit.
+class Mapping {
+public:
+    Mapping() = default;
+    Mapping(Mapping&& other) noexcept { *this = std::move(other); }
+    Mapping& operator=(Mapping&& other) noexcept {
+        std::swap(data_, other.data_);
+        std::swap(size_, other.size_);
+        return *this;
+    }
+    ~Mapping();
+
+    // Both are empty on failure.
+    static Mapping anonymous(std::size_t size);
+    static Mapping shared(int fd, std::size_t size);
+
+    [[nodiscard]] std::byte* data() const { return data_; }
+    [[nodiscard]] std::size_t size() const { return size_; }
+    explicit operator bool() const { return data_ != nullptr; }
+
+private:
+    static Mapping map(std::size_t size, int flags, int fd);
+
+    std::byte* data_ = nullptr;
+    std::size_t size_ = 0;
+};
+
+// Makes a memfd whose size is sealed. Returns 0 or -errno, and never raises SIGXFSZ.
+int create_sealed_memory(Fd& fd, const char* name, std::size_t size);
+// Whether `fd` is such a memfd, so that touching a mapping of it cannot raise SIGBUS.
+bool is_sealed_memory(int fd, std::size_t size);
+
+}  // namespace rs::guest

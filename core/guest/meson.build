@@ -1,0 +1,12 @@
+core_sources += files(
+  'fd.cpp',
+  'fork.cpp',
+  'heap.cpp',
+  'mapping.cpp',
+  'mutex.cpp',
+  'resident.cpp',
+  'settings.cpp',
+  'signals.cpp',
+  'spawn.cpp',
+  'thread.cpp',
+)

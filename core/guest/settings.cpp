@@ -1,0 +1,48 @@
+#include "core/guest/settings.hpp"
+
+#include <unistd.h>
+
+#include "core/base/sys.hpp"
+#include "core/guest/fork.hpp"
+
+namespace rs::guest {
+namespace {
+
+// Never destroyed: hooks run after destructors.
+struct StartUp {
+    config::Settings settings;
+    struct stat first_stderr {};
+
+    StartUp() {
+        sys::call(SYS_fstat, STDERR_FILENO, &first_stderr);
+        try {
+            settings = config::load(program_invocation_name, environ);
+        } catch (const std::bad_alloc&) {
+            settings.matches.clear();
+        }
+    }
+};
+
+alignas(StartUp) constinit std::byte start_up_storage[sizeof(StartUp)]{};
+constinit std::atomic<std::uint32_t> start_up_epoch{0};
+constinit std::atomic<const StartUp*> start_up_result{nullptr};
+
+[[gnu::hot]] const StartUp& start_up() {
+    if (BOOST_UNLIKELY(start_up_result.load(std::memory_order_acquire) == nullptr)) {
+        build_once(start_up_epoch, start_up_storage,
+                   [](void* storage) { start_up_result = new (storage) StartUp(); });
+    }
+    return *start_up_result.load(std::memory_order_acquire);
+}
+
+}  // namespace
+
+[[gnu::hot]] const config::Settings& settings() {
+    return start_up().settings;
+}
+
+const struct stat& first_stderr() {
+    return start_up().first_stderr;
+}
+
+}  // namespace rs::guest

@@ -1,0 +1,34 @@
+// The program's signal handlers run through a trampoline, which holds a signal back while the
+// thread is in a Critical section, by blocking it and queueing it again.
+#pragma once
+
+#include <csignal>
+#include <cstdint>
+
+#include "core/guest/thread.hpp"
+
+namespace rs::guest {
+
+using SigactionCall = int (*)(int, const struct sigaction*, struct sigaction*);
+using PlainHandler = void (*)(int);
+
+// sigaction(), with libc's result and errno.
+int change_signal_action(SigactionCall next, int signal, const struct sigaction* action,
+                         struct sigaction* old_action);
+
+// After signal() or one of its kin has installed a handler behind our back and returned `previous`:
+// wraps the new handler, and returns the program's view of the previous one.
+PlainHandler rewrap_signal(SigactionCall next, int signal, PlainHandler previous);
+
+// The first word of a sigset_t is the kernel's mask.
+inline const std::uint64_t* kernel_mask(const sigset_t* mask) {
+    return reinterpret_cast<const std::uint64_t*>(mask);
+}
+
+// Whether a handler is waiting to run that should end a wait made under `mask`, if any.
+inline bool interrupted(const sigset_t* mask = nullptr) {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return (this_thread.deferred_signals & ~(mask != nullptr ? *kernel_mask(mask) : 0)) != 0;
+}
+
+}  // namespace rs::guest

@@ -1,0 +1,56 @@
+#include "core/guest/spawn.hpp"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <sys/single_threaded.h>
+
+#include <csignal>
+
+#include "core/base/sys.hpp"
+#include "core/guest/fd.hpp"
+#include "core/guest/fork.hpp"
+
+namespace rs::guest {
+namespace {
+
+struct Growth {
+    std::atomic<bool> started{false};
+    std::atomic<bool> done{false};
+};
+
+constinit PerProcess<Growth> growth;
+
+void* grow_table(void* /*unused*/) {
+    Fd().open([] { return sys::call(SYS_eventfd2, 0, EFD_CLOEXEC); });
+    growth->done = true;
+    return nullptr;
+}
+
+}  // namespace
+
+int spawn_thread(void* (*function)(void*), void* argument) {
+    if (in_signal_handler() || in_vfork_child()) return -EAGAIN;
+    const Foreign foreign;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    sigset_t all;
+    sigset_t outer;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &outer);
+    pthread_t thread{};
+    const int error = pthread_create(&thread, &attributes, function, argument);
+    pthread_sigmask(SIG_SETMASK, &outer, nullptr);
+    pthread_attr_destroy(&attributes);
+    return -error;
+}
+
+bool descriptor_table_is_ready() {
+    if (!growth->started.exchange(true) &&
+        (__libc_single_threaded != 0 || spawn_thread(grow_table, nullptr) < 0)) {
+        growth->done = true;
+    }
+    return growth->done;
+}
+
+}  // namespace rs::guest

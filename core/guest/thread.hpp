@@ -1,0 +1,82 @@
+// Per-thread state, and the sections of code in which the program's signal handlers wait.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <boost/config.hpp>
+#include <cstdint>
+#include <ctime>
+
+namespace rs::guest {
+
+struct ThreadState {
+    unsigned critical_depth;
+    std::uint64_t deferred_signals;  // bit n-1: signal n is pending until the section ends
+    std::uint64_t signals_to_unblock;
+    bool deferred_without_restart;   // one of their handlers lacks SA_RESTART
+    const std::uint64_t* wait_mask;  // deferred signals are delivered under this mask, if set
+    const void* handler_frame;       // set while one of the program's handlers runs
+    unsigned foreign_depth;
+    bool may_be_vfork_child;
+    bool is_service;
+    // A deferred signal overwrites or rings these, so that a sleep about to start ends at once.
+    timespec sleep_time;
+    std::atomic<std::uint32_t>* sleep_word;
+    const int* sleep_event;  // an eventfd
+};
+
+extern constinit thread_local ThreadState this_thread __attribute__((tls_model("initial-exec")));
+
+void change_mask(int how, std::uint64_t mask, std::uint64_t* old_mask = nullptr);
+// Does nothing inside a Critical section.
+[[gnu::cold]] void deliver_deferred_signals();
+
+// While one exists, the program's handlers do not run on this thread. So a handler never finds a
+// lock held or a structure half changed, and may make socket calls or leave by a jump.
+class Critical {
+public:
+    Critical() { enter(); }
+    ~Critical() noexcept(false) { leave(); }  // a handler may be cancelled
+    Critical(const Critical&) = delete;
+    Critical& operator=(const Critical&) = delete;
+
+    static void enter() {
+        ++this_thread.critical_depth;
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+    }
+    static void leave() {
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        --this_thread.critical_depth;
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        if (BOOST_UNLIKELY(this_thread.deferred_signals != 0)) deliver_deferred_signals();
+    }
+};
+
+// Wraps calls into rdma-core that may create or close descriptors. Inside, its sockets are not
+// ours, it may close internal descriptors, the thread cannot be cancelled, and errno is restored.
+class Foreign {
+public:
+    Foreign();
+    ~Foreign();
+    Foreign(const Foreign&) = delete;
+    Foreign& operator=(const Foreign&) = delete;
+
+private:
+    Critical critical_;
+    int cancel_state_ = 0;
+    int errno_;
+};
+
+// True inside one of the program's signal handlers, where malloc and pthread_create are unsafe.
+bool in_signal_handler();
+
+// getpid() without the system call. In a vfork child, the parent's.
+pid_t process_id();
+// In a forked child.
+void forget_parent_process();
+
+// True in a child that shares our memory but not our descriptors.
+bool in_vfork_child();
+
+}  // namespace rs::guest

@@ -1,0 +1,146 @@
+#include "core/reactor/sleeper.hpp"
+
+#include <algorithm>
+
+#include "core/base/futex.hpp"
+#include "core/guest/signals.hpp"
+#include "core/reactor/service_loop.hpp"
+
+namespace rs::reactor {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Holds the inbox for one sleep, also when the thread is cancelled in it.
+class Lead {
+public:
+    Lead() : held_(Service::get().take_lead()) {}
+    ~Lead() {
+        if (held_) Service::get().give_up_lead();
+    }
+    Lead(const Lead&) = delete;
+    Lead& operator=(const Lead&) = delete;
+    explicit operator bool() const { return held_; }
+
+private:
+    bool held_;
+};
+
+// The same for the bells. A cancelled thread may have been the only one to hear of an event.
+class BellLead {
+public:
+    BellLead() : waker_(Service::get().take_bells()) {}
+    ~BellLead() {
+        guest::this_thread.sleep_event = nullptr;
+        if (waker_ != nullptr) Service::get().give_up_bells(answered_);
+    }
+    BellLead(const BellLead&) = delete;
+    BellLead& operator=(const BellLead&) = delete;
+
+    [[nodiscard]] const Waker* waker() const { return waker_; }
+    void answer(std::span<const epoll_event> events, bool all) {
+        Service::get().answer_bells(events);
+        answered_ = all;
+    }
+
+private:
+    const Waker* waker_;
+    bool answered_ = false;
+};
+
+}  // namespace
+
+Sleeper::~Sleeper() {
+    guest::this_thread.sleep_word = nullptr;
+    if (waker_ != nullptr) Service::get().return_waker(*waker_);
+}
+
+void Sleeper::wake() {
+    const std::uint32_t state = state_.exchange(awake);
+    if (state == in_futex) base::futex_wake(&state_);
+    if (state == in_poll) waker_->ring();
+    if (state == at_bells) bell_waker_->ring();
+}
+
+// Not libc's wrappers: they copy the time-out, which a deferred signal must be able to clear until
+// the kernel has read it.
+long Sleeper::call(long number, long a, long b, long c, long d, long e) const {
+    return cancellable_ ? sys::invoke_cancellable(number, a, b, c, d, e)
+                        : sys::invoke(number, a, b, c, d, e);
+}
+
+// False if there is already a reason to be awake.
+bool Sleeper::begin(State state, base::Time deadline, const sigset_t* mask) {
+    constexpr base::Duration forever = 24h * 365;
+    guest::this_thread.sleep_time =
+        deadline == base::never ? base::to_timespec(forever) : base::time_left(deadline);
+    std::uint32_t expected = prepared;
+    return state_.compare_exchange_strong(expected, state) && !guest::interrupted(mask);
+}
+
+void Sleeper::sleep_in_futex(base::Time deadline) {
+    guest::this_thread.sleep_word = &state_;
+    if (begin(in_futex, deadline, nullptr)) {
+        call(SYS_futex, sys::to_word(&state_), FUTEX_WAIT_PRIVATE, in_futex,
+             sys::to_word(&guest::this_thread.sleep_time), 0);
+    }
+    guest::this_thread.sleep_word = nullptr;
+    state_ = awake;
+}
+
+int Sleeper::sleep_in_poll(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask) {
+    int result = 0;
+    if (begin(waker_ != nullptr ? in_poll : prepared, deadline, mask)) {
+        result = static_cast<int>(call(SYS_ppoll, sys::to_word(fds), sys::to_word(count),
+                                       sys::to_word(&guest::this_thread.sleep_time),
+                                       sys::to_word(mask), sizeof(std::uint64_t)));
+    }
+    state_ = awake;
+    return result;
+}
+
+void Sleeper::sleep_for_bell() {
+    if (state_ != prepared) return;
+    BellLead lead;
+    if (lead.waker() == nullptr) return sleep_in_futex(base::never);
+    bell_waker_ = lead.waker();
+    guest::this_thread.sleep_event = bell_waker_->fd.number();
+    constexpr long room = 16;
+    epoll_event events[room];
+    long count = 0;
+    std::uint32_t expected = prepared;
+    if (state_.compare_exchange_strong(expected, at_bells) && !guest::interrupted()) {
+        count = call(SYS_epoll_pwait, Service::get().bells_fd(), sys::to_word(events), room, -1, 0);
+    }
+    state_ = awake;
+    lead.answer({events, static_cast<std::size_t>(std::max(count, 0L))}, count < room);
+}
+
+int Sleeper::sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask) {
+    if (state_ != prepared) return 0;
+    Service& service = Service::get();
+    const bool needs_poll = count != 0 || mask != nullptr;
+    {
+        const Lead lead;
+        if (waker_ == nullptr && (lead || needs_poll)) waker_ = service.borrow_waker();
+        if (waker_ != nullptr && (lead || needs_poll)) {
+            pollfd& own = fds[count] = {waker_->fd.get(), POLLIN, 0};
+            pollfd& inbox = fds[count + 1] = {lead ? service.inbox_fd() : -1, POLLIN, 0};
+            const int result = sleep_in_poll(fds, count + spare_entries, deadline, mask);
+            if (own.revents != 0) waker_->drain();
+            if (inbox.revents != 0) service.pump();
+            if (result != -EINVAL) return result - (own.revents != 0) - (inbox.revents != 0);
+            // RLIMIT_NOFILE caps the length of the array. A wake() may have been missed meanwhile.
+            deadline = std::min(deadline, base::now() + 1ms);
+            prepare();
+        }
+    }
+    if (!needs_poll) {
+        sleep_in_futex(deadline);
+        return 0;
+    }
+    // With no descriptor to be woken by, all that is left is to look often.
+    return sleep_in_poll(fds, count, std::min(deadline, base::now() + 1ms), mask);
+}
+
+}  // namespace rs::reactor

@@ -1,0 +1,53 @@
+// How a program thread sleeps until a lane, a kernel descriptor or a signal needs it.
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdint>
+
+#include "core/base/clock.hpp"
+
+namespace rs::reactor {
+
+struct Waker;
+
+// Lives for one call, inside a Critical section. The order is: prepare(), make it known to those
+// who would wake() it, check the condition once more, sleep().
+class Sleeper {
+public:
+    // sleep() needs this many spare entries after the caller's.
+    static constexpr nfds_t spare_entries = 2;
+
+    explicit Sleeper(bool cancellable = true) : cancellable_(cancellable) {}
+    ~Sleeper();
+    Sleeper(const Sleeper&) = delete;
+    Sleeper& operator=(const Sleeper&) = delete;
+
+    void prepare() { state_.store(prepared); }
+    // From any thread. Stop the callers before destroying the sleeper.
+    void wake();
+
+    // Call with no lock held. It may return early. The result is how many of `fds` are ready, or
+    // -errno; -EINTR means that a handler ran which we could not defer.
+    int sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask);
+    // The same with nothing else to wait for, when a Watch::Queue::bell is what will end it. It
+    // takes one system call in place of four. Other news comes by way of the service thread.
+    void sleep_for_bell();
+
+private:
+    enum State : std::uint32_t { awake, prepared, in_futex, in_poll, at_bells };
+
+    bool begin(State state, base::Time deadline, const sigset_t* mask);
+    void sleep_in_futex(base::Time deadline);
+    int sleep_in_poll(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask);
+    long call(long number, long a, long b, long c, long d, long e) const;
+
+    std::atomic<std::uint32_t> state_{awake};
+    Waker* waker_ = nullptr;
+    const Waker* bell_waker_ = nullptr;
+    bool cancellable_;
+};
+
+}  // namespace rs::reactor

@@ -1,0 +1,178 @@
+#include "core/status/board.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "core/base/sys.hpp"
+#include "core/guest/fork.hpp"
+#include "core/guest/mapping.hpp"
+#include "core/guest/resident.hpp"
+
+namespace rs::status {
+namespace {
+
+constexpr std::size_t first_size = 64 * 1024;
+
+rlim_t soft_limit(int resource) {
+    rlimit limit{};
+    sys::call(SYS_prlimit64, 0, resource, nullptr, &limit);
+    return limit.rlim_cur;
+}
+
+// One memfd. It grows by being mapped again at a larger size, so no record ever moves.
+class Board {
+public:
+    BoardRecord* take() {
+        void* slot = nullptr;
+        if (!free_.empty()) {
+            slot = free_.back();
+            free_.pop_back();
+        } else if (end_ < size() || grow()) {
+            slot = views_.back().data() + end_;
+            end_ += board_slot_size;
+        } else {
+            return nullptr;
+        }
+        ++in_use_;
+        return new (slot) BoardRecord();
+    }
+
+    // False if the record is another board's.
+    bool release(BoardRecord* record) {
+        const auto address = reinterpret_cast<std::uintptr_t>(record);
+        const auto holds = [address](const guest::Mapping& view) {
+            return address - reinterpret_cast<std::uintptr_t>(view.data()) < view.size();
+        };
+        if (std::ranges::none_of(views_, holds)) return false;
+        record->inode.store(0, std::memory_order_release);
+        free_.push_back(record);
+        --in_use_;
+        return true;
+    }
+
+    void close() { fd_.reset(); }
+    [[nodiscard]] int descriptor() const { return fd_.get(); }
+    [[nodiscard]] bool in_use() const { return in_use_ != 0; }
+
+private:
+    [[nodiscard]] std::size_t size() const { return views_.empty() ? 0 : views_.back().size(); }
+
+    bool grow() {
+        const std::size_t wanted = std::max(first_size, 2 * size());
+        if (soft_limit(RLIMIT_FSIZE) < wanted) return false;  // it would raise SIGXFSZ
+        free_.reserve(wanted / board_slot_size);              // so that release() cannot fail
+
+        if (!fd_ && fd_.open(create) < 0) return false;
+        if (sys::call(SYS_ftruncate, fd_.get(), wanted) < 0) return false;
+        guest::Mapping view = guest::Mapping::shared(fd_.get(), wanted);
+        if (!view) return false;
+        if (views_.empty()) new (view.data()) BoardHeader();
+        views_.push_back(std::move(view));
+        return true;
+    }
+
+    // Sealed against shrinking, so that nobody who opens it can cause a SIGBUS.
+    static int create() {
+        const int fd =
+            sys::call_int(SYS_memfd_create, +board_name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+        if (fd >= 0) sys::call(SYS_fcntl, fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL);
+        return fd;
+    }
+
+    guest::Fd fd_;
+    std::vector<guest::Mapping> views_;
+    std::vector<BoardRecord*> free_;
+    std::size_t end_ = board_slot_size;
+    std::size_t in_use_ = 0;
+};
+
+// Whether the program is short of descriptors, and could have this one's number.
+bool is_in_the_way(int fd) {
+    if (static_cast<rlim_t>(fd) >= soft_limit(RLIMIT_NOFILE)) return false;
+    int spares[8];
+    std::size_t count = 0;
+    const guest::Lock lock(guest::descriptor_creation_mutex());
+    for (; count < std::size(spares); ++count) {
+        spares[count] = sys::call_int(SYS_fcntl, fd, F_DUPFD_CLOEXEC, 0);
+        if (spares[count] < 0) break;
+    }
+    for (std::size_t i = 0; i < count; ++i) sys::call(SYS_close, spares[i]);
+    return count < std::size(spares);
+}
+
+// The current board, and closed ones that still hold records.
+class Boards final : public guest::Resident {
+public:
+    BoardRecord* take() {
+        guest::enrol(*this);
+        const guest::Lock lock(mutex_);
+        try {
+            if (current_ == nullptr) {
+                current_ = boards_.emplace_back(std::make_unique<Board>()).get();
+            }
+            return current_->take();
+        } catch (const std::bad_alloc&) {
+            return nullptr;
+        }
+    }
+
+    void release(BoardRecord* record) {
+        const guest::Lock lock(mutex_);
+        for (const auto& board : boards_) {
+            if (board->release(record)) break;
+        }
+        if (!keeps_mappings) drop_unused();
+    }
+
+    void settle(Occasion occasion) override {
+        if (occasion != Occasion::vacate) return;
+        const guest::Lock lock(mutex_);
+        if (current_ == nullptr || current_->descriptor() < 0) return;
+        // The board needs no thread, and is the only place that says why the lanes have gone.
+        if (current_->in_use() && !is_in_the_way(current_->descriptor())) return;
+        std::exchange(current_, nullptr)->close();
+        generation.fetch_add(1, std::memory_order_relaxed);
+        drop_unused();
+    }
+
+    std::atomic<std::uint32_t> generation{0};
+    std::atomic<bool> keeps_mappings{false};
+
+private:
+    void drop_unused() {
+        std::erase_if(boards_, [this](const auto& board) {
+            return board.get() != current_ && !board->in_use();
+        });
+    }
+
+    guest::Mutex mutex_;
+    std::vector<std::unique_ptr<Board>> boards_;
+    Board* current_ = nullptr;
+};
+
+constinit guest::PerProcess<Boards> boards;
+
+}  // namespace
+
+BoardRecord* take_record() {
+    return boards->take();
+}
+
+void release_record(BoardRecord* record) {
+    boards->release(record);
+}
+
+void keep_board_mapped() {
+    boards->keeps_mappings = true;
+}
+
+std::uint32_t board_generation() {
+    return boards->generation.load(std::memory_order_relaxed);
+}
+
+}  // namespace rs::status

@@ -1,0 +1,23 @@
+// Messages for the operator. They are safe under any lock, and leave errno alone.
+#pragma once
+
+#include <cstddef>
+
+#include "config/settings.hpp"
+
+namespace rs::status {
+
+[[gnu::format(printf, 1, 2)]] void log_warning(const char* format, ...);  // always shown
+[[gnu::format(printf, 1, 2)]] void log_info(const char* format, ...);     // -v: decisions
+[[gnu::format(printf, 1, 2)]] void log_debug(const char* format, ...);    // -vv
+
+// Whether a message at this level is shown, for callers whose arguments cost something.
+bool logs(config::LogLevel level);
+
+// Writes to RS_LOG_FILE, or to stderr if that is still the file that the program started with.
+void write_log(const char* text, std::size_t length);
+
+// The words for a positive errno value.
+const char* error_text(int error);
+
+}  // namespace rs::status

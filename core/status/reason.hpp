@@ -1,0 +1,90 @@
+// The paths that a socket's bytes can take, and every reason for taking the kernel's.
+#pragma once
+
+#include <cstdint>
+#include <iterator>
+
+namespace rs::status {
+
+enum class Path : std::uint8_t { kernel, shm, rc, iwarp, ud };
+
+inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud"};
+
+// The names are an interface (JSON, Prometheus, rspreload_info), and so is the order, which the
+// status board stores: add at the end.
+#define RS_REASONS(X)                                                                          \
+    X(none, "")                                                                                \
+    X(no_rule, "no rule in preload_config matches this socket")                                \
+    X(excluded, "via=none excludes this program")                                              \
+    X(listening, "it is a listening socket")                                                   \
+    X(below_threshold, "it has not yet carried enough traffic to pay for a lane")              \
+    X(searching, "it is looking for its peer")                                                 \
+    X(switching, "it has a lane, and switches at the next call")                               \
+    X(peer_silent, "the peer did not answer: it runs without the library, or is not yet busy") \
+    X(peer_version, "the peer runs a release with another lane version")                       \
+    X(peer_untrusted, "the process that answered is not the other end of the connection")      \
+    X(peer_returned, "the peer took the connection back to the kernel")                        \
+    X(peer_gone, "the process at the other end of the lane has gone")                          \
+    X(peer_misbehaved, "the peer broke the lane's protocol")                                   \
+    X(peer_remote, "the peer is on another host, and via does not allow rdma")                 \
+    X(no_rdma_library, "rdma-core's libraries are not installed")                              \
+    X(no_rdma_device, "no RDMA device serves this address")                                    \
+    X(iwarp_not_asked, "the device is iWARP, which is used only with via=rdma or require")     \
+    X(rdma_refused, "the peer refused the RDMA connection")                                    \
+    X(rdma_timeout, "the peer's host did not answer over RDMA")                                \
+    X(lane_failed, "the RDMA connection failed")                                               \
+    X(no_memory, "memory is short")                                                            \
+    X(no_pinned_memory, "the limit on pinned memory (ulimit -l) is too low")                   \
+    X(no_descriptors, "the process is short of descriptors")                                   \
+    X(no_thread, "the process cannot start a thread")                                          \
+    X(unknown_history, "it was inherited across exec or received from another process")        \
+    X(shared_by_fork, "more than one process uses it")                                         \
+    X(exec, "another program inherits it")                                                     \
+    X(passed, "it was passed to another process")                                              \
+    X(stdio, "it is used through stdio, or as descriptor 0, 1 or 2")                           \
+    X(splice, "it is used with splice")                                                        \
+    X(urgent_data, "it carries urgent data")                                                   \
+    X(socket_option, "it uses a socket option or flag that only the kernel provides")          \
+    X(async_io, "the program uses io_uring or asynchronous I/O")                               \
+    X(seccomp, "the program installed a seccomp filter")                                       \
+    X(epoll_hidden, "it is in an epoll set that is nested, polled or shared")                  \
+    X(single_thread, "the program made a call that needs it to have a single thread")          \
+    X(shut_down, "it has been shut down")                                                      \
+    X(requested, "the program asked for it")                                                   \
+    X(plain_peer, "the peer connected over plain TCP")                                         \
+    X(no_ud, "the device has no datagram queue pairs")                                         \
+    X(multicast, "it uses multicast or broadcast")                                             \
+    X(same_host, "the peer is on this host, where datagrams stay on the kernel")               \
+    X(rdma_not_allowed, "via does not allow rdma, the only lane for datagrams")                \
+    X(lease_lapsed, "its datagram lease was not renewed in time")                              \
+    X(not_connected, "it is not connected")                                                    \
+    X(rdma_port_taken, "another socket or process listens for RDMA on its port")
+
+enum class Reason : std::uint8_t {
+#define RS_REASON_ENUM(name, text) name,
+    RS_REASONS(RS_REASON_ENUM)
+#undef RS_REASON_ENUM
+};
+
+struct ReasonWords {
+    const char* name;
+    const char* text;
+};
+
+inline constexpr ReasonWords reason_words[] = {
+#define RS_REASON_WORDS(name, text) {#name, text},
+    RS_REASONS(RS_REASON_WORDS)
+#undef RS_REASON_WORDS
+};
+
+constexpr const char* name_of(Path path) {
+    return path_names[static_cast<unsigned>(path)];
+}
+constexpr const char* name_of(Reason reason) {
+    return reason_words[static_cast<unsigned>(reason)].name;
+}
+constexpr const char* text_of(Reason reason) {
+    return reason_words[static_cast<unsigned>(reason)].text;
+}
+
+}  // namespace rs::status

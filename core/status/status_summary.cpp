@@ -1,0 +1,124 @@
+#include "core/status/status_summary.hpp"
+
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <cstdarg>
+#include <cstdio>
+
+#include "core/base/sys.hpp"
+#include "core/guest/fork.hpp"
+#include "core/guest/settings.hpp"
+#include "core/status/log.hpp"
+
+namespace rs::status {
+namespace {
+
+using Total = std::atomic<std::uint64_t>;
+
+struct Totals {
+    Total sockets{0};
+    Total accelerated{0};
+    Total dropped{0};
+    Total bytes[std::size(path_names)]{};
+    Total reasons[std::size(reason_words)]{};
+};
+
+constinit guest::PerProcess<Totals> totals;
+
+// Collected first and written at once, so that processes which end together do not interleave.
+class Text {
+public:
+    [[gnu::format(printf, 2, 3)]] void add(const char* format, ...) {
+        va_list arguments;
+        va_start(arguments, format);
+        const int added =
+            std::vsnprintf(text_ + length_, sizeof text_ - length_, format, arguments);
+        va_end(arguments);
+        length_ = std::min(length_ + static_cast<std::size_t>(added), sizeof text_ - 1);
+    }
+
+    void add_bytes(std::uint64_t bytes) {
+        constexpr const char* units[] = {"KiB", "MiB", "GiB", "TiB"};
+        if (bytes < 1024) return add("%lu B", bytes);
+        std::size_t unit = 0;
+        for (; bytes >= 1 << 20 && unit + 1 < std::size(units); ++unit) bytes >>= 10;
+        add("%lu.%lu %s", bytes >> 10, (bytes & 1023) * 10 >> 10, units[unit]);
+    }
+
+    void write() const { write_log(text_, length_); }
+
+private:
+    char text_[2048];
+    std::size_t length_ = 0;
+};
+
+const char* plural(std::uint64_t count) {
+    return count == 1 ? "" : "s";
+}
+
+void add_heading(Text& text) {
+    char name[16] = {};
+    sys::call(SYS_prctl, PR_GET_NAME, name);
+    std::replace_if(
+        name, name + sizeof name, [](char c) { return c > 0 && c < ' '; }, '?');
+    text.add("rspreload: summary of %s[%d]: ", name, guest::process_id());
+}
+
+}  // namespace
+
+[[gnu::hot]] void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes) {
+    if (!guest::settings().print_stats) return;
+    const std::uint64_t lane_bytes = figures.lane_sent.get() + figures.lane_received.get();
+    // Listeners and unused sockets would only hide the ones that matter.
+    if (lane_bytes == 0 && kernel_bytes == 0) return;
+    Totals& sum = totals.get();
+    ++sum.sockets;
+    sum.dropped += figures.dropped.get();
+    sum.bytes[static_cast<unsigned>(Path::kernel)] += kernel_bytes;
+    sum.bytes[static_cast<unsigned>(lane)] += lane_bytes;
+    ++(lane_bytes != 0 ? sum.accelerated
+                       : sum.reasons[static_cast<unsigned>(figures.reason.load())]);
+}
+
+void print_summary() {
+    const config::Settings& wanted = guest::settings();
+    if (!wanted.print_stats) return;
+    if (!totals.exists() && wanted.stats_pid != guest::process_id()) return;
+    const Totals& sum = totals.get();
+
+    Text text;
+    add_heading(text);
+    if (sum.sockets == 0) {
+        const bool excluded = std::ranges::none_of(wanted.matches, [](const config::Match& match) {
+            return match.policy.via_shm || match.policy.via_rdma;
+        });
+        const Reason reason = wanted.matches.empty() ? Reason::no_rule : Reason::excluded;
+        if (excluded) {
+            text.add("%s (%s)\n", text_of(reason), name_of(reason));
+        } else {
+            text.add("no socket that a rule matches carried data in this process\n");
+        }
+        return text.write();
+    }
+
+    text.add("%lu of %lu socket%s accelerated\n", sum.accelerated.load(), sum.sockets.load(),
+             plural(sum.sockets));
+    for (std::size_t path = std::size(path_names); path-- > 0;) {
+        if (sum.bytes[path] == 0) continue;
+        text.add("  %-6s  ", path_names[path]);
+        text.add_bytes(sum.bytes[path]);
+        text.add("\n");
+    }
+    for (std::size_t reason = 1; reason < std::size(reason_words); ++reason) {
+        if (sum.reasons[reason] == 0) continue;
+        text.add("  %lu on the kernel: %s (%s)\n", sum.reasons[reason].load(),
+                 reason_words[reason].text, reason_words[reason].name);
+    }
+    if (sum.dropped != 0) {
+        text.add("  %lu malformed datagram%s dropped\n", sum.dropped.load(), plural(sum.dropped));
+    }
+    text.write();
+}
+
+}  // namespace rs::status

@@ -1,0 +1,16 @@
+// The totals that --stats prints.
+#pragma once
+
+#include <cstdint>
+
+#include "core/status/figures.hpp"
+
+namespace rs::status {
+
+// `lane` is the latest that the socket used, or the kernel.
+void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes);
+
+// Prints the --stats summary, if it was asked for. Called once at exit, after every retire().
+void print_summary();
+
+}  // namespace rs::status
