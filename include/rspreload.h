@@ -21,6 +21,8 @@ struct rspreload_info {
     /* Why the kernel carries the bytes: a stable name, then words. Empty on a lane. */
     char reason[32];
     char explanation[160];
+    /* How often unread bytes went to TCP because the peer took none for a while. */
+    uint64_t pauses;
 };
 
 #endif

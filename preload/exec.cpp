@@ -14,10 +14,12 @@ using namespace rs::preload;
 
 using Strings = char* const*;
 
-#define RS_EXECS(name, parameters, arguments) \
-    RS_HOOK(int, name, parameters) {          \
-        quietly(process::before_exec);        \
-        return real::name arguments;          \
+#define RS_EXECS(name, parameters, arguments)    \
+    RS_HOOK(int, name, parameters) {             \
+        quietly(process::before_exec);           \
+        const int result = real::name arguments; \
+        quietly(process::after_failed_exec);     \
+        return result;                           \
     }
 
 RS_EXECS(execve, (const char* path, Strings argv, Strings envp), (path, argv, envp))

@@ -6,7 +6,7 @@
 
 #include <cstdarg>
 
-#include "core/guest/fd.hpp"
+#include "core/base/pages.hpp"
 #include "core/guest/fork.hpp"
 #include "core/process/standby.hpp"
 #include "preload/entry.hpp"
@@ -27,6 +27,7 @@ RS_NEXT(pid_t, vfork, ())
 // vfork returns twice on one stack, so its hook cannot have a frame: it jumps to libc's.
 extern "C" [[gnu::used]] void* rs_before_vfork() {
     guest::process_id();
+    quietly(process::before_vfork);
     guest::this_thread.may_be_vfork_child = true;
     return real::vfork.get();
 }
@@ -154,6 +155,11 @@ RS_HOOK(int, setns, (int fd, int type)) {
     return real::setns(fd, type);
 }
 
+RS_HOOK(int, mlockall, (int flags)) {
+    base::program_locks_memory = true;
+    return real::mlockall(flags);
+}
+
 void rs::preload::before_prctl(long option) {
     if (option == PR_SET_SECCOMP) {
         quietly([] { process::let_go_of_everything(status::Reason::seccomp); });
@@ -176,30 +182,23 @@ RS_HOOK(int, prctl, (int option, ...)) {
 
 namespace {
 
-// The soft limit on descriptors is raised for a moment while one of ours is placed.
-template <typename Call>
-int use_limit(int resource, const rlimit* new_limit, Call call) {
-    if (resource == RLIMIT_NPROC && new_limit != nullptr && new_limit->rlim_cur == 0) {
-        quietly(process::keep_service_on_standby);
-    }
-    if (resource != RLIMIT_NOFILE) return call();
-    if (new_limit != nullptr)
-        quietly([=] { process::before_descriptor_limit(new_limit->rlim_cur); });
-    const guest::Lock lock(guest::descriptor_limit_mutex());
-    return call();
+void before_limit(int resource, const rlimit* limit) {
+    if (limit == nullptr) return;
+    if (resource == RLIMIT_NPROC && limit->rlim_cur == 0) quietly(process::keep_service_on_standby);
+    if (resource == RLIMIT_NOFILE)
+        quietly([=] { process::before_descriptor_limit(limit->rlim_cur); });
 }
 
 }  // namespace
 
-#define RS_USES_LIMITS(name, parameters, arguments, new_limit)                       \
-    RS_HOOK(int, name, parameters) {                                                 \
-        return use_limit(resource, new_limit, [=] { return real::name arguments; }); \
+#define RS_SETS_LIMIT(name, parameters, arguments) \
+    RS_HOOK(int, name, parameters) {               \
+        before_limit(resource, limit);             \
+        return real::name arguments;               \
     }
-RS_USES_LIMITS(getrlimit, (int resource, rlimit* limit), (resource, limit), nullptr)
-RS_USES_LIMITS(getrlimit64, (int resource, rlimit* limit), (resource, limit), nullptr)
-RS_USES_LIMITS(setrlimit, (int resource, const rlimit* limit), (resource, limit), limit)
-RS_USES_LIMITS(setrlimit64, (int resource, const rlimit* limit), (resource, limit), limit)
-RS_USES_LIMITS(prlimit, (pid_t id, int resource, const rlimit* limit, rlimit* old),
-               (id, resource, limit, old), limit)
-RS_USES_LIMITS(prlimit64, (pid_t id, int resource, const rlimit* limit, rlimit* old),
-               (id, resource, limit, old), limit)
+RS_SETS_LIMIT(setrlimit, (int resource, const rlimit* limit), (resource, limit))
+RS_SETS_LIMIT(setrlimit64, (int resource, const rlimit* limit), (resource, limit))
+RS_SETS_LIMIT(prlimit, (pid_t id, int resource, const rlimit* limit, rlimit* old),
+              (id, resource, limit, old))
+RS_SETS_LIMIT(prlimit64, (pid_t id, int resource, const rlimit* limit, rlimit* old),
+              (id, resource, limit, old))

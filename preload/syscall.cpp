@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 
+#include "core/base/pages.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
@@ -129,6 +130,9 @@ void before_process_call(long number, const Words& words) {
             return process::before_exec();
         case SYS_exit_group:
             return process::before_exit();
+        case SYS_mlockall:
+            base::program_locks_memory = true;
+            return;
         case SYS_prctl:
             return before_prctl(words[0]);
         case SYS_seccomp:
@@ -185,6 +189,7 @@ long dispatch(long number, const Words& words) {
     }
     quietly([&] { before_process_call(number, words); });
     const long result = pass(number, words);
+    if (number == SYS_execve || number == SYS_execveat) quietly(process::after_failed_exec);
     if (number == SYS_io_uring_setup && result >= 0) {
         quietly([] { process::let_go_of_everything(status::Reason::async_io); });
     }

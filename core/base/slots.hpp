@@ -5,6 +5,7 @@
 #include <atomic>
 #include <boost/config.hpp>
 
+#include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
 
 namespace rs::base {
@@ -54,9 +55,8 @@ private:
     static Slot* ensure(std::atomic<Slot*>& entry) {
         Slot* block = entry.load();
         if (block != nullptr) return block;
-        const long address = sys::call(SYS_mmap, nullptr, block_bytes, PROT_READ | PROT_WRITE,
-                                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (address < 0) return nullptr;
+        std::byte* const address = map_pages(block_bytes);
+        if (address == nullptr) return nullptr;
         if (!entry.compare_exchange_strong(block, reinterpret_cast<Slot*>(address))) {
             sys::call(SYS_munmap, address, block_bytes);
         }

@@ -14,6 +14,8 @@ constexpr std::uint8_t syn_sent = 2;
 constexpr std::uint8_t fin_wait2 = 5;
 constexpr std::uint8_t closed = 7;
 constexpr std::uint8_t close_wait = 8;
+constexpr std::uint8_t last_ack = 9;
 constexpr std::uint8_t listening = 10;
+constexpr std::uint8_t closing = 11;
 
 }  // namespace rs::base::tcp_state

@@ -30,18 +30,10 @@ int duplicate_from(int fd, rlim_t start) {
     return sys::call_int(SYS_fcntl, fd, F_DUPFD_CLOEXEC, start);
 }
 
-// Above the soft limit if there is room, else as near to it as possible, but never in the lower
-// half.
+// As near to the soft limit as possible, and never in the lower half. Above it would be out of the
+// program's way, but raising the limit even for a moment shows to other threads and their children.
 int duplicate_high(int fd) {
     const rlimit limit = descriptor_limit();
-    if (limit.rlim_cur < limit.rlim_max && limit.rlim_cur <= highest_start) {
-        const rlimit raised{limit.rlim_max, limit.rlim_max};
-        if (sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, &raised, nullptr) == 0) {
-            const int high = duplicate_from(fd, std::max<rlim_t>(limit.rlim_cur, 3));
-            sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, &limit, nullptr);
-            if (high >= 0) return high;
-        }
-    }
     const rlim_t top = std::min(limit.rlim_cur, highest_start);
     for (rlim_t room = 16; room <= top / 2; room *= 2) {
         const int high = duplicate_from(fd, top - room);
@@ -78,7 +70,7 @@ Mutex& descriptor_creation_mutex() {
     return creation_mutex;
 }
 
-Mutex& descriptor_limit_mutex() {
+Mutex& descriptor_registry_mutex() {
     return registry_mutex;
 }
 

@@ -60,8 +60,8 @@ int move_internal(int fd);
 void on_move(void (*handler)(int from, int to));
 // Whether one of them takes a number that the program could have.
 bool internal_within_limit();
-// Held while the soft limit is raised to place a descriptor above it.
-Mutex& descriptor_limit_mutex();
+// Held while one is placed, moved or closed.
+Mutex& descriptor_registry_mutex();
 void close_internal_in_child();
 
 }  // namespace rs::guest

@@ -24,11 +24,11 @@ void build_once(std::atomic<std::uint32_t>& epoch, void* storage, void (*constru
 // With these held, the child knows every internal descriptor that it has inherited.
 void before_fork() {
     descriptor_creation_mutex().lock();
-    descriptor_limit_mutex().lock();
+    descriptor_registry_mutex().lock();
 }
 
 void after_fork_in_parent() {
-    descriptor_limit_mutex().unlock();
+    descriptor_registry_mutex().unlock();
     descriptor_creation_mutex().unlock();
 }
 

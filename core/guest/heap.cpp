@@ -1,11 +1,10 @@
 #include "core/guest/heap.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <bit>
 #include <utility>
 
+#include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/fork.hpp"
 
@@ -40,12 +39,6 @@ std::size_t class_of(std::size_t rounded) {
            static_cast<std::size_t>(std::countr_zero(rounded / largest_fine));
 }
 
-std::byte* map_pages(std::size_t size) {
-    const long address = sys::call(SYS_mmap, nullptr, size, PROT_READ | PROT_WRITE,
-                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return address < 0 ? nullptr : reinterpret_cast<std::byte*>(address);
-}
-
 alignas(cache_line) constinit std::byte first_arena[first_arena_size]{};
 constinit std::atomic<std::size_t> first_arena_used{0};
 
@@ -66,7 +59,7 @@ struct Heap {
             return first_arena + first_arena_used.fetch_add(rounded);
         }
         if (spare_size < rounded) {
-            std::byte* arena = map_pages(arena_size);
+            std::byte* arena = base::map_pages(arena_size);
             if (arena == nullptr) return nullptr;
             spare = arena;
             spare_size = arena_size;
@@ -91,7 +84,7 @@ constinit PerProcess<Heap> heap;
     std::size_t total = size + std::max(alignment, sizeof(Header));
     std::byte* block = nullptr;
     if (BOOST_UNLIKELY(total > largest_pooled)) {
-        block = map_pages(total);
+        block = base::map_pages(total);
     } else {
         total = round_up(total);
         block = heap->take(heap->general, total);

@@ -7,17 +7,31 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "core/base/clock.hpp"
+#include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
+#include "core/guest/fork.hpp"
+#include "core/guest/small_file.hpp"
 
 namespace rs::guest {
 namespace {
 
 constexpr int size_seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
+struct Census {
+    std::atomic<long> ours{0};
+    long others = 0;
+    long limit = 0;
+    base::Time expires{};
+};
+constinit PerProcess<Census> census;
+
 }  // namespace
 
 Mapping::~Mapping() {
-    if (data_ != nullptr) sys::call(SYS_munmap, data_, size_);
+    if (data_ == nullptr) return;
+    sys::call(SYS_munmap, data_, size_);
+    --census->ours;
 }
 
 Mapping Mapping::anonymous(std::size_t size) {
@@ -33,15 +47,28 @@ Mapping Mapping::shared(int fd, std::size_t size) {
 
 Mapping Mapping::map(std::size_t size, int flags, int fd) {
     Mapping mapping;
-    // Mapped without access at first, or a program under mlockall would fault all of it in.
-    const long address = sys::call(SYS_mmap, nullptr, size, PROT_NONE, flags, fd, 0);
-    if (address < 0) return mapping;
-    mapping.data_ = reinterpret_cast<std::byte*>(address);
+    std::byte* const address = mapping.data_ = base::map_pages(size, flags, fd);
+    if (address == nullptr) return mapping;
     mapping.size_ = size;
-    sys::call(SYS_munlock, address, size);
+    ++census->ours;
     sys::call(SYS_madvise, address, size, MADV_DONTFORK);
-    if (sys::call(SYS_mprotect, address, size, PROT_READ | PROT_WRITE) < 0) return {};
+    sys::call(SYS_madvise, address, size, MADV_DONTDUMP);
     return mapping;
+}
+
+void Mapping::pass_to_children() const {
+    sys::call(SYS_madvise, data_, size_, MADV_DOFORK);
+}
+
+bool can_spare_mappings() {
+    Census& known = census.get();
+    if (const base::Time start = base::now(); start >= known.expires) {
+        known.limit = static_cast<long>(read_number("/proc/sys/vm/max_map_count").value_or(65530));
+        known.others = std::max(0L, static_cast<long>(count_lines("/proc/self/maps")) - known.ours);
+        // Counting takes longer the more there are, and gets at most 1% of the time.
+        known.expires = start + 100 * (base::now() - start);
+    }
+    return known.ours < known.limit / 4 && known.ours + known.others < known.limit / 8 * 7;
 }
 
 int create_sealed_memory(Fd& fd, const char* name, std::size_t size) {

@@ -7,7 +7,7 @@
 
 namespace rs::guest {
 
-// A read-write mapping that a forked child does not inherit.
+// A read-write mapping that is left out of core dumps, and of forked children unless it is asked.
 class Mapping {
 public:
     Mapping() = default;
@@ -23,6 +23,8 @@ public:
     static Mapping anonymous(std::size_t size);
     static Mapping shared(int fd, std::size_t size);
 
+    void pass_to_children() const;
+
     [[nodiscard]] std::byte* data() const { return data_; }
     [[nodiscard]] std::size_t size() const { return size_; }
     explicit operator bool() const { return data_ != nullptr; }
@@ -33,6 +35,10 @@ private:
     std::byte* data_ = nullptr;
     std::size_t size_ = 0;
 };
+
+// Whether ours are under a quarter of vm.max_map_count, and the program has an eighth of it left.
+// For the service thread.
+bool can_spare_mappings();
 
 // Makes a memfd whose size is sealed. Returns 0 or -errno, and never raises SIGXFSZ.
 int create_sealed_memory(Fd& fd, const char* name, std::size_t size);

@@ -7,6 +7,7 @@ core_sources += files(
   'resident.cpp',
   'settings.cpp',
   'signals.cpp',
+  'small_file.cpp',
   'spawn.cpp',
   'thread.cpp',
 )

@@ -6,6 +6,7 @@
 
 #include <csignal>
 
+#include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
@@ -26,6 +27,16 @@ void* grow_table(void* /*unused*/) {
     return nullptr;
 }
 
+void unlock_stack(pthread_t thread) {
+    pthread_attr_t attributes;
+    if (pthread_getattr_np(thread, &attributes) != 0) return;
+    void* stack = nullptr;
+    std::size_t size = 0;
+    pthread_attr_getstack(&attributes, &stack, &size);
+    pthread_attr_destroy(&attributes);
+    sys::call(SYS_munlock, stack, size);
+}
+
 }  // namespace
 
 int spawn_thread(void* (*function)(void*), void* argument) {
@@ -33,13 +44,16 @@ int spawn_thread(void* (*function)(void*), void* argument) {
     const Foreign foreign;
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    // libc maps the stack, and the program would be charged for all of it until it is unlocked.
+    if (base::program_locks_memory) pthread_attr_setstacksize(&attributes, 512 << 10);
     sigset_t all;
     sigset_t outer;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &outer);
     pthread_t thread{};
     const int error = pthread_create(&thread, &attributes, function, argument);
+    if (error == 0 && base::program_locks_memory) unlock_stack(thread);
+    if (error == 0) pthread_detach(thread);
     pthread_sigmask(SIG_SETMASK, &outer, nullptr);
     pthread_attr_destroy(&attributes);
     return -error;

@@ -33,7 +33,7 @@ int replace(int target, Attempt direct) {
     for (;;) {
         if (guest::is_internal(target) && guest::move_internal(target) < 0) return -EBUSY;
         const guest::Lock creation(guest::descriptor_creation_mutex());
-        const guest::Lock placement(guest::descriptor_limit_mutex());
+        const guest::Lock placement(guest::descriptor_registry_mutex());
         if (!guest::is_internal(target)) return static_cast<int>(direct());
     }
 }
@@ -71,7 +71,7 @@ int close_between(unsigned first, unsigned last, int flags) {
         uninstall(fd);
     }
     const guest::Lock creation(guest::descriptor_creation_mutex());
-    const guest::Lock placement(guest::descriptor_limit_mutex());
+    const guest::Lock placement(guest::descriptor_registry_mutex());
     for (int fd = guest::next_internal(static_cast<int>(first)); in_range(fd);
          fd = guest::next_internal(fd + 1)) {
         if (static_cast<unsigned>(fd) > first) sys::call(SYS_close_range, first, fd - 1, flags);

@@ -195,6 +195,8 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, bool co
     }
     if (idle_looks_ == 0) last_active_ = time;
     cool = cool || (idle_looks_ == idle_looks_to_cool && time - last_active_ > idle_time_to_cool);
+    const bool must_look_again = cool && (stranded() || !socket_->will_notify());
+    cool = cool && !must_look_again;
     if (cool) {
         queued_ = false;
         if (!std::exchange(cold_, true)) socket_->add_watcher(*this);
@@ -215,7 +217,7 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, bool co
         }
     }
     if (cool && (ready != 0 || stranded())) wake();
-    return {ready != 0 && event != nullptr, !cool, socket_->worth_spinning()};
+    return {ready != 0 && event != nullptr, !cool, socket_->worth_spinning(), must_look_again};
 }
 
 }  // namespace rs::process

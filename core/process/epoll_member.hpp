@@ -34,6 +34,7 @@ public:
         bool reports = false;
         bool stays_hot = false;
         bool worth_spinning = false;
+        bool must_look_again = false;
     };
     // For the set, on a member that it has taken off the queue. With `event` null it only cools.
     Look look(epoll_event* event, base::Time time, bool cool);

@@ -73,8 +73,7 @@ void EpollSet::enqueue(EpollMember& member) {
     if (hidden_) update_flag();
 }
 
-int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
-                      bool& worth_spinning) {
+int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool, Hints& hints) {
     const guest::Lock lock(mutex());
     if (any_incoming_.load(std::memory_order_relaxed)) {
         const guest::Lock queue_lock(queue_mutex_);
@@ -82,14 +81,15 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
         any_incoming_.store(false, std::memory_order_relaxed);
     }
     std::size_t count = 0;
-    worth_spinning = false;
+    hints = {};
     for (unsigned left = hot_count_; left != 0 && (cool || count < events.size()); --left) {
         // Going to the back makes the members take turns when there is not room for all.
         EpollMember* member = hot_.pop_front();
         const EpollMember::Look look =
             member->look(count < events.size() ? &events[count] : nullptr, time, cool);
         count += look.reports;
-        worth_spinning = worth_spinning || look.worth_spinning;
+        hints.worth_spinning |= look.worth_spinning;
+        hints.must_look_again |= look.must_look_again;
         if (look.stays_hot) {
             hot_.push_back(*member);
         } else {
@@ -101,7 +101,7 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
 }
 
 void EpollSet::hand_over() {
-    bool unused = false;
+    Hints unused;
     harvest({}, {}, true, unused);
     const guest::Lock lock(queue_mutex_);
     update_flag();

@@ -43,8 +43,12 @@ private:
     void forget_parent() override;
     template <typename Visit>
     void for_each_member(Visit visit);
+    struct Hints {
+        bool worth_spinning = false;
+        bool must_look_again = false;  // see Socket::will_notify
+    };
     // Looks at each hot member once. With no room in `events`, it only cools them.
-    int harvest(std::span<epoll_event> events, base::Time time, bool cool, bool& worth_spinning);
+    int harvest(std::span<epoll_event> events, base::Time time, bool cool, Hints& hints);
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();
     int wait_in_kernel(std::span<epoll_event> events, Attempt direct);

@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "core/base/on_jump.hpp"
 #include "core/base/sys.hpp"
@@ -9,6 +10,25 @@
 #include "core/process/epoll_set.hpp"
 
 namespace rs::process {
+
+namespace {
+
+// Counts a thread that only the kernel's set can wake.
+class KernelWaiter {
+public:
+    explicit KernelWaiter(std::atomic<unsigned>& count) : count_(&count) { ++count; }
+    ~KernelWaiter() { end(); }
+    KernelWaiter(const KernelWaiter&) = delete;
+    KernelWaiter& operator=(const KernelWaiter&) = delete;
+    void end() {
+        if (count_ != nullptr) --*std::exchange(count_, nullptr);
+    }
+
+private:
+    std::atomic<unsigned>* count_;
+};
+
+}  // namespace
 
 // One call, as the Source of wait_for().
 class EpollSet::Wait {
@@ -25,7 +45,7 @@ public:
         kernel_count_ = 0;
         const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
         if (kernel_first && !ask_kernel(events_)) return kernel_count_;
-        const int ours = set_.harvest(events_.subspan(kernel_count_), time, false, worth_spinning_);
+        const int ours = set_.harvest(events_.subspan(kernel_count_), time, false, hints_);
         // A member may just have gone back to the kernel.
         at_kernel = at_kernel || (ours == 0 && set_.holds_ == 0);
         if (at_kernel && !kernel_first && !ask_kernel(events_.subspan(ours))) {
@@ -43,16 +63,21 @@ public:
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
         {
             Listed listed(set_);
-            if (const int ours = set_.harvest(events_, {}, true, worth_spinning_); ours != 0)
-                return ours;
-            if (const int result = listed.sleeper.sleep(fds, 1, deadline, mask); result < 0)
-                return result;
+            if (const int ours = set_.harvest(events_, {}, true, hints_); ours != 0) return ours;
+            if (hints_.must_look_again)
+                deadline = std::min(deadline, base::now() + Socket::look_again_time);
+            std::optional<KernelWaiter> counted;
+            if (set_.holds_ == 0) counted.emplace(set_.kernel_waiters_);
+            const int result = counted && set_.holds_ == 0
+                                   ? listed.sleeper.sleep_in_kernel(fds, 1, deadline, mask)
+                                   : listed.sleeper.sleep(fds, 1, deadline, mask);
+            if (result < 0) return result;
         }
         return look(base::now(), fds[0].revents != 0);
     }
 
     [[nodiscard]] bool kernel_answered() const { return kernel_count_ > 0; }
-    [[nodiscard]] bool worth_spinning() const { return worth_spinning_; }
+    [[nodiscard]] bool worth_spinning() const { return hints_.worth_spinning; }
 
 private:
     class Listed : public Asleep {
@@ -92,19 +117,12 @@ private:
     int fd_;
     std::span<epoll_event> events_;
     int kernel_count_ = 0;
-    bool worth_spinning_ = false;
+    Hints hints_;
 };
 
 // -EAGAIN if the wait has to go on with our members.
 BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, Attempt direct) {
-    struct Counted {
-        std::atomic<unsigned>* count;
-        ~Counted() { end(); }
-        void end() {
-            if (count != nullptr) --*std::exchange(count, nullptr);
-        }
-    } counted{&kernel_waiters_};
-    ++kernel_waiters_;
+    KernelWaiter counted(kernel_waiters_);
     const base::OnJump on_jump(counted);
     if (holds_ != 0) return -EAGAIN;
     const auto count = static_cast<int>(direct());

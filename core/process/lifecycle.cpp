@@ -50,16 +50,27 @@ void start_up() {
     guest::settings();
     guest::process_id();
     set_knock_handler(answer_knock);
+    next_descriptor = find_descriptor;
     // Fork must take our locks before the allocator's, so the allocator has to register first.
     void* volatile first_allocation = std::malloc(1);
     std::free(first_allocation);
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
+void before_vfork() {
+    if (guest::in_vfork_child()) return;
+    for_each_own_socket([](Socket& socket) {
+        if (socket.managed()) socket.process_forking();
+    });
+}
+
 void before_fork() {
-    if (descriptions.end() != 0 && note_fork()) {
-        for_each_description(
-            [](int /*fd*/, Description& description) { description.prepare_for_fork(); });
+    before_vfork();
+    if (descriptions.end() != 0) {
+        note_fork([] {
+            for_each_description(
+                [](int /*fd*/, Description& description) { description.prepare_for_fork(); });
+        });
     }
     guest::before_fork();
 }
@@ -106,16 +117,28 @@ void let_go_of_everything(status::Reason reason) {
 }
 
 void before_spawn() {
-    for_each_description([](int fd, Description& description) {
-        if (sys::call(SYS_fcntl, fd, F_GETFD) == 0) leave(description, status::Reason::exec);
+    const auto inherited = [](int fd) { return sys::call(SYS_fcntl, fd, F_GETFD) == 0; };
+    // All peers get their moment at the same time.
+    for_each_description([&](int fd, Description& description) {
+        if (description.kind() != Description::Kind::socket || !inherited(fd)) return;
+        description.use();
+        if (static_cast<Socket&>(description).is_stream()) description.evict(status::Reason::exec);
+    });
+    for_each_description([&](int fd, Description& description) {
+        if (inherited(fd)) leave(description, status::Reason::exec);
     });
 }
 
 void before_exec() {
     before_spawn();
     if (guest::in_vfork_child()) return;
-    return_all(status::Reason::requested);
+    for_each_own_socket([](Socket& socket) { socket.process_execing(); });
+    for_each_own_socket([](Socket& socket) { socket.await_return(); });
     guest::settle_residents(guest::Resident::Occasion::exit);
+}
+
+void after_failed_exec() {
+    if (!guest::in_vfork_child()) for_each_own_socket([](Socket& socket) { socket.exec_failed(); });
 }
 
 void before_exit() {
@@ -163,7 +186,7 @@ void vacate(status::Reason reason) {
     return_all(reason);
     guest::settle_residents(guest::Resident::Occasion::vacate);
     bool still_needed = false;
-    for_each_own_socket([&](const Socket& socket) { still_needed |= socket.managed(); });
+    for_each_own_socket([&](Socket& socket) { still_needed |= socket.needs_service(); });
     if (!still_needed) reactor::join_service(base::now() + join_limit);
 }
 

@@ -9,6 +9,7 @@ namespace rs::process {
 
 void start_up();
 
+void before_vfork();
 void before_fork();
 void after_fork_in_parent();
 void after_fork_in_child();
@@ -24,6 +25,7 @@ void let_go_of_everything(status::Reason reason);
 void before_spawn();
 // It is also about to replace this one, unless the call fails.
 void before_exec();
+void after_failed_exec();
 void before_exit();
 // The process is about to fork and exit at once.
 void before_daemon();

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/process/kernel_visit.hpp"
 #include "core/process/scratch.hpp"
+#include "core/socket/kernel_visit.hpp"
 #include "core/socket/sleeper_watcher.hpp"
 
 namespace rs::process {
@@ -77,7 +77,11 @@ public:
         const Unwatch unwatch{*this};
         sleeper.prepare();
         if (const int ready = look_at_sockets(&sleeper); ready != 0) return ready;
-        const int result = sleeper.sleep(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask);
+        if (must_look_again_) deadline = std::min(deadline, base::now() + Socket::look_again_time);
+        const int result =
+            any_managed()
+                ? sleeper.sleep(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask)
+                : sleeper.sleep_in_kernel(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask);
         if (result < 0) return result;
         if (result > 0) take_kernel_results();
         return look_at_sockets(nullptr) + kernel_ready_;
@@ -141,7 +145,7 @@ private:
     int look_at_sockets(reactor::Sleeper* sleeper) {
         int ready = 0;
         bool returned = false;
-        worth_spinning_ = false;
+        worth_spinning_ = must_look_again_ = false;
         for (Entry& entry : entries_) {
             if (!entry.managed) continue;
             Socket& socket = *entry.socket;
@@ -154,6 +158,8 @@ private:
                     if (sleeper != nullptr) socket.arm(wanted);
                     events =
                         socket.managed() ? socket.ready(wanted) & (wanted | POLLERR | POLLHUP) : 0;
+                    if (sleeper != nullptr && events == 0 && !socket.will_notify())
+                        must_look_again_ = true;
                     worth_spinning_ = worth_spinning_ || socket.worth_spinning();
                 }
             }
@@ -175,6 +181,7 @@ private:
     Scratch<pollfd, short_list + reactor::Sleeper::spare_entries> kernel_fds_;
     int kernel_ready_ = 0;
     bool worth_spinning_ = false;
+    bool must_look_again_ = false;
     bool relisted_ = false;
 };
 

@@ -3,17 +3,14 @@
 #include "core/process/epoll_member.hpp"
 
 namespace rs::process {
-namespace {
 
-int other_descriptor(const Description& description) {
-    int fd = descriptions.next(0);
+constinit base::Slots<Description> descriptions;
+
+int find_descriptor(const Description& description, int from) {
+    int fd = descriptions.next(from);
     while (fd >= 0 && descriptions.get(fd) != &description) fd = descriptions.next(fd + 1);
     return fd;
 }
-
-}  // namespace
-
-constinit base::Slots<Description> descriptions;
 
 [[gnu::hot]] bool install(int fd, const base::Ref<Description>& description) {
     auto* slot = descriptions.slot(fd);
@@ -22,10 +19,13 @@ constinit base::Slots<Description> descriptions;
     description->retain();
     // An entry that is still there was closed behind our back. It has no descriptor left to use.
     if (Description* stale = slot->exchange(description.get())) {
-        if (stale->fd() == fd) stale->switch_descriptor(other_descriptor(*stale));
+        if (stale->fd() == fd) stale->switch_descriptor(find_descriptor(*stale, 0));
         if (stale->drop_descriptor() == 0 && stale->adopted()) stale->close();
         if (stale->adopted()) stale->release();
     }
+    // The process's first fork may have come while it was being made, and not have found it.
+    if (BOOST_UNLIKELY(description->may_have_other_holders()) && description->adopted())
+        description->prepare_for_fork();
     return true;
 }
 
@@ -39,9 +39,12 @@ constinit base::Slots<Description> descriptions;
             EpollMember::registered_as(static_cast<Socket&>(*description), fd)) {
             description->leave(status::Reason::epoll_hidden);
         }
-        if (description->fd() == fd) description->switch_descriptor(other_descriptor(*description));
+        if (description->fd() == fd)
+            description->switch_descriptor(find_descriptor(*description, 0));
     } else if (description->adopted()) {
         description->close();
+    } else {
+        description->discard_inherited();
     }
     // What a forked child never touched is the parent's, and must not be destroyed.
     if (description->adopted()) description->release();

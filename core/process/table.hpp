@@ -43,6 +43,9 @@ BOOST_FORCEINLINE base::Ref<Socket> find_socket(int fd) {
     return find_as<Socket>(fd, Description::Kind::socket);
 }
 
+// As rs::next_descriptor.
+int find_descriptor(const Description& description, int from);
+
 // Enters a new descriptor. False if memory is short.
 bool install(int fd, const base::Ref<Description>& description);
 // Call just before the descriptor is closed.

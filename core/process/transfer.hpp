@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 
 #include "core/base/sys.hpp"
-#include "core/process/kernel_visit.hpp"
+#include "core/socket/kernel_visit.hpp"
 
 namespace rs::process {
 

@@ -81,6 +81,12 @@ void Inbound::end_at(std::uint64_t offset) {
     discard_excess();
 }
 
+void Inbound::resume() {
+    end_at(consumed_);
+    consumed_ = received_;
+    limit_ = UINT64_MAX;
+}
+
 void Inbound::discard_excess() {
     if (BOOST_UNLIKELY(consumed_ >= limit_)) free_bytes(received_ - freed_);
 }

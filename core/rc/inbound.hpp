@@ -39,6 +39,8 @@ public:
     [[nodiscard]] std::uint64_t consumed() const { return consumed_; }
     // Bytes past `offset` are thrown away as they come.
     void end_at(std::uint64_t offset);
+    // Ends that. What was thrown away counts as consumed.
+    void resume();
 
 private:
     struct Part {

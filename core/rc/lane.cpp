@@ -3,61 +3,68 @@
 namespace rs::rc {
 namespace {
 
-class RcLane final : public Lane {
+class RcLane final : public RemoteLane {
 public:
     RcLane(base::Ref<Link> link, std::uint64_t token) : link_(std::move(link)), token_(token) {}
     ~RcLane() override { link_->close(); }
 
     void attach(Listener& listener) override { link_->attach(listener); }
+    void disconnect() override { link_->close(); }
     [[nodiscard]] status::Path path() const override { return link_->path(); }
-    [[nodiscard]] bool exact() const override { return false; }
     [[nodiscard]] std::uint64_t token() const override { return token_; }
 
-    const PeerState& poll() override { return peer_ = link_->poll().peer; }
+    const PeerState& poll() override {
+        const Link::Status status = link_->poll();
+        readable_ = status.readable;
+        return peer_ = status.peer;
+    }
     void arm(std::uint32_t events) override { link_->arm(events); }
     void set_buffers(std::size_t send_bytes, std::size_t receive_bytes) override {
         link_->follow_tcp(send_bytes, receive_bytes);
     }
 
-    void grant() override {
-        link_->change([](Protocol& protocol) { protocol.grant(); });
+    void grant(std::uint64_t received) override {
+        link_->change([received](Protocol& protocol) { protocol.grant(received); });
     }
-    [[nodiscard]] std::size_t readable() const override {
-        if (!peer_.committed) return 0;  // as of our poll(), not of another thread's
-        return link_->inspect([](Protocol& protocol) { return protocol.inbound().readable(); });
-    }
+    [[nodiscard]] std::size_t readable() const override { return readable_; }
     std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) override {
         const std::size_t count = link_->read(data, mode, skip);
-        if (mode != ReadMode::peek) consumed_ += count;
+        if (mode != ReadMode::peek) readable_ -= std::min(readable_, count);
         return count;
     }
-    [[nodiscard]] std::uint64_t consumed() const override { return consumed_; }
+    void ask_return() override {
+        link_->change([](Protocol& protocol) { protocol.ask_return(); });
+    }
+    Incoming incoming() override {
+        return link_->inspect([](Protocol& protocol) { return protocol.incoming(); });
+    }
+    void end_epoch() override {
+        readable_ = 0;
+        link_->change([](Protocol& protocol) { protocol.end_epoch(); });
+    }
     void stop_receiving() override {
+        readable_ = 0;
         link_->change([](Protocol& protocol) { protocol.stop_receiving(); });
     }
 
     void commit(std::uint64_t tcp_offset) override {
         link_->change([tcp_offset](Protocol& protocol) { protocol.commit(tcp_offset); });
     }
+    void set_limit(std::size_t bytes) override {
+        link_->change([bytes](Protocol& protocol) { protocol.set_limit(bytes); });
+    }
     bool writable() override { return link_->writable(); }
-    std::size_t write(Cursor& data) override {
-        const std::size_t count = link_->write(data);
-        written_ += count;
-        return count;
+    std::size_t write(Cursor& data) override { return link_->write(data); }
+    [[nodiscard]] std::uint64_t written() const override {
+        return link_->inspect([](Protocol& protocol) { return protocol.ring().written(); });
     }
-    [[nodiscard]] std::uint64_t written() const override { return written_; }
     std::size_t backlog() override {
-        return written_ - link_->inspect([](Protocol& it) { return it.peer_consumed(); });
+        return link_->inspect([](Protocol& protocol) { return protocol.backlog(); });
     }
-    std::size_t undelivered(std::size_t /*receive_buffer*/) override {
+    std::size_t unsent() override {
         return link_->inspect([](Protocol& protocol) { return protocol.ring().unsent(); });
     }
-    std::uint64_t stop_sending() override {
-        return link_->inspect([](Protocol& protocol) {
-            protocol.stop_sending();
-            return protocol.peer_consumed();
-        });
-    }
+    Stopped stop_sending() override { return link_->stop_sending(); }
     [[nodiscard]] std::span<const std::byte> retained(std::uint64_t offset) const override {
         const Buffer bytes =
             link_->inspect([offset](Protocol& it) { return it.ring().from(offset); });
@@ -68,8 +75,7 @@ private:
     base::Ref<Link> link_;
     std::uint64_t token_;
     PeerState peer_;
-    std::uint64_t consumed_ = 0;
-    std::uint64_t written_ = 0;
+    std::size_t readable_ = 0;  // as of our poll(), not of another thread's
 };
 
 }  // namespace

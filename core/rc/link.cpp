@@ -18,7 +18,7 @@ Link::Status Link::poll() {
 }
 
 Link::Status Link::status() const {
-    Status status{protocol_.ending(), protocol_.peer_state()};
+    Status status{protocol_.ending(), protocol_.peer_state(), protocol_.inbound().readable()};
     if (phase_ == Phase::ended && !status.ending.peer_disconnected) {
         // A peer may hang up on our DISCONNECT.
         const bool orderly = protocol_.sent_disconnect() && !corrupt_;
@@ -28,6 +28,7 @@ Link::Status Link::status() const {
     }
     status.peer.gone = phase_ == Phase::ended || status.ending.peer_shut_down;
     status.peer.corrupt = corrupt_;
+    status.peer.changes += status.peer.gone + status.peer.corrupt;
     return status;
 }
 
@@ -49,7 +50,7 @@ std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip) {
     std::size_t larger = 0;
     {
         const guest::Lock lock(lock_->mutex);
-        count = protocol_.inbound().read(data, mode, skip);
+        count = protocol_.read(data, mode, skip);
         if (count == 0 || mode == ReadMode::peek || phase_ == Phase::ended) return count;
         larger = buffers_.window_wanted(protocol_.inbound(), was_starved_);
         if (larger != 0) was_starved_ = false;
@@ -62,7 +63,8 @@ std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip) {
 
 bool Link::has_room() const {
     const SendRing& ring = protocol_.ring();
-    if (phase_ == Phase::ended || protocol_.allowance() == 0) return false;
+    const std::size_t least = is_lane_ ? protocol_.limit() / 4 : 0;
+    if (phase_ == Phase::ended || protocol_.allowance() <= least) return false;
     return ring.room() >= ring.memory().size / 4 ||
            buffers_.can_grow(Buffers::Use::ring, ring.memory().size);
 }
@@ -140,6 +142,17 @@ ssize_t Link::place(Cursor& data, std::uint64_t offset, const Buffer& mapped_sou
     keep_ticking();
     ++poster_.counters().writes;
     return static_cast<ssize_t>(action.source.size);
+}
+
+RemoteLane::Stopped Link::stop_sending() {
+    const guest::Lock lock(lock_->mutex);
+    wants_room_ = false;
+    protocol_.stop_sending();
+    send();
+    take_completions();
+    const RemoteLane::Stopped stopped = protocol_.decide_resend();
+    send();
+    return stopped;
 }
 
 bool Link::source_in_use() {
@@ -266,10 +279,10 @@ void Link::announce() {
         events |= POLLOUT;
     }
 
-    // Flags are only ever set, so their count tells a change.
-    const auto [ending, peer] = status();
-    const unsigned flags = ending.peer_shut_down + ending.peer_disconnected + ending.reset +
-                           peer.granted + peer.committed + peer.stopped_receiving + peer.gone;
+    // These only ever grow, so their sum tells a change.
+    const auto [ending, peer, readable] = status();
+    const unsigned flags =
+        ending.peer_shut_down + ending.peer_disconnected + ending.reset + peer.changes;
     const bool changed = std::exchange(announced_flags_, flags) != flags;
     if (changed && !is_lane_) events |= POLLIN | POLLOUT;
 

@@ -37,11 +37,13 @@ public:
     bool writable();
     std::size_t write(Cursor& data);
     ssize_t place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source);
+    RemoteLane::Stopped stop_sending();
     bool source_in_use();
     void set_keepalive(base::Duration interval);
     void follow_tcp(std::size_t send_bytes, std::size_t receive_bytes);
     void abort();
-    // The owner has gone. What it wrote is still delivered.
+    // The owner has gone. What it wrote to a connection is still delivered, and what has arrived on
+    // a lane stays readable.
     void close();
 
     // Both call `function(protocol)` under the lock. change() then posts what has become due.
@@ -59,6 +61,7 @@ public:
     struct Status {
         Ending ending;
         PeerState peer;
+        std::size_t readable;
     };
     Status poll();
     // Empty once it has ended.

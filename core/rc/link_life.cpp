@@ -119,13 +119,12 @@ void Link::abort() {
 void Link::close() {
     const guest::Lock lock(lock_->mutex);
     listener_ = nullptr;
-    closed_ = true;
-    if (phase_ == Phase::ended) return;
+    if (std::exchange(closed_, true) || phase_ == Phase::ended) return;
     poster_.queue_pair().set_awaited(true);
-    protocol_.inbound().end_at(0);
+    protocol_.inbound().end_at(is_lane_ ? protocol_.inbound().received() : 0);
     protocol_.finish(Message::disconnect);
     if (is_lane_) {
-        protocol_.stop_sending();
+        protocol_.withhold();
         end_at_ = base::now() + lane_close_time;
         chore_.post_at(end_at_);
     } else {

@@ -48,6 +48,7 @@ bool Link::review() {
     }
     if (phase_ == Phase::ended) return false;
 
+    protocol_.propose_checkpoint();
     const bool waiting = protocol_.awaits_peer() || (wants_room_ && protocol_.writing()) || closed_;
     protocol_.report();
     // The probe when traffic stops finds a peer that died as it sent, and completes our last sends.

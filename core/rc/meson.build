@@ -2,6 +2,7 @@ core_sources += files(
   'acceptor.cpp',
   'buffers.cpp',
   'dial.cpp',
+  'epochs.cpp',
   'flushing.cpp',
   'handshake.cpp',
   'inbound.cpp',

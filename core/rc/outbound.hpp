@@ -27,6 +27,7 @@ public:
     [[nodiscard]] std::size_t room() const { return memory_.size - used(); }
     void write(Cursor& data, std::size_t count);
     [[nodiscard]] std::size_t unsent() const { return written_ - posted_; }
+    void drop_unsent() { written_ = posted_; }
     // Counts as posted up to `limit` contiguous unsent bytes.
     Buffer take(std::size_t limit);
     void complete(std::uint32_t low_bits) {

@@ -76,11 +76,11 @@ void Protocol::set_ring(const Buffer& memory) {
     if (setup_.lane) request(Control::report_every);
 }
 
-// A lane's bytes can always be sent again by TCP. A native stream's would be lost at exit if they
+// A lane takes what TCP would take back. A native stream's would be lost at exit if they
 // had to wait for the peer's program, so it takes only what needs no help from that.
 std::size_t Protocol::allowance() const {
     if (!writing() || withheld_) return 0;
-    if (setup_.lane) return SIZE_MAX;
+    if (setup_.lane) return limit_ - std::min(limit_, backlog());
     // Gathered bytes may need a message for each of two buffers, and one where the ring wraps.
     const unsigned needed = peer_.credits >= 32 ? 4 : 1;
     if (!extended_ && send_credits_.available() < needed) return 0;
@@ -98,7 +98,7 @@ std::size_t Protocol::write(Cursor& data) {
 
 bool Protocol::awaits_peer() const {
     if (withheld_ || ending_.peer_disconnected) return false;
-    return ring_.unsent() != 0 || (extended_ && peer_consumed_ != sent_);
+    return ring_.unsent() != 0 || epochs_.awaits_answer() || (extended_ && peer_consumed_ != sent_);
 }
 
 void Protocol::finish(std::uint32_t last) {
@@ -111,19 +111,51 @@ bool Protocol::finished() const {
     return (sent_disconnect() || ending_.peer_disconnected) && !queue_.expects_completion();
 }
 
-void Protocol::commit(std::uint64_t tcp_offset) {
-    commit_offset_ = tcp_offset;
-    request(Control::report_every);
-    request(Control::commit_high);
-    request(Control::commit_middle);
-    request(Control::commit_low);
+RemoteLane::Incoming Protocol::incoming() const {
+    RemoteLane::Incoming incoming = epochs_.incoming(inbound_);
+    // An iWARP send completes when the device's own TCP has taken it.
+    incoming.stop_delivered =
+        !setup_.iwarp && stop_done_at_ && queue_.completed() >= *stop_done_at_;
+    return incoming;
+}
+
+void Protocol::end_epoch() {
+    inbound_.end_at(inbound_.consumed());
+    reported_ = inbound_.consumed();
+    epochs_.end_epoch();
 }
 
 void Protocol::stop_receiving() {
-    if (std::exchange(stopped_receiving_, true)) return;
     inbound_.end_at(inbound_.consumed());
-    report();
-    request(Control::stop);
+    epochs_.stop();
+}
+
+// What the last epoch left unread has gone by TCP. The peer drops its copy at the commit.
+void Protocol::commit(std::uint64_t tcp_offset) {
+    ring_.drop_unsent();
+    ring_.release_to(peer_consumed_ = sent_);
+    withheld_ = false;
+    request(Control::report_every);
+    epochs_.commit(tcp_offset, sent_);
+}
+
+void Protocol::set_limit(std::size_t bytes) {
+    // A STOP reports, in one operand, all that has not been reported.
+    limit_ = std::min<std::size_t>(bytes, Message::max_operand);
+    request(Control::report_every);
+}
+
+void Protocol::propose_checkpoint() {
+    if (setup_.lane && !withheld_ && backlog() == 0) epochs_.propose_checkpoint(sent_);
+}
+
+void Protocol::stop_sending() {
+    withhold();
+    epochs_.announce_resend();
+}
+
+RemoteLane::Stopped Protocol::decide_resend() {
+    return {peer_consumed_, epochs_.decide_resend(peer_consumed_)};
 }
 
 void Protocol::announce(std::uint32_t index, const IomapEntry& entry) {

@@ -9,6 +9,7 @@
 #include "core/rc/action.hpp"
 #include "core/rc/connection.hpp"
 #include "core/rc/credits.hpp"
+#include "core/rc/epochs.hpp"
 #include "core/rc/inbound.hpp"
 #include "core/rc/outbound.hpp"
 
@@ -50,7 +51,12 @@ public:
     // Call until it is false, after every event or request, and post the actions in order.
     bool next(Action& action);
 
+    [[nodiscard]] const Inbound& inbound() const { return inbound_; }
     Inbound& inbound() { return inbound_; }
+    std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) {
+        epochs_.keep_sample(inbound_);
+        return inbound_.read(data, mode, skip);
+    }
     void set_window(const Buffer& window);
     // Takes back the peer's buffers, and goes to the small window unless bytes come meanwhile.
     void shrink_window();
@@ -85,13 +91,23 @@ public:
 
     // Lanes.
     [[nodiscard]] const std::optional<LaneName>& lane() const { return setup_.lane; }
-    void grant() { request(Control::grant); }
-    void commit(std::uint64_t tcp_offset);
+    [[nodiscard]] const PeerState& peer_state() const { return epochs_.peer(); }
+    void grant(std::uint64_t received) { epochs_.grant(received); }
+    [[nodiscard]] RemoteLane::Incoming incoming() const;
+    void ask_return() { epochs_.ask(); }
+    void end_epoch();
     void stop_receiving();
-    // The ring then stays as it is, for the stream to send again.
-    void stop_sending() { withheld_ = true; }
+    void commit(std::uint64_t tcp_offset);
+    void set_limit(std::size_t bytes);
+    [[nodiscard]] std::size_t limit() const { return limit_; }
+    [[nodiscard]] std::size_t backlog() const { return ring_.written() - peer_consumed_; }
+    void propose_checkpoint();
+    // The ring then stays as it is, for the stream to send again. Post what is due and take in what
+    // has arrived before decide_resend().
+    void stop_sending();
+    RemoteLane::Stopped decide_resend();
+    void withhold() { withheld_ = true; }
     [[nodiscard]] bool stopped_sending() const { return withheld_; }
-    [[nodiscard]] const PeerState& peer_state() const { return peer_state_; }
 
     // Direct placement.
     [[nodiscard]] std::uint32_t peer_iomap_entries() const { return peer_.iomap_entries; }
@@ -131,6 +147,7 @@ private:
     bool next_credit(Action& action);
     bool next_report(Action& action);
     bool next_request(Action& action);
+    bool next_lane_control(Action& action, bool has_credit);
     bool next_announcement(Action& action);
     bool next_data(Action& action);
     bool next_last(Action& action);
@@ -149,7 +166,8 @@ private:
     Sending sending_ = Sending::open;
     Ending ending_;
     bool got_disconnect_ = false;
-    PeerState peer_state_;
+    Epochs epochs_;
+    std::optional<std::uint64_t> stop_done_at_;  // in queue entries
 
     Inbound inbound_;
     ReceiveCredits receive_credits_;
@@ -159,7 +177,6 @@ private:
     std::uint64_t reported_ = 0;
     std::uint64_t report_every_ = UINT64_MAX;
     bool report_due_ = false;
-    bool stopped_receiving_ = false;
 
     SendRing ring_;
     Targets targets_;
@@ -169,7 +186,7 @@ private:
     std::uint64_t signalled_offset_ = 0;
     std::uint64_t peer_consumed_ = 0;
     std::uint64_t overdraft_end_ = 0;
-    std::uint64_t commit_offset_ = 0;
+    std::size_t limit_ = SIZE_MAX;
     bool withheld_ = false;
 
     std::vector<Announcement> announcements_;

@@ -11,7 +11,7 @@ bool Protocol::on_message(Message message) {
         case Type::data_and_credits:
             return extended_ && send_credits_.add(message.credits()) && on_data(message.count());
         case Type::consumed:
-            return extended_ && on_consumed(message.value());
+            return extended_ && receive_credits_.charge() && on_consumed(message.value());
         case Type::credit:
             return send_credits_.set_limit(static_cast<std::uint16_t>(message.value())) &&
                    targets_.collect();
@@ -19,7 +19,8 @@ bool Protocol::on_message(Message message) {
             return on_iomap(message.value());
         case Type::control:
             if (extended_ && message.control() != Control::standard) {
-                return receive_credits_.charge() && on_extended_control(message);
+                return (!Epochs::is_charged(message.control()) || receive_credits_.charge()) &&
+                       on_extended_control(message);
             }
             on_standard_control(message.value());
             return true;
@@ -37,13 +38,13 @@ void Protocol::on_completed(std::uint64_t id) {
 }
 
 bool Protocol::on_data(std::uint32_t count) {
-    if (setup_.lane && !peer_state_.committed) return false;
+    if (setup_.lane && !epochs_.has_commit()) return false;
     gatherer_.on_answer();
     return receive_credits_.charge() && inbound_.on_data(count);
 }
 
 bool Protocol::on_consumed(std::uint32_t count) {
-    if (!receive_credits_.charge() || count > sent_ - peer_consumed_) return false;
+    if (count > sent_ - peer_consumed_) return false;
     peer_consumed_ += count;
     if (setup_.lane) ring_.release_to(peer_consumed_);
     return true;
@@ -87,23 +88,11 @@ bool Protocol::on_extended_control(Message message) {
 }
 
 bool Protocol::on_lane_control(Message message) {
-    switch (message.control()) {
-        case Control::grant:
-            peer_state_.granted = true;
-            return true;
-        case Control::commit_high:
-        case Control::commit_middle:
-        case Control::commit_low:
-            if (peer_state_.committed) return false;
-            peer_state_.commit_offset = peer_state_.commit_offset << 24 | message.operand();
-            peer_state_.committed = message.control() == Control::commit_low;
-            return true;
-        case Control::stop:
-            peer_state_.stopped_receiving = true;
-            return true;
-        default:
-            return false;
-    }
+    if (message.control() == Control::stop && !on_consumed(message.operand())) return false;
+    if (!epochs_.on_message(message, inbound_)) return false;
+    if (message.control() == Control::commit_low && !epochs_.stopped())
+        reported_ = inbound_.consumed();
+    return true;
 }
 
 }  // namespace rs::rc

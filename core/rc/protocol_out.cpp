@@ -21,17 +21,18 @@ bool Protocol::next(Action& action) {
     return true;
 }
 
-// The order is the protocol's: a report comes before a stop, and a commit or a mapping before the
-// bytes written after it.
+// The order is the protocol's: a commit, a checkpoint or a mapping comes before the bytes written
+// after it.
 bool Protocol::choose(Action& action) {
     if (next_credit(action)) return true;
-    if (send_credits_.available() != 0 && queue_.has_room_for_data()) {
-        if (next_report(action) || next_request(action) || next_announcement(action) ||
-            next_data(action)) {
-            // rdma-core never returns the credit for an IOMAP, and does not need it.
-            if (extended_ || action.message->type() != Type::iomap) send_credits_.charge();
-            return true;
-        }
+    const bool has_credit = send_credits_.available() != 0 && queue_.has_room_for_data();
+    if (BOOST_UNLIKELY(epochs_.has_requests()) && next_lane_control(action, has_credit))
+        return true;
+    if (has_credit && (next_report(action) || next_request(action) || next_announcement(action) ||
+                       next_data(action))) {
+        // rdma-core never returns the credit for an IOMAP, and does not need it.
+        if (extended_ || action.message->type() != Type::iomap) send_credits_.charge();
+        return true;
     }
     if (next_last(action)) return true;
     action.signalled = std::exchange(probe_due_, false);
@@ -39,7 +40,7 @@ bool Protocol::choose(Action& action) {
 }
 
 bool Protocol::next_credit(Action& action) {
-    const bool receiving = !recalled_at_ && !stopped_receiving_;
+    const bool receiving = !recalled_at_ && !epochs_.stopped();
     if (std::optional<Slot> slot =
             receiving ? inbound_.publish(peer_.table.length) : std::nullopt) {
         if (swaps_) slot = swapped(*slot);
@@ -71,12 +72,24 @@ bool Protocol::next_request(Action& action) {
     requests_ &= requests_ - 1;
     std::uint64_t operand = 0;
     if (control == Control::report_every) {
-        operand = std::min<std::size_t>(ring_.memory().size / 4, Message::max_operand);
+        operand =
+            std::min<std::size_t>(std::min(ring_.memory().size, limit_) / 4, Message::max_operand);
     }
-    if (control == Control::commit_high) operand = commit_offset_ >> 48;
-    if (control == Control::commit_middle) operand = commit_offset_ >> 24;
-    if (control == Control::commit_low) operand = commit_offset_;
     action.message = Message(control, operand);
+    return true;
+}
+
+bool Protocol::next_lane_control(Action& action, bool has_credit) {
+    const std::optional<Control> control = epochs_.next(has_credit);
+    if (!control) return false;
+    if (Epochs::is_charged(*control)) send_credits_.charge();
+    std::uint64_t operand = epochs_.operand(*control);
+    if (control == Control::stop) {
+        operand = inbound_.consumed() - std::exchange(reported_, inbound_.consumed());
+        action.signalled = true;
+        stop_done_at_ = queue_.posted() + 1;
+    }
+    action.message = Message(*control, operand);
     return true;
 }
 
@@ -124,7 +137,7 @@ void Protocol::aim(Action& action, const Slot& target) {
 
 bool Protocol::next_last(Action& action) {
     if (sending_ != Sending::shutdown_due && sending_ != Sending::disconnect_due) return false;
-    if (sendable() != 0 || requests_ != 0) return false;
+    if (sendable() != 0 || requests_ != 0 || epochs_.has_requests()) return false;
     const bool half = sending_ == Sending::shutdown_due;
     action.message = Message(Type::control, half ? Message::shutdown : Message::disconnect);
     action.signalled = true;

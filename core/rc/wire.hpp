@@ -33,6 +33,13 @@ enum class Control : std::uint8_t {
     commit_high,
     commit_middle,
     commit_low,
+    checkpoint,
+    checkpoint_heard,
+    checkpoint_settled,
+    // These cost no credit, because a peer that is stopped returns none.
+    resend_coming,
+    resend_plain,
+    ask,
     stop,
 };
 
@@ -100,7 +107,7 @@ struct LaneName {
     bool operator==(const LaneName& other) const = default;
 };
 
-inline constexpr std::uint8_t extension_version = 1;
+inline constexpr std::uint8_t extension_version = 2;
 inline constexpr std::size_t ib_prefix_size = 36;
 
 struct Hello {

@@ -41,6 +41,7 @@ void Service::give_up_lead() {
 
 Waker* Service::borrow_waker() {
     const guest::Lock lock(mutex_);
+    if (!running_) return nullptr;
     Waker* waker = free_wakers_.pop_front();
     if (waker == nullptr) {
         std::unique_ptr<Waker> fresh(new (std::nothrow) Waker);

@@ -131,7 +131,8 @@ void Service::stop(Watch& watch) {
         Slot& slot = slots_[watch.slot_];
         slot = {nullptr, slot.generation + 1, std::exchange(first_free_slot_, watch.slot_)};
         --watch_count_;
-        if (watch_count_ == 0 && (led_ || bells_led_)) wake_sleepers();
+        // So that they give back their descriptors.
+        if (watch_count_ == 0) wake_sleepers();
         if (idle()) kick();
     }
     watch.owner_.release();
@@ -257,15 +258,17 @@ bool Service::join(base::Time deadline) {
     }
     // Not pthread_join, which returns while the kernel still counts the thread.
     const auto gone = [this] {
-        return !running_ && (thread_id_ == 0 ||
-                             sys::call(SYS_tgkill, guest::process_id(), thread_id_.load(), 0) < 0);
+        const guest::Lock lock(mutex_);
+        return !running_ && lent_wakers_.empty() &&
+               (thread_id_ == 0 ||
+                sys::call(SYS_tgkill, guest::process_id(), thread_id_.load(), 0) < 0);
     };
     while (!gone() && base::now() < deadline) base::nap(100us);
+    const bool joined = gone();
     const guest::Lock lock(mutex_);
     --joiners_;
-    if (!gone()) return false;
-    thread_id_ = 0;
-    return true;
+    if (joined && !running_) thread_id_ = 0;
+    return joined;
 }
 
 int Watch::start(int fd, std::uint32_t events, Queue queue) {

@@ -99,6 +99,11 @@ int Sleeper::sleep_in_poll(pollfd* fds, nfds_t count, base::Time deadline, const
     return result;
 }
 
+int Sleeper::sleep_in_kernel(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask) {
+    if (waker_ != nullptr) Service::get().return_waker(*std::exchange(waker_, nullptr));
+    return sleep_in_poll(fds, count, deadline, mask);
+}
+
 void Sleeper::sleep_for_bell() {
     if (state_ != prepared) return;
     BellLead lead;

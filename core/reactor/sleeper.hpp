@@ -32,6 +32,8 @@ public:
     // Call with no lock held. It may return early. The result is how many of `fds` are ready, or
     // -errno; -EINTR means that a handler ran which we could not defer.
     int sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask);
+    // The same for the kernel alone: it takes no descriptor of ours, and wake() does not end it.
+    int sleep_in_kernel(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask);
     // The same with nothing else to wait for, when a Watch::Queue::bell is what will end it. It
     // takes one system call in place of four. Other news comes by way of the service thread.
     void sleep_for_bell();

@@ -19,16 +19,16 @@ constexpr base::Duration flood_pause = 2000ns;
 
 Lane::Lane(guest::Mapping memory, unsigned side)
     : memory_(std::move(memory)),
+      side_(side),
       self_(header().ends[side]),
       other_(header().ends[1 - side]),
-      reader_(header().pipes[1 - side], rings_of(1 - side)),
-      writer_(header().pipes[side], rings_of(side)) {
+      reader_(in(), rings_of(1 - side)),
+      writer_(out(), rings_of(side)) {
     self_.cpu.store(-1, std::memory_order_relaxed);
 }
 
 Lane::~Lane() {
-    announce(End::gone);
-    if (link_) link_->remove(port_);
+    disconnect();
 }
 
 Rings Lane::rings_of(unsigned side) const {
@@ -43,12 +43,40 @@ bool Lane::join(base::Ref<Link> link) {
 
 void Lane::attach(Listener& listener) {
     listener_ = &listener;
-    link_->listen(port_, listener);
+    memory_.pass_to_children();
+    if (link_) link_->listen(port_, listener);
 }
 
-void Lane::announce(End::Flag flag) {
-    self_.flags.fetch_or(flag);
-    if (link_ && peer_slot_ != no_slot) link_->ring(peer_slot_, Link::Bell::attention);
+void Lane::disconnect() {
+    if (!link_) return;
+    self_.gone = 1;
+    announce();
+    std::exchange(link_, {})->remove(port_);
+}
+
+void Lane::retire() {
+    if (!inherited_) self_.retired = 1;
+}
+
+std::unique_ptr<SharedLane> Lane::inherit(bool wanted) {
+    wanted = wanted && self_.retired == 0;
+    guest::Mapping memory = std::move(memory_);
+    std::unique_ptr<Lane> heir(wanted ? new (std::nothrow) Lane(std::move(memory), side_)
+                                      : nullptr);
+    if (!heir) return {};
+    heir->inherited_ = true;
+    heir->close_sending();
+    return heir;
+}
+
+// With no link, the peer finds out at its next write or look at its backlog, or from TCP.
+void Lane::ring(Link::Bell bell) {
+    if (link_ && peer_slot_ != no_slot) link_->ring(peer_slot_, bell);
+}
+
+void Lane::announce() {
+    header().changes.fetch_add(1);
+    ring(Link::Bell::attention);
 }
 
 // Each look takes the writer's cache lines from it. In a flood of small writes, a reader that stays
@@ -62,59 +90,42 @@ void Lane::pace_reader(std::size_t bytes_read) {
     }
 }
 
+BOOST_FORCEINLINE bool Lane::has_news() const {
+    return header().changes.load() != changes_seen_ ||
+           port_.peer_gone.load(std::memory_order_acquire) > peer_.gone;
+}
+
 const PeerState& Lane::poll() {
     if (BOOST_UNLIKELY(next_poll_ != base::Time{})) {
         while (base::now() < next_poll_) base::cpu_relax();
         next_poll_ = {};
     }
-    // The flags first: whatever was written before one was set is then seen below.
-    if (BOOST_UNLIKELY(port_.events.load(std::memory_order_acquire) != 0)) take_in_events();
-    if (const std::uint32_t flags = other_.flags.load();
-        BOOST_UNLIKELY((flags & ~flags_seen_) != 0)) {
-        take_in_flags(flags);
-    }
-    if (reader_.poll()) {
-        // A commit and its first bytes may both have come since the flags were read.
-        if (BOOST_UNLIKELY(!peer_.committed)) take_in_flags(other_.flags.load());
-        listener_->notify(POLLIN);
-    }
+    if (reader_.poll()) listener_->notify(POLLIN);
+    if (BOOST_UNLIKELY(has_news() || reader_.stale())) take_in_news();
     if (BOOST_UNLIKELY(wants_room_) && writer_.has_room()) {
         wants_room_ = false;
         listener_->notify(POLLOUT);
     }
-    if (BOOST_UNLIKELY(reader_.corrupt() || writer_.corrupt())) peer_.corrupt = true;
+    if (BOOST_UNLIKELY(reader_.corrupt() || writer_.corrupt())) {
+        peer_.corrupt = true;
+        ++peer_.changes;
+    }
     return peer_;
 }
 
-BOOST_NOINLINE void Lane::take_in_flags(std::uint32_t flags) {
-    const std::uint32_t fresh = flags & ~flags_seen_;
-    flags_seen_ |= flags;
-    if ((fresh & End::granted) != 0) {
-        peer_.granted = true;
-        update_limit();
-    }
-    if ((fresh & End::committed) != 0) {
-        peer_.committed = true;
-        peer_.commit_offset = other_.commit_offset.load(std::memory_order_relaxed);
-    }
-    if ((fresh & (End::stopped_sending | End::resending)) != 0) note_stop();
-    peer_.stopped_receiving = (flags_seen_ & End::stopped_receiving) != 0;
-    peer_.resending = (flags_seen_ & End::resending) != 0;
-    peer_.gone = peer_.gone || (flags_seen_ & End::gone) != 0;
+BOOST_NOINLINE void Lane::take_in_news() {
+    changes_seen_ = header().changes;
+    ++peer_.changes;
+    peer_.gone = peer_.gone || port_.peer_gone || other_.gone != 0;
+    peer_.grants = out().grants;
+    peer_.granted_at = out().granted_at;
+    peer_.wants_return = (out().written & Pipe::closed) != 0;
 }
 
-BOOST_NOINLINE void Lane::take_in_events() {
-    const std::uint32_t events = port_.events.exchange(0);
-    if ((events & Port::peer_gone) != 0) peer_.gone = true;
-    if ((events & Port::tick) != 0 && !sending_stopped_) {
-        writer_.trim();
-        tick_asked_ = writer_.has_grown();
-        if (tick_asked_) link_->want_tick(port_);
-    }
-}
-
-void Lane::note_stop() {
-    if (!std::exchange(peer_.stopped_sending, true)) peer_.resume_offset = reader_.freeze();
+std::optional<bool> Lane::check_gone() {
+    if (link_) link_->check_peer();
+    const bool gone = poll().gone;
+    return gone || link_ ? std::optional(gone) : std::nullopt;
 }
 
 BOOST_FORCEINLINE void Lane::note_cpu() {
@@ -131,18 +142,35 @@ void Lane::arm(std::uint32_t events) {
     if ((events & (POLLIN | POLLRDNORM)) != 0) reader_.arm();
 }
 
-void Lane::set_buffers(std::size_t send_bytes, std::size_t receive_bytes) {
-    send_buffer_ = send_bytes;
-    self_.receive_buffer.store(receive_bytes, std::memory_order_relaxed);
-    update_limit();
+void Lane::grant(std::uint64_t received) {
+    in().granted_at = received & PeerState::offset_mask;
+    in().grants.fetch_add(1);
+    announce();
 }
 
-void Lane::update_limit() {
-    // A buffer this large is one that the kernel tunes, and would have grown.
-    constexpr std::size_t tuned = 1 << 20;
-    const auto theirs =
-        std::min<std::uint64_t>(other_.receive_buffer.load(std::memory_order_relaxed), spill_size);
-    writer_.set_limit(send_buffer_ >= tuned ? spill_size : send_buffer_ + theirs);
+void Lane::ask_return() {
+    in().written.fetch_or(Pipe::closed);
+    announce();
+}
+
+Lane::Incoming Lane::incoming() {
+    // In the reverse of the order in which a resend changes them.
+    const bool guarded = in().guarded != 0;
+    const std::uint32_t ended_epochs = in().ended_epochs;
+    const std::uint64_t known = reader_.consumed() + reader_.readable();
+    reader_.reload();
+    if (reader_.readable() != 0 && reader_.consumed() + reader_.readable() != known)
+        listener_->notify(POLLIN);
+    // A resend, and a commit after it, may have come and gone meanwhile.
+    const std::uint32_t commits = in().commits;
+    const bool steady = in().ended_epochs == ended_epochs;
+    return {
+        .tcp_offset = reader_.tcp_offset(),
+        .committed = steady && commits != ended_epochs && in().tcp_offset == reader_.tcp_offset(),
+        .resending = reader_.claimed(),
+        .closed = reader_.closed(),
+        .guarded = guarded,
+        .awaits_grant = ended_epochs == in().grants};
 }
 
 std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {
@@ -153,7 +181,7 @@ std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {
     while (!data.empty() && (reader_.readable() != 0 || (done >= piece_size && reader_.poll()))) {
         bool wake_writer = false;
         done += reader_.consume(data, mode == ReadMode::discard, wake_writer);
-        if (BOOST_UNLIKELY(wake_writer)) link_->ring(peer_slot_, Link::Bell::wake);
+        if (BOOST_UNLIKELY(wake_writer)) ring(Link::Bell::wake);
     }
     // What that poll found has had no edge.
     if (done >= piece_size && reader_.readable() != 0) listener_->notify(POLLIN);
@@ -161,14 +189,10 @@ std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {
     return done;
 }
 
-void Lane::stop_receiving() {
-    note_stop();
-    announce(End::stopped_receiving);
-}
-
 void Lane::commit(std::uint64_t tcp_offset) {
-    self_.commit_offset.store(tcp_offset, std::memory_order_relaxed);
-    announce(End::committed);
+    writer_.commit(tcp_offset);
+    out().commits.fetch_add(1);
+    announce();
 }
 
 bool Lane::writable() {
@@ -191,40 +215,47 @@ std::size_t Lane::write(Cursor& data) {
     while (!data.empty()) {
         bool wake_reader = false;
         const std::size_t count = writer_.write(data, may_spin, wake_reader);
-        if (BOOST_UNLIKELY(wake_reader)) link_->ring(peer_slot_, Link::Bell::wake);
+        if (BOOST_UNLIKELY(wake_reader)) ring(Link::Bell::wake);
         if (count == 0) {
             want_room();
             break;
         }
         done += count;
     }
-    if (BOOST_UNLIKELY(writer_.has_grown() && !tick_asked_)) {
-        tick_asked_ = true;
-        link_->want_tick(port_);
-    }
     return done;
 }
 
-BOOST_FORCEINLINE bool Lane::peer_is_steady() const {
-    return (other_.flags.load() & ~(End::granted | End::committed)) == 0 &&
-           port_.events.load(std::memory_order_relaxed) == 0;
-}
-
-Lane::Shortcut Lane::write_small(std::span<const std::byte> bytes) {
-    if (!writer_.fits_in_page(bytes.size()) || peer_.gone || !peer_is_steady())
-        return Shortcut::declined;
+bool Lane::write_small(std::span<const std::byte> bytes) {
+    if (!writer_.fits_in_page(bytes.size()) || has_news()) return false;
     reads_since_write_ = 0;
     note_cpu();
-    if (BOOST_UNLIKELY(writer_.write_in_page(bytes))) link_->ring(peer_slot_, Link::Bell::wake);
-    return peer_is_steady() ? Shortcut::written : Shortcut::written_so_poll;
+    bool wake_reader = false;
+    const bool written = writer_.write_in_page(bytes, wake_reader);
+    if (BOOST_UNLIKELY(wake_reader)) ring(Link::Bell::wake);
+    return written;
 }
 
-std::uint64_t Lane::stop_sending() {
-    sending_stopped_ = true;
+Lane::Claim Lane::claim() {
     wants_room_ = false;
-    const std::uint64_t offset = writer_.freeze();
-    self_.flags.fetch_or(End::stopped_sending);  // confirm_resend() follows, and rings
-    return offset;
+    const Claim claim = writer_.claim();
+    header().changes.fetch_add(1);  // resent() rings
+    return claim;
+}
+
+void Lane::resent(const Claim& claim, std::uint64_t up_to) {
+    writer_.resent(claim, up_to);
+    if (up_to == writer_.written()) out().ended_epochs = out().commits.load();
+    announce();
+}
+
+void Lane::close_sending() {
+    writer_.close();
+    announce();
+}
+
+void Lane::set_guarded(bool guarded) {
+    out().guarded = guarded;
+    announce();
 }
 
 }  // namespace rs::shm

@@ -9,7 +9,7 @@
 
 namespace rs::shm {
 
-inline constexpr std::uint32_t version = 1;
+inline constexpr std::uint32_t version = 2;
 
 // Two cache lines, because CPUs fetch them in pairs.
 inline constexpr std::size_t apart = 128;
@@ -17,7 +17,7 @@ inline constexpr std::size_t apart = 128;
 inline constexpr std::size_t region = 64 << 10;
 
 // Bytes go through the main ring, which is small enough to stay in the cache. When the reader
-// pauses they go on in the spill ring, which takes as much as TCP's buffers would.
+// pauses they go on in the spill ring, up to the sender's limit.
 inline constexpr std::size_t main_size = 256 << 10;
 inline constexpr std::size_t spill_size = 4 << 20;
 inline constexpr std::uint64_t no_spill = ~0ULL;
@@ -28,36 +28,47 @@ struct Pipe {
     alignas(apart) std::atomic<std::uint64_t> written;
     std::atomic<std::uint64_t> base;        // offset of the main ring's first byte
     std::atomic<std::uint64_t> spill_from;  // offset of the spill ring's first byte, or no_spill
+    std::atomic<std::uint64_t> tcp_offset;  // where in the TCP stream the unread bytes belong
+    // In `written`. Any holder of either end may set it, and every later write then fails.
+    static constexpr std::uint64_t closed = 1ULL << 63;
 
-    // The reader's offset. Either end stops the pipe by setting `frozen`, which fixes it for good.
+    // Whoever moves this, by compare-and-swap, has taken the bytes.
     alignas(apart) std::atomic<std::uint64_t> consumed;
-    static constexpr std::uint64_t frozen = 1ULL << 63;
+    // In `consumed`, while a resend has the unread bytes. It ends by moving `tcp_offset`, and then
+    // `consumed`, past those that TCP took.
+    static constexpr std::uint64_t claimed = 1ULL << 63;
 
     // Set by a sleeper, and cleared by the other end, which then rings the bell.
     alignas(apart) std::atomic<std::uint32_t> reader_armed;
     alignas(apart) std::atomic<std::uint64_t> writer_armed;  // wake at this `consumed`; 0 for never
+
+    // The reading end's.
+    alignas(apart) std::atomic<std::uint64_t> tcp_read;
+    std::atomic<std::uint32_t> granted_at;
+    std::atomic<std::uint32_t> grants;
+    // The writing end's.
+    std::atomic<std::uint32_t> commits;
+    std::atomic<std::uint32_t> ended_epochs;
+    std::atomic<std::uint32_t> guarded;
+    // For a resend that is cut short: `tcp_offset` less `consumed`, and where it began.
+    std::atomic<std::uint64_t> skew;
+    std::atomic<std::uint64_t> resent_from;
+    static constexpr std::uint64_t not_resent = ~0ULL;
 };
 
-// What one end says of itself.
+// What the process that made one end says of itself.
 struct End {
-    enum Flag : std::uint32_t {
-        granted = 1,
-        committed = 2,
-        stopped_receiving = 4,
-        stopped_sending = 8,
-        resending = 16,
-        gone = 32,
-    };
-    alignas(apart) std::atomic<std::uint32_t> flags;
-    std::atomic<std::int32_t> cpu;
-    std::atomic<std::uint64_t> commit_offset;
-    std::atomic<std::uint64_t> receive_buffer;
+    alignas(apart) std::atomic<std::int32_t> cpu;
+    std::atomic<std::uint32_t> gone;
+    std::atomic<std::uint32_t> retired;
 };
 
 // Side 0 listened at the rendezvous and side 1 dialled. Side n writes pipes[n].
 struct Header {
     Pipe pipes[2];
     End ends[2];
+    // Grows after every change but those of bytes, so that a poll needs one load for them all.
+    alignas(apart) std::atomic<std::uint32_t> changes;
 };
 
 constexpr std::size_t main_offset(unsigned side) {
@@ -83,6 +94,6 @@ struct Bells {
 inline constexpr std::size_t link_size = 2 * sizeof(Bells);
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
-static_assert(sizeof(Pipe) == 512 && sizeof(Header) == 1280 && sizeof(Bells) == 8448);
+static_assert(sizeof(Pipe) == 640 && sizeof(Header) == 1664 && sizeof(Bells) == 8448);
 
 }  // namespace rs::shm

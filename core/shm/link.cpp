@@ -83,24 +83,6 @@ void Link::remove(Port& port) {
     socket_.reset();
 }
 
-void Link::want_tick(Port& port) {
-    const guest::Lock lock(mutex_);
-    port.wants_tick = true;
-    if (!closed_) ticker_.post_after(std::chrono::seconds(1));
-}
-
-void Link::tick() {
-    const guest::Lock lock(mutex_);
-    for (Port* port : ports_) {
-        if (port != nullptr && std::exchange(port->wants_tick, false)) signal(*port, Port::tick);
-    }
-}
-
-void Link::signal(Port& port, Port::Event event) {
-    port.events.fetch_or(event);
-    if (port.listener != nullptr) port.listener->attention();
-}
-
 void Link::hang_up() {
     if (std::exchange(closed_, true)) return;
     {
@@ -108,9 +90,11 @@ void Link::hang_up() {
         open_links->list.remove(*this);
     }
     watch_.stop();
-    ticker_.cancel();
+    retry_.cancel();
     for (Port* port : ports_) {
-        if (port != nullptr) signal(*port, Port::peer_gone);
+        if (port == nullptr) continue;
+        port->peer_gone = true;
+        if (port->listener != nullptr) port->listener->attention();
     }
 }
 
@@ -121,8 +105,14 @@ void Link::ring(std::uint32_t peer_slot, Bell bell) {
         1ULL << (peer_slot % Bells::slots_per_word * 2 + static_cast<unsigned>(bell)));
     bells.summary[word / 64].fetch_or(1ULL << word % 64);
     // Pairs with answer(), which clears `rung` before it takes the bits.
-    if (bells.rung.exchange(1) == 0)
-        sys::call(SYS_sendto, socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (bells.rung.exchange(1) == 0) send_byte();
+}
+
+// Nobody rings again until this byte has arrived, so a shortage must not lose it.
+void Link::send_byte() {
+    const long result = sys::call(SYS_sendto, socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (result < 0 && result != -EPIPE && result != -ECONNRESET)
+        retry_.post_after(std::chrono::milliseconds(1));
 }
 
 void Link::check_peer() {

@@ -22,13 +22,10 @@ struct PeerProcess {
 
 // Where a link reaches one of its lanes.
 struct Port {
-    enum Event : std::uint32_t { peer_gone = 1, tick = 2 };
-
-    std::atomic<std::uint32_t> events{0};
+    std::atomic<bool> peer_gone{false};
     // Guarded by the link's lock.
     Listener* listener = nullptr;
     std::uint32_t slot = 0;
-    bool wants_tick = false;
 };
 
 // What all the lanes between two processes share, so that a lane needs no descriptor: a Unix
@@ -52,8 +49,6 @@ public:
     bool add(Port& port);
     void listen(Port& port, Listener& listener);
     void remove(Port& port);
-    // Asks for one Port::tick, about a second from now.
-    void want_tick(Port& port);
 
     void ring(std::uint32_t peer_slot, Bell bell);
     // Tells the ports now if the peer has gone.
@@ -62,11 +57,10 @@ public:
 private:
     Bells& bells_of(unsigned side) { return reinterpret_cast<Bells*>(memory_.data())[side]; }
     void answer();
-    void tick();
+    void send_byte();
     // Under the lock.
     void dispatch();
     void hang_up();
-    static void signal(Port& port, Port::Event event);
 
     const std::uint64_t id_;
     const PeerProcess peer_;
@@ -74,7 +68,10 @@ private:
     guest::Mapping memory_;
     guest::Fd socket_;
     reactor::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
-    reactor::Task ticker_{*this, [this] { tick(); }};
+    reactor::Task retry_{*this, [this] {
+                             const guest::Lock lock(mutex_);
+                             if (!closed_) send_byte();
+                         }};
 
     guest::Mutex mutex_;
     std::vector<Port*> ports_;

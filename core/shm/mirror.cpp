@@ -1,18 +1,16 @@
 #include "core/shm/mirror.hpp"
 
-#include <fcntl.h>
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
 
-#include <cstdlib>
+#include <algorithm>
 #include <cstring>
-#include <span>
-#include <string_view>
 
 #include "core/base/sys.hpp"
 #include "core/base/tcp.hpp"
 #include "core/guest/fd.hpp"
+#include "core/guest/small_file.hpp"
 
 namespace rs::shm {
 namespace {
@@ -26,32 +24,53 @@ void put_address(std::uint32_t (&words)[4], const base::Address& address) {
     }
 }
 
-// Empty if it cannot be read.
-std::string_view read_file(const char* path, std::span<char> buffer) {
-    const guest::Lock lock(guest::descriptor_creation_mutex());
-    const long fd = sys::call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return {};
-    const long length = sys::call(SYS_read, fd, buffer.data(), buffer.size() - 1);
-    sys::call(SYS_close, fd);
-    return {buffer.data(), static_cast<std::size_t>(std::max(length, 0L))};
-}
-
 // In a user namespace, every unmapped user shows as the overflow id, which is nobody's as well.
 bool is_one_user(uid_t user) {
-    char overflow[16]{};
-    const bool known = !read_file("/proc/sys/kernel/overflowuid", overflow).empty();
-    if (user != (known ? std::strtoul(overflow, nullptr, 10) : 65534)) return true;
-    char map[64]{};
-    return read_file("/proc/self/uid_map", map).ends_with(" 4294967295\n");
+    if (user != guest::read_number("/proc/sys/kernel/overflowuid").value_or(65534)) return true;
+    char map[64];
+    return guest::read_file("/proc/self/uid_map", map).ends_with(" 4294967295\n");
+}
+
+struct Request {
+    nlmsghdr header;
+    inet_diag_req_v2 body;
+};
+
+// The kernel has answered, or begun to, by the time the send returns.
+int ask(int fd, const Request& request, bool v4, Mirror& mirror) {
+    const inet_diag_sockid& wanted = request.body.id;
+    alignas(nlmsghdr) char reply[4096];
+    long left = sys::call(SYS_sendto, fd, &request, sizeof request, 0);
+    while (left >= 0 &&
+           (left = sys::call(SYS_recvfrom, fd, +reply, sizeof reply, MSG_DONTWAIT)) > 0) {
+        for (auto* part = reinterpret_cast<nlmsghdr*>(reply); NLMSG_OK(part, left);
+             part = NLMSG_NEXT(part, left)) {
+            if (part->nlmsg_type != SOCK_DIAG_BY_FAMILY) return -ENOENT;
+            const auto& found = *static_cast<inet_diag_msg*>(NLMSG_DATA(part));
+            // An IPv6 socket has an IPv4 address in its last word.
+            const int first = v4 && found.idiag_family == AF_INET6 ? 3 : 0;
+            const auto same = [&](const std::uint32_t* theirs, const std::uint32_t* ours) {
+                return std::equal(ours, ours + (v4 ? 1 : 4), theirs + first);
+            };
+            // When no connection matches, the answer is the listener on that port.
+            if (found.idiag_state == base::tcp_state::established &&
+                found.id.idiag_dport == wanted.idiag_dport &&
+                same(found.id.idiag_src, wanted.idiag_src) &&
+                same(found.id.idiag_dst, wanted.idiag_dst)) {
+                mirror = {found.idiag_uid, found.idiag_inode};
+                return 0;
+            }
+        }
+        left = 0;
+    }
+    return left == -EAGAIN || left >= 0 ? -ENOENT : static_cast<int>(left);
 }
 
 }  // namespace
 
-int find_mirror(const base::Address& local, const base::Address& peer, Mirror& mirror) {
-    struct {
-        nlmsghdr header;
-        inet_diag_req_v2 body;
-    } request{};
+int find_mirror(const base::Address& local, const base::Address& peer, Effort effort,
+                Mirror& mirror) {
+    Request request{};
     request.header = {sizeof request, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST, 0, 0};
     request.body.sdiag_family = static_cast<std::uint8_t>(local.family());
     request.body.sdiag_protocol = IPPROTO_TCP;
@@ -65,29 +84,22 @@ int find_mirror(const base::Address& local, const base::Address& peer, Mirror& m
         id.idiag_if = reinterpret_cast<const sockaddr_in6*>(local.get())->sin6_scope_id;
     id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
 
-    struct {
-        nlmsghdr header;
-        inet_diag_msg body;
-    } reply{};
-    {
-        const guest::Lock lock(guest::descriptor_creation_mutex());
-        const long fd =
-            sys::call(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
-        if (fd < 0) return static_cast<int>(fd);
-        // The kernel has answered by the time the send returns.
-        long result = sys::call(SYS_sendto, fd, &request, sizeof request, 0);
-        if (result >= 0) result = sys::call(SYS_recvfrom, fd, &reply, sizeof reply, MSG_DONTWAIT);
-        sys::call(SYS_close, fd);
-        if (result < 0) return static_cast<int>(result);
+    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const int fd =
+        sys::call_int(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+    if (fd < 0) return fd;
+    int result = ask(fd, request, local.family() == AF_INET, mirror);
+    // A look-up must name the device that a socket is bound to. A dump need not, but is slow, and
+    // lists IPv4 and IPv6 sockets apart.
+    request.header.nlmsg_flags |= NLM_F_DUMP;
+    request.body.idiag_states = 1U << base::tcp_state::established;
+    for (const int family : {AF_INET, AF_INET6}) {
+        if (result != -ENOENT || effort == Effort::quick) break;
+        request.body.sdiag_family = family;
+        result = ask(fd, request, local.family() == AF_INET, mirror);
     }
-    // When no connection matches, the answer is the listener on that port.
-    if (reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY ||
-        reply.body.idiag_state != base::tcp_state::established ||
-        reply.body.id.idiag_dport != id.idiag_dport) {
-        return -ENOENT;
-    }
-    mirror = {reply.body.idiag_uid, reply.body.idiag_inode};
-    return 0;
+    sys::call(SYS_close, fd);
+    return result;
 }
 
 bool may_speak_for(uid_t user, const Mirror& mirror) {

@@ -14,8 +14,12 @@ struct Mirror {
     std::uint64_t inode = 0;  // 0 until it has been accepted
 };
 
+// A quick look misses a socket that is bound to a device.
+enum class Effort : std::uint8_t { quick, thorough };
+
 // Returns 0, -ENOENT if this network namespace has no such established socket, or another -errno.
-int find_mirror(const base::Address& local, const base::Address& peer, Mirror& mirror);
+int find_mirror(const base::Address& local, const base::Address& peer, Effort effort,
+                Mirror& mirror);
 
 // Whether a process with this user id may speak for the mirror. Anyone can take a rendezvous name.
 bool may_speak_for(uid_t user, const Mirror& mirror);

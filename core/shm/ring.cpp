@@ -19,47 +19,84 @@ constexpr base::Duration longest_wait = 100us;
 
 }  // namespace
 
-bool Reader::take_in(std::uint64_t written) {
-    if (written < written_ || written - consumed_ > spill_size) {
-        corrupt_ = true;
-        return false;
-    }
-    written_ = written;
-    // Read after `written`: these change only for later bytes, or when there are none left to read.
-    rings_.base = pipe_.base.load(std::memory_order_relaxed);
-    rings_.spill_from = pipe_.spill_from.load(std::memory_order_relaxed);
+bool Reader::take_in(std::uint64_t word) {
+    // Read after `written`, so that bytes of a new epoch are never taken for the last one's.
+    stale_ = stale_ || claimed_ || (word & Pipe::closed) != 0 ||
+             pipe_.tcp_offset.load(std::memory_order_relaxed) != tcp_offset_;
+    if (BOOST_UNLIKELY(stale_) || !accept(word)) return false;
     const std::byte* first = rings_.at(consumed_).data();
     __builtin_prefetch(first);
     __builtin_prefetch(first + std::min<std::size_t>(readable() - 1, 64));
     return true;
 }
 
+bool Reader::accept(std::uint64_t word) {
+    const std::uint64_t written = word & ~Pipe::closed;
+    if (written < written_ || written - consumed_ > spill_size) {
+        corrupt_ = true;
+        return false;
+    }
+    written_word_ = word;
+    written_ = written;
+    // Read after `written`: these change only for later bytes, or when there are none left to read.
+    rings_.base = pipe_.base.load(std::memory_order_relaxed);
+    rings_.spill_from = pipe_.spill_from.load(std::memory_order_relaxed);
+    return true;
+}
+
+void Reader::reload() {
+    const std::uint64_t consumed = pipe_.consumed.load();
+    const std::uint64_t written = pipe_.written.load();
+    tcp_offset_ = pipe_.tcp_offset.load();
+    written_ = consumed_ = consumed & ~Pipe::claimed;
+    claimed_ = (consumed & Pipe::claimed) != 0;
+    // If `consumed` has moved, the three do not belong together.
+    stale_ = pipe_.consumed.load() != consumed;
+    claimed_ = claimed_ || stale_;
+    if (!stale_) accept(written);
+    if (claimed_) written_ = consumed_;
+}
+
+BOOST_NOINLINE std::size_t Reader::lose_bytes() {
+    stale_ = true;
+    written_ = consumed_;
+    return 0;
+}
+
 std::size_t Reader::consume(Cursor& data, bool discard, bool& wake_writer) {
     const std::span<const std::byte> bytes = rings_.at(consumed_);
     const std::size_t count = std::min({bytes.size(), readable(), data.remaining(), piece_size});
+    Cursor rest = data;
     if (discard) {
-        data.advance(count);
+        rest.advance(count);
     } else {
-        data.fill_from(bytes.data(), count);
+        rest.fill_from(bytes.data(), count);
     }
-    // Fails once the pipe is frozen. Pairs with Writer::arm().
+    // Pairs with Writer::arm().
     std::uint64_t expected = consumed_;
+    if (BOOST_UNLIKELY(!pipe_.consumed.compare_exchange_strong(expected, consumed_ + count)))
+        return lose_bytes();
+    data = rest;
     consumed_ += count;
-    pipe_.consumed.compare_exchange_strong(expected, consumed_);
     const std::uint64_t wake_at = pipe_.writer_armed.load();
     wake_writer = wake_at != 0 && consumed_ >= wake_at && pipe_.writer_armed.exchange(0) != 0;
     return count;
 }
 
-std::size_t Reader::peek(Cursor& data, std::size_t skip) const {
+std::size_t Reader::peek(Cursor& data, std::size_t skip) {
+    Cursor rest = data;
     std::uint64_t offset = consumed_ + skip;
-    while (offset < written_ && !data.empty()) {
+    while (offset < written_ && !rest.empty()) {
         const std::span<const std::byte> bytes = rings_.at(offset);
         const auto count =
-            std::min<std::uint64_t>({bytes.size(), written_ - offset, data.remaining()});
-        data.fill_from(bytes.data(), count);
+            std::min<std::uint64_t>({bytes.size(), written_ - offset, rest.remaining()});
+        rest.fill_from(bytes.data(), count);
         offset += count;
     }
+    // A swap, not a load, so that the copy cannot be ordered after it.
+    std::uint64_t expected = consumed_;
+    if (!pipe_.consumed.compare_exchange_strong(expected, consumed_)) return lose_bytes();
+    data = rest;
     return offset - consumed_ - skip;
 }
 
@@ -68,19 +105,67 @@ void Reader::arm() {
     std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
-std::uint64_t Reader::freeze() {
-    const std::uint64_t offset = pipe_.consumed.fetch_or(Pipe::frozen) & ~Pipe::frozen;
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    corrupt_ = corrupt_ || offset > consumed_ || consumed_ - offset > spill_size;
-    return std::min(offset, consumed_);
+bool Reader::recover(std::uint64_t received) {
+    std::uint64_t word = pipe_.consumed.load();
+    if ((word & Pipe::claimed) == 0 && received >= pipe_.tcp_offset) return true;
+    const std::uint64_t offset = received - pipe_.skew;
+    if (offset < pipe_.resent_from || offset > (pipe_.written & ~Pipe::closed)) return false;
+    // Another holder may be doing the same, or have finished.
+    if (!pipe_.consumed.compare_exchange_strong(word, word | Pipe::claimed)) return true;
+    word |= Pipe::claimed;
+    pipe_.tcp_offset = received;
+    pipe_.consumed.compare_exchange_strong(word, offset);
+    return true;
 }
 
-Writer::Writer(Pipe& pipe, Rings rings) : pipe_(pipe), rings_(rings) {
-    pipe_.spill_from.store(no_spill, std::memory_order_relaxed);
+void Writer::commit(std::uint64_t tcp_offset) {
+    backlog();
+    restart();
+    pipe_.resent_from = Pipe::not_resent;
+    pipe_.tcp_offset = tcp_offset;
+}
+
+void Writer::close() {
+    const std::uint64_t consumed = pipe_.consumed.load() & ~Pipe::claimed;
+    const std::uint64_t written = pipe_.written.fetch_or(Pipe::closed) & ~Pipe::closed;
+    if (written == written_) return;
+    // The writes were another process's.
+    written_ = written;
+    consumed_ = std::max(consumed, written - std::min(written, spill_size));
+    rings_.base = pipe_.base;
+    rings_.spill_from = pipe_.spill_from;
+    if (consumed_ > written_) {
+        corrupt_ = true;
+        consumed_ = written_;
+    }
+}
+
+SharedLane::Claim Writer::claim() {
+    // A swap fails only when the reader has taken at least a byte, unless the peer is hostile.
+    for (std::size_t tries = 0; tries <= spill_size && !corrupt_; ++tries) {
+        std::uint64_t word = pipe_.consumed.load();
+        const std::uint64_t from = word & ~Pipe::claimed;
+        if (from < consumed_ || from > written_) break;
+        if (word != from) return {from, pipe_.skew, true};
+        // First, so that they are right whenever this process dies.
+        const std::uint64_t skew = pipe_.tcp_offset - from;
+        pipe_.skew = skew;
+        if (pipe_.resent_from == Pipe::not_resent) pipe_.resent_from = from;
+        if (from == written_ || pipe_.consumed.compare_exchange_strong(word, from | Pipe::claimed))
+            return {from, skew, false};
+    }
+    corrupt_ = true;
+    return {written_, 0, false};
+}
+
+void Writer::resent(const SharedLane::Claim& claim, std::uint64_t up_to) {
+    pipe_.tcp_offset = up_to + claim.skew;
+    std::uint64_t expected = claim.from | Pipe::claimed;
+    pipe_.consumed.compare_exchange_strong(expected, up_to);
 }
 
 std::size_t Writer::backlog() {
-    const std::uint64_t consumed = pipe_.consumed.load() & ~Pipe::frozen;
+    const std::uint64_t consumed = pipe_.consumed.load() & ~Pipe::claimed;
     if (consumed < consumed_ || consumed > written_) {
         corrupt_ = true;
     } else {
@@ -152,12 +237,14 @@ std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
     }
     const std::span<std::byte> room = rings_.at(written_);
     count = std::min(count, room.size());
+    Cursor rest = data;
     if (large && stores_.past_cache()) {
-        data.copy_past_cache_to(room.data(), count);
+        rest.copy_past_cache_to(room.data(), count);
     } else {
-        data.copy_to(room.data(), count);
+        rest.copy_to(room.data(), count);
     }
-    wake_reader = publish(room, count);
+    if (BOOST_UNLIKELY(!publish(room, count, wake_reader))) return 0;
+    data = rest;
     if (large) stores_.on_piece(count, timed ? base::now() - start : base::Duration{});
     return count;
 }
@@ -167,19 +254,13 @@ void Writer::arm() {
     if (pipe_.writer_armed.load() != wake_at) pipe_.writer_armed.store(wake_at);
 }
 
-std::uint64_t Writer::freeze() {
-    pipe_.consumed.fetch_or(Pipe::frozen);
-    backlog();
-    return consumed_;
-}
-
 std::span<const std::byte> Writer::retained(std::uint64_t offset) const {
     const std::span<const std::byte> bytes = rings_.at(offset);
     return bytes.first(std::min<std::uint64_t>(bytes.size(), written_ - offset));
 }
 
 void Writer::trim() {
-    if (std::exchange(written_at_trim_, written_) != written_ || backlog() != 0) return;
+    if (!grown_ || backlog() != 0) return;
     restart();
     sys::call(SYS_madvise, rings_.main, main_size, MADV_REMOVE);
     sys::call(SYS_madvise, rings_.spill, spill_size, MADV_REMOVE);

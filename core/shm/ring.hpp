@@ -7,7 +7,7 @@
 
 #include "core/shm/layout.hpp"
 #include "core/shm/store_choice.hpp"
-#include "core/socket/lane.hpp"
+#include "core/socket/shared_lane.hpp"
 
 namespace rs::shm {
 
@@ -48,35 +48,53 @@ public:
 
     // Whether bytes have arrived since the last call.
     bool poll() {
-        const std::uint64_t written = pipe_.written.load(std::memory_order_acquire);
-        return written != written_ && take_in(written);
+        const std::uint64_t word = pipe_.written.load(std::memory_order_acquire);
+        return word != written_word_ && take_in(word);
     }
+    // Starts again from what the pipe says, after someone else may have taken bytes.
+    void reload();
+    // Whether that is known to be due.
+    [[nodiscard]] bool stale() const { return stale_; }
     [[nodiscard]] std::size_t readable() const { return written_ - consumed_; }
     [[nodiscard]] std::uint64_t consumed() const { return consumed_; }
+    [[nodiscard]] std::uint64_t tcp_offset() const { return tcp_offset_; }
+    [[nodiscard]] bool claimed() const { return claimed_; }
+    [[nodiscard]] bool closed() const { return (written_word_ & Pipe::closed) != 0; }
     [[nodiscard]] bool corrupt() const { return corrupt_; }
 
-    // Moves up to a piece. Sets `wake_writer` if the writer's bell must be rung.
+    // Moves up to a piece. Sets `wake_writer` if the writer's bell must be rung. If someone else
+    // has taken the bytes, these two return 0, and the reader is stale.
     std::size_t consume(Cursor& data, bool discard, bool& wake_writer);
-    std::size_t peek(Cursor& data, std::size_t skip) const;
+    std::size_t peek(Cursor& data, std::size_t skip);
     // The caller polls once more before it sleeps.
     void arm();
-    // Returns the offset at which the pipe has stopped. Reading may go on beyond it.
-    std::uint64_t freeze();
+    // See SharedLane::recover.
+    bool recover(std::uint64_t received);
 
 private:
-    bool take_in(std::uint64_t written);
+    bool take_in(std::uint64_t word);
+    bool accept(std::uint64_t word);
+    std::size_t lose_bytes();
 
     Pipe& pipe_;
     Rings rings_;
+    std::uint64_t written_word_ = 0;
     std::uint64_t written_ = 0;
     std::uint64_t consumed_ = 0;
+    std::uint64_t tcp_offset_ = 0;
+    bool claimed_ = false;
+    bool stale_ = false;
     bool corrupt_ = false;
 };
 
 class Writer {
 public:
-    Writer(Pipe& pipe, Rings rings);
+    Writer(Pipe& pipe, Rings rings) : pipe_(pipe), rings_(rings) {}
 
+    // Starts an epoch. The pipe is empty.
+    void commit(std::uint64_t tcp_offset);
+    // Ends writing for every holder, and learns how far it got, whoever wrote.
+    void close();
     void set_limit(std::size_t limit) { limit_ = std::min(limit, spill_size); }
     [[nodiscard]] std::uint64_t written() const { return written_; }
     [[nodiscard]] bool corrupt() const { return corrupt_; }
@@ -84,44 +102,49 @@ public:
     // As in TCP, a third of the limit must be free.
     bool has_room() { return written_ - consumed_ <= low_water() || backlog() <= low_water(); }
 
-    // Moves up to a piece; 0 if there is no room. `may_spin` allows a short wait for a reader that
-    // is running. Sets `wake_reader` if the reader's bell must be rung.
+    // Moves up to a piece; 0 if the pipe is full or closed. `may_spin` allows a short wait for a
+    // reader that is running. Sets `wake_reader` if the reader's bell must be rung.
     std::size_t write(Cursor& data, bool may_spin, bool& wake_reader);
     // Reading the reader's offset costs a cache miss, so a write within one page goes without.
     [[nodiscard]] bool fits_in_page(std::size_t count) const {
         return in_page() != 0 && count <= page - in_page() && rings_.spill_from == no_spill &&
                written_ - consumed_ + count <= std::min(main_size, limit_);
     }
-    // Returns whether the reader's bell must be rung.
-    BOOST_FORCEINLINE bool write_in_page(std::span<const std::byte> bytes) {
+    // False if the pipe is closed.
+    BOOST_FORCEINLINE bool write_in_page(std::span<const std::byte> bytes, bool& wake_reader) {
         const std::span<std::byte> room = rings_.at(written_);
         std::memcpy(room.data(), bytes.data(), bytes.size());
-        return publish(room, bytes.size());
+        return publish(room, bytes.size(), wake_reader);
     }
     // The caller looks at has_room() once more before it sleeps.
     void arm();
-    // Returns the offset at which the pipe has stopped.
-    std::uint64_t freeze();
+    // See SharedLane.
+    SharedLane::Claim claim();
+    void resent(const SharedLane::Claim& claim, std::uint64_t up_to);
     [[nodiscard]] std::span<const std::byte> retained(std::uint64_t offset) const;
 
     // Whether pages beyond the first have been touched.
     [[nodiscard]] bool has_grown() const { return grown_; }
-    // Frees them, if nothing has been written since the last call and the pipe is empty.
+    // Frees them, if the pipe is empty.
     void trim();
 
 private:
     static constexpr std::size_t page = 4096;
     static constexpr std::size_t write_ahead = 512;
 
-    BOOST_FORCEINLINE bool publish(std::span<std::byte> room, std::size_t count) {
+    BOOST_FORCEINLINE bool publish(std::span<std::byte> room, std::size_t count,
+                                   bool& wake_reader) {
+        // Pairs with Reader::arm(), and fails once the pipe is closed.
+        std::uint64_t expected = written_;
+        if (BOOST_UNLIKELY(!pipe_.written.compare_exchange_strong(expected, written_ + count)))
+            return false;
         written_ += count;
-        // Pairs with Reader::arm() and Reader::freeze().
-        pipe_.written.store(written_);
         // The coming lines were last the reader's. Asking now spares later writes their misses.
         if (room.size() - count > write_ahead) prefetch_to_write(room.data() + count + write_ahead);
         const std::size_t in_block = (written_ - rings_.base - 1) % write_ahead;
         if (in_block < count && count < write_ahead) claim_lines();
-        return pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
+        wake_reader = pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
+        return true;
     }
     [[nodiscard]] std::size_t in_page() const { return (written_ - rings_.base) % page; }
     [[nodiscard]] std::size_t low_water() const { return limit_ - limit_ / 3; }
@@ -135,7 +158,6 @@ private:
     std::uint64_t written_ = 0;
     std::uint64_t consumed_ = 0;  // as last seen
     std::size_t limit_ = spill_size;
-    std::uint64_t written_at_trim_ = 0;
     std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
     bool grown_ = false;
     bool corrupt_ = false;

@@ -62,8 +62,8 @@ bool address_space_is_limited() {
 
 class Meeting final : public Search {
 public:
-    Meeting(const Endpoints& endpoints, std::uint64_t inode, base::Ref<Client> client)
-        : endpoints_(endpoints), inode_(inode), client_(std::move(client)) {}
+    Meeting(const Endpoints& endpoints, base::Ref<Client> client)
+        : endpoints_(endpoints), client_(std::move(client)) {}
 
     void start() { timer_.post(); }
 
@@ -160,7 +160,8 @@ private:
     int check_peer() {
         ucred credentials{};
         int result = sys::get_option(connection_.get(), SOL_SOCKET, SO_PEERCRED, credentials);
-        if (result == 0) result = find_mirror(endpoints_.local, endpoints_.peer, mirror_);
+        if (result == 0)
+            result = find_mirror(endpoints_.local, endpoints_.peer, Effort::thorough, mirror_);
         if (result < 0) return result;
         peer_ = {credentials.pid, credentials.uid, 0};
         return may_speak_for(credentials.uid, mirror_) ? 0 : -EACCES;
@@ -178,9 +179,9 @@ private:
     int send_hello() {
         int result = check_peer();
         if (result == 0) {
-            result = send_message(
-                connection_.get(),
-                {.kind = Message::Kind::hello, .inode = inode_, .process = process->token});
+            result = send_message(connection_.get(), {.kind = Message::Kind::hello,
+                                                      .inode = endpoints_.inode,
+                                                      .process = process->token});
         }
         return result < 0 ? result : await(State::awaiting_offer, connection_);
     }
@@ -229,7 +230,7 @@ private:
         return send_message(connection_.get(),
                             {.kind = Message::Kind::offer,
                              .slot = lane_->slot(),
-                             .inode = inode_,
+                             .inode = endpoints_.inode,
                              .process = process->token,
                              .link = link->id()},
                             std::span(descriptors, link_ ? 2 : 1));
@@ -291,7 +292,6 @@ private:
     }
 
     const Endpoints endpoints_;
-    const std::uint64_t inode_;
     base::Ref<Client> client_;
     State state_ = State::starting;
     unsigned dials_ = 0;
@@ -312,12 +312,11 @@ private:
 bool peer_is_local(const Endpoints& endpoints) {
     Mirror mirror;
     return endpoints.peer.is_loopback() || endpoints.peer.same_host(endpoints.local) ||
-           find_mirror(endpoints.local, endpoints.peer, mirror) == 0;
+           find_mirror(endpoints.local, endpoints.peer, Effort::quick, mirror) == 0;
 }
 
-base::Ref<Search> start_search(const Endpoints& endpoints, std::uint64_t inode,
-                               base::Ref<Search::Client> client) {
-    base::Ref<Meeting> meeting = base::make_ref<Meeting>(endpoints, inode, std::move(client));
+base::Ref<Search> start_search(const Endpoints& endpoints, base::Ref<Search::Client> client) {
+    base::Ref<Meeting> meeting = base::make_ref<Meeting>(endpoints, std::move(client));
     if (meeting) meeting->start();
     return meeting;
 }

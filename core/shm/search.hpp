@@ -8,9 +8,8 @@ namespace rs::shm {
 // Whether the other end is in this network namespace. At most three system calls.
 bool peer_is_local(const Endpoints& endpoints);
 
-// Call on the service thread. `inode` is that of our TCP socket. Empty only if memory is short:
+// Call on the service thread. Empty only if memory is short:
 // every other failure comes as a later lane_refused.
-base::Ref<Search> start_search(const Endpoints& endpoints, std::uint64_t inode,
-                               base::Ref<Search::Client> client);
+base::Ref<Search> start_search(const Endpoints& endpoints, base::Ref<Search::Client> client);
 
 }  // namespace rs::shm

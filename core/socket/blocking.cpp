@@ -5,6 +5,7 @@
 #include "core/guest/signals.hpp"
 #include "core/reactor/service.hpp"
 #include "core/reactor/spinner.hpp"
+#include "core/socket/kernel_visit.hpp"
 #include "core/socket/kernel_watch.hpp"
 #include "core/socket/sleeper_watcher.hpp"
 #include "core/socket/socket.hpp"
@@ -95,6 +96,7 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
         }
         bool spin = false;
         bool by_bell = false;
+        base::Time until = deadline;
         pollfd kernel[1 + reactor::Sleeper::spare_entries] = {{-1, static_cast<short>(events), 0}};
         {
             const guest::Lock lock(mutex());
@@ -103,7 +105,9 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
             const ssize_t result = waiting.try_once(attempt);
             if (result != -EAGAIN) return result;
             spin = for_program && worth_spinning();
-            by_bell = sleepy && deadline == base::never && managed() && awaits_bell(events);
+            if (sleepy && !closed_ && !will_notify())
+                until = std::min(until, base::now() + look_again_time);
+            by_bell = sleepy && until == base::never && managed() && awaits_bell(events);
             // It has gone back to the kernel under this call, and nobody follows the socket now.
             if (for_program && !managed() && !kernel_watch_) kernel[0].fd = fd();
         }
@@ -117,8 +121,13 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
         if (deadline != base::never && base::now() >= deadline) return -EAGAIN;
         if (by_bell) {
             sleeper.sleep_for_bell();
-        } else {
-            sleeper.sleep(kernel, kernel[0].fd >= 0 ? 1 : 0, deadline, nullptr);
+        } else if (kernel[0].fd < 0) {
+            sleeper.sleep(kernel, 0, until, nullptr);
+        } else if (KernelVisit visit;
+                   visit.begin(*this, events == POLLOUT ? Direction::send : Direction::receive)) {
+            // ppoll goes by the number, which another thread may close, so not for ever.
+            sleeper.sleep_in_kernel(
+                kernel, 1, std::min(until, base::now() + std::chrono::seconds(1)), nullptr);
         }
         // Look before arming again, or the peer's next write would ring for nobody.
         watcher.stop();
@@ -128,6 +137,10 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
 
 BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attempt attempt,
                                            const std::size_t* progress) {
+    if (BOOST_UNLIKELY(mode_is_shared_.load(std::memory_order_relaxed))) {
+        const guest::Lock lock(mutex());
+        if (!closed_) read_blocking_mode();
+    }
     if ((flags & MSG_DONTWAIT) != 0 || nonblocking_) {
         // The service thread would pass on a FIN or a reset too, but maybe not yet.
         const auto watches_kernel = [this] {

@@ -120,6 +120,7 @@ int Socket::get_info(void* value, socklen_t* length) {
         copy_text(info.receive_path, name_of(status_->receive_path));
         info.lane_bytes_sent = status_->lane_sent.get();
         info.lane_bytes_received = status_->lane_received.get();
+        info.pauses = status_->pauses;
         const status::Reason reason = status_->reason;
         if (reason != status::Reason::none) copy_text(info.reason, name_of(reason));
         copy_text(info.explanation, text_of(reason));

@@ -44,8 +44,14 @@ Description::Description(Kind kind, int fd)
         const guest::Lock lock(mutex_);
         share_.join();
     }
-    if (share_.await_owner() != Share::Outcome::intact) owner_died();
+    meet_owner();
     used_in_ = guest::fork_epoch.load();
+}
+
+// An owner that is stopped returns its lanes when it continues. Nothing is lost by going on.
+[[gnu::hot]] void Description::meet_owner() {
+    if (BOOST_UNLIKELY(share_.has_owner()))
+        share_.await_owner(base::now() + std::chrono::milliseconds(500));
 }
 
 bool Description::may_have_other_holders() const {

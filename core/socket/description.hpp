@@ -29,8 +29,8 @@ public:
     }
     guest::Mutex& mutex() { return mutex_; }
 
-    // Hooks call this before anything else. In a forked child it waits until the process that owns
-    // the lane has returned it.
+    // Hooks call this before anything else. In a forked child it has the process that owns the
+    // lane return it.
     void use() {
         if (BOOST_UNLIKELY(used_in_ != guest::fork_epoch.load(std::memory_order_relaxed)))
             first_use();
@@ -58,6 +58,11 @@ public:
     virtual void switch_descriptor(int other) = 0;
     // The last descriptor is about to be closed.
     virtual void close() = 0;
+    // In a forked child, in place of close(), if it has not been adopted.
+    virtual void discard_inherited() {}
+    // Whether a fork has happened since it was made, so another process may hold it.
+    [[nodiscard]] bool may_have_other_holders() const;
+    Share& share() { return share_; }
     // Called for each Description before a process's first fork.
     void prepare_for_fork();
     // Whether it has claimed its Share, and another process now uses it. With no lock held.
@@ -71,15 +76,11 @@ protected:
     // In a forked child, before its first use: abandon what belongs to the parent. The lock is
     // free, but another thread may have been half way through any change.
     virtual void forget_parent() = 0;
-    // The process that owned its lane died, and took bytes with it.
-    virtual void owner_died() {}
-    // Whether a fork has happened since it was made, so another process may hold it.
-    [[nodiscard]] bool may_have_other_holders() const;
+    // At this process's first use, with no lock held: has any other that owns a lane return it.
+    virtual void meet_owner();
     void set_fd(int fd) { fd_.store(fd, std::memory_order_relaxed); }
     // Once open, it stands in for the program's descriptor as fd().
     guest::Fd& held() { return held_; }
-    [[nodiscard]] unsigned descriptor_count() const { return descriptors_; }
-    Share& share() { return share_; }
 
 private:
     void first_use();
@@ -94,5 +95,10 @@ private:
     std::uint32_t forks_at_birth_;
     Share share_;
 };
+
+// The lowest of the program's descriptors for `description` that is at least `from`, or -1. The
+// descriptor table sets it.
+using FindDescriptor = int(const Description& description, int from);
+inline constinit FindDescriptor* next_descriptor = nullptr;
 
 }  // namespace rs

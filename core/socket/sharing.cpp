@@ -7,6 +7,7 @@
 
 #include "core/base/futex.hpp"
 #include "core/base/local_name.hpp"
+#include "core/base/pages.hpp"
 #include "core/base/random.hpp"
 #include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
@@ -94,6 +95,11 @@ private:
 
 constinit guest::PerProcess<Door> door;
 
+struct Forking {
+    guest::Mutex mutex;
+};
+constinit guest::PerProcess<Forking> forking;
+
 int knock(std::uint32_t id) {
     const long fd = base::open_local_socket(SOCK_DGRAM);
     if (fd < 0) return static_cast<int>(fd);
@@ -109,12 +115,16 @@ std::uint32_t fork_count() {
     return forks;
 }
 
-bool note_fork() {
-    if (forks.fetch_add(1) != 0) return false;
-    const long address = sys::call(SYS_mmap, nullptr, sizeof(Table), PROT_READ | PROT_WRITE,
-                                   MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (address >= 0) table = reinterpret_cast<Table*>(address);
-    return true;
+void note_fork(void (*backfill_all)()) {
+    const guest::Lock lock(forking->mutex);
+    if (forks == 0) {
+        if (std::byte* address =
+                base::map_pages(sizeof(Table), MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE)) {
+            sys::call(SYS_madvise, address, sizeof(Table), MADV_DONTDUMP);
+            table = reinterpret_cast<Table*>(address);
+        }
+    }
+    if (forks.fetch_add(1) == 0) backfill_all();
 }
 
 void set_knock_handler(void (*handler)()) {
@@ -142,26 +152,42 @@ void Share::join() {
     if (!std::exchange(joined_, true) && word_ != nullptr) word_->fetch_add(1);
 }
 
-[[gnu::hot]] Share::Outcome Share::await_owner() {
-    constexpr base::Duration knock_interval = 50ms;
-    for (int failures = 0; word_ != nullptr;) {
+[[gnu::hot]] bool Share::has_owner() const {
+    return word_ != nullptr && !claimed_ && (word_->load() & ~users_mask) != 0;
+}
+
+bool Share::owner_is_lossy() const {
+    return word_ != nullptr && (word_->load() & lossy_bit) != 0;
+}
+
+Share::Owner Share::ask_owner() {
+    while (word_ != nullptr) {
         std::uint64_t word = word_->load();
         const std::uint32_t owner = owner_of(word);
-        if (owner == 0 || (door.exists() && owner == door->id())) break;
-        const int result = knock(owner);
-        if (result == -ECONNREFUSED) {
-            if (word_->compare_exchange_strong(word, word & users_mask) &&
-                (word & lossy_bit) != 0) {
-                return Outcome::owner_died_with_bytes;
-            }
-            continue;
-        }
-        // With no way to knock, going on would mix our bytes with the lane's.
-        if (result < 0 && ++failures * knock_interval > 5s) return Outcome::owner_died_with_bytes;
-        const timespec timeout = base::to_timespec(knock_interval);
-        base::futex_wait(owner_half(word_), owner, &timeout, base::FutexScope::shared);
+        if ((word & ~users_mask) == 0 || (owner != 0 && door.exists() && owner == door->id()))
+            break;
+        if (owner != 0 && knock(owner) != -ECONNREFUSED) return Owner::present;
+        if (word_->compare_exchange_strong(word, word & users_mask))
+            return (word & lossy_bit) != 0 ? Owner::lost_bytes : Owner::died;
     }
-    return Outcome::intact;
+    return Owner::none;
+}
+
+Share::Owner Share::await_owner(base::Time deadline) {
+    constexpr base::Duration knock_interval = 50ms;
+    for (;;) {
+        const Owner owner = ask_owner();
+        const base::Time time = base::now();
+        if (owner != Owner::present || time >= deadline) return owner;
+        const timespec timeout = base::to_timespec(std::min(knock_interval, deadline - time));
+        if (const std::uint32_t id = owner_of(word_->load()); id != 0)
+            base::futex_wait(owner_half(word_), id, &timeout, base::FutexScope::shared);
+    }
+}
+
+void Share::set_lossy(bool lossy) {
+    if (!claimed_ || std::exchange(lossy_, lossy) == lossy || word_ == nullptr) return;
+    lossy ? word_->fetch_or(lossy_bit) : word_->fetch_and(~lossy_bit);
 }
 
 void Share::quit() {
@@ -196,8 +222,16 @@ status::Reason Share::claim(bool lossy) {
 }
 
 void Share::release() {
+    end_claim(users_mask);
+}
+
+void Share::forfeit() {
+    end_claim(users_mask | lossy_bit);
+}
+
+void Share::end_claim(std::uint64_t kept_bits) {
     if (!std::exchange(claimed_, false)) return;
-    if (word_ != nullptr && (word_->fetch_and(users_mask) & users_mask) != 0) {
+    if (word_ != nullptr && (word_->fetch_and(kept_bits) & users_mask) != 0) {
         base::futex_wake(owner_half(word_), INT_MAX, base::FutexScope::shared);
     }
     door->close();

@@ -2,26 +2,47 @@
 //
 // Processes related by fork share a table of words. A socket's word counts the processes that
 // have used it, and names the one, if any, that has put it on a lane. A second user knocks on
-// that owner's door and waits until the lane has been returned.
+// that owner's door, to have the lane returned.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 
+#include "core/base/clock.hpp"
 #include "core/status/reason.hpp"
 
 namespace rs {
 
 class Share {
 public:
-    enum class Outcome : std::uint8_t { intact, owner_died_with_bytes };
+    // What has become of another process's claim.
+    enum class Owner : std::uint8_t { none, present, died, lost_bytes };
+
+    // Makes the claim a lossy one while it exists.
+    class Lossy {
+    public:
+        explicit Lossy(Share& share) : share_(share), outer_(share.lossy_) {
+            share.set_lossy(true);
+        }
+        ~Lossy() { share_.set_lossy(outer_); }
+        Lossy(const Lossy&) = delete;
+        Lossy& operator=(const Lossy&) = delete;
+
+    private:
+        Share& share_;
+        bool outer_;
+    };
 
     // Takes a word, if this process has ever forked or been forked.
     void assign();
     // Counts this process as a user.
     void join();
-    // Waits until no other process is the owner. Call with no lock held.
-    Outcome await_owner();
+    [[nodiscard]] bool has_owner() const;
+    [[nodiscard]] bool owner_is_lossy() const;
+    // Knocks, and does not wait.
+    Owner ask_owner();
+    // Knocks until the owner is no longer present, or the deadline. Call with no lock held.
+    Owner await_owner(base::Time deadline);
     // Undoes join(), at close and exit.
     void quit();
     // In a forked child: the parent's join and claim are not ours.
@@ -32,6 +53,8 @@ public:
     // Returns Reason::none, or why not. Call under the socket's lock.
     status::Reason claim(bool lossy);
     void release();
+    // Ends the claim as the death of a lossy owner would.
+    void forfeit();
     [[nodiscard]] bool claimed() const { return claimed_; }
     // Whether another process is a user.
     [[nodiscard]] bool contested() const;
@@ -39,6 +62,9 @@ public:
     void backfill();
 
 private:
+    void set_lossy(bool lossy);
+    void end_claim(std::uint64_t kept_bits);
+
     std::atomic<std::uint64_t>* word_ = nullptr;
     bool joined_ = false;
     bool claimed_ = false;
@@ -47,8 +73,9 @@ private:
 
 // How many forks this process and its ancestors have made.
 std::uint32_t fork_count();
-// Counts a fork. True if it is the first, and every Share must now be backfilled.
-bool note_fork();
+// Counts a fork. At the first, calls `backfill_all`, which must backfill every Share that it can
+// find. Whoever makes one that it could have missed checks fork_count() afterwards.
+void note_fork(void (*backfill_all)());
 // `handler` runs on the service thread when another process knocks.
 void set_knock_handler(void (*handler)());
 

@@ -1,6 +1,8 @@
 // A socket's modes, watchers and end of life.
 #include "core/socket/socket.hpp"
 
+#include <fcntl.h>
+
 #include <csignal>
 
 #include "core/socket/kernel_watch.hpp"
@@ -79,6 +81,7 @@ bool Socket::registration_stuck() {
 [[gnu::hot]] void Socket::set_managed(bool managed) {
     if (managed == managed_) return;
     if (managed) read_blocking_mode();
+    mode_is_shared_ = false;
     managed_ = managed;
     for (Registration& registration : registrations_) registration.mode_changed();
     wake();
@@ -125,18 +128,12 @@ void Socket::follow_descriptor() {
     wake();
 }
 
-int Socket::linger() {
-    const int result = hold_open();
-    linger_wanted_ = result == 0;
-    return result;
-}
-
-void Socket::stop_lingering() {
-    linger_wanted_ = false;
-    if (!closed_) return;
+void Socket::replace_kernel_socket(int other) {
     unwatch_kernel();
-    set_fd(-1);
-    held().reset();
+    for (int fd = next_descriptor(*this, 0); fd >= 0; fd = next_descriptor(*this, fd + 1)) {
+        const bool closes_on_exec = (sys::call(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC) != 0;
+        sys::call(SYS_dup3, other, fd, closes_on_exec ? O_CLOEXEC : 0);
+    }
 }
 
 [[gnu::hot]] void Socket::close() {
@@ -153,7 +150,9 @@ void Socket::stop_lingering() {
     close_pending_ = false;
     closed_ = true;
     on_close();
-    if (!linger_wanted_) stop_lingering();
+    unwatch_kernel();
+    set_fd(-1);
+    held().reset();
     share().quit();
     status_.retire(kernel_bytes_);
     wake();
@@ -166,7 +165,7 @@ void Socket::retire_status() {
 
 void Socket::forget_parent() {
     managed_ = false;
-    close_pending_ = linger_wanted_ = false;
+    close_pending_ = false;
     waiters_ = 0;
     for (auto& calls : kernel_calls_) calls = 0;
     kernel_bytes_ = 0;

@@ -109,6 +109,11 @@ public:
     virtual void await_return() {}
     // The process is exiting, and will not close it. By default, the same as close().
     virtual void process_exiting() { close(); }
+    // It is about to fork, while this is managed.
+    virtual void process_forking() {}
+    // It is about to exec, which closes this unless it fails. await_return() follows.
+    virtual void process_execing() { evict(status::Reason::requested); }
+    virtual void exec_failed() {}
 
     // Managed data calls.
     ssize_t send(const msghdr& message, int flags);
@@ -119,6 +124,9 @@ public:
     virtual std::uint32_t ready(std::uint32_t wanted) = 0;
     // Under the lock: see Lane::arm. Sockets that always notify need not override it.
     virtual void arm(std::uint32_t /*wanted*/) {}
+    // Under the lock, before a sleep. If false, the sleeper must look again in `look_again_time`.
+    virtual bool will_notify() { return true; }
+    static constexpr base::Duration look_again_time = std::chrono::milliseconds(2);
     [[nodiscard]] virtual bool worth_spinning() const { return true; }
     // Under the lock: whether `wanted` will most likely come with a doorbell or a completion.
     [[nodiscard]] virtual bool awaits_bell(std::uint32_t /*wanted*/) const { return false; }
@@ -130,6 +138,7 @@ public:
     void attention() override { wake(); }
 
     [[nodiscard]] bool managed() const { return managed_.load(); }
+    [[nodiscard]] virtual bool needs_service() { return managed(); }
     [[nodiscard]] bool reviews_every_call() const { return review_every_call_; }
     [[nodiscard]] const config::Policy& policy() const { return policy_; }
     // Whether the kernel socket can take over at any time, as it can under `auto`.
@@ -165,6 +174,22 @@ public:
     // At exit: adds it to the totals that --stats prints.
     void retire_status();
 
+    // For the socket and its parts, under the lock.
+    // Whether a thread, or for `receive` an epoll set, is still in the kernel from before
+    // set_managed(true), and would miss or overtake a lane's bytes.
+    [[nodiscard]] bool kernel_in_use(Direction direction);
+    // The kernel socket's poll bits. Cached until its next event, or kernel_changed(): call that
+    // after any I/O on it.
+    std::uint32_t kernel_events();
+    void kernel_changed();
+
+    // Records the paths and the reason, publishes them, and logs a change.
+    void report(status::Path send_path, status::Path receive_path, status::Reason reason);
+    status::Status& status() { return status_; }
+    [[nodiscard]] std::uint64_t kernel_bytes() const { return kernel_bytes_; }
+    // Puts `other` in the place of each of the program's descriptors, and stops watching.
+    void replace_kernel_socket(int other);
+
 protected:
     // `policy` lives as long as the process.
     Socket(int fd, bool is_stream, const config::Policy& policy);
@@ -179,8 +204,7 @@ protected:
     virtual ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) = 0;
 
     // Under the lock, once the last descriptor is closing and no call is left in block(). fd() is
-    // open until it returns, or for longer with linger(). Not called in a forked child that never
-    // used the socket.
+    // open until it returns. Not called in a forked child that never used the socket.
     virtual void on_close() = 0;
     // Earlier, while managed and with no lock held, so it may wait.
     virtual void before_close() {}
@@ -212,10 +236,9 @@ protected:
 
     // Switches between the two modes, and moves epoll registrations to match.
     void set_managed(bool managed);
+    // Until it is next unmanaged, another process may change its blocking mode and time-outs.
+    void share_blocking_mode() { mode_is_shared_ = true; }
     void set_review_every_call(bool review) { review_every_call_ = review; }
-    // Whether a thread, or for `receive` an epoll set, is still in the kernel from before
-    // set_managed(true), and would miss or overtake a lane's bytes.
-    [[nodiscard]] bool kernel_in_use(Direction direction);
     // Whether it is in an epoll set that can never report a lane's bytes.
     [[nodiscard]] bool registration_stuck();
     [[nodiscard]] bool has_waiters() const { return waiters_ != 0; }
@@ -225,19 +248,6 @@ protected:
     // A managed socket whose kernel socket matters must watch it: nobody else does. 0 or -errno.
     int watch_kernel();
     void unwatch_kernel();
-    // Its poll bits. Cached until its next event, or kernel_changed(): call that after any I/O on
-    // it.
-    std::uint32_t kernel_events();
-    void kernel_changed();
-
-    // In on_close(): keeps the kernel socket open, as fd(), until stop_lingering(). 0 or -errno.
-    int linger();
-    void stop_lingering();
-
-    // Records the paths and the reason, publishes them, and logs a change.
-    void report(status::Path send_path, status::Path receive_path, status::Reason reason);
-    status::Status& status() { return status_; }
-    [[nodiscard]] std::uint64_t kernel_bytes() const { return kernel_bytes_; }
 
 private:
     class KernelWatch;
@@ -265,7 +275,7 @@ private:
     bool is_stream_;
     bool closed_ = false;
     bool close_pending_ = false;
-    bool linger_wanted_ = false;
+    std::atomic<bool> mode_is_shared_{false};
     unsigned waiters_ = 0;
     std::atomic<std::uint32_t> kernel_calls_[2]{};
     std::atomic<std::uint32_t> edges_[2]{};

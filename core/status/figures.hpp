@@ -25,6 +25,7 @@ struct Figures {
     std::atomic<Path> send_path{Path::kernel};
     std::atomic<Path> receive_path{Path::kernel};
     std::atomic<Reason> reason{Reason::below_threshold};
+    std::atomic<std::uint32_t> pauses{0};
 };
 
 }  // namespace rs::status

@@ -58,7 +58,10 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(rdma_not_allowed, "via does not allow rdma, the only lane for datagrams")                \
     X(lease_lapsed, "its datagram lease was not renewed in time")                              \
     X(not_connected, "it is not connected")                                                    \
-    X(rdma_port_taken, "another socket or process listens for RDMA on its port")
+    X(rdma_port_taken, "another socket or process listens for RDMA on its port")               \
+    X(paused, "its reader fell behind, and TCP holds the backlog until it moves")              \
+    X(uncounted_bytes, "something underneath, such as MPTCP, hides bytes from TCP's counters") \
+    X(no_mappings, "the process is short of memory mappings (vm.max_map_count)")
 
 enum class Reason : std::uint8_t {
 #define RS_REASON_ENUM(name, text) name,

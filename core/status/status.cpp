@@ -17,6 +17,7 @@ void copy(const Figures& from, Figures& to) {
     }
     to.send_path = from.send_path.load();
     to.receive_path = from.receive_path.load();
+    to.pauses = from.pauses.load();
     to.reason = from.reason.load();
 }
 

@@ -2,71 +2,58 @@
 
 #include <boost/config.hpp>
 
-#include "core/socket/lane.hpp"
-#include "core/stream/record.hpp"
+#include "core/stream/resume.hpp"
 
 namespace rs::stream {
 
-// The receiving direction of a promoted stream. tests/model/return.pml follows it step by step.
-//
-// The stream is: TCP up to the peer's commit offset, then the lane, then TCP again, where the peer
-// sends once more whatever it does not know to have been read.
+// Takes the program's bytes from wherever the last follow() found them.
 class Receiver {
 public:
-    enum class State : std::uint8_t {
-        kernel,    // -> granted by grant()
-        granted,   // -> lane, when the peer commits
-        lane,      // -> resuming, when TCP has more after the commit offset
-        resuming,  // reading the record, and dropping bytes that the lane has delivered
-        returned,  // from any state
-    };
-    enum class Verdict : std::uint8_t { fine, lane_failed, violation };
+    Receiver(Carrier& carrier, Resume& resume)
+        : carrier_(carrier), resume_(resume), lane_(resume.lane()) {}
 
-    [[nodiscard]] State state() const { return state_; }
-    // Whether the program's next bytes come from the TCP socket.
-    [[nodiscard]] bool uses_tcp() const {
-        return state_ == State::lane ? tcp_left_ != 0 : state_ != State::resuming;
-    }
-    // TCP bytes still to be read before the lane's.
-    [[nodiscard]] std::uint64_t tcp_left() const { return tcp_left_; }
+    event::Followed follow(std::uint32_t kernel, const PeerState& peer);
+    void give_up() { source_ = {}; }
 
-    // False if the connection is no longer established.
-    bool grant(Lane& lane, int fd);
-    // Asks the peer for this direction back.
-    void stop(Lane& lane);
-    // Makes the transitions that are due. `kernel` is the socket's poll bits, from before `peer`.
-    Verdict advance(Lane& lane, const PeerState& peer, int fd, std::uint32_t kernel);
-    // Ends a stop that the peer has not answered. False if the TCP stream is then not the right
-    // one.
-    bool give_up(const Lane& lane, const PeerState& peer);
+    [[nodiscard]] const Source& source() const { return source_; }
+    [[nodiscard]] bool on_lane() const {
+        return source_.kind == Source::Kind::lane && source_.tcp_first == 0;
+    }
+    // The bytes that only the lane has.
+    [[nodiscard]] std::size_t in_lane() const {
+        return source_.kind == Source::Kind::lane ? lane_.readable() : 0;
+    }
+    // Whether the lane has the byte after the first `skip`.
+    [[nodiscard]] bool lane_is_next(std::size_t skip) const {
+        return source_.tcp_first <= skip && in_lane() > skip - source_.tcp_first;
+    }
+    // Whether the program has had its edge for all that TCP holds, when the lane held it.
+    [[nodiscard]] bool has_only_resent_bytes() const;
+    // The program has read, or found nothing to read, so any arrival is news again.
+    void expect_edge() { announced_ = 0; }
+    // For SIOCINQ, from the kernel's answer.
+    [[nodiscard]] std::size_t unread(std::size_t in_kernel) const;
 
-    void count_tcp(std::size_t bytes) {
-        tcp_offset_ += bytes;
-        if (state_ == State::lane) tcp_left_ -= bytes;
+    // More than `skip` bytes must be in_lane(). 0 if the lane has news instead.
+    BOOST_FORCEINLINE std::size_t read_lane(Cursor& data, int flags, std::size_t skip) {
+        if (BOOST_UNLIKELY((flags & (MSG_PEEK | MSG_TRUNC)) != 0))
+            return read_lane_unusually(data, flags, skip);
+        const std::size_t count = lane_.read(data, ReadMode::consume, 0);
+        carrier_.socket().status()->lane_received.add(count);
+        return count;
     }
-    std::size_t read(Lane& lane, Cursor& data, ReadMode mode, std::size_t skip) {
-        if (BOOST_UNLIKELY(!first_known_)) note_first_byte(lane);
-        return lane.read(data, mode, skip);
-    }
+    // Only bytes, and only those that come before the lane's: an EOF or an error must wait until
+    // the lane has had its say. -EAGAIN if there are none.
+    ssize_t read_tcp(Cursor& data, int flags, std::size_t done);
 
 private:
-    void note_first_byte(Lane& lane);
-    Verdict follow_exact(Lane& lane, const PeerState& peer, int fd, std::uint32_t kernel);
-    Verdict follow_inexact(Lane& lane, int fd, std::uint32_t kernel);
-    Verdict resume(const Lane& lane, int fd, std::uint32_t kernel);
-    // Returns false until it is whole.
-    bool read_record(const Lane& lane, int fd, Verdict& verdict);
+    std::size_t read_lane_unusually(Cursor& data, int flags, std::size_t skip);
 
-    State state_ = State::kernel;
-    bool stopped_ = false;
-    bool first_known_ = false;
-    bool expects_record_ = false;
-    std::byte first_byte_{};
-    std::uint8_t record_length_ = 0;
-    Record record_{};
-    std::uint64_t tcp_offset_ = 0;
-    std::uint64_t tcp_left_ = 0;
-    std::uint64_t duplicates_ = 0;
+    Carrier& carrier_;
+    Resume& resume_;
+    Lane& lane_;
+    Source source_;
+    std::size_t announced_ = 0;
 };
 
 }  // namespace rs::stream

@@ -2,80 +2,101 @@
 
 #include <fcntl.h>
 
+#include <cstring>
+
 #include "core/base/address.hpp"
+#include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
-#include "core/stream/tcp.hpp"
+#include "core/guest/fd.hpp"
+#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 namespace {
 
-int connect_pair(const base::Address& host, guest::Fd& reader, guest::Fd& writer) {
-    const auto open_tcp = [&] {
-        return sys::call(SYS_socket, host.family(), SOCK_STREAM | SOCK_CLOEXEC, 0);
-    };
-    const base::Address any_port = host.with_port(0);
-    guest::Fd listener;
-    int result = listener.open(open_tcp);
-    if (result == 0)
-        result = sys::call_int(SYS_bind, listener.get(), any_port.get(), any_port.length());
-    if (result == 0) result = sys::call_int(SYS_listen, listener.get(), 1);
-    if (result == 0) result = reader.open(open_tcp);
-    if (result < 0) return result;
-    // The kernel caps these, and a firewall must not be able to hold us here.
-    constexpr int large = 8 << 20;
-    sys::set_option(reader.get(), SOL_SOCKET, SO_RCVBUF, large);
-    sys::set_option(reader.get(), SOL_SOCKET, SO_SNDTIMEO, timeval{1, 0});
-    sys::set_option(listener.get(), SOL_SOCKET, SO_RCVTIMEO, timeval{1, 0});
-    const base::Address target = base::Address::local_of(listener.get());
-    result = sys::call_int(SYS_connect, reader.get(), target.get(), target.length());
-    if (result == 0)
-        result = writer.open(
-            [&] { return sys::call(SYS_accept4, listener.get(), nullptr, nullptr, SOCK_CLOEXEC); });
-    if (result < 0) return result;
-    // Someone else could have connected first.
-    return base::Address::peer_of(writer.get()) == base::Address::local_of(reader.get()) ? 0
-                                                                                         : -EACCES;
+int open_bound(guest::Fd& fd, Addresses::One host) {
+    host.address.sin6_port = 0;
+    const int result = fd.open([&] {
+        return sys::call(SYS_socket, host.address.sin6_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    });
+    // A firewall must not be able to hold us here.
+    for (const int name : {SO_RCVTIMEO, SO_SNDTIMEO})
+        sys::set_option(fd.get(), SOL_SOCKET, name, timeval{0, 250'000});
+    return result < 0 ? result : sys::call_int(SYS_bind, fd.get(), &host.address, host.length);
 }
 
-// `peek(cursor, skip)` copies bytes out, and returns how many.
-template <typename Peek>
-int copy(int target, Peek peek) {
-    constexpr std::size_t size = 256 << 10;
-    const std::unique_ptr<std::byte[]> buffer(new (std::nothrow) std::byte[size]);
-    if (!buffer) return -ENOMEM;
-    for (std::size_t done = 0;;) {
-        const iovec vector{buffer.get(), size};
-        Cursor cursor(&vector, size);
-        const ssize_t count = peek(cursor, done);
-        if (count <= 0) return count == -ENOMEM ? -ENOMEM : 0;
-        if (tcp::send(target, {buffer.get(), static_cast<std::size_t>(count)}) != count)
-            return -ENOSPC;
-        done += count;
+bool connect_pair(const Addresses& addresses, guest::Fd& reader, guest::Fd& writer) {
+    guest::Fd listener;
+    if (open_bound(listener, addresses.peer) < 0 || open_bound(reader, addresses.local) < 0 ||
+        sys::call(SYS_listen, listener.get(), 1) < 0) {
+        return false;
     }
+    const Addresses::One target = Addresses(listener.get()).local;
+    const auto accept = [&] {
+        return sys::call(SYS_accept4, listener.get(), nullptr, nullptr, SOCK_CLOEXEC);
+    };
+    // Someone else could have connected first.
+    return sys::call(SYS_connect, reader.get(), &target.address, target.length) == 0 &&
+           writer.open(accept) == 0 &&
+           base::Address::peer_of(writer.get()) == base::Address::local_of(reader.get());
+}
+
+// A reset would discard what the writer still holds, so before one all must have reached the
+// reader.
+bool fill(int reader, int writer, std::span<const std::byte> bytes, bool resets) {
+    tcp::grow_receive_buffer(reader);
+    const tcp::ExtraRoom extra(writer);
+    const std::size_t total = bytes.size();
+    for (const base::Time deadline = base::now() + tuning::dying_time; base::now() < deadline;) {
+        bytes = bytes.subspan(std::max<ssize_t>(tcp::send(writer, bytes), 0));
+        if (resets ? tcp::unread(reader) == total : bytes.empty()) break;
+        base::nap(std::chrono::microseconds(100));
+    }
+    if (resets) sys::set_option(writer, SOL_SOCKET, SO_LINGER, ::linger{1, 0});
+    return resets || bytes.empty();
+}
+
+void copy_settings(int from, int to) {
+    for (const int name : {SO_RCVTIMEO, SO_SNDTIMEO}) {
+        timeval timeout{};
+        sys::get_option(from, SOL_SOCKET, name, timeout);
+        sys::set_option(to, SOL_SOCKET, name, timeout);
+    }
+    sys::call(SYS_fcntl, to, F_SETFL, sys::call(SYS_fcntl, from, F_GETFL));
 }
 
 }  // namespace
 
-int fill_stand_in(guest::Fd& stand_in, int fd, Lane& lane) {
+Addresses::Addresses(int fd) {
+    sys::call(SYS_getsockname, fd, &local.address, &local.length);
+    sys::call(SYS_getpeername, fd, &peer.address, &peer.length);
+}
+
+int Addresses::One::copy_out(sockaddr* out, socklen_t* room) const {
+    std::memcpy(out, &address, std::min(*room, length));
+    *room = length;
+    return 0;
+}
+
+bool substitute_stand_in(Session& session, Carrier& carrier, const Addresses& addresses) {
+    const std::size_t size = session.receiver().unread(tcp::unread(carrier.fd()));
+    const std::unique_ptr<std::byte[]> bytes(new (std::nothrow) std::byte[size]);
+    const iovec vector{bytes.get(), size};
+    const auto take = [&](int flags) {
+        Cursor cursor(&vector, size);
+        return session.receive(cursor, flags, 0) == static_cast<ssize_t>(size);
+    };
+    guest::Fd reader;
     guest::Fd writer;
-    int result = connect_pair(base::Address::local_of(fd), stand_in, writer);
-    if (result == 0) {
-        result = copy(writer.get(), [fd](Cursor& data, std::size_t skip) {
-            return tcp::peek(fd, data, MSG_PEEK, skip);
-        });
+    if (!bytes || !connect_pair(addresses, reader, writer) || !take(MSG_PEEK) ||
+        !fill(reader.get(), writer.get(), {bytes.get(), size}, !carrier.hung_up())) {
+        return false;
     }
-    if (result == 0) {
-        result = copy(writer.get(), [&lane](Cursor& data, std::size_t skip) {
-            return static_cast<ssize_t>(lane.read(data, ReadMode::peek, skip));
-        });
-    }
-    if (result < 0) return result;
-    for (const int name : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-        timeval timeout{};
-        sys::get_option(fd, SOL_SOCKET, name, timeout);
-        sys::set_option(stand_in.get(), SOL_SOCKET, name, timeout);
-    }
-    return sys::call_int(SYS_fcntl, stand_in.get(), F_SETFL, sys::call(SYS_fcntl, fd, F_GETFL));
+    // To the socket's other holders, this is as if we had read them.
+    take(MSG_TRUNC);
+    writer.reset();
+    copy_settings(carrier.fd(), reader.get());
+    carrier.socket().replace_kernel_socket(reader.get());
+    return true;
 }
 
 }  // namespace rs::stream

@@ -1,14 +1,18 @@
 #include "core/stream/tcp.hpp"
 
+#include <linux/filter.h>
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>
 
+#include <atomic>
+#include <climits>
 #include <memory>
 
 #include "core/base/address.hpp"
 #include "core/base/sys.hpp"
 #include "core/base/tcp.hpp"
+#include "core/guest/small_file.hpp"
 
 namespace rs::stream::tcp {
 namespace {
@@ -38,12 +42,12 @@ std::size_t queue_length(int fd, unsigned long request) {
     return std::max(count, 0);
 }
 
-ssize_t transfer(long call, int fd, Cursor& data, int flags) {
+ssize_t transfer(long call, int fd, Cursor& data, const msghdr& ancillary, int flags) {
     constexpr std::size_t batch = 64;
     iovec vectors[batch];
     std::size_t done = 0;
     do {
-        msghdr message{nullptr, 0, vectors, 0, nullptr, 0, 0};
+        msghdr message{nullptr, 0, vectors, 0, ancillary.msg_control, ancillary.msg_controllen, 0};
         Cursor rest = data;
         for (; message.msg_iovlen < batch && !rest.empty(); ++message.msg_iovlen) {
             const std::span<std::byte> piece = rest.piece();
@@ -92,6 +96,9 @@ bool has_connected(int fd) {
 }
 
 status::Reason obstacle(int fd) {
+    // MPTCP answers for one of its subflows.
+    if (int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP)
+        return status::Reason::uncounted_bytes;
     const tcp_info info = info_of(fd);
     if (info.tcpi_state == 0) return status::Reason::unknown_history;
     if (info.tcpi_state != established) return status::Reason::shut_down;
@@ -140,34 +147,85 @@ status::Reason obstacle(int fd) {
     }
 }
 
-std::optional<std::uint64_t> written_offset(int fd) {
-    const tcp_info info = info_of(fd);
-    if (info.tcpi_state != established) return {};
-    return info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
+bool replaces_stream(int level, int name) {
+    return level == IPPROTO_TCP && (name == TCP_ULP || name == TCP_REPAIR);
 }
 
-std::optional<std::uint64_t> read_offset(int fd) {
-    // Bytes may arrive between the two questions. They stop when the receive window is full.
-    for (tcp_info before = info_of(fd); before.tcpi_state == established;) {
-        const std::size_t waiting = unread(fd);
+bool changes_room(int level, int name) {
+    return level == SOL_SOCKET ? name == SO_SNDBUF || name == SO_SNDBUFFORCE
+                               : level == IPPROTO_TCP && name == TCP_NOTSENT_LOWAT;
+}
+
+// Not from bytes_sent, which counts twice a segment that a queue or a firewall on this host drops.
+Written written(int fd, bool is_client) {
+    // Acknowledgements may arrive between the two questions. They stop when the queue is empty.
+    for (tcp_info before = info_of(fd);;) {
+        const std::size_t queued = queue_length(fd, SIOCOUTQ);
         const tcp_info after = info_of(fd);
-        if (after.tcpi_state == established &&
-            after.tcpi_bytes_received == before.tcpi_bytes_received) {
-            return after.tcpi_bytes_received - waiting;
+        if (after.tcpi_bytes_acked == before.tcpi_bytes_acked) {
+            const std::uint64_t syn = is_client && after.tcpi_bytes_acked != 0 ? 1 : 0;
+            const std::uint64_t acknowledged = after.tcpi_bytes_acked - syn;
+            return {acknowledged + queued, acknowledged,
+                    after.tcpi_state == established || after.tcpi_state == close_wait};
         }
         before = after;
     }
-    return {};
+}
+
+Received received(int fd) {
+    // Bytes may arrive between the two questions. They stop when the receive window is full.
+    for (tcp_info before = info_of(fd);;) {
+        const std::size_t waiting = unread(fd);
+        const tcp_info after = info_of(fd);
+        if (after.tcpi_bytes_received == before.tcpi_bytes_received) {
+            const std::uint8_t state = after.tcpi_state;
+            const bool fin = state == close_wait || state == last_ack || state == closing;
+            return {after.tcpi_bytes_received - (fin ? 1 : 0), waiting, state == closed};
+        }
+        before = after;
+    }
 }
 
 std::size_t unread(int fd) {
     return queue_length(fd, SIOCINQ);
 }
 
-std::size_t room(int fd) {
-    // The buffer also pays for the kernel's own records.
-    const std::size_t usable = buffer_size(fd, SO_SNDBUF) / 2;
-    return usable - std::min(usable, queue_length(fd, SIOCOUTQ));
+std::size_t unsent(int fd) {
+    return queue_length(fd, SIOCOUTQNSD);
+}
+
+std::size_t unsent_low_water(int fd) {
+    return std::max(int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT), 0);
+}
+
+::linger linger_of(int fd) {
+    ::linger value{};
+    sys::get_option(fd, SOL_SOCKET, SO_LINGER, value);
+    return value;
+}
+
+std::size_t largest_send_buffer() {
+    static constinit std::atomic<std::size_t> known{0};
+    if (known == 0) known = 2 * guest::read_number("/proc/sys/net/core/wmem_max").value_or(212992);
+    return known;
+}
+
+ExtraRoom::ExtraRoom(int fd)
+    : fd_(fd),
+      buffer_(buffer_size(fd, SO_SNDBUF)),
+      low_water_(int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT)) {
+    sys::set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
+    if (buffer_ >= largest_send_buffer()) return;
+    sys::get_option(fd, SOL_SOCKET, SO_BUF_LOCK, locks_);
+    sys::set_option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX);
+}
+
+// Before Linux 5.14 the buffer cannot be given back to autotuning, so it stays large.
+ExtraRoom::~ExtraRoom() {
+    sys::set_option(fd_, IPPROTO_TCP, TCP_NOTSENT_LOWAT, low_water_);
+    if (locks_ < 0) return;
+    sys::set_option(fd_, SOL_SOCKET, SO_SNDBUF, static_cast<int>(buffer_ / 2));
+    sys::set_option(fd_, SOL_SOCKET, SO_BUF_LOCK, locks_);
 }
 
 std::size_t buffer_size(int fd, int name) {
@@ -181,12 +239,12 @@ void grow_receive_buffer(int fd) {
     sys::set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
 }
 
-ssize_t send(int fd, Cursor& data, int flags) {
-    return transfer(SYS_sendmsg, fd, data, flags);
+ssize_t send(int fd, Cursor& data, const msghdr& ancillary, int flags) {
+    return transfer(SYS_sendmsg, fd, data, ancillary, flags);
 }
 
 ssize_t receive(int fd, Cursor& data, int flags) {
-    return transfer(SYS_recvmsg, fd, data, flags & ~MSG_WAITALL);
+    return transfer(SYS_recvmsg, fd, data, {}, flags & ~MSG_WAITALL);
 }
 
 ssize_t peek(int fd, Cursor& data, int flags, std::size_t skip) {
@@ -206,10 +264,20 @@ ssize_t send(int fd, std::span<const std::byte> bytes) {
 }
 
 void push(int fd) {
-    if (queue_length(fd, SIOCOUTQNSD) == 0) return;
+    if (unsent(fd) == 0) return;
     const int previous = int_option(fd, IPPROTO_TCP, TCP_NODELAY);
     sys::set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     if (previous == 0) sys::set_option(fd, IPPROTO_TCP, TCP_NODELAY, 0);
+}
+
+void set_deaf(int fd, bool deaf) {
+    // It keeps one byte of each packet, and the kernel rounds that up to the TCP header.
+    sock_filter headers_only = BPF_STMT(BPF_RET | BPF_K, 1);
+    if (deaf) {
+        sys::set_option(fd, SOL_SOCKET, SO_ATTACH_FILTER, sock_fprog{1, &headers_only});
+    } else {
+        sys::set_option(fd, SOL_SOCKET, SO_DETACH_FILTER, 0);
+    }
 }
 
 void reset(int fd) {

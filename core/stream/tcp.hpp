@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include <cstdint>
-#include <optional>
 #include <span>
 
 #include "core/socket/cursor.hpp"
@@ -23,22 +22,57 @@ bool has_connected(int fd);
 status::Reason obstacle(int fd);
 // Whether setting this option asks for something that a lane does not do.
 bool needs_kernel(int level, int name, const void* value, socklen_t length);
+// Whether it changes what TCP's bytes are, so that not even our own reads may use a lane.
+bool replaces_stream(int level, int name);
+// Whether it changes how much TCP takes at once.
+bool changes_room(int level, int name);
 
-// How many bytes have been written to the socket, and read from it, by anyone. Empty unless the
-// connection is established. Nobody may write, or read, meanwhile.
-std::optional<std::uint64_t> written_offset(int fd);
-std::optional<std::uint64_t> read_offset(int fd);
+// The bytes that have been written to the socket by anyone. Nobody may write meanwhile.
+struct Written {
+    std::uint64_t total;
+    std::uint64_t acknowledged;
+    bool open;  // more can be written
+};
+Written written(int fd, bool is_client);
+
+// The bytes that have arrived. Nobody may read meanwhile.
+struct Received {
+    std::uint64_t total;
+    std::size_t unread;
+    bool may_count_fin;  // the connection has ended, and `total` may be one too high
+};
+Received received(int fd);
 
 std::size_t unread(int fd);
-// About how many more bytes a write would take without waiting.
-std::size_t room(int fd);
+std::size_t unsent(int fd);
 std::size_t buffer_size(int fd, int name);
+// TCP_NOTSENT_LOWAT, or 0.
+std::size_t unsent_low_water(int fd);
+::linger linger_of(int fd);
+// The most that SO_SNDBUF can be set to. The first call opens a file.
+std::size_t largest_send_buffer();
+
+// While one exists, the socket takes as much as the kernel allows, whatever the program has set.
+class ExtraRoom {
+public:
+    explicit ExtraRoom(int fd);
+    ~ExtraRoom();
+    ExtraRoom(const ExtraRoom&) = delete;
+    ExtraRoom& operator=(const ExtraRoom&) = delete;
+
+private:
+    int fd_;
+    std::size_t buffer_;
+    int low_water_;
+    int locks_ = -1;
+};
+
 // Does what autotuning would have, had the lane's traffic come this way. No thread may be receiving
 // in the kernel.
 void grow_receive_buffer(int fd);
 
 // These never wait. They return a count, and advance `data` by it, or -errno.
-ssize_t send(int fd, Cursor& data, int flags);
+ssize_t send(int fd, Cursor& data, const msghdr& ancillary, int flags);
 ssize_t receive(int fd, Cursor& data, int flags);
 // The same as receive() with MSG_PEEK, starting `skip` bytes in.
 ssize_t peek(int fd, Cursor& data, int flags, std::size_t skip);
@@ -46,6 +80,9 @@ ssize_t send(int fd, std::span<const std::byte> bytes);
 
 // Sends what Nagle's algorithm, a cork or MSG_MORE holds back.
 void push(int fd);
+// While set, arriving bytes are dropped unacknowledged. They then cannot make a closed socket reset
+// the connection, and discard what it has yet to deliver.
+void set_deaf(int fd, bool deaf);
 // Resets the connection. Every holder of the socket, and the peer, gets ECONNRESET.
 void reset(int fd);
 

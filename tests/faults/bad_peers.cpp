@@ -20,7 +20,7 @@ constexpr std::size_t link_size = 2 * 8448;
 struct Message {
     enum Kind : std::uint32_t { hello = 1, offer, accept };
     std::uint32_t magic = 0x6d687372;
-    std::uint32_t version = 1;
+    std::uint32_t version = 2;
     std::uint32_t kind = hello;
     std::uint32_t slot = 0;
     std::uint64_t inode = 0;

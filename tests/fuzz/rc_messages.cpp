@@ -33,6 +33,10 @@ bool step(test::End& end, std::uint8_t kind, std::uint32_t word) {
             if (target.length != 0 && !is_valid(target)) std::abort();
             return true;
         }
+        case 7:
+            if (!protocol.lane()) return true;
+            word % 4 == 0 ? protocol.end_epoch() : protocol.grant(word);
+            return true;
         case 6:
             return end.receive(word);
         default:

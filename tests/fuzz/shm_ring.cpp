@@ -22,8 +22,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* input, std::size_t siz
     Pipe pipe{};
     Writer writer(pipe, {main_ring, spill_ring});
     Reader reader(pipe, {main_ring, spill_ring});
-    std::atomic<std::uint64_t>* const fields[] = {&pipe.written, &pipe.base, &pipe.spill_from,
-                                                  &pipe.consumed, &pipe.writer_armed};
+    std::atomic<std::uint64_t>* const fields[] = {
+        &pipe.written,      &pipe.base,       &pipe.spill_from, &pipe.consumed,
+        &pipe.writer_armed, &pipe.tcp_offset, &pipe.skew,       &pipe.resent_from};
 
     for (; size >= 4; input += 4, size -= 4) {
         const std::size_t amount = input[2] | input[3] << 8;
@@ -46,10 +47,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* input, std::size_t siz
                 reader.peek(data, input[1]);
                 break;
             case 4:
-                if (reader.freeze() > reader.consumed()) std::abort();
+                if (input[1] % 4 == 0) reader.recover(amount);
+                if (input[1] % 4 == 1) writer.close();
+                reader.reload();
                 break;
             default:
-                for (std::uint64_t offset = writer.freeze(); offset < writer.written();) {
+                const SharedLane::Claim claim = writer.claim();
+                writer.resent(claim, std::min(claim.from + amount, writer.written()));
+                for (std::uint64_t offset = claim.from; offset < writer.written();) {
                     const std::span<const std::byte> bytes = writer.retained(offset);
                     if (bytes.empty() || !(inside(bytes, main_ring, main_size) ||
                                            inside(bytes, spill_ring, spill_size))) {

@@ -34,8 +34,8 @@ Info info(int fd) {
     rspreload_info raw{};
     socklen_t length = sizeof raw;
     if (getsockopt(fd, RSPRELOAD_SOL, RSPRELOAD_INFO, &raw, &length) != 0) return {};
-    return {raw.send_path,   raw.receive_path,    raw.reason,
-            raw.explanation, raw.lane_bytes_sent, raw.lane_bytes_received};
+    return {raw.send_path,       raw.receive_path,        raw.reason, raw.explanation,
+            raw.lane_bytes_sent, raw.lane_bytes_received, raw.pauses};
 }
 
 std::string describe(int fd) {
@@ -112,6 +112,9 @@ Pair::~Pair() noexcept(false) {
     if (kernel_info(a).tcpi_state != established || kernel_info(b).tcpi_state != established)
         return;
     if (kernel_received(a) + kernel_received(b) == kernel_bytes_) return;
+    // Bytes that a case leaves unread go to TCP, but the lane must still be there.
+    const auto attached = [](int fd) { return on_path(fd) || info(fd).reason == "paused"; };
+    if (info(a).pauses + info(b).pauses != 0 && attached(a) && attached(b)) return;
     fail("it left the lane: one end " + describe(a) + ", the other " + describe(b));
 }
 

@@ -20,6 +20,7 @@ struct Info {
     std::string explanation;
     std::uint64_t lane_sent = 0;
     std::uint64_t lane_received = 0;
+    std::uint64_t pauses = 0;
 };
 Info info(int fd);
 // Its paths and the reason, for a failure's message.
@@ -54,7 +55,7 @@ public:
     explicit Pair(Start start = Start::on_lane, const std::string& host = host4());
     Pair(const Pair&) = delete;
     Pair& operator=(const Pair&) = delete;
-    // Throws if Start::on_lane was promised and the kernel carried bytes after all.
+    // Throws if Start::on_lane was promised and the kernel carried bytes, other than by a pause.
     ~Pair() noexcept(false);
 
     Fd a;

@@ -17,6 +17,7 @@ unit_sources = []
 subdir('config')
 subdir('os')
 subdir('shm')
+subdir('stream')
 subdir('status')
 subdir('rc')
 subdir('native')

@@ -47,9 +47,12 @@ void add_socket(nlmsghdr* header, std::map<std::uint64_t, Bytes>& result) {
         std::memcpy(&info, RTA_DATA(attribute), std::min(sizeof info, RTA_PAYLOAD(attribute)));
         const int state = message->idiag_state;
         const bool counts_fin = state == close_wait || state == last_ack || state == closing;
-        result[message->idiag_inode] = {
+        // The first counts twice a segment that this host drops, and the second a SYN and a FIN.
+        const std::uint64_t sent = std::min<std::uint64_t>(
             info.tcpi_bytes_sent - info.tcpi_bytes_retrans,
-            info.tcpi_bytes_received - (counts_fin && info.tcpi_bytes_received != 0 ? 1 : 0)};
+            info.tcpi_bytes_acked + message->idiag_wqueue - info.tcpi_notsent_bytes);
+        result[message->idiag_inode] = {
+            sent, info.tcpi_bytes_received - (counts_fin && info.tcpi_bytes_received != 0 ? 1 : 0)};
     }
 }
 

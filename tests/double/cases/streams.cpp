@@ -136,8 +136,8 @@ bool start(rc::Connection& /*end*/) {
     return true;
 }
 bool start(Lane& end) {
-    end.grant();
-    if (!eventually([&] { return end.poll().granted || end.poll().gone; })) return false;
+    end.grant(0);
+    if (!eventually([&] { return end.poll().grants != 0 || end.poll().gone; })) return false;
     end.commit(0);
     return true;
 }

@@ -1,1 +1,1 @@
-unit_sources += files('protocol.cpp', 'schedules.cpp', 'wire.cpp')
+unit_sources += files('epochs.cpp', 'protocol.cpp', 'schedules.cpp', 'wire.cpp')

@@ -170,7 +170,11 @@ TEST_CASE("a bad extension message is a violation", "[rc]") {
     SECTION("data before the commit") {
         CHECK_FALSE(end.receive(1));
     }
+    SECTION("a commit with no grant") {
+        CHECK_FALSE(end.receive(0xE7000000));
+    }
     SECTION("a second commit") {
+        end.protocol.grant(0);
         CHECK((end.receive(0xE7000000) && !end.receive(0xE7000000)));
     }
     SECTION("consuming what was not sent") {
@@ -304,11 +308,11 @@ TEST_CASE("a placement uses the first mapping that holds its offset", "[rc]") {
 
 TEST_CASE("a lane keeps its bytes until the peer has consumed them", "[rc]") {
     Started end(extended_hello(true), {.lane = true});
-    end.protocol.grant();
+    end.protocol.grant(0);
     end.protocol.commit(0x0001000002000003);
     end.write(std::string(4000, 'a') + "bcd");
     CHECK(end.messages() ==
-          Words{0xE3000400, 0xE4000000, 0xE5000001, 0xE6000002, 0xE7000003, 4003});
+          Words{0xE4000000, 0xE5000001, 0xE6000002, 0xE7000003, 0xE3000400, 4003});
     CHECK(end.protocol.ring().room() == 93);
     CHECK(end.protocol.awaits_peer());
     REQUIRE(end.receive(consumed + 4001));
@@ -317,18 +321,6 @@ TEST_CASE("a lane keeps its bytes until the peer has consumed them", "[rc]") {
     CHECK(std::string(reinterpret_cast<char*>(rest.data), rest.size) == "cd");
     REQUIRE(end.receive(consumed + 2));
     CHECK_FALSE(end.protocol.awaits_peer());
-}
-
-TEST_CASE("a stop follows the report of what was consumed", "[rc]") {
-    Started end(extended_hello(true), {.lane = true});
-    for (const std::uint32_t word : {0xE5000001U, 0xE6000002U, 0xE7000003U, 10U}) {
-        REQUIRE(end.receive(word));
-    }
-    CHECK(end.protocol.peer_state().commit_offset == 0x0001000002000003);
-    end.read(4);
-    end.protocol.stop_receiving();
-    CHECK(end.messages() == Words{consumed + 4, 0xE8000000});
-    CHECK(end.protocol.inbound().readable() == 0);
 }
 
 TEST_CASE("an idle window is recalled, unless bytes cross the recall", "[rc]") {

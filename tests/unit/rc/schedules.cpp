@@ -114,7 +114,9 @@ TEST_CASE("every byte arrives once and in order, whatever the schedule", "[rc]")
             Hello peer = hosts[1 - side].hello;
             if (stock) peer.extension = 0;
             REQUIRE(hosts[side].protocol.start(peer));
-            if (shape.lane) hosts[side].protocol.commit(seed);
+            if (!shape.lane) continue;
+            hosts[side].protocol.grant(0);
+            hosts[side].protocol.commit(seed);
         }
         std::mt19937 random(seed);
         for (int step = 0; step < 10000; ++step) {

@@ -109,23 +109,59 @@ TEST_CASE("a sleeper is rung once, and a writer only when a third is free", "[sh
     CHECK(p.writer_rung);
 }
 
-TEST_CASE("both ends agree where a pipe stopped, whatever is read afterwards", "[shm]") {
+TEST_CASE("a byte goes to the reader or to the resend, never to both", "[shm]") {
     Pair p;
+    p.writer.commit(1000);
+    p.reader.reload();
     REQUIRE(p.write(100) == 100);
     REQUIRE(p.read(30) == 30);
-    CHECK(p.writer.freeze() == 30);
-    REQUIRE(p.read(20) == 20);
-    CHECK(p.reader.freeze() == 30);
-    CHECK(p.writer.backlog() == 70);
+    const SharedLane::Claim claim = p.writer.claim();
+    CHECK(claim.from == 30);
+    CHECK(claim.from + claim.skew == 1000);
+    CHECK(p.read(20) == 0);
+    CHECK(p.reader.stale());
     CHECK(p.writer.retained(30).size() == 70);
     CHECK(p.writer.retained(30).front() == byte_at(30));
+
+    SECTION("what TCP does not take stays readable, after what it took") {
+        p.writer.resent(claim, 40);
+        p.reader.reload();
+        CHECK(p.reader.tcp_offset() == 1010);
+        CHECK(p.read(100) == 60);
+    }
+    SECTION("the next claimant learns that the last was interrupted") {
+        const SharedLane::Claim next = p.writer.claim();
+        CHECK(next.interrupted);
+        CHECK(next.skew == claim.skew);
+    }
+    SECTION("a reader recovers what a dead sender's reset has discarded") {
+        if (GENERATE(false, true)) p.writer.resent(claim, 100);
+        CHECK_FALSE(p.reader.recover(999));
+        REQUIRE(p.reader.recover(1025));
+        p.reader.reload();
+        CHECK(p.reader.consumed() == 55);
+        CHECK(p.read(100) == 45);
+    }
+}
+
+TEST_CASE("a second holder closes the pipe, and finds the first one's bytes", "[shm]") {
+    Pair p;
+    REQUIRE(p.write(100) == 100);
+    Writer heir(p.pipe, p.rings);
+    heir.close();
+    CHECK(p.write(1) == 0);
+    CHECK(heir.backlog() == 100);
+    CHECK(heir.retained(99).front() == byte_at(99));
+    p.reader.reload();
+    CHECK(p.reader.closed());
+    CHECK(p.read(200) == 100);
 }
 
 TEST_CASE("offsets that cannot be true mark the pipe corrupt", "[shm]") {
     Pair p;
     REQUIRE(p.write(100) == 100);
     REQUIRE(p.read(50) == 50);
-    p.pipe.written = GENERATE(std::uint64_t{99}, spill_size + 51, ~std::uint64_t{0});
+    p.pipe.written = GENERATE(std::uint64_t{99}, spill_size + 51, ~Pipe::closed);
     CHECK_FALSE(p.reader.poll());
     CHECK(p.reader.corrupt());
     p.pipe.consumed = 101;

@@ -3,7 +3,7 @@
 #include "core/base/on_jump.hpp"
 #include "core/socket/socket.hpp"
 
-namespace rs::process {
+namespace rs {
 
 // A call that is in the kernel on an unmanaged socket. False if the socket is managed.
 class KernelVisit {
@@ -37,4 +37,4 @@ private:
     base::OnJump on_jump_{*this};
 };
 
-}  // namespace rs::process
+}  // namespace rs

@@ -1,0 +1,40 @@
+#include "core/guest/small_file.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "core/base/sys.hpp"
+#include "core/guest/fd.hpp"
+
+namespace rs::guest {
+
+std::string_view read_file(const char* path, std::span<char> buffer) {
+    const Lock lock(descriptor_creation_mutex());
+    const long fd = sys::call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return {};
+    const long length = sys::call(SYS_read, fd, buffer.data(), buffer.size());
+    sys::call(SYS_close, fd);
+    return {buffer.data(), static_cast<std::size_t>(std::max(length, 0L))};
+}
+
+std::optional<std::size_t> read_number(const char* path) {
+    char buffer[24];
+    const std::string_view text = read_file(path, buffer);
+    std::size_t number = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+    return error == std::errc{} ? std::optional(number) : std::nullopt;
+}
+
+std::size_t count_lines(const char* path) {
+    Fd file;
+    file.open([path] { return sys::call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC); });
+    std::size_t lines = 0;
+    char buffer[4096];
+    for (long length = 0; (length = sys::call(SYS_read, file.get(), +buffer, sizeof buffer)) > 0;)
+        lines += std::count(buffer, buffer + length, '\n');
+    return lines;
+}
+
+}  // namespace rs::guest

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+
+#include "core/socket/lane.hpp"
+
+namespace rs {
+
+// A lane in memory that both ends see, and their forked children too. Every byte is taken exactly
+// once, by compare-and-swap: by a reader, or by the one holder that has claimed the resend.
+class SharedLane : public Lane {
+public:
+    // The receiving direction, at one moment.
+    struct Incoming {
+        std::uint64_t tcp_offset = 0;  // where in the TCP stream the unread bytes belong
+        bool committed = false;        // TCP has nothing past that offset
+        bool resending = false;        // a resend has the unread bytes
+        bool closed = false;           // nothing will be written again
+        bool guarded = false;          // the sender's zero linger is not its program's
+        bool awaits_grant = false;
+    };
+    // A resend. Lane byte `n` belongs at TCP offset `n + skew`.
+    struct Claim {
+        std::uint64_t from;
+        std::uint64_t skew;
+        bool interrupted;  // its last claimant died, having sent any number of bytes
+    };
+
+    // Looks afresh, also at readable().
+    virtual Incoming incoming() = 0;
+    // The sender has died, and TCP delivered `received` bytes in all. Makes the rest of its resend
+    // readable again. False if bytes are missing that the lane never held.
+    virtual bool recover(std::uint64_t received) = 0;
+    // How far this end's holders have read the TCP stream, and the other end's.
+    virtual std::atomic<std::uint64_t>& tcp_read() = 0;
+    [[nodiscard]] virtual std::uint64_t peer_tcp_read() const = 0;
+    // Finds out now whether the peer's process is gone. Empty if there is no link to tell.
+    virtual std::optional<bool> check_gone() = 0;
+
+    // One holder at a time, from claim() to resent(). A resend up to written() ends the epoch.
+    virtual Claim claim() = 0;
+    virtual void resent(const Claim& claim, std::uint64_t up_to) = 0;
+    // From now on no holder can write.
+    virtual void close_sending() = 0;
+    virtual void set_guarded(bool guarded) = 0;
+    [[nodiscard]] virtual bool guarded() const = 0;
+
+    // Tells forked children that nothing here concerns them any more.
+    virtual void retire() = 0;
+    // In a forked child, on the parent's object, which another thread may have been changing. The
+    // mapping passes to a lane that can read and resend but never write, or is unmapped if the lane
+    // has been retired or is not `wanted`.
+    virtual std::unique_ptr<SharedLane> inherit(bool wanted) = 0;
+};
+
+}  // namespace rs

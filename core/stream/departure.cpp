@@ -1,0 +1,78 @@
+#include "core/stream/departure.hpp"
+
+#include "core/status/log.hpp"
+#include "core/stream/tuning.hpp"
+
+namespace rs::stream {
+namespace {
+
+bool has_unread(const Session& session) {
+    return session.receiver().in_lane() != 0;
+}
+
+// Whether the peer can no longer resend them.
+bool is_stranded(const Session& session, const Carrier& carrier) {
+    return has_unread(session) && (carrier.dead() || session.peer_gone()) &&
+           session.resume().tcp_is_clean();
+}
+
+Conclusion give_up(Session& session, Carrier& carrier, const char* why) {
+    status::log_info("resetting a connection that is being handed over: %s", why);
+    session.resume().release_linger();
+    carrier.reset();
+    return Conclusion::lane_ends;
+}
+
+}  // namespace
+
+void prepare_for(const Plan& plan, Session& session, Carrier& carrier) {
+    if (!plan.closes || carrier.socket().may_have_other_holders()) return;
+    // The last close of a socket with unread bytes is a reset.
+    session.refresh();
+    if (has_unread(session)) session.resume().set_program_linger({1, 0});
+}
+
+bool must_wait(const Plan& plan, const Session& session, const Carrier& carrier) {
+    if (session.has_posted()) return true;
+    const Handover& handover = session.handover();
+    const bool clean =
+        handover.receiving() == Handover::Receiving::over || session.resume().tcp_is_clean();
+    const base::Duration overdue = base::now() - session.grace_ends();
+    if (plan.grace == Plan::Grace::never || carrier.dead()) return false;
+    if (plan.rest == Plan::Rest::expose && !clean) return overdue < tuning::longest_wait;
+    if (overdue >= base::Duration::zero()) return false;
+    if (plan.send == Plan::Send::end && handover.sending() != Handover::Sending::done) return true;
+    if (plan.grace == Plan::Grace::always) return handover.receiving() != Handover::Receiving::over;
+    // With no other holder, unread bytes have already made the close a reset.
+    return !clean ||
+           (has_unread(session) && (!plan.closes || carrier.socket().may_have_other_holders()));
+}
+
+Conclusion conclude(const Plan& plan, Session& session, Carrier& carrier,
+                    const Addresses& addresses) {
+    const bool clean = session.handover().receiving() == Handover::Receiving::over ||
+                       session.resume().tcp_is_clean();
+    if (plan.rest == Plan::Rest::discard && !clean) {
+        // A record that the peer has yet to send must not cost it what we wrote.
+        tcp::set_deaf(carrier.fd(), true);
+        session.advance();
+        return Conclusion::deafened;
+    }
+    if (plan.rest == Plan::Rest::expose && !clean)
+        return give_up(session, carrier, "the peer has not said where its bytes resume");
+    if ((plan.rest == Plan::Rest::stand_in || plan.rest == Plan::Rest::expose) &&
+        is_stranded(session, carrier)) {
+        if (carrier.dead() && !carrier.socket().kernel_in_use(Direction::receive) &&
+            substitute_stand_in(session, carrier, addresses)) {
+            return Conclusion::stood_in;
+        }
+        // While the kernel has the reset, a blind holder gets that, and we can still read on.
+        const bool loud = (carrier.kernel_events() & POLLERR) != 0;
+        if (plan.rest == Plan::Rest::expose && !loud)
+            return give_up(session, carrier, "its peer has died, and left unread bytes");
+    }
+    if (plan.lane == Plan::Lane::disconnect) session.disconnect();
+    return plan.lane == Plan::Lane::drop ? Conclusion::lane_ends : Conclusion::lane_stays;
+}
+
+}  // namespace rs::stream

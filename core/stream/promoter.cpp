@@ -1,0 +1,139 @@
+#include "core/stream/promoter.hpp"
+
+#include <sys/stat.h>
+
+#include "core/base/sys.hpp"
+#include "core/guest/mapping.hpp"
+#include "core/rc/search.hpp"
+#include "core/shm/search.hpp"
+#include "core/stream/tuning.hpp"
+#include "core/verbs/api.hpp"
+
+namespace rs::stream {
+namespace {
+
+using status::Reason;
+
+// In order of preference.
+constexpr Finder finders[] = {
+    {tuning::shm_threshold, &config::Policy::via_shm,
+     [](const Endpoints& endpoints) {
+         return shm::peer_is_local(endpoints) ? Reason::none : Reason::peer_remote;
+     },
+     shm::start_search, resume_exactly, Reason::peer_silent, false},
+    {tuning::rdma_threshold, &config::Policy::via_rdma,
+     [](const Endpoints& /*endpoints*/) { return verbs::availability(); }, rc::start_search,
+     resume_by_record, Reason::rdma_timeout, true},
+};
+
+// Another search would end the same way.
+bool is_final(Reason reason) {
+    return reason == Reason::peer_remote || reason == Reason::peer_version ||
+           reason == Reason::shut_down || reason == Reason::socket_option ||
+           reason == Reason::unknown_history || reason == Reason::iwarp_not_asked ||
+           reason == Reason::epoll_hidden || reason == Reason::uncounted_bytes;
+}
+
+}  // namespace
+
+[[gnu::hot]] Threshold::Limits Promoter::limits(const config::Policy& policy) const {
+    const Threshold::Limits usual = finders[policy.via_shm ? finder_ : 1].threshold;
+    if (policy.require) return {0, usual.bytes};
+    if (!policy.promote_after) return usual;
+    // The byte limit keeps its ratio to the call limit, but never falls below the usual one.
+    const std::uint64_t calls = *policy.promote_after;
+    return {calls, std::max(usual.bytes, usual.bytes / usual.calls * calls)};
+}
+
+[[gnu::hot]] void Promoter::restart(const config::Policy& policy) {
+    threshold_.restart(limits(policy));
+}
+
+void Promoter::back_off(const config::Policy& policy, Reason reason) {
+    if (is_final(reason)) pin(reason);
+    threshold_.back_off(limits(policy));
+}
+
+Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup) {
+    Socket& socket = carrier.socket();
+    if (const Reason obstacle = carrier.obstacle(); obstacle != Reason::none) return obstacle;
+    if (socket.share().contested()) return Reason::shared_by_fork;
+    const Endpoints endpoints{base::Address::local_of(carrier.fd()),
+                              base::Address::peer_of(carrier.fd()), carrier.is_client(),
+                              socket.policy()};
+    if (!endpoints.local || !endpoints.peer) return Reason::shut_down;
+
+    Reason refusal = Reason::peer_remote;
+    for (const Finder& finder : finders) {
+        if (!(socket.policy().*finder.allowed)) continue;
+        finder_ = &finder - +finders;
+        if (refusal = finder.refusal(endpoints); refusal == Reason::none) break;
+    }
+    if (refusal != Reason::none) return refusal;
+    if (threshold_.below(limits(socket.policy()))) return Reason::below_threshold;
+
+    auto started = base::make_ref<Lookup>(owner, carrier, finders[finder_], endpoints);
+    if (!started) return Reason::no_memory;
+    if (const int result = started->start(); result < 0)
+        return result == -EMFILE || result == -ENFILE ? Reason::no_descriptors : Reason::no_thread;
+    lookup = std::move(started);
+    threshold_.suspend();
+    return Reason::none;
+}
+
+Lookup::Lookup(Owner& owner, Carrier& carrier, const Finder& finder, const Endpoints& endpoints)
+    : owner_(&owner),
+      socket_(&carrier.socket()),
+      carrier_(carrier),
+      finder_(finder),
+      endpoints_(endpoints) {}
+
+void Lookup::cancel() {
+    if (finish() != nullptr) task_.post();
+}
+
+Owner* Lookup::finish() {
+    if (std::exchange(set_reuse_, false))
+        sys::set_option(carrier_.fd(), SOL_SOCKET, SO_REUSEADDR, 0);
+    return std::exchange(owner_, nullptr);
+}
+
+void Lookup::serve() {
+    if (search_) return std::exchange(search_, {})->cancel();
+    if (!guest::can_spare_mappings()) return lane_refused(Reason::no_mappings, true);
+    // Now, so that a resend never needs a descriptor to find out.
+    tcp::largest_send_buffer();
+    {
+        const guest::Lock lock(socket_->mutex());
+        if (owner_ == nullptr) return;
+        const int fd = carrier_.fd();
+        struct stat status {};
+        sys::call(SYS_fstat, fd, &status);
+        endpoints_.inode = status.st_ino;
+        acknowledged_ = carrier_.written().acknowledged;
+        int reuses = 1;
+        if (finder_.shares_port && endpoints_.is_client)
+            sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuses);
+        set_reuse_ = reuses == 0 && sys::set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) == 0;
+    }
+    search_ = finder_.search(endpoints_, base::Ref<Search::Client>(this));
+    if (!search_) lane_refused(Reason::no_memory, true);
+}
+
+void Lookup::lane_found(std::unique_ptr<Lane> lane) {
+    search_ = {};
+    const guest::Lock lock(socket_->mutex());
+    Owner* owner = finish();
+    if (owner == nullptr) return;
+    std::unique_ptr<Resume> resume = finder_.resume(std::move(lane), carrier_);
+    resume ? owner->found(std::move(resume), acknowledged_)
+           : owner->not_found(Reason::no_memory, true);
+}
+
+void Lookup::lane_refused(Reason reason, bool tried) {
+    search_ = {};
+    const guest::Lock lock(socket_->mutex());
+    if (Owner* owner = finish()) owner->not_found(reason, tried);
+}
+
+}  // namespace rs::stream

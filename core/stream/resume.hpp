@@ -1,0 +1,91 @@
+#pragma once
+
+#include <memory>
+
+#include "core/socket/lane.hpp"
+#include "core/stream/carrier.hpp"
+#include "core/stream/handover.hpp"
+
+namespace rs::stream {
+
+// Where the program's next bytes are.
+struct Source {
+    enum class Kind : std::uint8_t {
+        tcp,
+        lane,  // after `tcp_first` bytes of TCP
+        none,  // TCP has a record, or bytes that the lane has delivered, in front of them
+    };
+    Kind kind = Kind::tcp;
+    std::uint64_t tcp_first = 0;
+};
+
+// How a stream moves between TCP and its lane without losing or repeating a byte. There are two
+// ways, and a lane's transport decides which. Called under the socket's lock.
+class Resume {
+public:
+    // The times and sizes that depend on the transport.
+    struct Traits {
+        status::Reason when_gone;
+        base::Duration grace;
+        base::Duration stall;    // while the lane has room
+        bool dies_with_process;  // another holder cannot go on after this process has died
+    };
+
+    Resume(Carrier& carrier, ::linger programs) : carrier_(carrier), linger_(programs) {}
+    virtual ~Resume() = default;
+
+    virtual Lane& lane() = 0;
+    [[nodiscard]] virtual const Traits& traits() const = 0;
+    // Sizes the lane by the socket's buffers.
+    virtual void fit_buffers() = 0;
+
+    // Sending.
+    virtual bool commit(std::uint64_t tcp_offset) = 0;
+    // Ends the epoch, and sends as much of the backlog as TCP will take. Adds that to `count`.
+    virtual event::Resent::Outcome resend(bool lane_failed, std::size_t& count) = 0;
+    virtual void end_sending() {}
+    // Also before a reset of our own, which the peer must not take for our death.
+    virtual void release_linger() { linger_.release(carrier_.fd()); }
+    // Written bytes that SIOCOUTQ should count.
+    [[nodiscard]] virtual std::size_t undelivered() = 0;
+    [[nodiscard]] ::linger program_linger() const { return linger_.programs(); }
+    virtual void set_program_linger(::linger value) { linger_.set_programs(carrier_.fd(), value); }
+
+    // Receiving. `kernel` is the socket's poll bits, from before `peer`.
+    virtual event::Followed follow(std::uint32_t kernel, const PeerState& peer, Source& source) = 0;
+    virtual void ask(bool exactly) = 0;
+    virtual void count_tcp(std::size_t /*bytes*/) {}
+    // Whether all that TCP will ever deliver is the program's next bytes, once asked exactly.
+    [[nodiscard]] virtual bool tcp_is_clean() const = 0;
+    // Whether follow() has to be repeated, though no event will say so.
+    [[nodiscard]] virtual bool wants_tick() const { return false; }
+
+    // Both directions are over.
+    virtual void retire() {}
+    // See SharedLane::inherit. Empty if the child cannot see the lane.
+    virtual std::unique_ptr<Resume> inherit(Carrier& /*carrier*/, bool /*wanted*/) { return {}; }
+
+protected:
+    // Sends the lane's bytes from `offset` on, and returns how far TCP took them.
+    std::uint64_t send_backlog(std::uint64_t offset) {
+        const std::uint64_t end = lane().written();
+        for (bool room = true; room && offset < end && !carrier_.dead();) {
+            const std::span<const std::byte> bytes = lane().retained(offset);
+            const std::size_t count = carrier_.resend(bytes);
+            offset += count;
+            room = count == bytes.size();
+            // No later write may come to push them out.
+            if (!room || offset == end) tcp::push(carrier_.fd());
+        }
+        return offset;
+    }
+
+    Carrier& carrier_;
+    ZeroLinger linger_;
+};
+
+// Each takes a lane of its own kind, and is empty if memory is short.
+std::unique_ptr<Resume> resume_exactly(std::unique_ptr<Lane> shared, Carrier& carrier);
+std::unique_ptr<Resume> resume_by_record(std::unique_ptr<Lane> remote, Carrier& carrier);
+
+}  // namespace rs::stream

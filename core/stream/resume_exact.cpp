@@ -1,0 +1,248 @@
+// Resuming on a lane that both ends see. A resend takes its bytes from the reader, so TCP never
+// carries anything but the stream's next bytes, whoever reads it.
+#include <fcntl.h>
+
+#include "core/base/futex.hpp"
+#include "core/base/sys.hpp"
+#include "core/socket/shared_lane.hpp"
+#include "core/stream/resume.hpp"
+#include "core/stream/tuning.hpp"
+
+namespace rs::stream {
+namespace {
+
+// Lets one of the processes that hold a socket commit or resend. It never waits, and the kernel
+// releases it if that process dies.
+class HolderLock {
+public:
+    explicit HolderLock(const Carrier& carrier)
+        : fd_(carrier.socket().may_have_other_holders() ? carrier.fd() : -1) {
+        const int result = set(F_WRLCK);
+        held_ = result != -EAGAIN && result != -EACCES;
+    }
+    ~HolderLock() {
+        if (held_) set(F_UNLCK);
+    }
+    HolderLock(const HolderLock&) = delete;
+    HolderLock& operator=(const HolderLock&) = delete;
+    explicit operator bool() const { return held_; }
+
+private:
+    int set(short type) const {
+        // One byte, far from any that a program would lock.
+        struct flock range {};
+        range.l_type = type;
+        range.l_start = 0x727370726c64;
+        range.l_len = 1;
+        return fd_ < 0 ? 0 : sys::call_int(SYS_fcntl, fd_, F_SETLK, &range);
+    }
+
+    int fd_;
+    bool held_;
+};
+
+template <typename Done>
+void nap_until(base::Duration limit, Done done) {
+    const base::Time deadline = base::now() + limit;
+    for (base::Duration pause = std::chrono::microseconds(10); !done() && base::now() < deadline;
+         pause += pause / 2) {
+        base::nap(std::min(pause, limit / 16));
+    }
+}
+
+class ExactResume final : public Resume {
+public:
+    ExactResume(std::unique_ptr<SharedLane> lane, Carrier& carrier, ::linger programs)
+        : Resume(carrier, programs), lane_(std::move(lane)) {}
+
+    Lane& lane() override { return *lane_; }
+    [[nodiscard]] const Traits& traits() const override {
+        static constexpr Traits traits{status::Reason::peer_gone, tuning::shm_grace, tuning::stall,
+                                       false};
+        return traits;
+    }
+    void fit_buffers() override { lane_->set_limit(carrier_.room(false)); }
+
+    bool commit(std::uint64_t tcp_offset) override;
+    event::Resent::Outcome resend(bool lane_failed, std::size_t& count) override;
+    void release_linger() override;
+    void end_sending() override { lane_->close_sending(); }
+    // What the peer's receive buffer would hold counts as delivered, or a wait for 0 would need the
+    // peer to read. The pause soon leaves the answer to the kernel.
+    std::size_t undelivered() override {
+        const std::size_t backlog = lane_->backlog();
+        return backlog - std::min(backlog, tcp::buffer_size(carrier_.fd(), SO_RCVBUF));
+    }
+    void set_program_linger(::linger value) override {
+        Resume::set_program_linger(value);
+        if (linger_.held()) lane_->set_guarded(!linger_.is_programs());
+    }
+
+    event::Followed follow(std::uint32_t kernel, const PeerState& peer, Source& source) override;
+    void ask(bool /*exactly*/) override { lane_->ask_return(); }
+    void count_tcp(std::size_t bytes) override { lane_->tcp_read().fetch_add(bytes); }
+    [[nodiscard]] bool tcp_is_clean() const override { return true; }
+
+    void retire() override { lane_->retire(); }
+    std::unique_ptr<Resume> inherit(Carrier& carrier, bool wanted) override;
+
+private:
+    // How far the TCP stream has been read, and has arrived.
+    struct Position {
+        std::uint64_t read;
+        std::uint64_t received;
+    };
+
+    Position position();
+    SharedLane::Incoming await_resend(SharedLane::Incoming incoming);
+    bool peer_has_died();
+    bool peer_read_everything();
+
+    std::unique_ptr<SharedLane> lane_;
+    bool fell_short_ = false;
+    bool resend_is_overdue_ = false;
+    bool reset_judged_ = false;
+};
+
+bool ExactResume::commit(std::uint64_t tcp_offset) {
+    const HolderLock lock(carrier_);
+    if (!lock || lane_->poll().wants_return) return false;
+    fell_short_ = false;
+    // The flag first, and cleared last: it only says what a reset would mean.
+    if (!linger_.is_programs()) lane_->set_guarded(true);
+    linger_.hold(carrier_.fd());
+    lane_->commit(tcp_offset);
+    return true;
+}
+
+void ExactResume::release_linger() {
+    // Another holder may have released it, and its program have set a linger of its own since.
+    linger_.assume(lane_->guarded());
+    if (!linger_.held()) return;
+    linger_.release(carrier_.fd());
+    lane_->set_guarded(false);
+}
+
+event::Resent::Outcome ExactResume::resend(bool /*lane_failed*/, std::size_t& count) {
+    using Outcome = event::Resent::Outcome;
+    const HolderLock lock(carrier_);
+    if (!lock) return Outcome::partial;
+    const std::uint64_t end = lane_->written();
+    const SharedLane::Claim claim = lane_->claim();
+    std::uint64_t offset = claim.from;
+    if (offset != end && !carrier_.dead()) {
+        // The kernel knows how far a dead claimant got, and whether anyone else has written.
+        const std::uint64_t next = carrier_.written().total - claim.skew;
+        if (claim.interrupted ? next >= offset && next <= end : next == offset) {
+            offset = send_backlog(next);
+            count += offset - next;
+        } else if (!fell_short_) {
+            return Outcome::out_of_place;
+        }
+    }
+    lane_->resent(claim, offset);
+    fell_short_ = offset != end && !carrier_.dead();
+    if (fell_short_) return Outcome::partial;
+    release_linger();
+    return Outcome::whole;
+}
+
+// Our own count misses what blind holders read. The kernel's may be one short after a reset.
+ExactResume::Position ExactResume::position() {
+    const tcp::Received kernel = tcp::received(carrier_.fd());
+    const std::uint64_t least =
+        kernel.total - std::min<std::uint64_t>(kernel.total, kernel.unread + kernel.may_count_fin);
+    std::atomic<std::uint64_t>& counted = lane_->tcp_read();
+    const std::uint64_t read = std::clamp(counted.load(), least, least + kernel.may_count_fin);
+    counted = read;
+    return {read, read + kernel.unread};
+}
+
+// So that bytes which were readable a moment ago do not seem to have gone.
+SharedLane::Incoming ExactResume::await_resend(SharedLane::Incoming incoming) {
+    if (incoming.resending && !resend_is_overdue_) {
+        nap_until(tuning::resend_time, [&] { return !(incoming = lane_->incoming()).resending; });
+        carrier_.changed();
+    }
+    resend_is_overdue_ = incoming.resending;
+    return incoming;
+}
+
+// After a reset. A peer that lives has heard of it too, and releases its linger.
+bool ExactResume::peer_has_died() {
+    const bool can_tell = lane_->check_gone().has_value();
+    nap_until(can_tell ? tuning::dying_time : tuning::resend_time,
+              [this] { return lane_->check_gone().value_or(false) || !lane_->incoming().guarded; });
+    return lane_->check_gone().value_or(true) && lane_->incoming().guarded;
+}
+
+// If not, Linux too would have sent a reset.
+bool ExactResume::peer_read_everything() {
+    return lane_->backlog() == 0 && lane_->peer_tcp_read() >= carrier_.written().total;
+}
+
+event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer, Source& source) {
+    using Followed = event::Followed;
+    const bool dead = (kernel & tcp::dead) != 0;
+    const bool ended = (kernel & tcp::ended) != 0;
+    Followed result{.peer_shut_down = (kernel & tcp::ended) == POLLRDHUP};
+
+    // The kernel first, so that the lane has announced all that it has received.
+    const Position tcp = position();
+    SharedLane::Incoming incoming = lane_->incoming();
+    if ((ended || peer.gone) && !incoming.closed) {
+        lane_->ask_return();
+        incoming = lane_->incoming();
+    }
+    if (!dead && !peer.gone) incoming = await_resend(incoming);
+    // Bytes past the lane's are those of a holder that outlived the sender, and knew nothing of it.
+    const bool overtaken = !incoming.resending && tcp.received > incoming.tcp_offset;
+    if (dead && incoming.guarded && !overtaken && !std::exchange(reset_judged_, true) &&
+        peer_has_died()) {
+        if (lane_->recover(tcp.received) && peer_read_everything())
+            result.verdict = Followed::Verdict::peer_died;
+        incoming = lane_->incoming();
+    }
+
+    const bool unread = lane_->readable() != 0;
+    const bool in_epoch = incoming.committed && !incoming.closed && !incoming.resending;
+    const bool gap = unread && ended && tcp.received < incoming.tcp_offset;
+    if ((in_epoch && overtaken) || (unread && tcp.read > incoming.tcp_offset) || (gap && !dead)) {
+        result.verdict = Followed::Verdict::violation;
+    }
+    // After a gap, the kernel has an error to report.
+    source = {};
+    if ((unread || in_epoch) && !gap)
+        source = {Source::Kind::lane,
+                  incoming.tcp_offset - std::min(incoming.tcp_offset, tcp.read)};
+
+    const bool silent = ended || overtaken || !incoming.guarded;
+    if (gap || (incoming.closed && !unread && silent && (ended || !incoming.resending))) {
+        result.stage = Followed::Stage::over;
+    } else if (incoming.closed) {
+        result.stage = Followed::Stage::closing;
+    } else {
+        result.stage = incoming.awaits_grant ? Followed::Stage::paused : Followed::Stage::open;
+    }
+    result.tcp_is_empty = tcp.received >= incoming.tcp_offset && tcp.read == tcp.received;
+    return result;
+}
+
+std::unique_ptr<Resume> ExactResume::inherit(Carrier& carrier, bool wanted) {
+    std::unique_ptr<SharedLane> lane = lane_->inherit(wanted);
+    if (!lane) return {};
+    std::unique_ptr<ExactResume> heir(new (std::nothrow)
+                                          ExactResume(std::move(lane), carrier, program_linger()));
+    if (heir) heir->linger_.assume(heir->lane_->guarded());
+    return heir;
+}
+
+}  // namespace
+
+std::unique_ptr<Resume> resume_exactly(std::unique_ptr<Lane> shared, Carrier& carrier) {
+    std::unique_ptr<SharedLane> lane(static_cast<SharedLane*>(shared.release()));
+    return std::unique_ptr<Resume>(
+        new (std::nothrow) ExactResume(std::move(lane), carrier, tcp::linger_of(carrier.fd())));
+}
+
+}  // namespace rs::stream

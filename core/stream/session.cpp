@@ -1,0 +1,347 @@
+#include "core/stream/session.hpp"
+
+#include "core/status/log.hpp"
+#include "core/stream/tuning.hpp"
+
+namespace rs::stream {
+namespace {
+
+constexpr std::uint32_t input = POLLIN | POLLRDNORM;
+constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
+
+base::Time next_multiple(base::Duration period) {
+    return base::Time((base::now().time_since_epoch() / period + 1) * period);
+}
+
+}  // namespace
+
+Session::Session(Owner& owner, Carrier& carrier, std::unique_ptr<Resume> resume,
+                 std::uint64_t acknowledged, bool inherited)
+    : socket_(&carrier.socket()),
+      resume_(std::move(resume)),
+      lane_(resume_->lane()),
+      disconnected_(inherited),
+      receiver_(carrier, *resume_),
+      handover_(inherited ? Handover::inherited(resume_->traits().when_gone)
+                          : Handover(resume_->traits().when_gone)),
+      owner_(owner),
+      carrier_(carrier),
+      sender_(carrier, *resume_, acknowledged) {
+    lane_.attach(*this);
+}
+
+base::Ref<Session> Session::inherit(Owner& owner, Carrier& carrier, bool wanted) {
+    std::unique_ptr<Resume> resume = resume_->inherit(carrier, wanted);
+    if (!resume) return {};
+    return base::make_ref<Session>(owner, carrier, std::move(resume), 0, true);
+}
+
+void Session::end() {
+    if (handover_.finished()) resume_->retire();
+    resume_.reset();
+    if (disconnected_) return;
+    attention_.cancel();
+    tick_.cancel();
+}
+
+void Session::disconnect() {
+    if (std::exchange(disconnected_, true)) return;
+    lane_.disconnect();
+    attention_.cancel();
+    tick_.cancel();
+}
+
+void Session::occur(Occasion occasion, status::Reason reason) {
+    if (plan_for(occasion).receive != Plan::Receive::keep)
+        grace_ends_ = std::min(grace_ends_, base::now() + resume_->traits().grace);
+    run(event::Occurred{occasion, reason});
+}
+
+void Session::post(Occasion occasion, status::Reason reason) {
+    if (!disconnected_ && attention_.post() == 0) posted_ = {occasion, reason};
+}
+
+void Session::attention() {
+    attention_.post();
+    socket_->wake();
+}
+
+void Session::on_attention() {
+    const guest::Lock lock(socket_->mutex());
+    if (!resume_) return;
+    if (const auto occurred = std::exchange(posted_, std::nullopt)) {
+        occur(occurred->occasion, occurred->reason);
+    } else {
+        advance();
+    }
+    owner_.session_advanced();
+}
+
+BOOST_NOINLINE void Session::catch_up() {
+    // TCP's earlier bytes keep the kernel readable, and that is no news.
+    const bool reading_up =
+        receiver_.source().tcp_first != 0 && lane_.poll().changes == changes_seen_ &&
+        (socket_->kernel_events() & (POLLIN | tcp::ended)) == POLLIN &&
+        handover_.receiving() == Receiving::open && handover_.sending() != Sending::resending;
+    if (!reading_up) advance();
+}
+
+void Session::run(Event event) {
+    const auto input_state = [this] {
+        return std::tuple(handover_.receiving() == Receiving::over, receiver_.source().kind,
+                          handover_.shuts_read(), carrier_.hung_up());
+    };
+    const auto output_state = [this] {
+        return std::tuple(handover_.sending(), handover_.shuts_write());
+    };
+    const auto input_before = input_state();
+    const auto output_before = output_state();
+    for (Action action{}; (action = handover_.step(event)) != Action::none;)
+        event = perform(action);
+    note_state();
+    const bool input_changed = input_state() != input_before;
+    if (!input_changed && output_state() == output_before) return;
+    if (handover_.receiving() == Receiving::over) carrier_.clear_reset();
+    // An edge-triggered waiter must hear of what a switch has made ready, and of nothing else.
+    carrier_.changed();
+    socket_->notify(edges_among((input_changed ? POLLIN : 0) | POLLOUT));
+}
+
+std::uint32_t Session::edges_among(std::uint32_t events) {
+    if ((socket_->kernel_events() & tcp::dead) != 0 || handover_.shuts_read()) return events;
+    if (!was_full_) events &= ~(output | POLLWRBAND);
+    if ((events & POLLRDHUP) == 0 && receiver_.has_only_resent_bytes()) events &= ~input;
+    return events;
+}
+
+Event Session::perform(Action action) {
+    switch (action) {
+        case Action::look_at_kernel:
+            carrier_.changed();
+            kernel_ = carrier_.kernel_events();
+            return event::KernelSeen{(kernel_ & tcp::dead) != 0,
+                                     socket_->kernel_in_use(Direction::send),
+                                     socket_->kernel_in_use(Direction::receive)};
+        case Action::look_at_peer:
+            peer_ = lane_.poll();
+            changes_seen_ = peer_.changes;
+            return peer_;
+        case Action::follow_peer:
+            return receiver_.follow(kernel_, peer_);
+        case Action::ask:
+        case Action::ask_exactly:
+            resume_->ask(action == Action::ask_exactly);
+            return event::News{};
+        case Action::commit:
+            return sender_.commit(peer_);
+        case Action::resend: {
+            // Nobody could tell another holder how far it had got.
+            const Share::Lossy lossy(socket_->share());
+            return sender_.resend(handover_.lane_failed());
+        }
+        case Action::end_sending:
+            resume_->end_sending();
+            break;
+        case Action::grant:
+            // A resend then soon reaches the receiver's kernel, whether or not we read.
+            tcp::grow_receive_buffer(carrier_.fd());
+            resume_->fit_buffers();
+            lane_.grant(tcp::received(carrier_.fd()).total);
+            break;
+        case Action::shut_write:
+        case Action::shut_read:
+            carrier_.shutdown(action == Action::shut_write ? SHUT_WR : SHUT_RD);
+            break;
+        case Action::hang_up:
+            carrier_.hang_up();
+            break;
+        case Action::reset:
+            status::log_info("resetting the connection to %s: %s",
+                             base::Address::peer_of(carrier_.fd()).text().data(),
+                             text_of(handover_.reason()));
+            resume_->release_linger();
+            carrier_.reset();
+            receiver_.give_up();
+            break;
+        case Action::none:
+            break;
+    }
+    return event::Done{};
+}
+
+void Session::note_state() {
+    const Source& source = receiver_.source();
+    const Sending sending = handover_.sending();
+    const Receiving receiving = handover_.receiving();
+    alarms_ = tcp::dead;
+    if (receiving != Receiving::over)
+        alarms_ |= source.kind == Source::Kind::tcp ? tcp::ended : POLLIN;
+    // Another holder may take the bytes, or finish the resend.
+    restless_ =
+        source.tcp_first != 0 || receiving == Receiving::closing || sending == Sending::resending;
+
+    const std::uint32_t pauses = handover_.pauses();
+    socket_->status()->pauses += pauses - std::exchange(pauses_counted_, pauses);
+    if (sending == Sending::draining && !disconnected_) {
+        tick_.post_after(tuning::draining_tick);
+    } else if (sending == Sending::resending || resume_->wants_tick()) {
+        start_ticking();
+    }
+    report();
+}
+
+void Session::report() {
+    if (handover_.finished()) return;
+    const bool sends = handover_.sending() == Sending::lane;
+    const bool receives = receiver_.source().kind == Source::Kind::lane;
+    status::Reason reason = handover_.reason();
+    if (reason == status::Reason::none && !(sends && receives)) {
+        const bool had_bytes = sends ? socket_->status()->receive_path != status::Path::kernel
+                                     : socket_->status()->send_path != status::Path::kernel;
+        const bool paused = had_bytes || socket_->status()->reason == status::Reason::paused;
+        reason = paused ? status::Reason::paused : status::Reason::switching;
+    }
+    socket_->report(sends ? lane_.path() : status::Path::kernel,
+                    receives ? lane_.path() : status::Path::kernel,
+                    sends && receives ? status::Reason::none : reason);
+}
+
+void Session::start_ticking() {
+    if (!disconnected_ && !std::exchange(ticking_, true))
+        tick_.post_at(next_multiple(tuning::tick));
+}
+
+void Session::on_tick() {
+    const guest::Lock lock(socket_->mutex());
+    if (!resume_ || disconnected_) return;
+    const bool was_ticking = std::exchange(ticking_, false);
+    // A forked child, or a peer with no link, cannot ring.
+    refresh();
+    const event::Ticked ticked = sender_.tick(handover_.sending(), base::now());
+    run(ticked);
+    const bool wrote = std::exchange(written_at_tick_, lane_.written()) != lane_.written();
+    if (handover_.sending() == Sending::lane && (wrote || ticked.backlog)) {
+        start_ticking();
+    } else if (was_ticking) {
+        tick_.post_at(next_multiple(tuning::idle_time) + tuning::idle_time);
+    } else if (!ticked.backlog) {
+        lane_.rest();
+    }
+    owner_.session_advanced();
+}
+
+bool Session::safe_for_others() const {
+    return handover_.sending() == Sending::done &&
+           (handover_.receiving() == Receiving::over ||
+            (handover_.receiving() == Receiving::closing && resume_->tcp_is_clean()));
+}
+
+BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& message, int flags,
+                                               std::size_t done) {
+    refresh();
+    if (BOOST_UNLIKELY(handover_.sending() != Sending::lane) && handover_.may_commit())
+        run(event::Writing{});
+    if (BOOST_LIKELY(handover_.sending() == Sending::lane)) {
+        if (data.empty()) return 0;
+        const std::size_t count = lane_.write(data);
+        socket_->status()->lane_sent.add(count);
+        if (count != 0) {
+            was_full_ = false;
+            start_ticking();
+            return static_cast<ssize_t>(count);
+        }
+        refresh();
+    }
+    if (handover_.shuts_write()) return done != 0 ? 0 : raise_sigpipe(flags);
+    if (handover_.sending() == Sending::tcp || handover_.sending() == Sending::done)
+        return send_by_tcp(data, message, flags, done);
+    was_full_ = true;
+    return data.empty() ? 0 : -EAGAIN;
+}
+
+ssize_t Session::send_by_tcp(Cursor& data, const msghdr& message, int flags, std::size_t done) {
+    const ssize_t result = carrier_.send(data, message, flags, done);
+    if (result == -ECONNRESET) {
+        advance();
+        return carrier_.hung_up() ? carrier_.send(data, message, flags, done) : result;
+    }
+    was_full_ = result == -EAGAIN;
+    if (handover_.sending() == Sending::tcp && (result > 0 || result == -EAGAIN))
+        run(event::WroteTcp{result == -EAGAIN});
+    return result;
+}
+
+ssize_t Session::receive_once(Cursor& data, int flags, std::size_t done) {
+    const std::size_t peeked = (flags & MSG_PEEK) != 0 ? done : 0;
+    const Source& source = receiver_.source();
+    receiver_.expect_edge();
+    if (handover_.receiving() == Receiving::over) {
+        const ssize_t count = carrier_.receive(data, flags, done);
+        if (count > 0 && (flags & MSG_PEEK) == 0) resume_->count_tcp(count);
+        return count;
+    }
+    if (receiver_.lane_is_next(peeked)) {
+        const std::size_t count = receiver_.read_lane(data, flags, peeked - source.tcp_first);
+        return count != 0 || data.empty() ? static_cast<ssize_t>(count) : -EAGAIN;
+    }
+    const ssize_t count = receiver_.read_tcp(data, flags, done);
+    if (count > 0 && (flags & MSG_PEEK) == 0 && handover_.receiving() == Receiving::paused)
+        run(event::ReadTcp{});
+    return count;
+}
+
+// A short read tells the program that nothing more is waiting, so this goes on across a switch.
+BOOST_NOINLINE ssize_t Session::receive_by_either(Cursor& data, int flags, std::size_t done) {
+    const auto place = [this] {
+        return std::tuple(handover_.receiving(), receiver_.source().kind, receiver_.on_lane());
+    };
+    std::size_t total = 0;
+    ssize_t count = 0;
+    for (int switches = 0; switches < 4; ++switches) {
+        const auto before = place();
+        count = receive_once(data, flags, done + total);
+        total += std::max<ssize_t>(count, 0);
+        if (data.empty() || (count <= 0 && count != -EAGAIN)) break;
+        refresh();
+        const std::size_t peeked = (flags & MSG_PEEK) != 0 ? done + total : 0;
+        if (place() == before && !receiver_.lane_is_next(peeked)) break;
+    }
+    if (total != 0) return static_cast<ssize_t>(total);
+    // A peek has seen all that there will be.
+    const bool ends = handover_.shuts_read() || (done != 0 && (kernel_ & tcp::ended) != 0);
+    return count == -EAGAIN && ends ? 0 : count;
+}
+
+std::uint32_t Session::events() {
+    refresh();
+    std::uint32_t events = carrier_.events();
+    const Source& source = receiver_.source();
+    if (source.kind != Source::Kind::tcp && source.tcp_first == 0)
+        events = (events & ~input) | (receiver_.in_lane() != 0 ? input : 0);
+    if (BOOST_UNLIKELY(handover_.shuts_read())) events |= input | POLLRDHUP;
+    if (BOOST_LIKELY(handover_.sending() == Sending::lane)) {
+        events = (events & ~output) | (lane_.writable() ? output : 0);
+    } else if (handover_.sending() != Sending::tcp && handover_.sending() != Sending::done) {
+        events = (events & ~output) | (handover_.shuts_write() ? output : 0);
+    }
+    if ((events & POLLIN) == 0) receiver_.expect_edge();
+    if (BOOST_UNLIKELY((events & POLLOUT) == 0)) was_full_ = true;
+    return events;
+}
+
+void Session::arm(std::uint32_t wanted) {
+    if (handover_.sending() != Sending::lane) wanted &= ~output;
+    lane_.arm(((wanted & input) != 0 ? POLLIN : 0) | ((wanted & output) != 0 ? POLLOUT : 0));
+}
+
+bool Session::awaits_bell(std::uint32_t wanted) const {
+    if (is_ending()) return false;
+    return (wanted & output) != 0 ? handover_.sending() == Sending::lane : receiver_.on_lane();
+}
+
+bool Session::worth_spinning() const {
+    return lane_.worth_spinning() && !restless_ &&
+           (handover_.sending() == Sending::lane || receiver_.on_lane());
+}
+
+}  // namespace rs::stream

@@ -1,0 +1,270 @@
+// A stream's POSIX calls.
+#include "core/stream/socket.hpp"
+
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
+#include "core/base/sys.hpp"
+#include "core/stream/create.hpp"
+#include "rspreload.h"
+
+namespace rs::stream {
+namespace {
+
+using status::Reason;
+
+template <typename T>
+int copy_option(const T& option, void* value, socklen_t* length) {
+    *length = std::min<socklen_t>(*length, sizeof option);
+    std::memcpy(value, &option, *length);
+    return 0;
+}
+
+}  // namespace
+
+// With its epoll registration, an unpromoted connection takes 512 bytes.
+static_assert(sizeof(Stream) <= 320);
+
+[[gnu::hot]] base::Ref<Socket> create(int fd, const config::Policy& policy) {
+    return base::make_ref<Stream>(fd, policy);
+}
+
+base::Ref<Socket> create_listener(int fd, const config::Policy& policy) {
+    base::Ref<Stream> stream = base::make_ref<Stream>(fd, policy);
+    if (stream) stream->become_listener();
+    return stream;
+}
+
+[[gnu::hot]] Stream::Stream(int fd, const config::Policy& policy)
+    : Socket(fd, true, policy), promoter_(policy) {
+    set_review_every_call(Promoter::is_eager(policy));
+}
+
+void Stream::become_listener() {
+    const guest::Lock lock(mutex());
+    phase_ = Phase::listening;
+    set_review_every_call(false);
+    status()->reason = Reason::listening;
+}
+
+int Stream::listen(int fd, int backlog) {
+    // A connection that has been reset can listen, but not with a lane.
+    if (managed() && !base::Address::peer_of(fd)) hand_over(Occasion::seal, Reason::socket_option);
+    const int result = Socket::listen(fd, backlog);
+    if (result == 0) become_listener();
+    return result;
+}
+
+[[gnu::hot]] int Stream::connect(int fd, const sockaddr* address, socklen_t length) {
+    // This disconnects, and the kernel's counters start again.
+    const bool disconnects = address != nullptr && length >= sizeof address->sa_family &&
+                             address->sa_family == AF_UNSPEC;
+    if (BOOST_UNLIKELY(disconnects)) hand_over(Occasion::seal, Reason::socket_option);
+    if (!ever_promoted_ || disconnects) {
+        const guest::Lock lock(mutex());
+        if (phase_ == Phase::stood_in) phase_ = Phase::kernel;
+        if (phase_ == Phase::kernel) carrier_.set_client();
+    }
+    return Socket::connect(fd, address, length);
+}
+
+[[gnu::hot]] Accepted Stream::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
+    Accepted accepted = Socket::accept(fd, address, length, flags);
+    if (accepted.fd < 0) return accepted;
+    accepted.socket = create(accepted.fd, policy());
+    // It has inherited the option.
+    if (accepted.socket && promoter_.pinned() == Reason::socket_option)
+        accepted.socket->leave(Reason::socket_option);
+    return accepted;
+}
+
+int Stream::shutdown(int fd, int how) {
+    if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR) return Socket::shutdown(fd, how);
+    // Its FIN would overtake the owner's bytes.
+    if (BOOST_UNLIKELY(phase_ == Phase::behind_owner)) await(Occasion::blind_holder);
+    {
+        const guest::Lock lock(mutex());
+        if (advance() == nullptr || carrier_.dead()) {
+            const int result = carrier_.shutdown(how);
+            if (result != 0 || phase_ == Phase::listening) return result;
+            // Quietly: most connections end this way, and must cost nothing.
+            promoter_.pin(Reason::shut_down);
+            if (phase_ == Phase::searching) begin(Occasion::shut_write, Reason::shut_down);
+            if (managed()) notify(POLLIN | POLLOUT);
+            return 0;
+        }
+        // The kernel hears of each direction once that is its own again.
+        if (how != SHUT_RD) begin(Occasion::shut_write, Reason::shut_down);
+        if (how == SHUT_WR) return 0;
+        if (phase_ != Phase::lane) return std::max(carrier_.shutdown(SHUT_RD), 0);
+        begin(Occasion::shut_read, Reason::shut_down);
+    }
+    await(Occasion::shut_read);
+    return 0;
+}
+
+bool Stream::has_hung_up() {
+    const guest::Lock lock(mutex());
+    advance();
+    return carrier_.hung_up();
+}
+
+int Stream::local_name(int fd, sockaddr* address, socklen_t* length) {
+    const socklen_t room = length != nullptr ? *length : 0;
+    const int result = Socket::local_name(fd, address, length);
+    if (BOOST_LIKELY(result < 0 || phase_ != Phase::stood_in)) return result;
+    *length = room;
+    return details_->addresses.local.copy_out(address, length);
+}
+
+[[gnu::hot]] int Stream::peer_name(int fd, sockaddr* address, socklen_t* length) {
+    const socklen_t room = length != nullptr ? *length : 0;
+    const int result = Socket::peer_name(fd, address, length);
+    const bool hides = result == 0 ? phase_ == Phase::stood_in
+                                   : result == -ENOTCONN && managed() && address != nullptr &&
+                                         length != nullptr && has_hung_up();
+    if (BOOST_LIKELY(!hides)) return result;
+    *length = room;
+    return details_->addresses.peer.copy_out(address, length);
+}
+
+int Stream::get_option(int fd, int level, int name, void* value, socklen_t* length) {
+    if (level == SOL_SOCKET && (name == SO_LINGER || name == SO_ERROR) && managed() &&
+        value != nullptr && length != nullptr) {
+        const guest::Lock lock(mutex());
+        if (name == SO_LINGER && phase_ == Phase::lane)
+            return copy_option(session_->resume().program_linger(), value, length);
+        if (name == SO_ERROR) {
+            advance();
+            if (const std::optional<int> error = carrier_.take_error())
+                return static_cast<int>(after_tcp(copy_option(*error, value, length)));
+        }
+    }
+    return Socket::get_option(fd, level, name, value, length);
+}
+
+[[gnu::hot]] int Stream::set_option(int fd, int level, int name, const void* value,
+                                    socklen_t length) {
+    if (BOOST_UNLIKELY(tcp::needs_kernel(level, name, value, length))) {
+        hand_over(tcp::replaces_stream(level, name) ? Occasion::seal : Occasion::blind_holder,
+                  Reason::socket_option);
+    }
+    const bool lingers =
+        level == SOL_SOCKET && name == SO_LINGER && value != nullptr && length >= sizeof(::linger);
+    if (BOOST_LIKELY(!lingers && !tcp::changes_room(level, name))) {
+        const int result = Socket::set_option(fd, level, name, value, length);
+        if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL)) await(Occasion::request);
+        return result;
+    }
+    // Under the lock, so that no commit comes between.
+    const guest::Lock lock(mutex());
+    if (phase_ == Phase::lane && lingers) {
+        ::linger wanted{};
+        std::memcpy(&wanted, value, sizeof wanted);
+        session_->resume().set_program_linger(wanted);
+        return 0;
+    }
+    // A resend can always borrow the largest buffer that the program could have set.
+    if (phase_ == Phase::lane &&
+        session_->resume().lane().backlog() > tcp::largest_send_buffer() / 2)
+        begin(Occasion::room_changes, Reason::none);
+    const int result = Socket::set_option(fd, level, name, value, length);
+    if (phase_ == Phase::lane) {
+        session_->resume().fit_buffers();
+        carrier_.changed();
+        notify(POLLOUT);
+    }
+    return result;
+}
+
+int Stream::ioctl(int fd, unsigned long request, void* argument) {
+    const bool about_queue = request == SIOCINQ || request == SIOCOUTQ || request == SIOCOUTQNSD;
+    if (!about_queue || !managed()) return Socket::ioctl(fd, request, argument);
+    const guest::Lock lock(mutex());
+    ready(0);
+    const int result = Socket::ioctl(fd, request, argument);
+    if (result < 0 || phase_ != Phase::lane) return result;
+    int& count = *static_cast<int*>(argument);
+    const Handover::Sending sending = session_->handover().sending();
+    if (request == SIOCINQ) {
+        count = static_cast<int>(session_->receiver().unread(count));
+    } else if (sending == Handover::Sending::lane || sending == Handover::Sending::resending) {
+        count += static_cast<int>(session_->resume().undelivered());
+    }
+    return 0;
+}
+
+ssize_t Stream::try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) {
+    if (BOOST_LIKELY(phase_ == Phase::lane)) {
+        const ssize_t result = session_->send(data, message, flags, done);
+        if (BOOST_UNLIKELY(session_->is_ending())) session_advanced();
+        return result;
+    }
+    if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
+    if (phase_ == Phase::behind_owner) return -EAGAIN;
+    return after_tcp(carrier_.send(data, message, flags, done));
+}
+
+ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) {
+    if (BOOST_UNLIKELY((flags & (MSG_OOB | MSG_ERRQUEUE)) != 0)) {
+        carrier_.changed();
+        return sys::call(SYS_recvmsg, fd(), &message, flags | MSG_DONTWAIT);
+    }
+    if (BOOST_LIKELY(phase_ == Phase::lane)) {
+        const ssize_t result = session_->receive(data, flags, done);
+        if (BOOST_UNLIKELY(session_->is_ending())) session_advanced();
+        return result;
+    }
+    if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
+    if (phase_ == Phase::behind_owner && share().owner_is_lossy()) return -EAGAIN;
+    const ssize_t result = carrier_.receive(data, flags, done);
+    return (flags & MSG_PEEK) != 0 && result > 0 ? result : after_tcp(result);
+}
+
+// A call that began on a lane may go on by TCP for the rest of the connection's life, so its bytes
+// count towards the next lane.
+ssize_t Stream::after_tcp(ssize_t result) {
+    if (phase_ != Phase::kernel) return result;
+    if (managed()) settle_on_kernel();
+    if (result > 0 && promoter_.count(result)) consider_search();
+    return result;
+}
+
+std::uint32_t Stream::ready(std::uint32_t /*wanted*/) {
+    if (BOOST_LIKELY(phase_ == Phase::lane)) {
+        const std::uint32_t events = session_->events();
+        if (BOOST_UNLIKELY(session_->is_ending())) session_advanced();
+        return events;
+    }
+    if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
+    const std::uint32_t events = carrier_.events();
+    if (phase_ != Phase::behind_owner) return events;
+    return events & ~(POLLOUT | POLLWRNORM | (share().owner_is_lossy() ? POLLIN | POLLRDNORM : 0));
+}
+
+void Stream::arm(std::uint32_t wanted) {
+    if (phase_ == Phase::lane) session_->arm(wanted);
+}
+
+bool Stream::will_notify() {
+    if (BOOST_LIKELY(phase_ != Phase::lane)) return phase_ != Phase::behind_owner;
+    if (BOOST_LIKELY(!session_->disconnected())) return true;
+    // Only the kernel has news now, unless we are waiting for another holder's resend.
+    return session_->handover().sending() == Handover::Sending::done &&
+           base::now() >= details_->unwatched_until && watch_kernel() == 0;
+}
+
+bool Stream::needs_service() {
+    const guest::Lock lock(mutex());
+    return share().claimed() || (phase_ == Phase::lane && !session_->disconnected());
+}
+
+bool Stream::awaits_bell(std::uint32_t wanted) const {
+    return phase_ == Phase::lane && session_->awaits_bell(wanted);
+}
+
+bool Stream::worth_spinning() const {
+    return phase_ == Phase::lane && session_->worth_spinning();
+}
+
+}  // namespace rs::stream

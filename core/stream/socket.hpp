@@ -1,0 +1,110 @@
+#pragma once
+
+#include "core/socket/socket.hpp"
+#include "core/stream/departure.hpp"
+#include "core/stream/promoter.hpp"
+
+namespace rs::stream {
+
+// A TCP socket under the auto handshake: the kernel's until its traffic pays for a lane, and the
+// kernel's again before anything that a lane cannot do.
+class Stream final : public Socket, private Owner {
+public:
+    Stream(int fd, const config::Policy& policy);
+
+    int listen(int fd, int backlog) override;
+    int connect(int fd, const sockaddr* address, socklen_t length) override;
+    Accepted accept(int fd, sockaddr* address, socklen_t* length, int flags) override;
+    int shutdown(int fd, int how) override;
+    int local_name(int fd, sockaddr* address, socklen_t* length) override;
+    int peer_name(int fd, sockaddr* address, socklen_t* length) override;
+    int get_option(int fd, int level, int name, void* value, socklen_t* length) override;
+    int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
+    int ioctl(int fd, unsigned long request, void* argument) override;
+    void become_listener();
+
+    std::uint32_t ready(std::uint32_t wanted) override;
+    void arm(std::uint32_t wanted) override;
+    bool will_notify() override;
+    bool needs_service() override;
+    [[nodiscard]] bool worth_spinning() const override;
+    [[nodiscard]] bool awaits_bell(std::uint32_t wanted) const override;
+
+    int review_call(Direction direction, int flags, bool ancillary) override;
+    void review_wait() override;
+    void count_traffic(Direction direction, std::size_t bytes, const sockaddr* peer,
+                       socklen_t length) override;
+
+    bool leave(status::Reason reason) override;
+    void evict(status::Reason reason) override;
+    void await_return() override;
+    void process_forking() override;
+    void process_execing() override;
+    void exec_failed() override;
+    void process_exiting() override;
+    void discard_inherited() override;
+
+private:
+    enum class Phase : std::uint8_t {
+        kernel,
+        listening,
+        searching,  // with a Lookup
+        lane,       // with session_
+        // A process related by fork has a lane that this one cannot see, and has not yet returned
+        // it. Until then the socket is full, and if that lane is RC, empty too.
+        behind_owner,
+        stood_in,
+    };
+
+    // The rest runs under the lock, unless it says otherwise.
+    ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
+    ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
+    ssize_t after_tcp(ssize_t result);
+    bool has_hung_up();  // with no lock held
+
+    void consider_search();
+    void found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) override;
+    void not_found(status::Reason reason, bool tried) override;
+    int insist_on_lane(Direction direction, int flags);  // with no lock held
+
+    // Takes in the news. Null if there is no lane (left).
+    Session* advance();
+    void session_advanced() override;
+    void end_session();
+    void settle_on_kernel();
+    void kernel_users_left() override { advance(); }
+    void on_kernel_event(std::uint32_t events) override;
+
+    void hand_over(Occasion occasion, status::Reason reason);  // with no lock held
+    void begin(Occasion occasion, status::Reason reason);
+    void await(Occasion occasion);  // with no lock held
+    void finish(Occasion occasion);
+    void before_close() override;
+    void on_close() override;
+
+    void forget_parent() override;
+    void meet_owner() override;  // with no lock held
+    void follow_owner(Share::Owner owner);
+
+    base::Ref<Session> session_;
+    // Only for a socket that has looked for a lane, so that the others stay small.
+    struct Details;
+    std::unique_ptr<Details> details_;
+    [[no_unique_address]] Promoter promoter_;
+    [[no_unique_address]] Carrier carrier_{*this};
+    std::atomic<Phase> phase_{Phase::kernel};
+    std::atomic<Occasion> begun_{Occasion::room_changes};  // for await_return()
+    std::atomic<bool> ever_promoted_{false};
+    std::atomic<bool> requirement_failed_{false};
+};
+
+struct Stream::Details {
+    Addresses addresses;
+    base::Ref<Lookup> lookup{};
+    // In a forked child, until its first use: the parent's, which is never destroyed here.
+    Session* inherited = nullptr;
+    base::Time unwatched_until{};
+    bool deaf = false;
+};
+
+}  // namespace rs::stream

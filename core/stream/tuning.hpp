@@ -1,0 +1,55 @@
+// The stream's times and sizes, each with its reason.
+#pragma once
+
+#include <cstddef>
+
+#include "core/base/clock.hpp"
+#include "core/stream/threshold.hpp"
+
+namespace rs::stream::tuning {
+
+using namespace std::chrono_literals;
+
+// By then a connection has cost the kernel several times what the lane costs to set up.
+inline constexpr Threshold::Limits shm_threshold{200, 1 << 20};
+inline constexpr Threshold::Limits rdma_threshold{1000, 2 << 20};
+// How long `require` holds up a connection's first call. A search takes at most 3 s.
+inline constexpr base::Duration require_limit = 5s;
+
+// How often a backlog is looked at. All lanes share the same moments, and so the wake-ups.
+inline constexpr base::Duration tick = 30ms;
+// The kernel has no event for "the send queue is empty", and the reader is waiting behind it.
+inline constexpr base::Duration draining_tick = 2ms;
+// Pages are freed after this long without a write. Touching them again costs page faults.
+inline constexpr base::Duration idle_time = 1s;
+
+// A reader that takes nothing for this long has not merely lost its time slice: two ticks.
+inline constexpr base::Duration stall = 50ms;
+// On RC, unless the ring is full, a reader may report only twice a second.
+inline constexpr base::Duration unreported_stall = 1500ms;
+// After a pause in which the reader took nothing at all, the next commit waits for this many times
+// more writes. So a waiter that we cannot see is late a few times, and then hardly ever.
+inline constexpr unsigned pause_back_off = 8;
+inline constexpr unsigned longest_back_off = 1 << 20;
+
+// How long a call waits for a running peer to move readable bytes into TCP, so that they stay
+// readable. A peer that is stopped costs this much, once, and nothing else.
+inline constexpr base::Duration shm_grace = 50ms;
+inline constexpr base::Duration rdma_grace = 500ms;
+// A resend takes the unread bytes for as long as one system call does.
+inline constexpr base::Duration resend_time = 20ms;
+// A dying process closes its descriptors one by one, so its reset may come before its link's end.
+inline constexpr base::Duration dying_time = 250ms;
+// A word from the peer that was on its way when its device took our STOP has come by then.
+inline constexpr base::Duration crossing_time = 20ms;
+// Where going on unanswered could give wrong bytes, we wait this long, and then reset.
+inline constexpr base::Duration longest_wait = 60s;
+// After the program has needed our descriptors or a single thread, we leave it alone this long.
+inline constexpr base::Duration vacancy = 1s;
+
+// The kernel's own tuning never goes below this, so the program has asked for a smaller buffer.
+inline constexpr std::size_t least_tuned_send_buffer = 46080;
+// TCP takes a whole segment beyond TCP_NOTSENT_LOWAT.
+inline constexpr std::size_t largest_segment = 64 << 10;
+
+}  // namespace rs::stream::tuning
