@@ -18,9 +18,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A word is: owner's door (32 bits), lossy (1), users (31). Two sockets that come to share a word
-// only keep each other on the kernel, so words need no keys and are never freed.
+// A word is: owner's door (32 bits), lossy (1), barred (1), users (30). Two sockets that come to
+// share a word only keep each other on the kernel, so words need no keys and are never freed.
 constexpr std::uint64_t users_mask = (1ULL << 31) - 1;
+constexpr std::uint64_t barred_bit = 1ULL << 30;  // counts as users who never quit
 constexpr std::uint64_t lossy_bit = 1ULL << 31;
 static_assert(std::endian::native == std::endian::little, "the futex is the word's upper half");
 
@@ -136,7 +137,8 @@ void set_knock_handler(void (*handler)()) {
     if (shared == nullptr) return;
     for (int attempt = 0; attempt < 64; ++attempt) {
         word_ = &shared->words[shared->next.fetch_add(1) % Table::size];
-        if (word_->load() == 0) return;
+        std::uint64_t word = word_->load();
+        if (word == 0 || (word == barred_bit && word_->compare_exchange_strong(word, 0))) return;
     }
 }
 
@@ -187,7 +189,22 @@ Share::Owner Share::await_owner(base::Time deadline) {
 
 void Share::set_lossy(bool lossy) {
     if (!claimed_ || std::exchange(lossy_, lossy) == lossy || word_ == nullptr) return;
-    lossy ? word_->fetch_or(lossy_bit) : word_->fetch_and(~lossy_bit);
+    for (std::uint64_t word = word_->load(); owner_of(word) != 0;) {
+        if (word_->compare_exchange_weak(word, lossy ? word | lossy_bit : word & ~lossy_bit)) break;
+    }
+}
+
+void Share::depose_owner() {
+    if (has_owner()) clear_owner(users_mask);
+}
+
+void Share::clear_owner(std::uint64_t kept_bits) {
+    if (word_ != nullptr && (word_->fetch_and(kept_bits) & users_mask) != 0)
+        base::futex_wake(owner_half(word_), INT_MAX, base::FutexScope::shared);
+}
+
+void Share::bar() {
+    if (word_ != nullptr) word_->fetch_or(barred_bit);
 }
 
 void Share::quit() {
@@ -226,14 +243,13 @@ void Share::release() {
 }
 
 void Share::forfeit() {
+    set_lossy(true);
     end_claim(users_mask | lossy_bit);
 }
 
 void Share::end_claim(std::uint64_t kept_bits) {
     if (!std::exchange(claimed_, false)) return;
-    if (word_ != nullptr && (word_->fetch_and(kept_bits) & users_mask) != 0) {
-        base::futex_wake(owner_half(word_), INT_MAX, base::FutexScope::shared);
-    }
+    clear_owner(kept_bits);
     door->close();
 }
 

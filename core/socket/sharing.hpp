@@ -18,21 +18,6 @@ public:
     // What has become of another process's claim.
     enum class Owner : std::uint8_t { none, present, died, lost_bytes };
 
-    // Makes the claim a lossy one while it exists.
-    class Lossy {
-    public:
-        explicit Lossy(Share& share) : share_(share), outer_(share.lossy_) {
-            share.set_lossy(true);
-        }
-        ~Lossy() { share_.set_lossy(outer_); }
-        Lossy(const Lossy&) = delete;
-        Lossy& operator=(const Lossy&) = delete;
-
-    private:
-        Share& share_;
-        bool outer_;
-    };
-
     // Takes a word, if this process has ever forked or been forked.
     void assign();
     // Counts this process as a user.
@@ -43,6 +28,8 @@ public:
     Owner ask_owner();
     // Knocks until the owner is no longer present, or the deadline. Call with no lock held.
     Owner await_owner(base::Time deadline);
+    // Keeps the other holders on the kernel too, also after this one has quit.
+    void bar();
     // Undoes join(), at close and exit.
     void quit();
     // In a forked child: the parent's join and claim are not ours.
@@ -53,6 +40,9 @@ public:
     // Returns Reason::none, or why not. Call under the socket's lock.
     status::Reason claim(bool lossy);
     void release();
+    void set_lossy(bool lossy);
+    // This process has returned the lane in the place of its owner, which may be stopped.
+    void depose_owner();
     // Ends the claim as the death of a lossy owner would.
     void forfeit();
     [[nodiscard]] bool claimed() const { return claimed_; }
@@ -62,7 +52,7 @@ public:
     void backfill();
 
 private:
-    void set_lossy(bool lossy);
+    void clear_owner(std::uint64_t kept_bits);
     void end_claim(std::uint64_t kept_bits);
 
     std::atomic<std::uint64_t>* word_ = nullptr;

@@ -85,7 +85,7 @@ ssize_t Carrier::receive(Cursor& data, int flags, std::size_t done) {
     changed();
     const bool peeks = (flags & MSG_PEEK) != 0;
     // EPIPE follows the peer's FIN, and a reader gets the EOF instead.
-    const bool failed = error_ != 0 && error_ != EPIPE;
+    const bool failed = keeps_error();
     if ((done != 0 || failed || hung_up()) && tcp::unread(fd()) <= (peeks ? done : 0)) {
         if (done == 0) return failed ? -std::exchange(error_, 0) : 0;
         // The error belongs to the next call.
@@ -122,7 +122,7 @@ void Carrier::clear_reset() const {
 
 void Carrier::hand_back_error() {
     // EPIPE is a reset after the peer's FIN, so the stream is whole.
-    if (error_ != 0 && error_ != EPIPE) reset();
+    if (keeps_error()) reset();
 }
 
 void Carrier::reset() {

@@ -44,6 +44,7 @@ public:
 
     // Whether those differ from the kernel's answers, so that the socket must stay managed.
     [[nodiscard]] bool differs() const { return error_ != 0 || hung_up(); }
+    [[nodiscard]] bool keeps_error() const { return error_ != 0 && error_ != EPIPE; }
     // The peer has died, and the reset that its zero linger sent stands for a FIN.
     void hang_up();
     [[nodiscard]] bool hung_up() const { return ending_ != Ending::real; }

@@ -10,10 +10,16 @@ bool has_unread(const Session& session) {
     return session.receiver().in_lane() != 0;
 }
 
-// Whether the peer can no longer resend them.
-bool is_stranded(const Session& session, const Carrier& carrier) {
-    return has_unread(session) && (carrier.dead() || session.peer_gone()) &&
+// Whether TCP alone would give a holder the right bytes, if perhaps late.
+bool is_clean(const Session& session) {
+    return session.handover().receiving() == Handover::Receiving::over ||
            session.resume().tcp_is_clean();
+}
+
+// Whether it would miss bytes, or the error after them, that only we still have.
+bool is_stranded(const Session& session, const Carrier& carrier) {
+    return is_clean(session) && (carrier.keeps_error() ||
+                                 (has_unread(session) && (carrier.dead() || session.peer_gone())));
 }
 
 Conclusion give_up(Session& session, Carrier& carrier, const char* why) {
@@ -25,50 +31,46 @@ Conclusion give_up(Session& session, Carrier& carrier, const char* why) {
 
 }  // namespace
 
-void prepare_for(const Plan& plan, Session& session, Carrier& carrier) {
-    if (!plan.closes || carrier.socket().may_have_other_holders()) return;
+void prepare_for(const Plan& plan, Session& session, Carrier& carrier, Undo& undo) {
+    if (plan.rest != Plan::Rest::discard || carrier.socket().may_have_other_holders()) return;
     // The last close of a socket with unread bytes is a reset.
     session.refresh();
-    if (has_unread(session)) session.resume().set_program_linger({1, 0});
+    if (!has_unread(session) || undo.linger) return;
+    undo.linger = session.resume().program_linger();
+    session.resume().set_program_linger({1, 0});
 }
 
 bool must_wait(const Plan& plan, const Session& session, const Carrier& carrier) {
     if (session.has_posted()) return true;
-    const Handover& handover = session.handover();
-    const bool clean =
-        handover.receiving() == Handover::Receiving::over || session.resume().tcp_is_clean();
-    const base::Duration overdue = base::now() - session.grace_ends();
     if (plan.grace == Plan::Grace::never || carrier.dead()) return false;
-    if (plan.rest == Plan::Rest::expose && !clean) return overdue < tuning::longest_wait;
+    const Handover& handover = session.handover();
+    const base::Duration overdue = base::now() - session.grace_ends();
+    if (plan.rest == Plan::Rest::expose && (!is_clean(session) || session.resume().is_held_up()))
+        return overdue < tuning::longest_wait;
     if (overdue >= base::Duration::zero()) return false;
     if (plan.send == Plan::Send::end && handover.sending() != Handover::Sending::done) return true;
     if (plan.grace == Plan::Grace::always) return handover.receiving() != Handover::Receiving::over;
     // With no other holder, unread bytes have already made the close a reset.
-    return !clean ||
-           (has_unread(session) && (!plan.closes || carrier.socket().may_have_other_holders()));
+    return !is_clean(session) || (has_unread(session) && carrier.socket().may_have_other_holders());
 }
 
 Conclusion conclude(const Plan& plan, Session& session, Carrier& carrier,
-                    const Addresses& addresses) {
-    const bool clean = session.handover().receiving() == Handover::Receiving::over ||
-                       session.resume().tcp_is_clean();
-    if (plan.rest == Plan::Rest::discard && !clean) {
+                    const Addresses& addresses, Undo& undo) {
+    const bool exposes = plan.rest == Plan::Rest::expose;
+    if (plan.rest == Plan::Rest::discard && !is_clean(session)) {
         // A record that the peer has yet to send must not cost it what we wrote.
-        tcp::set_deaf(carrier.fd(), true);
+        tcp::set_deaf(carrier.fd(), undo.deaf = true);
         session.advance();
-        return Conclusion::deafened;
     }
-    if (plan.rest == Plan::Rest::expose && !clean)
-        return give_up(session, carrier, "the peer has not said where its bytes resume");
-    if ((plan.rest == Plan::Rest::stand_in || plan.rest == Plan::Rest::expose) &&
-        is_stranded(session, carrier)) {
+    if (exposes && (!is_clean(session) || session.resume().is_held_up()))
+        return give_up(session, carrier, "nobody can say where its bytes resume");
+    if ((exposes || plan.rest == Plan::Rest::stand_in) && is_stranded(session, carrier)) {
         if (carrier.dead() && !carrier.socket().kernel_in_use(Direction::receive) &&
             substitute_stand_in(session, carrier, addresses)) {
             return Conclusion::stood_in;
         }
         // While the kernel has the reset, a blind holder gets that, and we can still read on.
-        const bool loud = (carrier.kernel_events() & POLLERR) != 0;
-        if (plan.rest == Plan::Rest::expose && !loud)
+        if (exposes && (carrier.kernel_events() & POLLERR) == 0)
             return give_up(session, carrier, "its peer has died, and left unread bytes");
     }
     if (plan.lane == Plan::Lane::disconnect) session.disconnect();

@@ -162,16 +162,26 @@ void Stream::on_kernel_event(std::uint32_t events) {
 }
 
 void Stream::session_advanced() {
-    if (session_->handover().finished()) return end_session();
+    // A kept error may yet have to go into a stand-in, behind the bytes that came before it.
+    if (session_->handover().finished() && !carrier_.keeps_error()) return end_session();
     if (!session_->is_ending()) return;
     // Another holder may use the socket from now on, and change how it blocks.
     share_blocking_mode();
-    if (session_->safe_for_others()) share().release();
+    if (!session_->safe_for_others()) return;
+    if (session_->is_inherited()) return share().depose_owner();
+    // One that cannot see the lane must not meet the stream's end ahead of what we still hold.
+    const bool holds_some = session_->receiver().in_lane() != 0 || carrier_.keeps_error();
+    if (!holds_some || !session_->has_elders() || session_->disconnected())
+        return share().release();
+    if ((carrier_.dead() || session_->peer_gone()) && share().contested()) share().forfeit();
 }
 
 void Stream::end_session() {
     const Handover handover = session_->handover();
-    const bool safe = session_->safe_for_others() || !session_->resume().traits().dies_with_process;
+    const bool safe =
+        session_->safe_for_others() || (!session_->resume().traits().dies_with_process &&
+                                        session_->handover().sending() == Handover::Sending::done);
+    if (session_->is_inherited() && session_->safe_for_others()) share().depose_owner();
     std::exchange(session_, {})->end();
     phase_ = Phase::kernel;
     carrier_.changed();
@@ -202,11 +212,12 @@ void Stream::begin(Occasion occasion, Reason reason) {
     const Plan& plan = plan_for(occasion);
     begun_ = occasion;
     if (is_for_good(occasion)) promoter_.pin(reason);
+    if (plan.rest == Plan::Rest::expose && may_have_other_holders()) share().bar();
     if (BOOST_UNLIKELY(guest::in_vfork_child())) {
         if (phase_ == Phase::lane) session_->post(occasion, reason);
         if (phase_ == Phase::kernel) status()->reason = promoter_.pinned();
     } else if (phase_ == Phase::lane) {
-        prepare_for(plan, *session_, carrier_);
+        prepare_for(plan, *session_, carrier_, details_->undo);
         session_->occur(occasion, reason);
         session_advanced();
     } else if (phase_ == Phase::searching) {
@@ -244,16 +255,16 @@ void Stream::finish(Occasion occasion) {
     if (phase_ == Phase::behind_owner && plan.rest == Plan::Rest::expose)
         follow_owner(Share::Owner::lost_bytes);
     if (phase_ == Phase::lane) {
-        const Conclusion conclusion = conclude(plan, *session_, carrier_, details_->addresses);
-        details_->deaf = details_->deaf || conclusion == Conclusion::deafened;
+        const Conclusion conclusion =
+            conclude(plan, *session_, carrier_, details_->addresses, details_->undo);
         if (conclusion == Conclusion::stood_in) carrier_.forget();
-        if (conclusion == Conclusion::stood_in || conclusion == Conclusion::lane_ends ||
-            plan.lane == Plan::Lane::drop) {
+        if (conclusion != Conclusion::lane_stays) {
             promoter_.pin(session_->handover().reason());
             end_session();
         } else if (plan.lane == Plan::Lane::disconnect) {
             details_->unwatched_until = base::now() + tuning::vacancy;
             unwatch_kernel();
+            session_advanced();
         }
         if (conclusion == Conclusion::stood_in) phase_ = Phase::stood_in;
     }
@@ -294,6 +305,7 @@ void Stream::process_forking() {
     const guest::Lock lock(mutex());
     if (phase_ == Phase::lane) {
         session_->refresh();
+        if (session_->receiver().in_lane() != 0) session_->advance();
         session_advanced();
     }
     if (!closed()) finish(Occasion::fork);
@@ -306,7 +318,10 @@ void Stream::process_execing() {
 
 void Stream::exec_failed() {
     const guest::Lock lock(mutex());
-    if (!closed() && details_ && std::exchange(details_->deaf, false)) tcp::set_deaf(fd(), false);
+    if (closed() || !details_) return;
+    const Undo undo = std::exchange(details_->undo, {});
+    if (undo.deaf) tcp::set_deaf(fd(), false);
+    if (undo.linger) set_linger(*undo.linger);
 }
 
 void Stream::process_exiting() {
@@ -384,7 +399,7 @@ void Stream::follow_owner(Share::Owner owner) {
         status::log_info("resetting a connection: the process that had its lane cannot return it");
         carrier_.reset();
     } else if (owner == Share::Owner::died && ZeroLinger(tcp::linger_of(fd())).is_programs()) {
-        // It was the owner's, for the bytes in its lane. The peer reads those before ours.
+        // It was the owner's.
         sys::set_option(fd(), SOL_SOCKET, SO_LINGER, ::linger{});
     }
     if (phase_ != Phase::kernel && phase_ != Phase::behind_owner) return;

@@ -43,6 +43,8 @@ public:
     virtual bool commit(std::uint64_t tcp_offset) = 0;
     // Ends the epoch, and sends as much of the backlog as TCP will take. Adds that to `count`.
     virtual event::Resent::Outcome resend(bool lane_failed, std::size_t& count) = 0;
+    // Whether the last one found another holder in the middle of its own.
+    [[nodiscard]] virtual bool is_held_up() const { return false; }
     virtual void end_sending() {}
     // Also before a reset of our own, which the peer must not take for our death.
     virtual void release_linger() { linger_.release(carrier_.fd()); }

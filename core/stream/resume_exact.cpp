@@ -11,7 +11,7 @@
 namespace rs::stream {
 namespace {
 
-// Lets one of the processes that hold a socket commit or resend. It never waits, and the kernel
+// Lets one of the processes that hold a socket resend. It never waits, and the kernel
 // releases it if that process dies.
 class HolderLock {
 public:
@@ -65,6 +65,7 @@ public:
 
     bool commit(std::uint64_t tcp_offset) override;
     event::Resent::Outcome resend(bool lane_failed, std::size_t& count) override;
+    [[nodiscard]] bool is_held_up() const override { return held_up_; }
     void release_linger() override;
     void end_sending() override { lane_->close_sending(); }
     // What the peer's receive buffer would hold counts as delivered, or a wait for 0 would need the
@@ -100,17 +101,19 @@ private:
 
     std::unique_ptr<SharedLane> lane_;
     bool fell_short_ = false;
+    bool held_up_ = false;
     bool resend_is_overdue_ = false;
     bool reset_judged_ = false;
 };
 
 bool ExactResume::commit(std::uint64_t tcp_offset) {
-    const HolderLock lock(carrier_);
-    if (!lock || lane_->poll().wants_return) return false;
+    if (lane_->poll().wants_return) return false;
     fell_short_ = false;
     // The flag first, and cleared last: it only says what a reset would mean.
     if (!linger_.is_programs()) lane_->set_guarded(true);
     linger_.hold(carrier_.fd());
+    // Another holder may have taken over meanwhile, and released the linger before we held it.
+    if (!linger_.is_programs() && lane_->poll().wants_return) lane_->set_guarded(true);
     lane_->commit(tcp_offset);
     return true;
 }
@@ -126,7 +129,8 @@ void ExactResume::release_linger() {
 event::Resent::Outcome ExactResume::resend(bool /*lane_failed*/, std::size_t& count) {
     using Outcome = event::Resent::Outcome;
     const HolderLock lock(carrier_);
-    if (!lock) return Outcome::partial;
+    held_up_ = !lock && lane_->backlog() != 0;
+    if (held_up_) return Outcome::partial;
     const std::uint64_t end = lane_->written();
     const SharedLane::Claim claim = lane_->claim();
     std::uint64_t offset = claim.from;

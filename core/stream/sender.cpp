@@ -4,6 +4,19 @@
 
 namespace rs::stream {
 
+Sender::Sender(Carrier& carrier, Resume& resume, std::uint64_t acknowledged)
+    : told_(carrier.socket().may_have_other_holders() && !resume.traits().dies_with_process
+                ? Told::no_backlog
+                : Told::nobody_to_tell),
+      carrier_(carrier),
+      resume_(resume),
+      acknowledged_(acknowledged) {}
+
+void Sender::tell(Told told) {
+    told_ = told;
+    carrier_.socket().share().set_lossy(told == Told::backlog);
+}
+
 event::Committed Sender::commit(const PeerState& peer) {
     using Outcome = event::Committed::Outcome;
     // No later write will come to push out what Nagle's algorithm or a cork holds.
@@ -27,6 +40,7 @@ event::Resent Sender::resend(bool lane_failed) {
     status::Counter& by_lane = carrier_.socket().status()->lane_sent;
     by_lane.subtract(std::min<std::uint64_t>(count, by_lane.get()));
     carrier_.socket().add_kernel_bytes(count);
+    review_backlog();
     return {outcome};
 }
 

@@ -8,14 +8,29 @@ namespace rs::stream {
 class Sender {
 public:
     // `acknowledged` is the TCP socket's count from before the peer could have granted.
-    Sender(Carrier& carrier, Resume& resume, std::uint64_t acknowledged)
-        : carrier_(carrier), resume_(resume), acknowledged_(acknowledged) {}
+    Sender(Carrier& carrier, Resume& resume, std::uint64_t acknowledged);
 
     event::Committed commit(const PeerState& peer);
     event::Resent resend(bool lane_failed);
     event::Ticked tick(Handover::Sending sending, base::Time time);
 
+    // A process that was forked before the lane was made cannot see it. If this one dies, it needs
+    // to know whether its own bytes could land behind a hole.
+    [[nodiscard]] bool has_elders() const { return told_ != Told::nobody_to_tell; }
+    void before_write() {
+        if (BOOST_UNLIKELY(told_ == Told::no_backlog)) tell(Told::backlog);
+    }
+    void review_backlog() {
+        if (BOOST_UNLIKELY(told_ == Told::backlog) && resume_.lane().backlog() == 0)
+            tell(Told::no_backlog);
+    }
+
 private:
+    enum class Told : std::uint8_t { nobody_to_tell, no_backlog, backlog };
+
+    void tell(Told told);
+
+    Told told_;
     Carrier& carrier_;
     Resume& resume_;
     std::uint64_t acknowledged_;

@@ -21,6 +21,7 @@ Session::Session(Owner& owner, Carrier& carrier, std::unique_ptr<Resume> resume,
       resume_(std::move(resume)),
       lane_(resume_->lane()),
       disconnected_(inherited),
+      inherited_(inherited),
       receiver_(carrier, *resume_),
       handover_(inherited ? Handover::inherited(resume_->traits().when_gone)
                           : Handover(resume_->traits().when_gone)),
@@ -134,11 +135,8 @@ Event Session::perform(Action action) {
             return event::News{};
         case Action::commit:
             return sender_.commit(peer_);
-        case Action::resend: {
-            // Nobody could tell another holder how far it had got.
-            const Share::Lossy lossy(socket_->share());
+        case Action::resend:
             return sender_.resend(handover_.lane_failed());
-        }
         case Action::end_sending:
             resume_->end_sending();
             break;
@@ -219,6 +217,7 @@ void Session::on_tick() {
     refresh();
     const event::Ticked ticked = sender_.tick(handover_.sending(), base::now());
     run(ticked);
+    sender_.review_backlog();
     const bool wrote = std::exchange(written_at_tick_, lane_.written()) != lane_.written();
     if (handover_.sending() == Sending::lane && (wrote || ticked.backlog)) {
         start_ticking();
@@ -243,6 +242,7 @@ BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& messa
         run(event::Writing{});
     if (BOOST_LIKELY(handover_.sending() == Sending::lane)) {
         if (data.empty()) return 0;
+        sender_.before_write();
         const std::size_t count = lane_.write(data);
         socket_->status()->lane_sent.add(count);
         if (count != 0) {

@@ -47,6 +47,9 @@ public:
     [[nodiscard]] const Receiver& receiver() const { return receiver_; }
     [[nodiscard]] Resume& resume() const { return *resume_; }
     [[nodiscard]] bool is_ending() const { return handover_.reason() != status::Reason::none; }
+    // Whether a process that was forked before the lane was made may hold the socket.
+    [[nodiscard]] bool has_elders() const { return sender_.has_elders(); }
+    [[nodiscard]] bool is_inherited() const { return inherited_; }
     [[nodiscard]] bool disconnected() const { return disconnected_; }
     [[nodiscard]] bool peer_gone() const { return peer_.gone; }
     // Whether a holder that knows nothing of the lane would send and receive the right bytes.
@@ -88,6 +91,7 @@ private:
     bool ticking_ = false;
     bool was_full_ = true;  // as far as the program knows
     bool disconnected_;
+    const bool inherited_;
     Receiver receiver_;
     Handover handover_;
     Owner& owner_;
@@ -106,10 +110,13 @@ private:
 ssize_t Session::send(Cursor& data, const msghdr& message, int flags, std::size_t done) {
     const std::span<const std::byte> bytes = data.piece();
     if (handover_.sending() == Sending::lane && bytes.size() == data.remaining() &&
-        !bytes.empty() && ticking_ && is_calm() && BOOST_LIKELY(lane_.write_small(bytes))) {
-        data = data.first(0);
-        socket_->status()->lane_sent.add(bytes.size());
-        return static_cast<ssize_t>(bytes.size());
+        !bytes.empty() && ticking_ && is_calm()) {
+        sender_.before_write();
+        if (BOOST_LIKELY(lane_.write_small(bytes))) {
+            data = data.first(0);
+            socket_->status()->lane_sent.add(bytes.size());
+            return static_cast<ssize_t>(bytes.size());
+        }
     }
     return send_by_either(data, message, flags, done);
 }
@@ -121,6 +128,7 @@ ssize_t Session::receive(Cursor& data, int flags, std::size_t done) {
     if (BOOST_LIKELY(receiver_.on_lane() && handover_.receiving() == Receiving::open)) {
         if (lane_.readable() <= peeked) return -EAGAIN;
         const std::size_t count = receiver_.read_lane(data, flags, peeked);
+        sender_.review_backlog();
         if (BOOST_LIKELY(count != 0)) return static_cast<ssize_t>(count);
     }
     return receive_by_either(data, flags, done);

@@ -161,7 +161,7 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
     if (phase_ == Phase::lane && lingers) {
         ::linger wanted{};
         std::memcpy(&wanted, value, sizeof wanted);
-        session_->resume().set_program_linger(wanted);
+        set_linger(wanted);
         return 0;
     }
     // A resend can always borrow the largest buffer that the program could have set.
@@ -175,6 +175,11 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
         notify(POLLOUT);
     }
     return result;
+}
+
+void Stream::set_linger(::linger value) {
+    if (phase_ == Phase::lane) return session_->resume().set_program_linger(value);
+    sys::set_option(fd(), SOL_SOCKET, SO_LINGER, value);
 }
 
 int Stream::ioctl(int fd, unsigned long request, void* argument) {

@@ -51,7 +51,7 @@ private:
         searching,  // with a Lookup
         lane,       // with session_
         // A process related by fork has a lane that this one cannot see, and has not yet returned
-        // it. Until then the socket is full, and if that lane is RC, empty too.
+        // it. Until then the socket is full, and if that lane is lossy, empty too.
         behind_owner,
         stood_in,
     };
@@ -60,6 +60,7 @@ private:
     ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
     ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
     ssize_t after_tcp(ssize_t result);
+    void set_linger(::linger value);
     bool has_hung_up();  // with no lock held
 
     void consider_search();
@@ -104,7 +105,7 @@ struct Stream::Details {
     // In a forked child, until its first use: the parent's, which is never destroyed here.
     Session* inherited = nullptr;
     base::Time unwatched_until{};
-    bool deaf = false;
+    Undo undo;
 };
 
 }  // namespace rs::stream

@@ -83,7 +83,7 @@ bool substitute_stand_in(Session& session, Carrier& carrier, const Addresses& ad
     const iovec vector{bytes.get(), size};
     const auto take = [&](int flags) {
         Cursor cursor(&vector, size);
-        return session.receive(cursor, flags, 0) == static_cast<ssize_t>(size);
+        return size == 0 || session.receive(cursor, flags, 0) == static_cast<ssize_t>(size);
     };
     guest::Fd reader;
     guest::Fd writer;

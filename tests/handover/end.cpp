@@ -149,8 +149,14 @@ private:
         const long got = result(read(control_, &command, sizeof command));
         if (got == -EINTR) return;
         if (got != sizeof command) _exit(0);
-        if (command.kind == Command::Kind::lead) lead_promotion(fd_);
-        if (command.kind == Command::Kind::follow) follow_promotion(fd_);
+        if (command.kind == Command::Kind::lead) {
+            lead_promotion(fd_);
+            take(fd_, 1);  // so that it has nothing in flight
+        }
+        if (command.kind == Command::Kind::follow) {
+            follow_promotion(fd_);
+            put(fd_, ".");
+        }
         if (command.kind == Command::Kind::fill || command.kind == Command::Kind::settle) {
             // A reader that is reading might keep up for ever.
             const std::uint64_t most = ledger_.sent + (12 << 20);

@@ -98,11 +98,13 @@ private:
                                                        Occasion::vfork_and_exec_other);
         const bool killed =
             occasion == Occasion::child_after_kill || occasion == Occasion::elder_child_after_kill;
-        may_reset_ |= killed && lane_is_remote();
+        may_reset_ |= killed && (lane_is_remote() || needs_elder(occasion) || hand_overs_ != 0);
         // Nobody can resend the bytes of a killed owner's lane to a holder that cannot see it.
         owner_killed_ |= killed;
-        // A child that cannot see the lane stays behind a stopped owner.
-        if (lane_is_remote() || needs_elder(occasion)) side.end.resume();
+        // A child that cannot see the lane stays behind a stopped owner. After any hand-over, a
+        // new lane may have been made behind its back.
+        if (lane_is_remote() || needs_elder(occasion) || hand_overs_ != 0) side.end.resume();
+        ++hand_overs_;
         give_work(side);
     }
 
@@ -146,6 +148,7 @@ private:
     Random random_;
     Scene scene_;
     Side sides_[2] = {{scene_.a, "a"}, {scene_.b, "b"}};
+    unsigned hand_overs_ = 0;
     bool abrupt_ = false;
     bool quiet_ = false;
     bool may_reset_ = false;

@@ -31,6 +31,8 @@ on_rxe() {
 	suite stress '*' RSTEST_ROUNDS=$scale RSTEST_TIMEOUT=$((400 * scale))
 	suite faults '[dying],[shortage]' RSTEST_ROUNDS=$((5 * scale)) RSTEST_STRIDE=$stride \
 		RSTEST_TIMEOUT=$((400 * scale))
+	suite handover '*' RSTEST_SAMPLE=$((3 * scale)) RSTEST_ROUNDS=$((8 * scale)) RSTEST_JOBS=2 \
+		RSTEST_TIMEOUT=$((400 * scale))
 	with_few_ports
 }
 

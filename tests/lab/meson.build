@@ -39,7 +39,8 @@ test('lab-datagram', find_program('datagram.sh'), kwargs: lab_test, priority: 25
 foreach fabric, seconds : {'rxe': 400, 'siw': 90}
   test('lab-conformance-' + fabric, find_program('conformance.sh'), args: ['--fabric', fabric],
     kwargs: lab_test, priority: seconds,
-    depends: [preload_library, support_helpers, conformance, differential, stress, faults])
+    depends: [preload_library, support_helpers, conformance, differential, stress, faults,
+              handover, handover_end])
 endforeach
 test('lab-programs', find_program('programs.sh'), kwargs: lab_test, priority: 80,
   depends: preload_library)
