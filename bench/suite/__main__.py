@@ -48,6 +48,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=positive, help="length of a run (2)")
     add("--cpus", type=cpu_pair, default=default_cpus(), metavar="SERVER,CLIENT")
     add("--out", type=Path, metavar="DIR", help="for results.{md,json,svg} (build/bench-results)")
+    add("--baseline", type=Path, metavar="DIR",
+        help="the build directory of another version, to measure in the same run")
     add("--rdma", action="store_true",
         help="instead, rstream on our core against rdma-core's: in the lab, or with --peer")
     add("--peer", metavar="COMMAND",
@@ -114,7 +116,8 @@ def main() -> int:
 
     rounds = arguments.rounds or (1 if arguments.quick else 5)
     server_cpu, client_cpu = arguments.cpus
-    setup = Setup(build, arguments.seconds or (1 if arguments.quick else 2), server_cpu, client_cpu)
+    setup = Setup(build, arguments.seconds or (1 if arguments.quick else 2), server_cpu, client_cpu,
+                  baseline=arguments.baseline)
     wanted = NAMES
     if arguments.peer:
         setup = replace(setup, address=arguments.address, peer=shlex.split(arguments.peer))

@@ -10,6 +10,7 @@ from .programs import BULK, SMALL, Sample
 
 KERNEL = "kernel TCP"
 OURS = "rspreload"
+BASELINE = "baseline"
 
 Run = Callable[[Setup], Sample]
 
@@ -31,7 +32,10 @@ class Comparison:
             return lambda: run(replace(setup, preload=preload))
 
         others = self.others if with_others and not setup.peer else {}
+        baseline = {BASELINE: lambda: self.run(replace(setup, build=setup.baseline or setup.build,
+                                                       preload=True))}
         return {KERNEL: bind(self.run, False), OURS: bind(self.run, True),
+                **(baseline if setup.baseline else {}),
                 **{name: bind(run, False) for name, run in others.items()}}
 
 

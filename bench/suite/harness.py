@@ -31,6 +31,7 @@ class Setup:
     address: str = "127.0.0.1"
     peer: Sequence[str] = ()
     preload: bool = False
+    baseline: Path | None = None  # the build directory of another version
 
     def wrap(self, command: Sequence[object]) -> list[str]:
         runner = [self.build / "scripts/rsocket-run"] if self.preload else []

@@ -65,7 +65,7 @@ std::unique_ptr<SharedLane> Lane::inherit(bool wanted) {
                                       : nullptr);
     if (!heir) return {};
     heir->inherited_ = true;
-    heir->close_sending();
+    heir->writer_.close();
     return heir;
 }
 
@@ -155,7 +155,7 @@ void Lane::ask_return() {
 
 Lane::Incoming Lane::incoming() {
     // In the reverse of the order in which a resend changes them.
-    const bool guarded = in().guarded != 0;
+    const bool guarded = in().guard == Pipe::guarded;
     const std::uint32_t ended_epochs = in().ended_epochs;
     const std::uint64_t known = reader_.consumed() + reader_.readable();
     reader_.reload();
@@ -250,11 +250,13 @@ void Lane::resent(const Claim& claim, std::uint64_t up_to) {
 
 void Lane::close_sending() {
     writer_.close();
+    out().guard = Pipe::guard_ended;
     announce();
 }
 
 void Lane::set_guarded(bool guarded) {
-    out().guarded = guarded;
+    Pipe::Guard before = guarded ? Pipe::unguarded : Pipe::guarded;
+    out().guard.compare_exchange_strong(before, guarded ? Pipe::guarded : Pipe::unguarded);
     announce();
 }
 

@@ -48,7 +48,7 @@ public:
     void resent(const Claim& claim, std::uint64_t up_to) override;
     void close_sending() override;
     void set_guarded(bool guarded) override;
-    [[nodiscard]] bool guarded() const override { return out().guarded != 0; }
+    [[nodiscard]] bool guarded() const override { return out().guard == Pipe::guarded; }
 
     void retire() override;
     std::unique_ptr<SharedLane> inherit(bool wanted) override;

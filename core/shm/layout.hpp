@@ -49,7 +49,9 @@ struct Pipe {
     // The writing end's.
     std::atomic<std::uint32_t> commits;
     std::atomic<std::uint32_t> ended_epochs;
-    std::atomic<std::uint32_t> guarded;
+    // Whether the socket's zero linger is only ours. Once sending has ended, it never is again.
+    enum Guard : std::uint32_t { unguarded, guarded, guard_ended };
+    std::atomic<Guard> guard;
     // For a resend that is cut short: `tcp_offset` less `consumed`, and where it began.
     std::atomic<std::uint64_t> skew;
     std::atomic<std::uint64_t> resent_from;

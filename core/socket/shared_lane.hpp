@@ -40,7 +40,7 @@ public:
     // One holder at a time, from claim() to resent(). A resend up to written() ends the epoch.
     virtual Claim claim() = 0;
     virtual void resent(const Claim& claim, std::uint64_t up_to) = 0;
-    // From now on no holder can write.
+    // After the last resend. From now on no holder can write, or set the guard.
     virtual void close_sending() = 0;
     virtual void set_guarded(bool guarded) = 0;
     [[nodiscard]] virtual bool guarded() const = 0;

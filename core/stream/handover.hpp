@@ -1,7 +1,7 @@
 // One lane's life, as a state machine with no system call, lock or clock.
 //
 // step() takes an event and names the next action. The caller performs it, and passes its result
-// as the next event, until the action is `none`. tests/model/handover.pml checks the protocol.
+// as the next event, until the action is `none`. tests/model checks the protocol.
 #pragma once
 
 #include <cstdint>

@@ -243,7 +243,8 @@ void Stream::await(Occasion occasion) {
             if (acts && phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
             const bool waits = phase_ == Phase::lane ? must_wait(plan, *session_, carrier_)
                                                      : phase_ == Phase::behind_owner &&
-                                                           plan.rest == Plan::Rest::expose;
+                                                           plan.rest == Plan::Rest::expose &&
+                                                           (acts || share().has_owner());
             if (!waits || base::now() >= deadline) return acts ? finish(occasion) : void();
         }
         base::nap(pause = std::min(pause, tuning::draining_tick));
@@ -308,6 +309,7 @@ void Stream::process_forking() {
         if (session_->receiver().in_lane() != 0) session_->advance();
         session_advanced();
     }
+    if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
     if (!closed()) finish(Occasion::fork);
 }
 

@@ -113,7 +113,11 @@ bool ExactResume::commit(std::uint64_t tcp_offset) {
     if (!linger_.is_programs()) lane_->set_guarded(true);
     linger_.hold(carrier_.fd());
     // Another holder may have taken over meanwhile, and released the linger before we held it.
-    if (!linger_.is_programs() && lane_->poll().wants_return) lane_->set_guarded(true);
+    if (lane_->poll().wants_return) {
+        linger_.release(carrier_.fd());
+        lane_->set_guarded(false);
+        return false;
+    }
     lane_->commit(tcp_offset);
     return true;
 }
@@ -228,6 +232,7 @@ event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer,
     } else {
         result.stage = incoming.awaits_grant ? Followed::Stage::paused : Followed::Stage::open;
     }
+    source.more_comes = incoming.resending && !ended;
     result.tcp_is_empty = tcp.received >= incoming.tcp_offset && tcp.read == tcp.received;
     return result;
 }

@@ -62,6 +62,8 @@ private:
     Stop stop_ = Stop::none;
     std::uint32_t epochs_ = 0;
     std::uint64_t duplicates_ = 0;
+    std::size_t dropped_ = 0;        // unread bytes of this epoch, which the lane no longer has
+    std::uint64_t resend_ends_ = 0;  // the TCP offset by which they have all come again
     base::Time stop_delivered_at_ = base::never;
 };
 
@@ -98,11 +100,13 @@ event::Resent::Outcome RecordResume::resend(bool lane_failed, std::size_t& count
 }
 
 void RecordResume::ask(bool exactly) {
-    if (!exactly && phase_ == Phase::lane) {
+    if (!exactly) {
         stop_ = Stop::asked;
         return lane_->ask_return();
     }
-    stop_ = lane_->poll().gone ? Stop::unsendable : Stop::sent;
+    const bool gone = lane_->poll().gone;
+    dropped_ += lane_->readable();
+    stop_ = gone ? Stop::unsendable : Stop::sent;
     lane_->stop_receiving();
 }
 
@@ -123,7 +127,13 @@ event::Followed RecordResume::follow(std::uint32_t kernel, const PeerState& peer
         source.kind = Source::Kind::none;
 
     const bool last = stop_ != Stop::none || peer.gone || (kernel & tcp::ended) != 0;
-    if (phase_ != Phase::between_epochs) {
+    const bool resend_is_due = last && resend_ends_ > tcp::received(carrier_.fd()).total;
+    source.more_comes = resend_is_due && (kernel & tcp::ended) == 0;
+    // The program has taken the error, and whoever reads next would get a clean EOF in their place.
+    if (resend_is_due && stop_ >= Stop::sent && (kernel & tcp::dead) == POLLHUP &&
+        !carrier_.keeps_error())
+        result.verdict = Verdict::violation;
+    if (phase_ != Phase::between_epochs || (source.more_comes && stop_ == Stop::asked)) {
         result.stage = last ? Stage::closing : Stage::open;
     } else if (last) {
         // A commit that crosses this is resent from its start, with no record.
@@ -212,7 +222,9 @@ RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const 
 
 void RecordResume::skip(std::uint64_t duplicates) {
     // After a STOP, the count of what was read is still to be reported.
+    dropped_ += lane_->readable();
     if (stop_ < Stop::sent) lane_->end_epoch();
+    resend_ends_ = lane_->incoming().tcp_offset + duplicates + std::exchange(dropped_, 0);
     duplicates_ = duplicates;
     phase_ = Phase::skipping;
 }

@@ -102,7 +102,7 @@ void Session::run(Event event) {
     note_state();
     const bool input_changed = input_state() != input_before;
     if (!input_changed && output_state() == output_before) return;
-    if (handover_.receiving() == Receiving::over) carrier_.clear_reset();
+    if (handover_.receiving() == Receiving::over && lane_.readable() == 0) carrier_.clear_reset();
     // An edge-triggered waiter must hear of what a switch has made ready, and of nothing else.
     carrier_.changed();
     socket_->notify(edges_among((input_changed ? POLLIN : 0) | POLLOUT));
@@ -308,7 +308,8 @@ BOOST_NOINLINE ssize_t Session::receive_by_either(Cursor& data, int flags, std::
     }
     if (total != 0) return static_cast<ssize_t>(total);
     // A peek has seen all that there will be.
-    const bool ends = handover_.shuts_read() || (done != 0 && (kernel_ & tcp::ended) != 0);
+    const bool ends = (handover_.shuts_read() && !receiver_.source().more_comes) ||
+                      (done != 0 && (kernel_ & tcp::ended) != 0);
     return count == -EAGAIN && ends ? 0 : count;
 }
 

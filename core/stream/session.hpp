@@ -47,8 +47,11 @@ public:
     [[nodiscard]] const Receiver& receiver() const { return receiver_; }
     [[nodiscard]] Resume& resume() const { return *resume_; }
     [[nodiscard]] bool is_ending() const { return handover_.reason() != status::Reason::none; }
-    // Whether a process that was forked before the lane was made may hold the socket.
-    [[nodiscard]] bool has_elders() const { return sender_.has_elders(); }
+    // Whether a process related by fork, which cannot see the lane, may hold the socket.
+    [[nodiscard]] bool has_elders() const {
+        return sender_.has_elders() ||
+               (resume_->traits().dies_with_process && socket_->may_have_other_holders());
+    }
     [[nodiscard]] bool is_inherited() const { return inherited_; }
     [[nodiscard]] bool disconnected() const { return disconnected_; }
     [[nodiscard]] bool peer_gone() const { return peer_.gone; }

@@ -1,4 +1,5 @@
 conformance_sources = files(
+  'backlog.cpp',
   'descriptors.cpp',
   'ending.cpp',
   'epoll.cpp',
@@ -7,9 +8,11 @@ conformance_sources = files(
   'options.cpp',
   'poll.cpp',
   'promotion.cpp',
+  'resources.cpp',
   'signals.cpp',
   'transfer.cpp',
   'udp.cpp',
+  'underneath.cpp',
 )
 
 conformance = executable('conformance', conformance_sources,

@@ -19,6 +19,11 @@ test('lab-rc', find_program('rc.sh'), kwargs: lab_test, priority: 150,
   depends: [rc_duplex, rc_bad_peer])
 test('lab-failover', find_program('failover.sh'), kwargs: lab_test, priority: 100,
   depends: rc_duplex)
+outage_peer = executable('outage-peer', 'outage_peer.cpp',
+  link_with: support_library, dependencies: [threads, dl], include_directories: root_include,
+  override_options: test_options)
+test('lab-outage', find_program('outage.sh'), kwargs: lab_test, priority: 140,
+  depends: [preload_library, outage_peer])
 native_transfer = executable('native-transfer', 'native_transfer.cpp')
 foreach fabric : ['rxe', 'siw']
   foreach part : ['sockets', 'hosts']

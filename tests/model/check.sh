@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Model-checks promotion, return and waking, and that each model fails when a rule is taken out.
+# Model-checks the hand-over and waking, and that each model fails when a rule is taken out.
 set -euo pipefail
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -18,23 +18,25 @@ expect() {
 	shift 2
 	cp "$here/$model" .
 	spin "$@" -a "$model" >/dev/null
-	cc -w -DSAFETY -o pan pan.c
-	./pan -w20 >result
+	cc -O1 -w -DSAFETY -o pan pan.c
+	./pan -w22 -m100000 >result
 	if grep -q "errors: $errors\$" result && ! grep -q 'too small' result; then
 		echo "ok: $model $* ($(awk '/states, stored/ {print $1}' result) states, $errors errors)"
 	else
 		echo "FAIL: $model $*"
-		cat result
+		sed '/^unreached/,$d' result
 		exit 1
 	fi
 }
 
-expect 0 return.pml -DEXACT=1
-expect 0 return.pml -DEXACT=0
+expect 0 exact.pml -DCHILD=0
+expect 0 exact.pml -DCHILD=1
+expect 0 record.pml
 expect 0 wake.pml
-expect 1 return.pml -DEXACT=1 -DBREAK_GUARD
-expect 1 return.pml -DEXACT=1 -DBREAK_RECHECK
-expect 1 return.pml -DEXACT=1 -DBREAK_DUPLICATES
-expect 1 return.pml -DEXACT=0 -DBREAK_RECORD
+for fault in CAP ABANDON GUARD IGNORED_SWAP RECOVER; do
+	expect 1 exact.pml -DCHILD=0 -DBREAK_$fault
+done
+for fault in PLAIN_STORE WAIT_FOR_OWNER; do expect 1 exact.pml -DCHILD=1 -DBREAK_$fault; done
+for fault in CAP GUARD RECORD ANNOUNCE STOP; do expect 1 record.pml -DBREAK_$fault; done
 expect 1 wake.pml -DBREAK_ORDER
 expect 1 wake.pml -DBREAK_RECHECK

@@ -1,0 +1,171 @@
+// Bytes that the peer has not read: where they wait, and what the kernel's limits make of them.
+#include <linux/seccomp.h>
+#include <linux/sockios.h>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+// From now on a resend, and a doorbell, meet a shortage. The program's own write() does not.
+void make_sendto_fail() {
+    install_unseen_filter({SYS_sendto}, SECCOMP_RET_ERRNO | ENOBUFS, SECCOMP_RET_ALLOW);
+}
+
+bool write_pattern(int fd, std::size_t count, std::uint64_t offset = 0) {
+    return write(fd, pattern(offset, count).data(), count) == static_cast<ssize_t>(count);
+}
+
+}  // namespace
+
+TEST_CASE("unread bytes go to TCP, and the lane comes back when the reader does", "[backlog]") {
+    const Pair p;
+    const std::uint64_t before = kernel_received(p.b);
+    put_pattern(p.a, 5000);
+    REQUIRE(eventually([&] { return kernel_received(p.b) >= before + 5000; }));
+    if (lane_expected()) {
+        REQUIRE(info(p.a).pauses == 1);
+        REQUIRE(info(p.a).reason == "paused");
+    }
+    take_pattern(p.b, 5000);
+    promote(p.a, p.b);
+}
+
+TEST_CASE("a reader that waits never needs a pause", "[backlog][one-host]") {
+    const int way = GENERATE(0, 1, 2);
+    Remote remote([way](int fd) {
+        const Epoll set;
+        if (way == 2) set.add(fd, EPOLLIN | EPOLLET);
+        for (;;) {
+            if (way == 1) await(fd, POLLIN);
+            if (way == 2) expect(set.wait_for(fd) == EPOLLIN, "an event");
+            put(fd, take(fd, 1));
+        }
+    });
+    for (int i = 0; i < 300; ++i) {
+        usleep(i % 100 == 0 ? 100'000 : i);
+        put(remote.fd, "x");
+        take(remote.fd, 1);
+    }
+    // A reader that loses its CPU for long enough looks the same, but not round after round.
+    REQUIRE(info(remote.fd).pauses <= 3);
+    REQUIRE(eventually([&] {
+        put(remote.fd, "x");
+        return take(remote.fd, 1) == "x" && on_path(remote.fd);
+    }));
+}
+
+TEST_CASE("a reader that bypasses libc gets its bytes, and is soon not late",
+          "[backlog][one-host]") {
+    const Pair p(Start::leaves_lane);
+    for (int i = 0; i < 500; ++i) {
+        put(p.a, "x");
+        char byte = 0;
+        REQUIRE(unseen_call(SYS_read, p.b, word(&byte), 1) == 1);
+    }
+    REQUIRE(info(p.a).pauses <= 5);
+}
+
+TEST_CASE("SIOCOUTQ and TCP_USER_TIMEOUT see a peer that does not read", "[backlog]") {
+    const Pair p(Start::leaves_lane);
+    set_option(p.b, SOL_SOCKET, SO_RCVBUF, 65536);
+    const std::size_t held = fill(p.a);
+    REQUIRE(eventually([&] {
+        return static_cast<std::size_t>(ioctl_value(p.a, SIOCOUTQ)) + ioctl_value(p.b, SIOCINQ) >=
+                   held &&
+               ioctl_value(p.a, SIOCOUTQNSD) != 0;
+    }));
+    set_option(p.a, IPPROTO_TCP, TCP_USER_TIMEOUT, 300);
+    long sent = 0;
+    while (sent >= 0) sent = result(send(p.a, pattern(0, 1).data(), 65536, MSG_NOSIGNAL));
+    REQUIRE(sent == -ETIMEDOUT);
+}
+
+TEST_CASE("TCP_NOTSENT_LOWAT bounds what a socket takes, and SO_SNDBUF makes room", "[backlog]") {
+    const Pair p(Start::leaves_lane);
+    set_option(p.b, SOL_SOCKET, SO_RCVBUF, 65536);
+    set_option(p.a, SOL_SOCKET, SO_SNDBUF, 50'000);
+    std::size_t held = 0;
+    SECTION("the mark") {
+        set_option(p.a, SOL_SOCKET, SO_SNDBUF, 4 << 20);
+        set_option(p.a, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 16384);
+        REQUIRE((held = fill(p.a)) <= 512 << 10);
+        REQUIRE(option(p.a, IPPROTO_TCP, TCP_NOTSENT_LOWAT) == 16384);
+    }
+    SECTION("the buffer") {
+        held = fill(p.a);
+        REQUIRE(option(p.a, SOL_SOCKET, SO_SNDBUF) == 100'000);
+        set_option(p.a, SOL_SOCKET, SO_SNDBUF, 200'000);
+        REQUIRE(try_send(p.a, MSG_DONTWAIT) == 1);
+    }
+    take_pattern(p.b, held);
+}
+
+TEST_CASE("a resend that TCP refuses holds nobody up, and loses nothing", "[backlog][one-host]") {
+    const int way = GENERATE(0, 1, 2, 3);
+    const Gate done;
+    Remote remote([&](int fd) {
+        make_sendto_fail();
+        REQUIRE(write_pattern(fd, 50'000));
+        if (way == 1) close(fd);
+        if (way == 2) REQUIRE(seteuid(geteuid()) == 0);
+        if (way == 3) shutdown(fd, SHUT_WR);
+        done.open();
+        if (way == 2) REQUIRE(write_pattern(fd, 1000, 50'000));
+        if (way == 3) sleep_forever();
+    });
+    done.wait();
+    if (way < 2) REQUIRE(remote.child.wait() == 0);
+    const Ending end = take_pattern_to_end(remote.fd);
+    REQUIRE(end.offset == (way == 2 ? 51'000 : 50'000));
+    REQUIRE(end.result == 0);
+}
+
+TEST_CASE("a wake-up that meets a shortage is sent again", "[backlog][one-host]") {
+    Remote remote([](int fd) { echo(fd); });
+    sleep_ms(glance_ms);
+    const std::uint64_t pauses = info(remote.fd).pauses;
+    for (int i = 0; i < 10; ++i) {
+        Background([&] {
+            make_sendto_fail();
+            return write(remote.fd, "x", 1);
+        }).get();
+        REQUIRE(take(remote.fd, 1) == "x");
+        sleep_ms(5);
+    }
+    REQUIRE(info(remote.fd).pauses <= pauses + 3);
+}
+
+TEST_CASE("a killed peer's socket acts as one whose peer has closed", "[backlog][one-host]") {
+    Remote remote([](int fd) {
+        put(fd, "last words");
+        raise(SIGKILL);
+    });
+    const std::string local = Address::local(remote.fd).text();
+    const std::string peer = Address::peer(remote.fd).text();
+    const Fd copy(dup(remote.fd));
+    const Epoll set;
+    set.add(remote.fd, EPOLLIN | EPOLLRDHUP);
+    remote.child.wait();
+    if (GENERATE(false, true)) REQUIRE(fdopen(remote.fd, "r") != nullptr);
+    REQUIRE(settles_at(copy, POLLIN | POLLOUT | POLLRDHUP));
+    REQUIRE(set.wait_for(remote.fd) == (EPOLLIN | EPOLLRDHUP));
+    REQUIRE(option(copy, SOL_SOCKET, SO_ERROR) == 0);
+    REQUIRE(Address::local(copy).text() == local);
+    REQUIRE(Address::peer(copy).text() == peer);
+    REQUIRE(take_to_end(copy) == "last words");
+    REQUIRE(try_send(copy) == 1);
+    REQUIRE(settles_at(copy, POLLIN | POLLOUT | POLLRDHUP | POLLERR | POLLHUP));
+    REQUIRE(try_send(copy) == -EPIPE);
+    REQUIRE(try_recv(copy) == 0);
+}
+
+TEST_CASE("a peer that asked for a reset gives one when it is killed", "[backlog]") {
+    Remote remote([](int fd) {
+        set_linger(fd, 0);
+        raise(SIGKILL);
+    });
+    REQUIRE(try_recv(remote.fd) == -ECONNRESET);
+}
+
+}  // namespace rs::test

@@ -1,0 +1,156 @@
+// The library takes nothing that the program needs.
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+#include <list>
+#include <sstream>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+// The lines of /proc/self/smaps that start with `field`, for mappings whose name has `name`.
+std::vector<std::string> mapping_lines(const std::string& name, const std::string& field) {
+    std::vector<std::string> found;
+    std::istringstream smaps(read_file("/proc/self/smaps"));
+    bool wanted = false;
+    for (std::string line; std::getline(smaps, line);) {
+        if (line.find('-') < line.find(' ')) wanted = line.find(name) != std::string::npos;
+        if (wanted && line.starts_with(field)) found.push_back(line);
+    }
+    return found;
+}
+
+std::size_t lanes_mapped() {
+    return mapping_lines("rspreload-lane", "Size:").size();
+}
+
+}  // namespace
+
+TEST_CASE("lanes stay out of core dumps, and a child's go when it closes",
+          "[resources][one-host]") {
+    Pair p;
+    REQUIRE(lanes_mapped() == (lane_expected() ? 2 : 0));
+    for (const std::string& flags : mapping_lines("rspreload-", "VmFlags:"))
+        REQUIRE(flags.find(" dd") != std::string::npos);
+    Child child([&] {
+        p.a.close();
+        p.b.close();
+        REQUIRE(lanes_mapped() == 0);
+    });
+    REQUIRE(child.wait() == 0);
+    REQUIRE(talks(p.a, p.b));
+}
+
+TEST_CASE("a program that is short of mappings keeps those that it has", "[resources][one-host]") {
+    if (std::stol(read_file("/proc/sys/vm/max_map_count")) > 2'000'000)
+        skip("vm.max_map_count is too high to reach");
+    std::list<Pair> pairs;
+    for (int i = 0; i < 60; ++i) pairs.emplace_back(Start::unpromoted);
+    std::vector<void*> pages;
+    pages.reserve(2'000'000);
+    const auto map_one = [&] {
+        void* page = mmap(nullptr, 4096, pages.size() % 2 != 0 ? PROT_READ : PROT_NONE,
+                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (page != MAP_FAILED) pages.push_back(page);
+        return page != MAP_FAILED;
+    };
+    while (map_one()) continue;
+    for (int i = 0; i < 60; ++i, pages.pop_back()) munmap(pages.back(), 4096);
+    for (const Pair& p : pairs) {
+        REQUIRE(eventually([&] {
+            return talks(p.a, p.b) && (!lane_expected() || info(p.a).reason == "no_mappings");
+        }));
+    }
+    for (int i = 0; i < 40; ++i) REQUIRE(map_one());
+}
+
+TEST_CASE("threads that wait on lanes do not keep the program from its descriptors",
+          "[resources]") {
+    const rlimit limit{128, 128};
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    const std::size_t before = descriptor_count() - 1;  // less the listing's own
+    std::list<Pair> pairs;
+    std::list<Epoll> sets;
+    std::list<Background> waiters;
+    for (int i = 0; i < 9; ++i) {
+        const int fd = pairs.emplace_back(Start::leaves_lane).b;
+        const Epoll& set = sets.emplace_back();
+        if (i % 3 == 2) set.add(fd, EPOLLIN);
+        waiters.emplace_back([i, fd, &set]() -> long {
+            return i % 3 == 0 ? try_recv(fd) : i % 3 == 1 ? await(fd, POLLIN) : set.wait_for(fd);
+        });
+        REQUIRE(waiters.back().blocked());
+    }
+    {
+        std::list<Fd> taken;
+        while (taken.emplace_back(open("/dev/null", O_RDONLY)) >= 0) continue;
+        REQUIRE(taken.size() - 1 == 128 - before - 3 * waiters.size());
+    }
+    for (const Pair& p : pairs) put(p.a, "x");
+    for (Background& waiter : waiters) REQUIRE(waiter.get() == 1);
+}
+
+TEST_CASE("the limit on descriptors is never changed, not for a moment", "[resources][one-host]") {
+    set_limit(RLIMIT_NOFILE, 256);
+    Background promoter([] {
+        for (int i = 0; i < 30; ++i) const Pair p;
+        return 0;
+    });
+    rlimit seen{256, 0};
+    while (!promoter.done() && seen.rlim_cur == 256)
+        unseen_call(SYS_prlimit64, 0, RLIMIT_NOFILE, 0, word(&seen));
+    REQUIRE(seen.rlim_cur == 256);
+    REQUIRE(promoter.get() == 0);
+}
+
+TEST_CASE("a program that locks its future memory is not charged for ours",
+          "[resources][one-host]") {
+    skip_unless_root();
+    const auto locked_kib = [] {
+        const std::string status = read_file("/proc/self/status");
+        return std::stol(status.substr(status.find("VmLck:") + 6));
+    };
+    pattern(0, 1);
+    const Pair p(Start::unpromoted);
+    REQUIRE(mlockall(MCL_FUTURE) == 0);
+    REQUIRE(Child([] {}).wait() == 0);
+    promote(p.a, p.b);
+    REQUIRE(locked_kib() < 400);  // malloc's
+}
+
+TEST_CASE("a socket that is made during the first fork reaches later children",
+          "[resources][one-host]") {
+    for (int trial = 0; trial < 40; ++trial) {
+        // The program's first fork is the first with a socket, and this process has none.
+        Child program([trial] {
+            const Listener listener;
+            std::atomic<bool> stop{false};
+            Background maker([&] {
+                for (;;) {
+                    Fd fd = tcp_socket();
+                    if (stop) return fd.release();
+                }
+            });
+            usleep(200 + 10 * trial);
+            stop = true;
+            REQUIRE(Child([] { _exit(0); }).wait() == 0);
+            const Fd a(static_cast<int>(maker.get()));
+            REQUIRE(connect(a, listener.address.get(), listener.address.length) == 0);
+            const Fd b = listener.accept();
+            const Gate promoted;
+            Child elder([&] {
+                promoted.wait();
+                put(a, "elder");
+            });
+            promote(a, b);
+            promoted.open();
+            REQUIRE(take(b, 5) == "elder");
+            REQUIRE(elder.wait() == 0);
+        });
+        REQUIRE(program.wait() == 0);
+    }
+}
+
+}  // namespace rs::test
