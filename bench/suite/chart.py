@@ -3,10 +3,10 @@
 import math
 from html import escape
 
-from .comparisons import KERNEL, OURS, Compared
+from .comparisons import BASELINE, KERNEL, OURS, Compared
 from .report import figure
 
-COLOURS = {OURS: "#0b6bcb", "AF_UNIX": "#9aa5b1", "UCX": "#e0a030"}
+COLOURS = {OURS: "#0b6bcb", BASELINE: "#8fbbe8", "AF_UNIX": "#9aa5b1", "UCX": "#e0a030"}
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 860, 310, 700, 44, 16, 14
 
 
