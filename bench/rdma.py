@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 SOURCE = Path(__file__).resolve().parent.parent
-CORES = ("rdma-core", "ours")
 COUNTS = ("work requests", "doorbells", "signalled completions", "system calls")
 Figures = dict[str, float]
 
@@ -60,7 +59,8 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
     options.port += 1
     rstream = ["rstream", "-p", str(options.port), "-S", str(work.size), "-C", str(work.burst),
                "-I", str(turns), *([] if options.spin else ["-T", "b"])]
-    library = f"{options.build}/preload/librspreload.so" if core == "ours" else ""
+    build = {"ours": options.build, "baseline": options.baseline}.get(core)
+    library = f"{build}/preload/librspreload.so" if build else ""
     server_command = ["env", "RS_REQUIRE=1", f"LD_PRELOAD={library}", "timeout", "300", *rstream]
     if options.peer:
         server_command = [*shlex.split(options.peer), shlex.join(server_command)]
@@ -79,7 +79,7 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
             server.terminate()
             sys.exit(f"rstream failed on {core}: {client.stderr}")
         figures: Figures = json.load(totals)
-    if core == "ours":  # it opens the device out of the counting preload's sight, and counts itself
+    if build:  # it opens the device out of the counting preload's sight, and counts itself
         for count, word in zip(COUNTS, ("work_requests", "doorbells", "signalled")):
             figures[count] = int(re.findall(rf"{word}=(\d+)", client.stderr)[-1])
     figures["microseconds"] = float(client.stdout.split()[-1])
@@ -88,15 +88,16 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
 
 def measure(options: argparse.Namespace, work: Work) -> dict[str, Any]:
     turns = work.turns * options.scale
+    cores = ["rdma-core", "ours", *(["baseline"] if options.baseline else [])]
     # An empty run's counts are the cost of starting, connecting and closing.
-    idle = {core: run_pair(options, core, Work("", work.size, 1, 1, ""), 1) for core in CORES}
-    runs: dict[str, list[Figures]] = {core: [] for core in CORES}
+    idle = {core: run_pair(options, core, Work("", work.size, 1, 1, ""), 1) for core in cores}
+    runs: dict[str, list[Figures]] = {core: [] for core in cores}
     for number in range(options.rounds):
         print(f"{work.name}: round {number + 1} of {options.rounds}", file=sys.stderr, flush=True)
-        for core in CORES[::-1] if number % 2 else CORES:
+        for core in cores[::-1] if number % 2 else cores:
             runs[core].append(run_pair(options, core, work, turns))
     values = {core: statistics.median(work.figure(run["microseconds"]) for run in runs[core])
-              for core in CORES}
+              for core in cores}
     speed = values["ours"] / values["rdma-core"]
     return {
         "name": work.name, "unit": work.unit, "values": values,
@@ -104,7 +105,7 @@ def measure(options: argparse.Namespace, work: Work) -> dict[str, Any]:
         "per_message": {core: {
             count: max(statistics.median(run[count] for run in runs[core]) - idle[core][count], 0)
             / (work.burst * turns - 1) for count in COUNTS if count in idle[core]
-        } for core in CORES},
+        } for core in cores},
     }
 
 
@@ -112,7 +113,7 @@ def show(results: list[dict[str, Any]]) -> None:
     print("| Work | Core | Result | Speed-up | " + " | ".join(COUNTS) + " |")
     print("|---" * (4 + len(COUNTS)) + "|")
     for result in results:
-        for core in CORES:
+        for core in result["values"]:
             counts = result["per_message"][core]
             cells = [result["name"], core, f"{result['values'][core]:.1f} {result['unit']}",
                      f"{result['speedup']:.2f}" if core == "ours" else "",
@@ -137,6 +138,8 @@ def run_in_lab(options: argparse.Namespace) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=lambda path: Path(path).resolve(), default=SOURCE / "build")
+    parser.add_argument("--baseline", type=lambda path: Path(path).resolve(),
+                        help="the build directory of another version, to measure as well")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", default="", help="the works whose names contain this")

@@ -101,6 +101,8 @@ def run_rdma(arguments: argparse.Namespace, build: Path, out: Path) -> int:
                "--json", out / "rdma.json"]
     if arguments.rounds or arguments.quick:
         command += ["--rounds", arguments.rounds or 1]
+    if arguments.baseline:
+        command += ["--baseline", arguments.baseline.resolve()]
     if arguments.peer:
         command += ["--peer", arguments.peer, "--address", arguments.address, "--scale", 100]
     return subprocess.call([str(word) for word in command])

@@ -29,6 +29,9 @@ std::size_t Carrier::room(bool stretched) const {
     const std::size_t buffer = tcp::buffer_size(fd(), SO_SNDBUF);
     // The buffer also pays for the kernel's own records, which are dear if segments are small.
     std::size_t room = buffer / 2;
+    // Programs with a small buffer count on the peer's too, and a resend can borrow that much.
+    const std::size_t window = std::min(tcp::peer_window(fd()), tuning::usual_receive_buffer);
+    room = std::max(room, std::min(room + window, tcp::largest_send_buffer() / 2));
     if (stretched && buffer >= tuning::least_tuned_send_buffer)
         room = std::max(room, tcp::largest_send_buffer() / 4 * 3);
     const std::size_t low_water = tcp::unsent_low_water(fd());

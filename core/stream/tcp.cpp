@@ -194,6 +194,10 @@ std::size_t unsent(int fd) {
     return queue_length(fd, SIOCOUTQNSD);
 }
 
+std::size_t peer_window(int fd) {
+    return info_of(fd).tcpi_snd_wnd;
+}
+
 std::size_t unsent_low_water(int fd) {
     return std::max(int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT), 0);
 }

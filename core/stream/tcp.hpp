@@ -45,6 +45,8 @@ Received received(int fd);
 
 std::size_t unread(int fd);
 std::size_t unsent(int fd);
+// 0 before Linux 5.4.
+std::size_t peer_window(int fd);
 std::size_t buffer_size(int fd, int name);
 // TCP_NOTSENT_LOWAT, or 0.
 std::size_t unsent_low_water(int fd);

@@ -49,6 +49,8 @@ inline constexpr base::Duration vacancy = 1s;
 
 // The kernel's own tuning never goes below this, so the program has asked for a smaller buffer.
 inline constexpr std::size_t least_tuned_send_buffer = 46080;
+// The kernel's default, before the growth that a grant asks for.
+inline constexpr std::size_t usual_receive_buffer = 128 << 10;
 // TCP takes a whole segment beyond TCP_NOTSENT_LOWAT.
 inline constexpr std::size_t largest_segment = 64 << 10;
 
