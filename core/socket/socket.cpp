@@ -80,8 +80,10 @@ bool Socket::registration_stuck() {
 
 [[gnu::hot]] void Socket::set_managed(bool managed) {
     if (managed == managed_) return;
-    if (managed) read_blocking_mode();
-    mode_is_shared_ = false;
+    if (managed) {
+        read_blocking_mode();
+        mode_is_shared_ = false;
+    }
     managed_ = managed;
     for (Registration& registration : registrations_) registration.mode_changed();
     wake();

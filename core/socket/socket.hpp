@@ -236,7 +236,7 @@ protected:
 
     // Switches between the two modes, and moves epoll registrations to match.
     void set_managed(bool managed);
-    // Until it is next unmanaged, another process may change its blocking mode and time-outs.
+    // Until it next becomes managed, another process may change its blocking mode and time-outs.
     void share_blocking_mode() { mode_is_shared_ = true; }
     void set_review_every_call(bool review) { review_every_call_ = review; }
     // Whether it is in an epoll set that can never report a lane's bytes.

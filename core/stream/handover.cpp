@@ -68,7 +68,9 @@ Action Handover::on(event::Followed followed) {
 
 Action Handover::on(event::Committed committed) {
     using Outcome = event::Committed::Outcome;
+    queue_busy_ = committed.outcome == Outcome::queue_busy;
     if (committed.outcome == Outcome::done) {
+        drain_back_off_ = {};
         ++commits_;
         sending_ = Sending::lane;
         epoch_start_ = committed.lane_offset;
@@ -103,15 +105,14 @@ Action Handover::on(event::Writing /*writing*/) {
     return next();
 }
 
-Action Handover::on(event::WroteTcp wrote) {
-    if (!wrote.full) {
-        may_drain_ = true;
-        if (writes_to_skip_ != 0) --writes_to_skip_;
-    } else if (sending_ == Sending::tcp && may_commit() && writes_to_skip_ == 0 &&
-               !kernel_.senders && std::exchange(may_drain_, false)) {
+Action Handover::on(event::WroteTcp /*wrote*/) {
+    // To the program, that write has filled the socket.
+    if (std::exchange(queue_busy_, false) && sending_ == Sending::tcp && drain_back_off_.allows()) {
         sending_ = Sending::draining;
         stalled_since_.reset();
     }
+    commit_back_off_.count_write();
+    drain_back_off_.count_write();
     return next();
 }
 
@@ -128,7 +129,10 @@ Action Handover::on(const event::Ticked& ticked) {
         stalled_since_ = ticked;
     } else if (ticked.time - stalled_since_->time >= ticked.patience) {
         if (sending_ == Sending::lane) pause(ticked.taken);
-        if (sending_ == Sending::draining) sending_ = Sending::tcp;
+        if (sending_ == Sending::draining) {
+            sending_ = Sending::tcp;
+            drain_back_off_.failed();
+        }
     }
     return next();
 }
@@ -136,13 +140,16 @@ Action Handover::on(const event::Ticked& ticked) {
 void Handover::pause(std::uint64_t taken) {
     ++pauses_;
     want(Plan::Send::pause, Reason::none);
-    if (taken != epoch_start_) {
-        back_off_ = 0;
-        return;
+    if (taken == epoch_start_) {
+        commit_back_off_.failed();
+    } else {
+        commit_back_off_ = {};
     }
-    writes_to_skip_ = back_off_;
-    back_off_ =
-        std::min(std::max(back_off_, 1U) * tuning::pause_back_off, tuning::longest_back_off);
+}
+
+void Handover::BackOff::failed() {
+    writes_left_ = next_;
+    next_ = std::min(std::max(next_, 1U) * tuning::back_off, tuning::longest_back_off);
 }
 
 Action Handover::next() {
@@ -183,7 +190,8 @@ Action Handover::next_for_sending() {
         sending_ = Sending::tcp;
         return Action::none;
     }
-    const bool commits = attempt_due && may_commit() && writes_to_skip_ == 0 && !kernel_.senders;
+    const bool commits =
+        attempt_due && may_commit() && commit_back_off_.allows() && !kernel_.senders;
     return commits ? Action::commit : Action::none;
 }
 

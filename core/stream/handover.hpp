@@ -73,9 +73,7 @@ struct Occurred {
     status::Reason reason;
 };
 struct Writing {};  // the program is about to write, and not on the lane
-struct WroteTcp {
-    bool full;
-};
+struct WroteTcp {};
 struct ReadTcp {};
 struct Ticked {
     base::Time time;
@@ -94,7 +92,7 @@ class Handover {
 public:
     enum class Sending : std::uint8_t {
         tcp,
-        // TCP is full. Writes wait until it has sent everything, because the zero linger of a
+        // TCP has a queue. Writes wait until it has sent everything, because the zero linger of a
         // commit would let our death discard its queue.
         draining,
         lane,
@@ -129,6 +127,18 @@ public:
 private:
     using Verdict = event::Followed::Verdict;
 
+    // Puts something off for a number of writes, which grows each time that it fails.
+    class BackOff {
+    public:
+        [[nodiscard]] bool allows() const { return writes_left_ == 0; }
+        void count_write() { writes_left_ -= allows() ? 0 : 1; }
+        void failed();
+
+    private:
+        std::uint32_t writes_left_ = 0;
+        std::uint32_t next_ = 0;
+    };
+
     Action on(event::News /*news*/) { return Action::look_at_kernel; }
     Action on(event::KernelSeen kernel);
     Action on(const PeerState& peer);
@@ -159,13 +169,13 @@ private:
     Plan::Send send_wanted_ = Plan::Send::keep;
     // A commit or resend that did not succeed is tried once for each new event.
     bool attempt_due_ = false;
-    bool may_drain_ = true;
+    bool queue_busy_ = false;
     bool shut_write_ = false;
     std::uint32_t grants_ = 0;
     std::uint32_t commits_ = 0;
     std::uint32_t pauses_ = 0;
-    std::uint32_t back_off_ = 0;
-    std::uint32_t writes_to_skip_ = 0;
+    BackOff commit_back_off_;
+    BackOff drain_back_off_;
     std::uint64_t epoch_start_ = 0;
     std::optional<event::Ticked> stalled_since_;
 

@@ -162,11 +162,11 @@ void Stream::on_kernel_event(std::uint32_t events) {
 }
 
 void Stream::session_advanced() {
-    // A kept error may yet have to go into a stand-in, behind the bytes that came before it.
-    if (session_->handover().finished() && !carrier_.keeps_error()) return end_session();
     if (!session_->is_ending()) return;
     // Another holder may use the socket from now on, and change how it blocks.
-    share_blocking_mode();
+    if (may_have_other_holders()) share_blocking_mode();
+    // A kept error may yet have to go into a stand-in, behind the bytes that came before it.
+    if (session_->handover().finished() && !carrier_.keeps_error()) return end_session();
     if (!session_->safe_for_others()) return;
     if (session_->is_inherited()) return share().depose_owner();
     // One that cannot see the lane must not meet the stream's end ahead of what we still hold.
@@ -240,6 +240,8 @@ void Stream::await(Occasion occasion) {
             const guest::Lock lock(mutex());
             if (closed()) return;
             if (acts) advance();
+            // The lane has ended, and this is already the next.
+            if (phase_ == Phase::lane && !session_->was_asked_back()) return;
             if (acts && phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
             const bool waits = phase_ == Phase::lane ? must_wait(plan, *session_, carrier_)
                                                      : phase_ == Phase::behind_owner &&

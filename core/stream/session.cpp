@@ -266,8 +266,7 @@ ssize_t Session::send_by_tcp(Cursor& data, const msghdr& message, int flags, std
         return carrier_.hung_up() ? carrier_.send(data, message, flags, done) : result;
     }
     was_full_ = result == -EAGAIN;
-    if (handover_.sending() == Sending::tcp && (result > 0 || result == -EAGAIN))
-        run(event::WroteTcp{result == -EAGAIN});
+    if (handover_.sending() == Sending::tcp && result > 0) run(event::WroteTcp{});
     return result;
 }
 

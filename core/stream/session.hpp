@@ -59,6 +59,7 @@ public:
     [[nodiscard]] bool safe_for_others() const;
     // The end of the moment that the peer was first given to answer.
     [[nodiscard]] base::Time grace_ends() const { return grace_ends_; }
+    [[nodiscard]] bool was_asked_back() const { return grace_ends_ != base::never || has_posted(); }
     [[nodiscard]] bool has_posted() const { return posted_.has_value(); }
 
     void notify(std::uint32_t events) override { socket_->notify(events); }

@@ -28,8 +28,9 @@ inline constexpr base::Duration stall = 50ms;
 // On RC, unless the ring is full, a reader may report only twice a second.
 inline constexpr base::Duration unreported_stall = 1500ms;
 // After a pause in which the reader took nothing at all, the next commit waits for this many times
-// more writes. So a waiter that we cannot see is late a few times, and then hardly ever.
-inline constexpr unsigned pause_back_off = 8;
+// more writes. So a waiter that we cannot see is late a few times, and then hardly ever. The
+// same goes for holding writes back behind a queue that does not drain.
+inline constexpr unsigned back_off = 8;
 inline constexpr unsigned longest_back_off = 1 << 20;
 
 // How long a call waits for a running peer to move readable bytes into TCP, so that they stay

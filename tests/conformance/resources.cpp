@@ -70,7 +70,12 @@ TEST_CASE("threads that wait on lanes do not keep the program from its descripto
           "[resources]") {
     const rlimit limit{128, 128};
     REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
-    const std::size_t before = descriptor_count() - 1;  // less the listing's own
+    const auto room = [] {
+        std::list<Fd> taken;
+        while (taken.emplace_back(open("/dev/null", O_RDONLY)) >= 0) continue;
+        return taken.size();
+    };
+    const std::size_t before = room();
     std::list<Pair> pairs;
     std::list<Epoll> sets;
     std::list<Background> waiters;
@@ -83,11 +88,7 @@ TEST_CASE("threads that wait on lanes do not keep the program from its descripto
         });
         REQUIRE(waiters.back().blocked());
     }
-    {
-        std::list<Fd> taken;
-        while (taken.emplace_back(open("/dev/null", O_RDONLY)) >= 0) continue;
-        REQUIRE(taken.size() - 1 == 128 - before - 3 * waiters.size());
-    }
+    REQUIRE(room() == before - 3 * waiters.size());
     for (const Pair& p : pairs) put(p.a, "x");
     for (Background& waiter : waiters) REQUIRE(waiter.get() == 1);
 }

@@ -102,16 +102,13 @@ TEST_CASE("a direction switches only when nobody uses it in the kernel", "[hando
     CHECK(w.news().empty());
 }
 
-TEST_CASE("a full TCP socket drains before the commit, unless its reader has stalled",
-          "[handover]") {
+TEST_CASE("TCP's queue drains before the commit, unless its reader has stalled", "[handover]") {
     World w;
     w.news();
     w.peer.grants = 1;
     w.commit_outcome = Commit::queue_busy;
     CHECK(w.news() == Actions{commit});
-    w.run(event::WroteTcp{false});
-    CHECK(w.handover.sending() == Sending::tcp);
-    w.run(event::WroteTcp{true});
+    w.run(event::WroteTcp{});
     REQUIRE(w.handover.sending() == Sending::draining);
     SECTION("it drains") {
         for (; w.taken < 10; ++w.taken) w.tick();
@@ -120,10 +117,16 @@ TEST_CASE("a full TCP socket drains before the commit, unless its reader has sta
         w.tick();
         CHECK(w.handover.sending() == Sending::lane);
     }
-    SECTION("it stalls, and no timer runs until TCP has taken more") {
-        for (int i = 0; i < 3; ++i) w.tick();
-        w.run(event::WroteTcp{true});
-        CHECK(w.handover.sending() == Sending::tcp);
+    SECTION("it stalls, and writes are held back less and less often") {
+        for (const int writes : {1, 9, 65}) {
+            for (int i = 0; i < 3; ++i) w.tick();
+            int made = 0;
+            for (; w.handover.sending() == Sending::tcp; ++made) {
+                w.run(event::Writing{});
+                w.run(event::WroteTcp{});
+            }
+            CHECK(made == writes);
+        }
     }
 }
 
@@ -152,7 +155,7 @@ TEST_CASE("a reader that never takes from the lane is tried less and less often"
         ++w.peer.grants;
         int writes = 0;
         for (w.news(); w.handover.sending() == Sending::tcp; w.run(event::Writing{})) {
-            w.run(event::WroteTcp{false});
+            w.run(event::WroteTcp{});
             ++writes;
         }
         CHECK(writes == skipped);
