@@ -170,7 +170,8 @@ Lane::Incoming Lane::incoming() {
         .resending = reader_.claimed(),
         .closed = reader_.closed(),
         .guarded = guarded,
-        .awaits_grant = ended_epochs == in().grants};
+        .awaits_grant = ended_epochs == in().grants,
+        .has_elders = other_.has_elders != 0};
 }
 
 std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {

@@ -63,6 +63,7 @@ struct End {
     alignas(apart) std::atomic<std::int32_t> cpu;
     std::atomic<std::uint32_t> gone;
     std::atomic<std::uint32_t> retired;
+    std::atomic<std::uint32_t> has_elders;
 };
 
 // Side 0 listened at the rendezvous and side 1 dialled. Side n writes pipes[n].

@@ -60,8 +60,9 @@ public:
     virtual void close() = 0;
     // In a forked child, in place of close(), if it has not been adopted.
     virtual void discard_inherited() {}
-    // Whether a fork has happened since it was made, so another process may hold it.
+    // Whether a fork has happened since it was made, or it has been given away.
     [[nodiscard]] bool may_have_other_holders() const;
+    void note_given_away() { forks_at_birth_ = ~0U; }
     Share& share() { return share_; }
     // Called for each Description before a process's first fork.
     void prepare_for_fork();
@@ -92,7 +93,7 @@ private:
     std::atomic<unsigned> descriptors_{0};
     std::atomic<std::uint32_t> adopted_in_;
     std::atomic<std::uint32_t> used_in_{0};
-    std::uint32_t forks_at_birth_;
+    std::atomic<std::uint32_t> forks_at_birth_;
     Share share_;
 };
 

@@ -18,6 +18,7 @@ public:
         bool closed = false;           // nothing will be written again
         bool guarded = false;          // the sender's zero linger is not its program's
         bool awaits_grant = false;
+        bool has_elders = false;
     };
     // A resend. Lane byte `n` belongs at TCP offset `n + skew`.
     struct Claim {
@@ -42,6 +43,8 @@ public:
     virtual void resent(const Claim& claim, std::uint64_t up_to) = 0;
     // After the last resend. From now on no holder can write, or set the guard.
     virtual void close_sending() = 0;
+    // Tells the peer that a holder which cannot see the lane may write to TCP behind an empty one.
+    virtual void expect_elders() = 0;
     virtual void set_guarded(bool guarded) = 0;
     [[nodiscard]] virtual bool guarded() const = 0;
 

@@ -187,11 +187,23 @@ Share::Owner Share::await_owner(base::Time deadline) {
     }
 }
 
-void Share::set_lossy(bool lossy) {
-    if (!claimed_ || std::exchange(lossy_, lossy) == lossy || word_ == nullptr) return;
-    for (std::uint64_t word = word_->load(); owner_of(word) != 0;) {
+bool Share::set_lossy(bool lossy) {
+    if (!claimed_ || lossy_ == lossy) return true;
+    for (std::uint64_t word = word_ != nullptr ? word_->load() : 0; owner_of(word) != 0;) {
+        if (lossy && (word & barred_bit) != 0) return false;
         if (word_->compare_exchange_weak(word, lossy ? word | lossy_bit : word & ~lossy_bit)) break;
     }
+    lossy_ = lossy;
+    return true;
+}
+
+bool Share::overtake_owner() {
+    std::uint64_t word = word_->load();
+    return (word & lossy_bit) == 0 && word_->compare_exchange_strong(word, word | barred_bit);
+}
+
+bool Share::barred() const {
+    return word_ != nullptr && (word_->load() & barred_bit) != 0;
 }
 
 void Share::depose_owner() {
@@ -243,7 +255,7 @@ void Share::release() {
 }
 
 void Share::forfeit() {
-    set_lossy(true);
+    if (claimed_ && word_ != nullptr) word_->fetch_or(lossy_bit);
     end_claim(users_mask | lossy_bit);
 }
 

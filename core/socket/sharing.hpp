@@ -40,7 +40,11 @@ public:
     // Returns Reason::none, or why not. Call under the socket's lock.
     status::Reason claim(bool lossy);
     void release();
-    void set_lossy(bool lossy);
+    // False if the claim cannot become lossy, because another holder has barred the socket.
+    bool set_lossy(bool lossy);
+    // Bars the socket, so as to go on without its owner, unless the claim is lossy.
+    bool overtake_owner();
+    [[nodiscard]] bool barred() const;
     // This process has returned the lane in the place of its owner, which may be stopped.
     void depose_owner();
     // Ends the claim as the death of a lossy owner would.

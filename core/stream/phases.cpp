@@ -213,6 +213,8 @@ void Stream::begin(Occasion occasion, Reason reason) {
     begun_ = occasion;
     if (is_for_good(occasion)) promoter_.pin(reason);
     if (plan.rest == Plan::Rest::expose && may_have_other_holders()) share().bar();
+    if (phase_ == Phase::lane && (reason == Reason::exec || reason == Reason::passed))
+        note_given_away();
     if (BOOST_UNLIKELY(guest::in_vfork_child())) {
         if (phase_ == Phase::lane) session_->post(occasion, reason);
         if (phase_ == Phase::kernel) status()->reason = promoter_.pinned();
@@ -399,6 +401,8 @@ void Stream::discard_inherited() {
 }
 
 void Stream::follow_owner(Share::Owner owner) {
+    // One with nothing in flight is as good as gone.
+    if (owner == Share::Owner::present && share().overtake_owner()) owner = Share::Owner::died;
     if (owner == Share::Owner::lost_bytes) {
         status::log_info("resetting a connection: the process that had its lane cannot return it");
         carrier_.reset();

@@ -41,7 +41,7 @@ public:
     virtual void fit_buffers() = 0;
 
     // Sending.
-    virtual bool commit(std::uint64_t tcp_offset) = 0;
+    virtual bool commit(std::uint64_t tcp_offset, bool has_elders) = 0;
     // Ends the epoch, and sends as much of the backlog as TCP will take. Adds that to `count`.
     virtual event::Resent::Outcome resend(bool lane_failed, std::size_t& count) = 0;
     // Whether the last one found another holder in the middle of its own.

@@ -63,7 +63,7 @@ public:
     }
     void fit_buffers() override { lane_->set_limit(carrier_.room(false)); }
 
-    bool commit(std::uint64_t tcp_offset) override;
+    bool commit(std::uint64_t tcp_offset, bool has_elders) override;
     event::Resent::Outcome resend(bool lane_failed, std::size_t& count) override;
     [[nodiscard]] bool is_held_up() const override { return held_up_; }
     void release_linger() override;
@@ -102,13 +102,16 @@ private:
     std::unique_ptr<SharedLane> lane_;
     bool fell_short_ = false;
     bool held_up_ = false;
+    bool has_elders_ = false;
     bool resend_is_overdue_ = false;
     bool reset_judged_ = false;
 };
 
-bool ExactResume::commit(std::uint64_t tcp_offset) {
+bool ExactResume::commit(std::uint64_t tcp_offset, bool has_elders) {
     if (lane_->poll().wants_return) return false;
     fell_short_ = false;
+    has_elders_ = has_elders;
+    if (has_elders) lane_->expect_elders();
     // The flag first, and cleared last: it only says what a reset would mean.
     if (!linger_.is_programs()) lane_->set_guarded(true);
     linger_.hold(carrier_.fd());
@@ -147,6 +150,13 @@ event::Resent::Outcome ExactResume::resend(bool /*lane_failed*/, std::size_t& co
         } else if (!fell_short_) {
             return Outcome::out_of_place;
         }
+    }
+    // The peer has taken bytes that came unannounced for an elder's. The counter is read first,
+    // because each holder that may write says so before it does.
+    if (has_elders_ && claim.from == end && !carrier_.dead() &&
+        carrier_.written().total != end + claim.skew && !fell_short_ && lane_->guarded() &&
+        !carrier_.socket().share().barred()) {
+        return Outcome::out_of_place;
     }
     lane_->resent(claim, offset);
     fell_short_ = offset != end && !carrier_.dead();
@@ -198,13 +208,19 @@ event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer,
     // The kernel first, so that the lane has announced all that it has received.
     const Position tcp = position();
     SharedLane::Incoming incoming = lane_->incoming();
-    if ((ended || peer.gone) && !incoming.closed) {
+    // Bytes past the lane's are those of a holder that cannot see it, or were written behind the
+    // library's back.
+    const auto is_overtaken = [&] {
+        return !incoming.resending && tcp.received > incoming.tcp_offset;
+    };
+    const bool unannounced = incoming.committed && !incoming.closed && is_overtaken();
+    if ((ended || peer.gone || unannounced) && !incoming.closed) {
         lane_->ask_return();
         incoming = lane_->incoming();
     }
+    const bool in_order = !unannounced || (incoming.has_elders && lane_->readable() == 0);
     if (!dead && !peer.gone) incoming = await_resend(incoming);
-    // Bytes past the lane's are those of a holder that outlived the sender, and knew nothing of it.
-    const bool overtaken = !incoming.resending && tcp.received > incoming.tcp_offset;
+    const bool overtaken = is_overtaken();
     if (dead && incoming.guarded && !overtaken && !std::exchange(reset_judged_, true) &&
         peer_has_died()) {
         if (lane_->recover(tcp.received) && peer_read_everything())
@@ -215,7 +231,7 @@ event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer,
     const bool unread = lane_->readable() != 0;
     const bool in_epoch = incoming.committed && !incoming.closed && !incoming.resending;
     const bool gap = unread && ended && tcp.received < incoming.tcp_offset;
-    if ((in_epoch && overtaken) || (unread && tcp.read > incoming.tcp_offset) || (gap && !dead)) {
+    if (!in_order || (unread && tcp.read > incoming.tcp_offset) || (gap && !dead)) {
         result.verdict = Followed::Verdict::violation;
     }
     // After a gap, the kernel has an error to report.

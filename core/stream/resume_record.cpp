@@ -28,7 +28,7 @@ public:
         lane_->set_limit(carrier_.room(true));
     }
 
-    bool commit(std::uint64_t tcp_offset) override;
+    bool commit(std::uint64_t tcp_offset, bool has_elders) override;
     event::Resent::Outcome resend(bool lane_failed, std::size_t& count) override;
     std::size_t undelivered() override {
         return resend_ ? lane_->written() - resend_->from : lane_->unsent();
@@ -67,7 +67,7 @@ private:
     base::Time stop_delivered_at_ = base::never;
 };
 
-bool RecordResume::commit(std::uint64_t tcp_offset) {
+bool RecordResume::commit(std::uint64_t tcp_offset, bool /*has_elders*/) {
     linger_.hold(carrier_.fd());
     lane_->commit(commit_offset_ = tcp_offset);
     return true;

@@ -12,9 +12,10 @@ Sender::Sender(Carrier& carrier, Resume& resume, std::uint64_t acknowledged)
       resume_(resume),
       acknowledged_(acknowledged) {}
 
-void Sender::tell(Told told) {
+bool Sender::tell(Told told) {
+    if (!carrier_.socket().share().set_lossy(told == Told::backlog)) return false;
     told_ = told;
-    carrier_.socket().share().set_lossy(told == Told::backlog);
+    return true;
 }
 
 event::Committed Sender::commit(const PeerState& peer) {
@@ -29,7 +30,7 @@ event::Committed Sender::commit(const PeerState& peer) {
     if (acknowledged_ + ahead > written.total || !carrier_.counts_agree())
         return {Outcome::counts_differ};
     resume_.fit_buffers();
-    if (!resume_.commit(written.total)) return {Outcome::queue_busy};
+    if (!resume_.commit(written.total, has_elders())) return {Outcome::queue_busy};
     return {Outcome::done, resume_.lane().written()};
 }
 

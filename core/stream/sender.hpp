@@ -14,11 +14,12 @@ public:
     event::Resent resend(bool lane_failed);
     event::Ticked tick(Handover::Sending sending, base::Time time);
 
-    // A process that was forked before the lane was made cannot see it. If this one dies, it needs
-    // to know whether its own bytes could land behind a hole.
+    // A process that was forked before the lane was made cannot see it. If this one is stopped or
+    // dead, that needs to know whether its own bytes would pass a backlog.
     [[nodiscard]] bool has_elders() const { return told_ != Told::nobody_to_tell; }
-    void before_write() {
-        if (BOOST_UNLIKELY(told_ == Told::no_backlog)) tell(Told::backlog);
+    // False if one has gone ahead, so that the lane must take no more.
+    [[nodiscard]] bool may_write() {
+        return BOOST_LIKELY(told_ != Told::no_backlog) || tell(Told::backlog);
     }
     void review_backlog() {
         if (BOOST_UNLIKELY(told_ == Told::backlog) && resume_.lane().backlog() == 0)
@@ -28,7 +29,7 @@ public:
 private:
     enum class Told : std::uint8_t { nobody_to_tell, no_backlog, backlog };
 
-    void tell(Told told);
+    bool tell(Told told);
 
     Told told_;
     Carrier& carrier_;

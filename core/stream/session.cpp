@@ -240,9 +240,10 @@ BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& messa
     refresh();
     if (BOOST_UNLIKELY(handover_.sending() != Sending::lane) && handover_.may_commit())
         run(event::Writing{});
+    if (handover_.sending() == Sending::lane && BOOST_UNLIKELY(!sender_.may_write()))
+        occur(Occasion::second_holder, status::Reason::shared_by_fork);
     if (BOOST_LIKELY(handover_.sending() == Sending::lane)) {
         if (data.empty()) return 0;
-        sender_.before_write();
         const std::size_t count = lane_.write(data);
         socket_->status()->lane_sent.add(count);
         if (count != 0) {

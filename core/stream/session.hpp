@@ -114,13 +114,11 @@ private:
 ssize_t Session::send(Cursor& data, const msghdr& message, int flags, std::size_t done) {
     const std::span<const std::byte> bytes = data.piece();
     if (handover_.sending() == Sending::lane && bytes.size() == data.remaining() &&
-        !bytes.empty() && ticking_ && is_calm()) {
-        sender_.before_write();
-        if (BOOST_LIKELY(lane_.write_small(bytes))) {
-            data = data.first(0);
-            socket_->status()->lane_sent.add(bytes.size());
-            return static_cast<ssize_t>(bytes.size());
-        }
+        !bytes.empty() && ticking_ && is_calm() && sender_.may_write() &&
+        BOOST_LIKELY(lane_.write_small(bytes))) {
+        data = data.first(0);
+        socket_->status()->lane_sent.add(bytes.size());
+        return static_cast<ssize_t>(bytes.size());
     }
     return send_by_either(data, message, flags, done);
 }

@@ -221,7 +221,7 @@ ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_
         return result;
     }
     if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
-    if (phase_ == Phase::behind_owner && share().owner_is_lossy()) return -EAGAIN;
+    if (phase_ == Phase::behind_owner) return -EAGAIN;
     const ssize_t result = carrier_.receive(data, flags, done);
     return (flags & MSG_PEEK) != 0 && result > 0 ? result : after_tcp(result);
 }
@@ -244,7 +244,7 @@ std::uint32_t Stream::ready(std::uint32_t /*wanted*/) {
     if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
     const std::uint32_t events = carrier_.events();
     if (phase_ != Phase::behind_owner) return events;
-    return events & ~(POLLOUT | POLLWRNORM | (share().owner_is_lossy() ? POLLIN | POLLRDNORM : 0));
+    return events & ~(POLLOUT | POLLWRNORM | POLLIN | POLLRDNORM);
 }
 
 void Stream::arm(std::uint32_t wanted) {

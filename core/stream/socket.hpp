@@ -50,8 +50,8 @@ private:
         listening,
         searching,  // with a Lookup
         lane,       // with session_
-        // A process related by fork has a lane that this one cannot see, and has not yet returned
-        // it. Until then the socket is full, and if that lane is lossy, empty too.
+        // A process related by fork has a lane that this one cannot see, with bytes in flight.
+        // Until it has returned that, the socket is neither readable nor writable.
         behind_owner,
         stood_in,
     };

@@ -239,6 +239,25 @@ TEST_CASE("a connection passed with a full lane loses nothing", "[fork]") {
     REQUIRE(talks(p.a, moved));
 }
 
+TEST_CASE("closing a connection that was passed on, with unread bytes, resets nothing", "[fork]") {
+    Remote remote([](int fd) {
+        put(fd, "unread");
+        raise(SIGSTOP);
+        REQUIRE(try_recv(fd) == 0);
+    });
+    REQUIRE(waitpid(remote.child.pid(), nullptr, WUNTRACED) == remote.child.pid());
+    const UnixPair channel;
+    // On iWARP, nothing tells a stopped peer from one that is out of reach.
+    if (expected_path() == "iwarp") remote.child.resume();
+    send_descriptor(channel.a, remote.fd);
+    remote.fd.close();
+    Fd moved = receive_descriptor(channel.b);
+    remote.child.resume();
+    REQUIRE(take(moved, 6) == "unread");
+    moved.close();
+    REQUIRE(remote.child.wait() == 0);
+}
+
 TEST_CASE("a connection passed after its peer has ended keeps the last bytes", "[fork]") {
     const bool killed = GENERATE(false, true);
     Remote remote([&](int fd) {

@@ -194,6 +194,20 @@ TEST_CASE("a write that bypasses libc is never lost in silence", "[promotion]") 
     REQUIRE((got == 1 || got == -ECONNRESET));
 }
 
+TEST_CASE("nor is one that the lane's bytes overtake, on a socket that a fork has seen",
+          "[promotion][one-host]") {
+    const Pair p(Start::unpromoted);
+    REQUIRE(Child([] {}).wait() == 0);
+    promote(p.a, p.b);
+    REQUIRE(unseen_call(SYS_write, p.a, word("1"), 1) == 1);
+    send(p.a, "2", 1, MSG_NOSIGNAL);
+    shutdown(p.a, SHUT_WR);
+    std::string got;
+    long count = 0;
+    for (char byte = 0; (count = result(recv(p.b, &byte, 1, 0))) == 1;) got += byte;
+    REQUIRE((got == "12" || count == -ECONNRESET));
+}
+
 TEST_CASE("by default a quiet connection stays, and a busy one is promoted", "[promotion]") {
     restart_with({"RS_PROMOTE_AFTER"});
     const Pair p(Start::unpromoted);

@@ -61,7 +61,8 @@ void put_bytes(Scene& scene, const Cell& cell) {
 
 Result play(const Cell& cell, bool library, std::size_t& on_lane) {
     Scene scene;
-    auto& [a, b] = scene;
+    Actor& a = scene.a;
+    Actor& b = scene.b;
     a->small_buffers = b->small_buffers = cell.small_buffers;
     a->has_elder = needs_elder(cell.occasion);
     b->has_elder = a->has_elder && cell.peer == Peer::handing_over;
@@ -85,8 +86,9 @@ Result play(const Cell& cell, bool library, std::size_t& on_lane) {
         a.order({});
         expect(eventually([&] { return a->received == b->sent; }), "the stopped peer's bytes");
     }
-    // A child that cannot see the lane stays behind a stopped owner.
-    if (lane_is_remote() || needs_elder(cell.occasion)) a.resume();
+    // A child that cannot see the lane stays behind a stopped owner's backlog.
+    const bool has_backlog = cell.bytes > Bytes::some_unread || cell.peer == Peer::handing_over;
+    if (lane_is_remote() || (needs_elder(cell.occasion) && has_backlog)) a.resume();
     if (cell.peer != Peer::handing_over || lane_is_remote() || needs_elder(cell.occasion))
         b.resume();
     for (const auto& [from, to] : {std::pair(&a, &b), std::pair(&b, &a)}) {
@@ -104,6 +106,8 @@ bool agrees(const Cell& cell, Outcome ours, Outcome kernel) {
         cell.occasion == Occasion::shut_read || cell.occasion == Occasion::shut_both;
     if (cell.bytes >= Bytes::brim && shuts_read) return true;
     if (!ours.clean && cell.may_reset()) return true;
+    // An elder cannot be given a reset without losing the bytes in front of it.
+    if (!ours.clean && !kernel.clean && needs_elder(cell.occasion)) return true;
     // Whether a close finds bytes unread is a race with a peer that reads, or closes too.
     const bool by_chance = cell.bytes >= Bytes::brim && !kernel.clean;
     return by_chance && (ours.whole || !ours.clean);

@@ -67,7 +67,7 @@ class Structure(unittest.TestCase):
 
     def test_troubleshooting_has_exactly_the_reasons(self):
         reasons = set(re.findall(r"\bX\((\w+),", read("core/status/reason.hpp"))) - {"none"}
-        reasons |= set(re.findall(r"constexpr status::ReasonWords (\w+)", read("tools/stat/rows.cpp")))
+        reasons |= set(re.findall(r"constexpr \w+::ReasonWords (\w+)", read("tools/stat/rows.cpp")))
         documented = set(re.findall(r"(?m)^\| `(\w+)` \|", read("docs/troubleshooting.md")))
         self.assertEqual(documented, reasons)
 
