@@ -13,6 +13,10 @@ public:
     [[nodiscard]] status::Path path() const override { return link_->path(); }
     [[nodiscard]] std::uint64_t token() const override { return token_; }
 
+    [[nodiscard]] bool is_soft() const override {
+        return link_->inspect([](Protocol& protocol) { return protocol.is_soft(); });
+    }
+
     const PeerState& poll() override {
         const Link::Status status = link_->poll();
         readable_ = status.readable;

@@ -41,6 +41,7 @@ public:
     // False if we cannot talk to such a peer.
     [[nodiscard]] bool start(const Hello& peer);
     [[nodiscard]] bool extended() const { return extended_; }
+    [[nodiscard]] bool is_soft() const { return setup_.soft_device; }
     [[nodiscard]] bool swaps() const { return swaps_; }
 
     // Events. False means that the peer has broken the protocol.

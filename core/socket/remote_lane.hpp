@@ -39,6 +39,8 @@ public:
 
     // A random number that only the two ends know.
     [[nodiscard]] virtual std::uint64_t token() const = 0;
+    // Whether the device is software, which shares the processors with the programs.
+    [[nodiscard]] virtual bool is_soft() const = 0;
     // The TCP socket's buffer sizes, which bound what is pinned.
     virtual void set_buffers(std::size_t send_bytes, std::size_t receive_bytes) = 0;
 

@@ -28,7 +28,6 @@ public:
     struct Traits {
         status::Reason when_gone;
         base::Duration grace;
-        base::Duration stall;    // while the lane has room
         bool dies_with_process;  // another holder cannot go on after this process has died
     };
 
@@ -49,6 +48,8 @@ public:
     virtual void end_sending() {}
     // Also before a reset of our own, which the peer must not take for our death.
     virtual void release_linger() { linger_.release(carrier_.fd()); }
+    // How long a reader may seem to take nothing before it counts as stalled.
+    [[nodiscard]] virtual base::Duration patience(bool full) const = 0;
     // Written bytes that SIOCOUTQ should count.
     [[nodiscard]] virtual std::size_t undelivered() = 0;
     [[nodiscard]] ::linger program_linger() const { return linger_.programs(); }

@@ -57,8 +57,7 @@ public:
 
     Lane& lane() override { return *lane_; }
     [[nodiscard]] const Traits& traits() const override {
-        static constexpr Traits traits{status::Reason::peer_gone, tuning::shm_grace, tuning::stall,
-                                       false};
+        static constexpr Traits traits{status::Reason::peer_gone, tuning::shm_grace, false};
         return traits;
     }
     void fit_buffers() override { lane_->set_limit(carrier_.room(false)); }
@@ -66,6 +65,7 @@ public:
     bool commit(std::uint64_t tcp_offset, bool has_elders) override;
     event::Resent::Outcome resend(bool lane_failed, std::size_t& count) override;
     [[nodiscard]] bool is_held_up() const override { return held_up_; }
+    [[nodiscard]] base::Duration patience(bool /*full*/) const override { return tuning::stall; }
     void release_linger() override;
     void end_sending() override { lane_->close_sending(); }
     // What the peer's receive buffer would hold counts as delivered, or a wait for 0 would need the

@@ -18,8 +18,7 @@ public:
 
     Lane& lane() override { return *lane_; }
     [[nodiscard]] const Traits& traits() const override {
-        static constexpr Traits traits{status::Reason::lane_failed, tuning::rdma_grace,
-                                       tuning::unreported_stall, true};
+        static constexpr Traits traits{status::Reason::lane_failed, tuning::rdma_grace, true};
         return traits;
     }
     void fit_buffers() override {
@@ -30,6 +29,9 @@ public:
 
     bool commit(std::uint64_t tcp_offset, bool has_elders) override;
     event::Resent::Outcome resend(bool lane_failed, std::size_t& count) override;
+    [[nodiscard]] base::Duration patience(bool full) const override {
+        return full && !lane_->is_soft() ? tuning::stall : tuning::unreported_stall;
+    }
     std::size_t undelivered() override {
         return resend_ ? lane_->written() - resend_->from : lane_->unsent();
     }
@@ -141,7 +143,8 @@ event::Followed RecordResume::follow(std::uint32_t kernel, const PeerState& peer
         result.stage = Stage::over;
     } else {
         result.stage = incoming.grants == epochs_ ? Stage::paused : Stage::open;
-        result.tcp_is_empty = tcp::unread(carrier_.fd()) == 0;
+        const tcp::Received tcp = tcp::received(carrier_.fd());
+        result.tcp_is_empty = tcp.unread == 0 && tcp.total >= resend_ends_;
     }
     return result;
 }

@@ -1,7 +1,5 @@
 #include "core/stream/sender.hpp"
 
-#include "core/stream/tuning.hpp"
-
 namespace rs::stream {
 
 Sender::Sender(Carrier& carrier, Resume& resume, std::uint64_t acknowledged)
@@ -47,12 +45,11 @@ event::Resent Sender::resend(bool lane_failed) {
 
 event::Ticked Sender::tick(Handover::Sending sending, base::Time time) {
     if (sending == Handover::Sending::draining)
-        return {time, tcp::unsent(carrier_.fd()), true, tuning::stall};
+        return {time, tcp::unsent(carrier_.fd()), true, resume_.patience(true)};
     if (sending != Handover::Sending::lane) return {time, 0, false, {}};
     Lane& lane = resume_.lane();
     const std::size_t backlog = lane.backlog();
-    return {time, lane.written() - backlog, backlog != 0,
-            lane.writable() ? resume_.traits().stall : tuning::stall};
+    return {time, lane.written() - backlog, backlog != 0, resume_.patience(!lane.writable())};
 }
 
 }  // namespace rs::stream

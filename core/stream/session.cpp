@@ -253,6 +253,10 @@ BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& messa
         }
         refresh();
     }
+    // On a busy machine the service thread may be late, and a writer would think itself blocked
+    // for good.
+    if (handover_.sending() == Sending::lane || handover_.sending() == Sending::draining)
+        run(sender_.tick(handover_.sending(), base::now()));
     if (handover_.shuts_write()) return done != 0 ? 0 : raise_sigpipe(flags);
     if (handover_.sending() == Sending::tcp || handover_.sending() == Sending::done)
         return send_by_tcp(data, message, flags, done);

@@ -23,10 +23,11 @@ inline constexpr base::Duration draining_tick = 2ms;
 // Pages are freed after this long without a write. Touching them again costs page faults.
 inline constexpr base::Duration idle_time = 1s;
 
-// A reader that takes nothing for this long has not merely lost its time slice: two ticks.
+// A reader that takes nothing for this long has not merely lost its time slice.
 inline constexpr base::Duration stall = 50ms;
-// On RC, unless the ring is full, a reader may report only twice a second.
-inline constexpr base::Duration unreported_stall = 1500ms;
+// On RC a reader reports each quarter of a full ring, and otherwise twice a second. A soft device
+// can take longer than `stall` over that quarter.
+inline constexpr base::Duration unreported_stall = 2s;
 // After a pause in which the reader took nothing at all, the next commit waits for this many times
 // more writes. So a waiter that we cannot see is late a few times, and then hardly ever. The
 // same goes for holding writes back behind a queue that does not drain.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "tests/support/net.hpp"
+#include "tests/support/lane.hpp"
 
 namespace rs::test {
 namespace {
@@ -72,16 +72,21 @@ Ending take_pattern_to_end(int fd, std::uint64_t offset) {
 
 std::size_t fill(int fd, std::uint64_t offset) {
     std::size_t total = 0;
-    // Bytes in flight make room as they land, so one EAGAIN proves little.
-    for (int refusals = 0; refusals < 3;) {
+    // Bytes in flight make room as they land, so one EAGAIN proves little. A lane makes room when
+    // it pauses, and in the lab's kernel so may the first window probe, 200 ms on.
+    const int enough = expected_path() == "kernel" || expected_path() == "shm" ? 3 : 7;
+    const std::int64_t deadline = now_ms() + patience_ms;
+    for (int refusals = 0; refusals < enough;) {
         const std::string_view piece = pattern(offset + total, piece_size);
         const ssize_t sent = send(fd, piece.data(), piece.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
         if (result(sent) != -EAGAIN) {
             total += must(sent, "send");
             refusals = 0;
-        } else if (++refusals < 3) {
-            sleep_ms(glance_ms);
+            continue;
         }
+        expect(now_ms() < deadline, "the socket to stay full");
+        if (info(fd).send_path == "kernel") ++refusals;
+        if (refusals < enough) sleep_ms(glance_ms);
     }
     return total;
 }
