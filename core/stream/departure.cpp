@@ -16,7 +16,12 @@ bool is_clean(const Session& session) {
            session.resume().tcp_is_clean();
 }
 
-// Whether it would miss bytes, or the error after them, that only we still have.
+// Whether the connection is going to a blind holder, with nobody to say where its bytes resume.
+bool exposes_too_soon(const Plan& plan, const Session& session) {
+    return plan.rest == Plan::Rest::expose && (!is_clean(session) || session.resume().is_held_up());
+}
+
+// Whether a holder would miss bytes, or the error after them, that only we still have.
 bool is_stranded(const Session& session, const Carrier& carrier) {
     return is_clean(session) && (carrier.keeps_error() ||
                                  (has_unread(session) && (carrier.dead() || session.peer_gone())));
@@ -45,8 +50,7 @@ bool must_wait(const Plan& plan, const Session& session, const Carrier& carrier)
     if (plan.grace == Plan::Grace::never || carrier.dead()) return false;
     const Handover& handover = session.handover();
     const base::Duration overdue = base::now() - session.grace_ends();
-    if (plan.rest == Plan::Rest::expose && (!is_clean(session) || session.resume().is_held_up()))
-        return overdue < tuning::longest_wait;
+    if (exposes_too_soon(plan, session)) return overdue < tuning::longest_wait;
     if (overdue >= base::Duration::zero()) return false;
     if (plan.send == Plan::Send::end && handover.sending() != Handover::Sending::done) return true;
     if (plan.grace == Plan::Grace::always) return handover.receiving() != Handover::Receiving::over;
@@ -62,7 +66,7 @@ Conclusion conclude(const Plan& plan, Session& session, Carrier& carrier,
         tcp::set_deaf(carrier.fd(), undo.deaf = true);
         session.advance();
     }
-    if (exposes && (!is_clean(session) || session.resume().is_held_up()))
+    if (exposes_too_soon(plan, session))
         return give_up(session, carrier, "nobody can say where its bytes resume");
     if ((exposes || plan.rest == Plan::Rest::stand_in) && is_stranded(session, carrier)) {
         if (carrier.dead() && !carrier.socket().kernel_in_use(Direction::receive) &&

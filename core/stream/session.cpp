@@ -13,6 +13,10 @@ base::Time next_multiple(base::Duration period) {
     return base::Time((base::now().time_since_epoch() / period + 1) * period);
 }
 
+bool goes_by_tcp(Handover::Sending sending) {
+    return sending == Handover::Sending::tcp || sending == Handover::Sending::done;
+}
+
 }  // namespace
 
 Session::Session(Owner& owner, Carrier& carrier, std::unique_ptr<Resume> resume,
@@ -258,8 +262,7 @@ BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& messa
     if (handover_.sending() == Sending::lane || handover_.sending() == Sending::draining)
         run(sender_.tick(handover_.sending(), base::now()));
     if (handover_.shuts_write()) return done != 0 ? 0 : raise_sigpipe(flags);
-    if (handover_.sending() == Sending::tcp || handover_.sending() == Sending::done)
-        return send_by_tcp(data, message, flags, done);
+    if (goes_by_tcp(handover_.sending())) return send_by_tcp(data, message, flags, done);
     was_full_ = true;
     return data.empty() ? 0 : -EAGAIN;
 }
@@ -326,7 +329,7 @@ std::uint32_t Session::events() {
     if (BOOST_UNLIKELY(handover_.shuts_read())) events |= input | POLLRDHUP;
     if (BOOST_LIKELY(handover_.sending() == Sending::lane)) {
         events = (events & ~output) | (lane_.writable() ? output : 0);
-    } else if (handover_.sending() != Sending::tcp && handover_.sending() != Sending::done) {
+    } else if (!goes_by_tcp(handover_.sending())) {
         events = (events & ~output) | (handover_.shuts_write() ? output : 0);
     }
     if ((events & POLLIN) == 0) receiver_.expect_edge();
