@@ -21,13 +21,29 @@ void build_once(std::atomic<std::uint32_t>& epoch, void* storage, void (*constru
     }
 }
 
+namespace {
+
+constinit std::atomic<std::uint32_t> fork_steps{0};  // odd during a fork
+
+}  // namespace
+
+std::uint32_t fork_mark() {
+    return fork_steps;
+}
+
+bool no_fork_since(std::uint32_t mark) {
+    return mark % 2 == 0 && mark == fork_steps;
+}
+
 // With these held, the child knows every internal descriptor that it has inherited.
 void before_fork() {
     descriptor_creation_mutex().lock();
     descriptor_registry_mutex().lock();
+    ++fork_steps;
 }
 
 void after_fork_in_parent() {
+    ++fork_steps;
     descriptor_registry_mutex().unlock();
     descriptor_creation_mutex().unlock();
 }

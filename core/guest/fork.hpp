@@ -23,6 +23,10 @@ void before_fork();
 void after_fork_in_parent();
 void after_fork_in_child();
 
+// Whether any child can have been made since the mark was taken.
+std::uint32_t fork_mark();
+bool no_fork_since(std::uint32_t mark);
+
 // Serialises first uses of PerProcess objects. A T's constructor may use another one.
 [[gnu::cold]] void build_once(std::atomic<std::uint32_t>& epoch, void* storage,
                               void (*construct)(void*));

@@ -60,6 +60,10 @@ void Mapping::pass_to_children() const {
     sys::call(SYS_madvise, data_, size_, MADV_DOFORK);
 }
 
+void Mapping::keep_from_children() const {
+    sys::call(SYS_madvise, data_, size_, MADV_DONTFORK);
+}
+
 bool can_spare_mappings() {
     Census& known = census.get();
     if (const base::Time start = base::now(); start >= known.expires) {

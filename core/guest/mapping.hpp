@@ -24,6 +24,7 @@ public:
     static Mapping shared(int fd, std::size_t size);
 
     void pass_to_children() const;
+    void keep_from_children() const;
 
     [[nodiscard]] std::byte* data() const { return data_; }
     [[nodiscard]] std::size_t size() const { return size_; }

@@ -1,16 +1,11 @@
 #include "core/process/epoll_member.hpp"
 
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
 #include "core/process/epoll_set.hpp"
 
 namespace rs::process {
 namespace {
-
-using namespace std::chrono_literals;
-
-// A member cools once it has been idle for both of these.
-constexpr std::uint8_t idle_looks_to_cool = 16;
-constexpr base::Duration idle_time_to_cool = 300us;
 
 constexpr std::uint32_t allowed_with_exclusive =
     EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE;
@@ -194,20 +189,20 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, bool co
         return {};
     }
     if (idle_looks_ == 0) last_active_ = time;
-    cool = cool || (idle_looks_ == idle_looks_to_cool && time - last_active_ > idle_time_to_cool);
+    cool = cool || (idle_looks_ == tuning::idle_looks_to_cool && time - last_active_ > tuning::idle_time_to_cool);
     const bool must_look_again = cool && (stranded() || !socket_->will_notify());
     cool = cool && !must_look_again;
     if (cool) {
         queued_ = false;
         if (!std::exchange(cold_, true)) socket_->add_watcher(*this);
-        socket_->arm(event_.events);
+        set_->arm(*socket_, event_.events);
     } else if (std::exchange(cold_, false)) {
         socket_->remove_watcher(*this);
     }
 
     const std::uint32_t ready = pending_events();
     if (ready == 0) {
-        idle_looks_ += idle_looks_ < idle_looks_to_cool;
+        idle_looks_ += idle_looks_ < tuning::idle_looks_to_cool;
     } else {
         idle_looks_ = 0;
         if (event != nullptr) {
@@ -217,7 +212,7 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, bool co
         }
     }
     if (cool && (ready != 0 || stranded())) wake();
-    return {ready != 0 && event != nullptr, !cool, socket_->worth_spinning(), must_look_again};
+    return {ready != 0 && event != nullptr, !cool, socket_->prospect(), must_look_again};
 }
 
 }  // namespace rs::process

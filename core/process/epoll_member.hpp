@@ -33,7 +33,7 @@ public:
     struct Look {
         bool reports = false;
         bool stays_hot = false;
-        bool worth_spinning = false;
+        reactor::Prospect prospect = reactor::Prospect::none;
         bool must_look_again = false;
     };
     // For the set, on a member that it has taken off the queue. With `event` null it only cools.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
 #include "core/process/epoll.hpp"
 
 namespace rs::process {
@@ -64,6 +65,17 @@ void EpollSet::update_flag() {
     sys::call(wanted ? SYS_write : SYS_read, flag_.get(), &count, sizeof count);
 }
 
+void EpollSet::arm(Socket& socket, std::uint32_t wanted) {
+    if (!own_bells_) {
+        own_bells_ = base::make_ref<reactor::BellSet>();
+        bells_ = own_bells_.get();
+    }
+    // Nobody listens to the bells of a set that is waited for behind our back.
+    if (!own_bells_ || hidden_) return socket.arm(wanted);
+    if (!socket.arm_bell(wanted, *own_bells_))
+        sleeps_with_inbox_.store(tuning::sleeps_with_inbox, std::memory_order_relaxed);
+}
+
 void EpollSet::enqueue(EpollMember& member) {
     member.retain();
     const guest::Lock lock(queue_mutex_);
@@ -88,7 +100,7 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
         const EpollMember::Look look =
             member->look(count < events.size() ? &events[count] : nullptr, time, cool);
         count += look.reports;
-        hints.worth_spinning |= look.worth_spinning;
+        hints.prospect = std::max(hints.prospect, look.prospect);
         hints.must_look_again |= look.must_look_again;
         if (look.stays_hot) {
             hot_.push_back(*member);
@@ -103,6 +115,7 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
 void EpollSet::hand_over() {
     Hints unused;
     harvest({}, {}, true, unused);
+    if (reactor::BellSet* bells = bells_) bells->rest();
     const guest::Lock lock(queue_mutex_);
     update_flag();
 }
@@ -148,13 +161,17 @@ void EpollSet::close() {
         member->detach();
     }
     hand_over();
+    if (reactor::BellSet* bells = bells_) bells->close();
     quit();
 }
 
 void EpollSet::forget_parent() {
     hot_.forget();
     hot_count_ = 0;
+    own_bells_.leak();
+    bells_ = nullptr;
     queue_mutex_.reset();
+    bells_attended_ = false;
     members_.forget();
     incoming_.forget();
     sleepers_.forget();

@@ -30,6 +30,8 @@ public:
     bool hold(bool regardless);
     void drop_hold();
     [[nodiscard]] bool hidden() const { return hidden_; }
+    // In a harvest: has the socket queue its member when it changes.
+    void arm(Socket& socket, std::uint32_t wanted);
     // Under any lock.
     void enqueue(EpollMember& member);
 
@@ -44,7 +46,7 @@ private:
     template <typename Visit>
     void for_each_member(Visit visit);
     struct Hints {
-        bool worth_spinning = false;
+        reactor::Prospect prospect = reactor::Prospect::none;
         bool must_look_again = false;  // see Socket::will_notify
     };
     // Looks at each hot member once. With no room in `events`, it only cools them.
@@ -60,6 +62,9 @@ private:
     Queue hot_;
     unsigned hot_count_ = 0;
     std::atomic<bool> kernel_first_{false};
+    base::Ref<reactor::BellSet> own_bells_;
+    std::atomic<reactor::BellSet*> bells_{nullptr};  // the same, for waiters
+    std::atomic<unsigned> sleeps_with_inbox_{0};
 
     guest::Mutex queue_mutex_;  // inside sockets' locks; guards the rest
     base::List<EpollMember, InSet> members_;
@@ -67,6 +72,7 @@ private:
     std::atomic<bool> any_incoming_{false};
     base::List<Asleep> sleepers_;
     std::atomic<unsigned> sleeper_count_{0};
+    bool bells_attended_ = false;  // by one of the sleepers
     std::atomic<unsigned> holds_{0};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};

@@ -42,6 +42,11 @@ public:
     Wait& operator=(const Wait&) = delete;
 
     int look(base::Time time, bool at_kernel) {
+        if (reactor::BellSet* bells = set_.bells_) bells->listen(at_kernel);
+        return collect(time, at_kernel);
+    }
+
+    int collect(base::Time time, bool at_kernel) {
         kernel_count_ = 0;
         const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
         if (kernel_first && !ask_kernel(events_)) return kernel_count_;
@@ -70,14 +75,14 @@ public:
             if (set_.holds_ == 0) counted.emplace(set_.kernel_waiters_);
             const int result = counted && set_.holds_ == 0
                                    ? listed.sleeper.sleep_in_kernel(fds, 1, deadline, mask)
-                                   : listed.sleeper.sleep(fds, 1, deadline, mask);
+                                   : listed.sleep(fds, deadline, mask);
             if (result < 0) return result;
         }
-        return look(base::now(), fds[0].revents != 0);
+        return collect(base::now(), fds[0].revents != 0);
     }
 
     [[nodiscard]] bool kernel_answered() const { return kernel_count_ > 0; }
-    [[nodiscard]] bool worth_spinning() const { return hints_.worth_spinning; }
+    [[nodiscard]] reactor::Prospect prospect() const { return hints_.prospect; }
 
 private:
     class Listed : public Asleep {
@@ -87,17 +92,30 @@ private:
             const guest::Lock lock(set_.queue_mutex_);
             set_.sleepers_.push_back(*this);
             ++set_.sleeper_count_;
+            attends_ = !std::exchange(set_.bells_attended_, true);
         }
         ~Listed() {
             const guest::Lock lock(set_.queue_mutex_);
             set_.sleepers_.remove(*this);
             --set_.sleeper_count_;
+            if (attends_) set_.bells_attended_ = false;
+            Asleep* heir = set_.sleepers_.front();
+            if (!set_.bells_attended_ && heir != nullptr) heir->sleeper.wake();
         }
         Listed(const Listed&) = delete;
         Listed& operator=(const Listed&) = delete;
 
+        // One sleeper at a time listens to the bells, so that a ring does not wake them all.
+        int sleep(pollfd* fds, base::Time deadline, const sigset_t* mask) {
+            const unsigned left = set_.sleeps_with_inbox_.load(std::memory_order_relaxed);
+            if (left != 0) set_.sleeps_with_inbox_.store(left - 1, std::memory_order_relaxed);
+            return sleeper.sleep(fds, 1, deadline, mask, attends_ ? set_.bells_.load() : nullptr,
+                                 left == 0);
+        }
+
     private:
         EpollSet& set_;
+        bool attends_;
     };
 
     // False after an error, which is left in kernel_count_.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/process/borrowed_bells.hpp"
 #include "core/process/scratch.hpp"
 #include "core/socket/kernel_visit.hpp"
 #include "core/socket/sleeper_watcher.hpp"
@@ -75,22 +76,51 @@ public:
         kernel_ready_ = 0;
         reactor::Sleeper sleeper;
         const Unwatch unwatch{*this};
+        // One socket and nothing else is a blocking call by another name.
+        const bool alone = fds_.size() == 1 && mask == nullptr;
+        const BorrowedBells bells(!alone);
+        Alarm alarm{sleeper, bells.get(), alone};
         sleeper.prepare();
-        if (const int ready = look_at_sockets(&sleeper); ready != 0) return ready;
+        if (const int ready = look_at_sockets(&alarm); ready != 0) return ready;
         if (must_look_again_) deadline = std::min(deadline, base::now() + Socket::look_again_time);
-        const int result =
-            any_managed()
-                ? sleeper.sleep(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask)
-                : sleeper.sleep_in_kernel(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask);
+        int result = 0;
+        if (!any_managed()) {
+            result =
+                sleeper.sleep_in_kernel(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask);
+        } else if (alarm.futex) {
+            sleeper.sleep_on(alarm.futex, deadline);
+        } else {
+            result = sleeper.sleep(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask,
+                                   alarm.bells, alarm.all_by_bell);
+        }
         if (result < 0) return result;
         if (result > 0) take_kernel_results();
         return look_at_sockets(nullptr) + kernel_ready_;
     }
 
     [[nodiscard]] bool kernel_answered() const { return kernel_ready_ != 0; }
-    [[nodiscard]] bool worth_spinning() const { return worth_spinning_; }
+    [[nodiscard]] reactor::Prospect prospect() const { return prospect_; }
 
 private:
+    // How one sleep is to be ended.
+    struct Alarm {
+        reactor::Sleeper& sleeper;
+        reactor::BellSet* bells;
+        bool by_futex;
+        bool all_by_bell = bells != nullptr;
+        reactor::SharedFutex futex{};
+
+        void set(Socket& socket, std::uint32_t wanted) {
+            if (by_futex) {
+                futex = socket.arm_futex(wanted);
+            } else if (bells == nullptr) {
+                socket.arm(wanted);
+            } else if (!socket.arm_bell(wanted, *bells)) {
+                all_by_bell = false;
+            }
+        }
+    };
+
     struct Unwatch {
         Poll& poll;
         ~Unwatch() {
@@ -141,26 +171,27 @@ private:
         });
     }
 
-    // With a sleeper, also arms each socket to wake it.
-    int look_at_sockets(reactor::Sleeper* sleeper) {
+    // With an alarm, also arms each socket.
+    int look_at_sockets(Alarm* alarm) {
         int ready = 0;
         bool returned = false;
-        worth_spinning_ = must_look_again_ = false;
+        prospect_ = reactor::Prospect::none;
+        must_look_again_ = false;
         for (Entry& entry : entries_) {
             if (!entry.managed) continue;
             Socket& socket = *entry.socket;
             const auto wanted = static_cast<std::uint16_t>(entry.request->events);
-            if (sleeper != nullptr) entry.watcher.start(socket, *sleeper);
+            if (alarm != nullptr) entry.watcher.start(socket, alarm->sleeper);
             std::uint32_t events = POLLNVAL;
             {
                 const guest::Lock lock(socket.mutex());
                 if (descriptions.get(entry.request->fd) == &socket) {
-                    if (sleeper != nullptr) socket.arm(wanted);
+                    if (alarm != nullptr) alarm->set(socket, wanted);
                     events =
                         socket.managed() ? socket.ready(wanted) & (wanted | POLLERR | POLLHUP) : 0;
-                    if (sleeper != nullptr && events == 0 && !socket.will_notify())
+                    if (alarm != nullptr && events == 0 && !socket.will_notify())
                         must_look_again_ = true;
-                    worth_spinning_ = worth_spinning_ || socket.worth_spinning();
+                    prospect_ = std::max(prospect_, socket.prospect());
                 }
             }
             entry.request->revents = static_cast<short>(events);
@@ -171,7 +202,7 @@ private:
             }
         }
         if (returned) list_kernel_fds();
-        if (returned && sleeper != nullptr && any_managed()) sleeper->wake();
+        if (returned && alarm != nullptr && any_managed()) alarm->sleeper.wake();
         relisted_ = relisted_ || returned;
         return ready;
     }
@@ -180,7 +211,7 @@ private:
     Scratch<Entry, short_list> entries_;
     Scratch<pollfd, short_list + reactor::Sleeper::spare_entries> kernel_fds_;
     int kernel_ready_ = 0;
-    bool worth_spinning_ = false;
+    reactor::Prospect prospect_ = reactor::Prospect::none;
     bool must_look_again_ = false;
     bool relisted_ = false;
 };

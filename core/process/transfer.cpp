@@ -30,7 +30,7 @@ std::size_t length_of(const msghdr& message) {
     return total;
 }
 
-ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length) {
+ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length, int flags) {
     constexpr std::size_t small = 4096;
     constexpr std::size_t large = 60 << 10;
     std::byte on_stack[small];
@@ -45,7 +45,7 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length)
         const ssize_t got = result = sys::call(SYS_pread64, file, buffer, wanted, position);
         if (got <= 0) break;
         iovec vector{buffer, static_cast<std::size_t>(got)};
-        result = socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0}, done != 0 ? MSG_NOSIGNAL : 0);
+        result = socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0}, done != 0 ? MSG_NOSIGNAL : flags);
         if (result <= 0) break;
         done += result;
         position += result;
@@ -109,21 +109,14 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
     return received;
 }
 
-ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t length) {
-    const msghdr unnamed{};
-    if (const int refusal = review(socket, Direction::send, unnamed, 0); refusal < 0)
-        return refusal;
-    if (ScopedVisit visit{socket, Direction::send}) {
-        const ssize_t result = sys::call(SYS_sendfile, fd, file, offset, length);
-        visit.end();
-        if (result > 0) count(socket, Direction::send, unnamed, 0, result);
-        return result;
-    }
+namespace {
 
+ssize_t send_file_managed(Socket& socket, int fd, int file, off_t* offset, std::size_t length,
+                          int flags) {
     off_t position = offset != nullptr ? *offset : sys::call(SYS_lseek, file, 0, SEEK_CUR);
     if (position < 0) return position == -EBADF && offset == nullptr ? -EBADF : -EINVAL;
     const ssize_t result =
-        copy_file(socket, file, position, std::min<std::size_t>(length, INT_MAX & ~4095));
+        copy_file(socket, file, position, length, flags);
     if (result == -EINVAL && socket.leave(status::Reason::splice)) {
         // O_DIRECT, say. The kernel has its own ways, and its own errors.
         return sys::call(SYS_sendfile, fd, file, offset, length);
@@ -134,6 +127,33 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
         sys::call(SYS_lseek, file, position, SEEK_SET);
     }
     return result;
+}
+
+}  // namespace
+
+ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t length) {
+    const msghdr unnamed{};
+    if (const int refusal = review(socket, Direction::send, unnamed, 0); refusal < 0)
+        return refusal;
+    length = std::min<std::size_t>(length, INT_MAX & ~4095);
+    for (std::size_t done = 0;;) {
+        std::size_t wanted = length - done;
+        ssize_t result = 0;
+        if (ScopedVisit visit{socket, Direction::send}) {
+            if (wanted > 2 * tuning::tcp_piece && socket.takes_long_call())
+                wanted = tuning::tcp_piece;
+            result = sys::call(SYS_sendfile, fd, file, offset, wanted);
+            visit.end();
+            if (result > 0) count(socket, Direction::send, unnamed, 0, result);
+        } else {
+            result =
+                send_file_managed(socket, fd, file, offset, wanted, done != 0 ? MSG_NOSIGNAL : 0);
+        }
+        if (result < 0) return done != 0 ? static_cast<ssize_t>(done) : result;
+        done += result;
+        if (static_cast<std::size_t>(result) < wanted || done == length)
+            return static_cast<ssize_t>(done);
+    }
 }
 
 }  // namespace rs::process

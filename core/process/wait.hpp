@@ -18,7 +18,7 @@ struct WaitLimits {
 //
 //   int look(Time, bool at_kernel)   how many are ready, or -errno
 //   bool kernel_answered()           whether the last look found a kernel descriptor ready
-//   bool worth_spinning()
+//   Prospect prospect()
 //   int sleep(Time deadline, mask)   arms, looks and sleeps; like look(), and may return 0 early
 template <typename Source>
 int wait_for(Source& source, const WaitLimits& limits) {
@@ -46,7 +46,7 @@ int wait_for(Source& source, const WaitLimits& limits) {
     for (bool slept = false; count == 0;) {
         if (guest::interrupted(limits.mask)) {
             count = -EINTR;
-        } else if (deadline != start && source.worth_spinning() && spinner.again(deadline)) {
+        } else if (deadline != start && spinner.again(deadline, source.prospect())) {
             count = look(spinner.recently(), KernelPace::due(spinner.recently()));
         } else if (deadline != base::never && (slept || limits.mask == nullptr) &&
                    base::now() >= deadline) {

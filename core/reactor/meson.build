@@ -1,4 +1,7 @@
 core_sources += files(
+  'bell_set.cpp',
+  'cpu_quota.cpp',
+  'metronome.cpp',
   'service_inbox.cpp',
   'service_loop.cpp',
   'sleeper.cpp',

@@ -4,6 +4,7 @@
 
 #include "core/base/futex.hpp"
 #include "core/guest/signals.hpp"
+#include "core/reactor/bell_set.hpp"
 #include "core/reactor/service_loop.hpp"
 
 namespace rs::reactor {
@@ -14,7 +15,7 @@ using namespace std::chrono_literals;
 // Holds the inbox for one sleep, also when the thread is cancelled in it.
 class Lead {
 public:
-    Lead() : held_(Service::get().take_lead()) {}
+    explicit Lead(bool wanted) : held_(wanted && Service::get().take_lead()) {}
     ~Lead() {
         if (held_) Service::get().give_up_lead();
     }
@@ -50,6 +51,11 @@ private:
 
 }  // namespace
 
+void SharedFutex::wake(std::atomic<std::uint32_t>& word) {
+    word.fetch_add(1);
+    base::futex_wake(&word, INT_MAX, base::FutexScope::shared);
+}
+
 Sleeper::~Sleeper() {
     guest::this_thread.sleep_word = nullptr;
     if (waker_ != nullptr) Service::get().return_waker(*waker_);
@@ -58,6 +64,7 @@ Sleeper::~Sleeper() {
 void Sleeper::wake() {
     const std::uint32_t state = state_.exchange(awake);
     if (state == in_futex) base::futex_wake(&state_);
+    if (state == in_shared_futex) SharedFutex::wake(*futex_.word_);
     if (state == in_poll) waker_->ring();
     if (state == at_bells) bell_waker_->ring();
 }
@@ -85,6 +92,15 @@ void Sleeper::sleep_in_futex(base::Time deadline) {
              sys::to_word(&guest::this_thread.sleep_time), 0);
     }
     guest::this_thread.sleep_word = nullptr;
+    state_ = awake;
+}
+
+void Sleeper::sleep_on(const SharedFutex& futex, base::Time deadline) {
+    futex_ = futex;
+    if (begin(in_shared_futex, deadline, nullptr)) {
+        call(SYS_futex, sys::to_word(futex.word_), FUTEX_WAIT, futex.seen_,
+             sys::to_word(&guest::this_thread.sleep_time), 0);
+    }
     state_ = awake;
 }
 
@@ -121,20 +137,28 @@ void Sleeper::sleep_for_bell() {
     lead.answer({events, static_cast<std::size_t>(std::max(count, 0L))}, count < room);
 }
 
-int Sleeper::sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask) {
+int Sleeper::sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask,
+                   BellSet* bells, bool all_by_bell) {
+    if (bells != nullptr) bells->rest();
     if (state_ != prepared) return 0;
     Service& service = Service::get();
-    const bool needs_poll = count != 0 || mask != nullptr;
+    const int bells_fd = bells != nullptr ? bells->fd() : -1;
+    const bool needs_poll = count != 0 || mask != nullptr || bells_fd >= 0;
     {
-        const Lead lead;
+        const Lead lead(!all_by_bell);
         if (waker_ == nullptr && (lead || needs_poll)) waker_ = service.borrow_waker();
         if (waker_ != nullptr && (lead || needs_poll)) {
             pollfd& own = fds[count] = {waker_->fd.get(), POLLIN, 0};
             pollfd& inbox = fds[count + 1] = {lead ? service.inbox_fd() : -1, POLLIN, 0};
+            pollfd& rung = fds[count + 2] = {bells_fd, POLLIN, 0};
             const int result = sleep_in_poll(fds, count + spare_entries, deadline, mask);
             if (own.revents != 0) waker_->drain();
             if (inbox.revents != 0) service.pump();
-            if (result != -EINVAL) return result - (own.revents != 0) - (inbox.revents != 0);
+            // A FIN that came before the bell is to be reported with it.
+            if (rung.revents != 0 && !lead) pump_inbox();
+            if (rung.revents != 0) bells->listen(true);
+            if (result != -EINVAL)
+                return result - (own.revents != 0) - (inbox.revents != 0) - (rung.revents != 0);
             // RLIMIT_NOFILE caps the length of the array. A wake() may have been missed meanwhile.
             deadline = std::min(deadline, base::now() + 1ms);
             prepare();
@@ -145,7 +169,9 @@ int Sleeper::sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_
         return 0;
     }
     // With no descriptor to be woken by, all that is left is to look often.
-    return sleep_in_poll(fds, count, std::min(deadline, base::now() + 1ms), mask);
+    const int result = sleep_in_poll(fds, count, std::min(deadline, base::now() + 1ms), mask);
+    if (bells != nullptr) bells->listen(true);
+    return result;
 }
 
 }  // namespace rs::reactor

@@ -1,69 +1,126 @@
 #include "core/reactor/spinner.hpp"
 
+#include <sched.h>
+
 #include <utility>
 
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
-#include "core/guest/mutex.hpp"
+#include "core/base/tuning.hpp"
 #include "core/guest/settings.hpp"
+#include "core/reactor/cpu_quota.hpp"
 #include "core/reactor/yield_allowance.hpp"
-#include "core/status/log.hpp"
 
 namespace rs::reactor {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr base::Duration default_budget = 50us;
-constexpr unsigned rounds_per_clock_read = 8;
+constexpr unsigned rounds_per_clock_read = 4;
 constexpr unsigned most_halvings = 8;
-constexpr unsigned busy_streak = 16;
-constexpr base::Duration kernel_interval = 40us;
 
 struct Habits {
-    unsigned halvings;
+    unsigned spin_halvings;
+    unsigned idle_halvings;
+    base::Time turn_began;
+    base::Duration patience;
     unsigned streak;
     base::Time last_look;
     base::Time last_pump;
-    base::Duration patience;
-    YieldAllowance yields;
 };
 
 constinit thread_local Habits habits __attribute__((tls_model("initial-exec"))){};
 
+alignas(64) constinit YieldAllowance yield_allowance;
+// Of a yield that found nothing else to run, if there has been one.
+constinit std::atomic<base::Duration> quickest_yield{tuning::lost_slice};
+
+// The turns that this process's threads have ended on a CPU. Many short ones are no lost slice.
+std::atomic<std::uint32_t>& turns_on_this_cpu() {
+    struct alignas(64) Turns {
+        std::atomic<std::uint32_t> count;
+    };
+    static constinit Turns turns[64]{};
+    return turns[static_cast<unsigned>(sched_getcpu()) % std::size(turns)].count;
+}
+
 base::Duration full_budget(base::Duration patience) {
     const std::optional<std::uint32_t> chosen = guest::settings().tunables.polling_time_us;
-    return chosen ? std::chrono::microseconds(*chosen) : std::max(default_budget, patience);
+    if (chosen) return std::chrono::microseconds(*chosen);
+    return cpu_is_rationed() ? base::Duration::zero() : std::max(tuning::idle_spin, patience);
 }
 
 }  // namespace
 
-bool Spinner::again(base::Time deadline) {
-    if (exhausted_) return false;
+bool Spinner::again(base::Time deadline, Prospect prospect) {
+    if (stage_ == Stage::over || prospect == Prospect::none) return false;
     patience_ = std::exchange(habits.patience, base::Duration::zero());
-    const bool yields = patience_ != base::Duration::zero();
-    if (rounds_++ % rounds_per_clock_read == 0 || yields) {
+    if (rounds_++ % rounds_per_clock_read == 0 && stage_ != Stage::yielding) {
         recently_ = base::now();
-        if (rounds_ == 1) start_ = recently_;
-        exhausted_ = habits.halvings == most_halvings || recently_ >= deadline ||
-                     recently_ - start_ >= full_budget(patience_) / (1 << habits.halvings);
+        if (stage_ == Stage::fresh) {
+            start_ = recently_;
+            stage_ = first_stage(prospect);
+        } else if (stage_ == Stage::spinning_on) {
+            if (recently_ - start_ >= budget()) stage_ = Stage::over;
+        } else if (recently_ - start_ >= tuning::longest_spin / (1 << habits.spin_halvings)) {
+            if (tuning::longest_spin / (2 << habits.spin_halvings) >= tuning::shortest_spin)
+                ++habits.spin_halvings;
+            stage_ = stop_spinning(prospect);
+        }
     }
-    if (BOOST_UNLIKELY(yields)) {
-        yield();
+    if (recently_ >= deadline) stage_ = Stage::over;
+    if (stage_ == Stage::over) return false;
+    if (stage_ == Stage::yielding) {
+        stage_ = yield();
     } else {
         base::cpu_relax();
     }
-    return !exhausted_;
+    return true;
 }
 
-BOOST_NOINLINE void Spinner::yield() {
-    exhausted_ = exhausted_ || !habits.yields.allows(recently_);
-    if (exhausted_) return;
+Spinner::Stage Spinner::first_stage(Prospect prospect) {
+    if (guest::settings().tunables.polling_time_us == 0U) return Stage::over;
+    const bool spins = prospect == Prospect::other_cpu && patience_ == base::Duration::zero() &&
+                       recently_ - habits.turn_began < tuning::longest_turn &&
+                       budget() != base::Duration::zero();
+    return spins ? Stage::spinning : stop_spinning(prospect);
+}
+
+BOOST_NOINLINE Spinner::Stage Spinner::stop_spinning(Prospect prospect) {
+    habits.turn_began = recently_;
+    if (yield_allowance.allows()) return Stage::yielding;
+    const bool spins = prospect == Prospect::other_cpu && patience_ == base::Duration::zero();
+    return spins && budget() != base::Duration::zero() ? Stage::spinning_on : Stage::over;
+}
+
+BOOST_NOINLINE Spinner::Stage Spinner::yield() {
+    std::atomic<std::uint32_t>& turns = turns_on_this_cpu();
+    const std::uint32_t first_turn = turns.load(std::memory_order_relaxed);
+    turns.store(first_turn + 1, std::memory_order_relaxed);
+    const base::Time before = base::now();
     sys::call(SYS_sched_yield);
-    const base::Time before = std::exchange(recently_, base::now());
-    if (recently_ - before > std::max(default_budget, patience_)) {
-        habits.yields.lost(recently_ - before, recently_);
+    habits.turn_began = recently_ = base::now();
+    const base::Duration took = recently_ - before;
+
+    const base::Duration quickest = quickest_yield.load(std::memory_order_relaxed);
+    if (took < quickest) quickest_yield.store(took, std::memory_order_relaxed);
+    if (took < std::max(tuning::shortest_switch, 3 * quickest))
+        return recently_ - start_ - given_away_ < budget() ? Stage::yielding : Stage::over;
+
+    const std::uint32_t turns_meanwhile = turns.load(std::memory_order_relaxed) - first_turn;
+    if (took > std::max(tuning::lost_slice, patience_) * turns_meanwhile) {
+        yield_allowance.lost();
+        return Stage::over;
     }
+    yield_allowance.kept();
+    // A soft device's threads take many turns over one message.
+    if (patience_ != base::Duration::zero())
+        return recently_ - start_ < budget() ? Stage::yielding : Stage::over;
+    given_away_ += took;
+    return ++switches_ < tuning::most_useful_yields ? Stage::yielding : Stage::over;
+}
+
+base::Duration Spinner::budget() const {
+    if (habits.idle_halvings == most_halvings) return base::Duration::zero();
+    return full_budget(patience_) / (1 << habits.idle_halvings);
 }
 
 void Spinner::awaits_kernel_threads(base::Duration patience) {
@@ -71,20 +128,21 @@ void Spinner::awaits_kernel_threads(base::Duration patience) {
 }
 
 Spinner::~Spinner() {
-    if (rounds_ == 0) return;
-    if (!exhausted_ || base::now() - start_ < full_budget(patience_)) {
-        habits.halvings = 0;
-    } else if (habits.halvings < most_halvings) {
-        ++habits.halvings;
+    if (stage_ == Stage::fresh) return;
+    if (stage_ == Stage::spinning) habits.spin_halvings = 0;
+    if (stage_ != Stage::over || base::now() - start_ < full_budget(patience_)) {
+        if (switches_ == 0) habits.idle_halvings = 0;
+    } else if (habits.idle_halvings < most_halvings) {
+        ++habits.idle_halvings;
     }
 }
 
 bool KernelPace::busy() {
-    return habits.streak >= busy_streak;
+    return habits.streak >= tuning::busy_streak;
 }
 
 bool KernelPace::due(base::Time time) {
-    return time - habits.last_look >= kernel_interval;
+    return time - habits.last_look >= tuning::kernel_interval;
 }
 
 void KernelPace::looked(bool found_something) {
@@ -94,13 +152,13 @@ void KernelPace::looked(bool found_something) {
 
 bool KernelPace::inbox_due() {
     const base::Time time = base::now();
-    if (time - habits.last_pump < kernel_interval) return false;
+    if (time - habits.last_pump < tuning::kernel_interval) return false;
     habits.last_pump = time;
     return true;
 }
 
 void KernelPace::lanes_answered() {
-    if (habits.streak < busy_streak) ++habits.streak;
+    if (habits.streak < tuning::busy_streak) ++habits.streak;
 }
 
 }  // namespace rs::reactor

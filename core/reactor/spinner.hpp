@@ -1,12 +1,22 @@
-// How long a wait spins before it sleeps, and how often a busy thread looks at the kernel.
+// What a wait does before it sleeps, and how often a busy thread looks at the kernel.
 #pragma once
+
+#include <cstdint>
 
 #include "core/base/clock.hpp"
 
 namespace rs::reactor {
 
-// One wait. Each thread's budget is restored by a wait that spinning covered or would have
-// covered, and halved by any other, so an idle program stops spinning.
+// How soon what a waiter wants may come.
+enum class Prospect : std::uint8_t {
+    none,       // not before a sleep would be over
+    same_cpu,   // the peer last ran on this CPU, so only once it has been given up
+    other_cpu,  // at any moment
+};
+
+// One wait. It spins for a moment, and then yields, which costs other threads nothing. Each
+// thread's budgets are restored by a wait that they covered, and halved by any other, so an idle
+// program stops spinning.
 class Spinner {
 public:
     Spinner() = default;
@@ -15,7 +25,7 @@ public:
     Spinner& operator=(const Spinner&) = delete;
 
     // Pauses briefly. False once it is time to sleep.
-    bool again(base::Time deadline);
+    bool again(base::Time deadline, Prospect prospect);
     // The time, as of a recent again().
     [[nodiscard]] base::Time recently() const { return recently_; }
 
@@ -24,17 +34,29 @@ public:
     static void awaits_kernel_threads(base::Duration patience);
 
 private:
-    void yield();
+    enum class Stage : std::uint8_t {
+        fresh,
+        spinning,
+        yielding,
+        spinning_on,  // because yields would lose time slices
+        over,
+    };
+
+    Stage first_stage(Prospect prospect);
+    Stage stop_spinning(Prospect prospect);
+    Stage yield();
+    [[nodiscard]] base::Duration budget() const;
 
     base::Duration patience_{};
+    base::Duration given_away_{};
     base::Time start_{};
     base::Time recently_{};
     unsigned rounds_ = 0;
-    bool exhausted_ = false;
+    unsigned switches_ = 0;
+    Stage stage_ = Stage::fresh;
 };
 
-// A system call costs more than a message on a lane. So a thread whose recent waits were all
-// answered by lanes looks at kernel descriptors only every few tens of microseconds.
+// Whether a thread is so busy with lanes that it looks at kernel descriptors only now and then.
 class KernelPace {
 public:
     static bool busy();

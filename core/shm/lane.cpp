@@ -2,7 +2,9 @@
 
 #include <poll.h>
 #include <sched.h>
+
 #include "core/base/futex.hpp"
+#include "core/guest/fork.hpp"
 
 namespace rs::shm {
 namespace {
@@ -17,41 +19,56 @@ constexpr base::Duration flood_pause = 2000ns;
 
 }  // namespace
 
-Lane::Lane(guest::Mapping memory, unsigned side)
-    : memory_(std::move(memory)),
+Lane::Lane(base::Ref<Port> port, unsigned side, base::Ref<Link> link)
+    : port_(std::move(port)),
+      header_(port_->header()),
       side_(side),
       self_(header().ends[side]),
       other_(header().ends[1 - side]),
       reader_(in(), rings_of(1 - side)),
-      writer_(out(), rings_of(side)) {
+      writer_(out(), rings_of(side), port_->has_grown),
+      link_(std::move(link)),
+      forks_at_start_(guest::fork_mark()) {
     self_.cpu.store(-1, std::memory_order_relaxed);
 }
 
 Lane::~Lane() {
-    disconnect();
+    if (!link_) return;
+    // First, so that no later fork can see it.
+    if (listener_ != nullptr) port_->memory.keep_from_children();
+    port_->has_grown = writer_.has_grown();
+    leave_link(port_->peer_slot != Port::no_slot && !peer_.corrupt &&
+               guest::no_fork_since(forks_at_start_));
 }
 
 Rings Lane::rings_of(unsigned side) const {
-    return {memory_.data() + main_offset(side), memory_.data() + spill_offset(side)};
+    return {port_->memory.data() + main_offset(side), port_->memory.data() + spill_offset(side)};
 }
 
 bool Lane::join(base::Ref<Link> link) {
-    if (!link->add(port_)) return false;
+    if (!link->add(*port_)) return false;
     link_ = std::move(link);
     return true;
 }
 
 void Lane::attach(Listener& listener) {
     listener_ = &listener;
-    memory_.pass_to_children();
-    if (link_) link_->listen(port_, listener);
+    port_->memory.pass_to_children();
+    if (link_) link_->listen(*port_, listener);
 }
 
 void Lane::disconnect() {
-    if (!link_) return;
+    if (link_) leave_link(false);
+}
+
+void Lane::leave_link(bool as_spare) {
     self_.gone = 1;
-    announce();
-    std::exchange(link_, {})->remove(port_);
+    // A peer that has left needs no word.
+    if (other_.gone == 0) announce();
+    const base::Ref<Link> link = std::exchange(link_, {});
+    if (as_spare) return link->keep_spare(port_);
+    header().spare |= Header::dropped;
+    link->remove(*port_);
 }
 
 void Lane::retire() {
@@ -60,23 +77,33 @@ void Lane::retire() {
 
 std::unique_ptr<SharedLane> Lane::inherit(bool wanted) {
     wanted = wanted && self_.retired == 0;
-    guest::Mapping memory = std::move(memory_);
-    std::unique_ptr<Lane> heir(wanted ? new (std::nothrow) Lane(std::move(memory), side_)
-                                      : nullptr);
+    guest::Mapping memory = std::move(port_->memory);
+    base::Ref<Port> port = wanted ? base::make_ref<Port>(std::move(memory)) : base::Ref<Port>();
+    std::unique_ptr<Lane> heir(port ? new (std::nothrow) Lane(std::move(port), side_) : nullptr);
     if (!heir) return {};
     heir->inherited_ = true;
     heir->writer_.close();
     return heir;
 }
 
-// With no link, the peer finds out at its next write or look at its backlog, or from TCP.
-void Lane::ring(Link::Bell bell) {
-    if (link_ && peer_slot_ != no_slot) link_->ring(peer_slot_, bell);
+BOOST_NOINLINE void Lane::sound(Alarms alarms) {
+    if ((alarms & futex_alarm) != 0) reactor::SharedFutex::wake(header().futexes[1 - side_]);
+    for (alarms &= ~futex_alarm; alarms != 0 && link_; alarms &= alarms - 1)
+        link_->ring(std::countr_zero(alarms), port_->peer_slot, Signal::wake);
 }
 
+// For news that the peer must act on even if its program makes no call. With no link, it finds out
+// at its next write or look at its backlog, or from TCP.
 void Lane::announce() {
     header().changes.fetch_add(1);
-    ring(Link::Bell::attention);
+    if (link_ && port_->peer_slot != Port::no_slot)
+        link_->ring(0, port_->peer_slot, Signal::attention);
+}
+
+// For news that only a writer of the peer's may be waiting for.
+void Lane::mention() {
+    header().changes.fetch_add(1);
+    if (in().writer_alarms != 0) sound(in().writer_alarms.exchange(0));
 }
 
 // Each look takes the writer's cache lines from it. In a flood of small writes, a reader that stays
@@ -85,14 +112,14 @@ void Lane::pace_reader(std::size_t bytes_read) {
     if (bytes_read > small_read || reader_.readable() != 0 || ++reads_since_write_ < flood_reads)
         return;
     const base::Time time = base::now();
-    if (time - std::exchange(last_drained_, time) < flood_interval && worth_spinning()) {
+    if (time - std::exchange(last_drained_, time) < flood_interval && !peer_is_on_this_cpu()) {
         next_poll_ = time + flood_pause;
     }
 }
 
 BOOST_FORCEINLINE bool Lane::has_news() const {
     return header().changes.load() != changes_seen_ ||
-           port_.peer_gone.load(std::memory_order_acquire) > peer_.gone;
+           port_->peer_gone.load(std::memory_order_acquire) > peer_.gone;
 }
 
 const PeerState& Lane::poll() {
@@ -116,7 +143,7 @@ const PeerState& Lane::poll() {
 BOOST_NOINLINE void Lane::take_in_news() {
     changes_seen_ = header().changes;
     ++peer_.changes;
-    peer_.gone = peer_.gone || port_.peer_gone || other_.gone != 0;
+    peer_.gone = peer_.gone || port_->peer_gone || other_.gone != 0;
     peer_.grants = out().grants;
     peer_.granted_at = out().granted_at;
     peer_.wants_return = (out().written & Pipe::closed) != 0;
@@ -133,19 +160,38 @@ BOOST_FORCEINLINE void Lane::note_cpu() {
     if (BOOST_UNLIKELY(cpu != cpu_)) self_.cpu.store(cpu_ = cpu, std::memory_order_relaxed);
 }
 
-bool Lane::worth_spinning() const {
-    return other_.cpu.load(std::memory_order_relaxed) != sched_getcpu();
+bool Lane::peer_is_on_this_cpu() const {
+    return other_.cpu.load(std::memory_order_relaxed) == sched_getcpu();
+}
+
+void Lane::set_alarm(std::uint32_t events, Alarms alarm) {
+    note_cpu();
+    if ((events & POLLIN) != 0) in().reader_alarms.fetch_or(alarm);
+    if ((events & POLLOUT) != 0) out().writer_alarms.fetch_or(alarm);
+    // The caller's next look must not be ordered before this.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 void Lane::arm(std::uint32_t events) {
-    note_cpu();
-    if ((events & (POLLIN | POLLRDNORM)) != 0) reader_.arm();
+    set_alarm(events, 1);
+}
+
+bool Lane::arm_bell(std::uint32_t events, reactor::BellSet& bells) {
+    const unsigned bell = link_ ? link_->bell_for(bells) : 0;
+    set_alarm(events, 1U << bell);
+    return bell != 0;
+}
+
+reactor::SharedFutex Lane::arm_futex(std::uint32_t events) {
+    reactor::SharedFutex futex(header().futexes[side_], *port_);
+    set_alarm(events, futex_alarm);
+    return futex;
 }
 
 void Lane::grant(std::uint64_t received) {
     in().granted_at = received & PeerState::offset_mask;
     in().grants.fetch_add(1);
-    announce();
+    mention();
 }
 
 void Lane::ask_return() {
@@ -180,9 +226,9 @@ std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {
     std::size_t done = 0;
     // A large write that is still being published is worth following.
     while (!data.empty() && (reader_.readable() != 0 || (done >= piece_size && reader_.poll()))) {
-        bool wake_writer = false;
-        done += reader_.consume(data, mode == ReadMode::discard, wake_writer);
-        if (BOOST_UNLIKELY(wake_writer)) ring(Link::Bell::wake);
+        Alarms alarms = 0;
+        done += reader_.consume(data, mode == ReadMode::discard, alarms);
+        if (BOOST_UNLIKELY(alarms != 0)) sound(alarms);
     }
     // What that poll found has had no edge.
     if (done >= piece_size && reader_.readable() != 0) listener_->notify(POLLIN);
@@ -193,7 +239,7 @@ std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {
 void Lane::commit(std::uint64_t tcp_offset) {
     writer_.commit(tcp_offset);
     out().commits.fetch_add(1);
-    announce();
+    header().changes.fetch_add(1);  // the first write wakes the reader
 }
 
 bool Lane::writable() {
@@ -202,10 +248,10 @@ bool Lane::writable() {
     return writer_.has_room();
 }
 
-// A full pipe is rare, so it always arms: whoever waits may have armed while there was still room.
+// Whoever waits may have set an alarm while there was still room.
 void Lane::want_room() {
     wants_room_ = true;
-    writer_.arm();
+    writer_.want_room();
 }
 
 std::size_t Lane::write(Cursor& data) {
@@ -214,9 +260,9 @@ std::size_t Lane::write(Cursor& data) {
     const bool may_spin = other_.cpu.load(std::memory_order_relaxed) != cpu_;
     std::size_t done = 0;
     while (!data.empty()) {
-        bool wake_reader = false;
-        const std::size_t count = writer_.write(data, may_spin, wake_reader);
-        if (BOOST_UNLIKELY(wake_reader)) ring(Link::Bell::wake);
+        Alarms alarms = 0;
+        const std::size_t count = writer_.write(data, may_spin, alarms);
+        if (BOOST_UNLIKELY(alarms != 0)) sound(alarms);
         if (count == 0) {
             want_room();
             break;
@@ -230,9 +276,9 @@ bool Lane::write_small(std::span<const std::byte> bytes) {
     if (!writer_.fits_in_page(bytes.size()) || has_news()) return false;
     reads_since_write_ = 0;
     note_cpu();
-    bool wake_reader = false;
-    const bool written = writer_.write_in_page(bytes, wake_reader);
-    if (BOOST_UNLIKELY(wake_reader)) ring(Link::Bell::wake);
+    Alarms alarms = 0;
+    const bool written = writer_.write_in_page(bytes, alarms);
+    if (BOOST_UNLIKELY(alarms != 0)) sound(alarms);
     return written;
 }
 
@@ -258,7 +304,8 @@ void Lane::close_sending() {
 void Lane::set_guarded(bool guarded) {
     Pipe::Guard before = guarded ? Pipe::unguarded : Pipe::guarded;
     out().guard.compare_exchange_strong(before, guarded ? Pipe::guarded : Pipe::unguarded);
-    announce();
+    if (!guarded) return announce();
+    header().changes.fetch_add(1);
 }
 
 }  // namespace rs::shm

@@ -8,20 +8,27 @@ namespace rs::shm {
 // A lane through shared memory: a Pipe each way, and a port on the Link to the peer's process.
 class alignas(64) Lane final : public SharedLane {
 public:
-    Lane(guest::Mapping memory, unsigned side);
+    // `link` is set if the port is on it already.
+    Lane(base::Ref<Port> port, unsigned side, base::Ref<Link> link = {});
     ~Lane() override;
 
     // False if the link has no room.
     bool join(base::Ref<Link> link);
-    [[nodiscard]] std::uint32_t slot() const { return port_.slot; }
-    void set_peer_slot(std::uint32_t slot) { peer_slot_ = slot; }
+    [[nodiscard]] std::uint32_t slot() const { return port_->slot; }
+    void set_peer_slot(std::uint32_t slot) { port_->peer_slot = slot; }
+    // Tells the peer that requests for spare lanes to this TCP port are worth posting here.
+    void offer_service(std::uint16_t port) {
+        link_->own_end().services |= LinkEnd::service_bit(port);
+    }
 
     void attach(Listener& listener) override;
     void disconnect() override;
     [[nodiscard]] status::Path path() const override { return status::Path::shm; }
     const PeerState& poll() override;
     void arm(std::uint32_t events) override;
-    [[nodiscard]] bool worth_spinning() const override;
+    bool arm_bell(std::uint32_t events, reactor::BellSet& bells) override;
+    reactor::SharedFutex arm_futex(std::uint32_t events) override;
+    [[nodiscard]] bool peer_is_on_this_cpu() const override;
 
     void grant(std::uint64_t received) override;
     [[nodiscard]] std::size_t readable() const override { return reader_.readable(); }
@@ -55,21 +62,23 @@ public:
     std::unique_ptr<SharedLane> inherit(bool wanted) override;
 
 private:
-    static constexpr std::uint32_t no_slot = ~0U;
-
-    [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(memory_.data()); }
+    [[nodiscard]] Header& header() const { return header_; }
     [[nodiscard]] Pipe& in() const { return header().pipes[1 - side_]; }
     [[nodiscard]] Pipe& out() const { return header().pipes[side_]; }
     [[nodiscard]] Rings rings_of(unsigned side) const;
-    void ring(Link::Bell bell);
+    void set_alarm(std::uint32_t events, Alarms alarm);
+    void sound(Alarms alarms);
     void announce();
+    void mention();
+    void leave_link(bool as_spare);
     [[nodiscard]] bool has_news() const;
     void take_in_news();
     void note_cpu();
     void want_room();
     void pace_reader(std::size_t bytes_read);
 
-    guest::Mapping memory_;
+    base::Ref<Port> port_;
+    Header& header_;
     const unsigned side_;
     End& self_;
     const End& other_;
@@ -77,8 +86,7 @@ private:
     Writer writer_;
     Listener* listener_ = nullptr;
     base::Ref<Link> link_;
-    Port port_;
-    std::uint32_t peer_slot_ = no_slot;
+    std::uint32_t forks_at_start_;
     std::uint32_t changes_seen_ = ~0U;
     PeerState peer_;
     base::Time last_drained_{};

@@ -4,12 +4,14 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 
 namespace rs::shm {
 
-inline constexpr std::uint32_t version = 2;
+inline constexpr std::uint32_t version = 3;
 
 // Two cache lines, because CPUs fetch them in pairs.
 inline constexpr std::size_t apart = 128;
@@ -21,6 +23,10 @@ inline constexpr std::size_t region = 64 << 10;
 inline constexpr std::size_t main_size = 256 << 10;
 inline constexpr std::size_t spill_size = 4 << 20;
 inline constexpr std::uint64_t no_spill = ~0ULL;
+
+// The ways in which an end wants to be woken: bit n for its bell n, and one for its futex.
+using Alarms = std::uint32_t;
+inline constexpr Alarms futex_alarm = 1U << 31;
 
 // One direction. Offsets count its bytes from 0.
 struct Pipe {
@@ -38,9 +44,10 @@ struct Pipe {
     // `consumed`, past those that TCP took.
     static constexpr std::uint64_t claimed = 1ULL << 63;
 
-    // Set by a sleeper, and cleared by the other end, which then rings the bell.
-    alignas(apart) std::atomic<std::uint32_t> reader_armed;
-    alignas(apart) std::atomic<std::uint64_t> writer_armed;  // wake at this `consumed`; 0 for never
+    // Set by a sleeper, and taken by the other end, which then sounds them.
+    alignas(apart) std::atomic<Alarms> reader_alarms;
+    alignas(apart) std::atomic<Alarms> writer_alarms;
+    std::atomic<std::uint64_t> room_wanted;  // sound those at this `consumed`; 0 for never
 
     // The reading end's.
     alignas(apart) std::atomic<std::uint64_t> tcp_read;
@@ -64,6 +71,7 @@ struct End {
     std::atomic<std::uint32_t> gone;
     std::atomic<std::uint32_t> retired;
     std::atomic<std::uint32_t> has_elders;
+    std::atomic<std::uint64_t> inode;  // of its TCP socket, if the lane was a spare
 };
 
 // Side 0 listened at the rendezvous and side 1 dialled. Side n writes pipes[n].
@@ -72,6 +80,19 @@ struct Header {
     End ends[2];
     // Grows after every change but those of bytes, so that a poll needs one load for them all.
     alignas(apart) std::atomic<std::uint32_t> changes;
+
+    // The rest outlasts a connection. Each end's blocked threads sleep on its futex.
+    alignas(apart) std::atomic<std::uint32_t> futexes[2];
+    // Once both ends have released the memory, either may claim it by clearing this.
+    std::atomic<std::uint32_t> spare;
+    static constexpr std::uint32_t released_by(unsigned side) { return 1U << side; }
+    static constexpr std::uint32_t dropped = 4;
+
+    // For the end that has claimed it.
+    void reset() {
+        for (Pipe& pipe : pipes) new (&pipe) Pipe();
+        for (End& end : ends) new (&end) End();
+    }
 };
 
 constexpr std::size_t main_offset(unsigned side) {
@@ -82,21 +103,52 @@ constexpr std::size_t spill_offset(unsigned side) {
 }
 inline constexpr std::size_t lane_size = spill_offset(2);
 
-// How one process tells the other which of their lanes to look at. A lane has two bits, by the slot
-// that the woken process gave it.
-struct Bells {
+enum class Signal : std::uint8_t { wake, attention };
+
+// What one bell has been rung for. A lane has a bit for each Signal, by the slot that the woken
+// process gave it.
+struct Chimes {
     static constexpr std::uint32_t slots = 32768;
     static constexpr std::uint32_t slots_per_word = 32;
     static constexpr std::uint32_t words = slots / slots_per_word;
 
-    alignas(apart) std::atomic<std::uint32_t> rung;  // a byte is on its way through the link
-    std::atomic<std::uint64_t> summary[words / 64];  // which words have bits
+    alignas(apart) std::atomic<std::uint32_t> state;  // a reactor::Bell::State
+    std::atomic<std::uint64_t> summary[words / 64];   // which words have bits
     std::atomic<std::uint64_t> bits[words];
 };
 
-inline constexpr std::size_t link_size = 2 * sizeof(Bells);
+// Takes the bits that are set, and calls visit(index) for each.
+template <typename Word, typename Visit>
+void take_bits(std::atomic<Word>& word, Visit visit) {
+    if (word.load() == 0) return;
+    for (Word bits = word.exchange(0); bits != 0; bits &= bits - 1)
+        visit(static_cast<unsigned>(std::countr_zero(bits)));
+}
+
+// A client's request for a spare lane.
+struct Request {
+    // The client's port (16 bits), the server's (16), the client's slot for the lane (30), and one
+    // of these (2). 0 if it is free.
+    enum : std::uint64_t { asking = 1, refused, answered, state_mask = 3 };
+    std::atomic<std::uint64_t> word;
+    std::atomic<std::uint64_t> inode;
+};
+
+// One process's half of a link. Most of it is never touched.
+struct LinkEnd {
+    static constexpr unsigned most_bells = 31;
+    static constexpr std::uint64_t service_bit(std::uint16_t port) { return 1ULL << port % 61; }
+
+    alignas(apart) std::atomic<Alarms> installed;  // its bells for which the peer has a socket
+    std::atomic<std::uint64_t> services;           // the ports on which it has been the server
+    alignas(apart) std::atomic<std::uint32_t> open_requests;
+    Request requests[512];
+    Chimes chimes[most_bells];
+};
+
+inline constexpr std::size_t link_size = 2 * sizeof(LinkEnd);
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
-static_assert(sizeof(Pipe) == 640 && sizeof(Header) == 1664 && sizeof(Bells) == 8448);
+static_assert(sizeof(Pipe) == 640 && sizeof(Header) == 1792 && sizeof(LinkEnd) == 270336);
 
 }  // namespace rs::shm

@@ -3,63 +3,79 @@
 #include <poll.h>
 #include <sys/epoll.h>
 
-#include <bit>
+#include <algorithm>
 
 #include "core/base/sys.hpp"
-#include "core/guest/fork.hpp"
+#include "core/shm/links.hpp"
+#include "core/shm/wire.hpp"
 
 namespace rs::shm {
-namespace {
 
-struct OpenLinks {
-    guest::Mutex mutex;  // inside a link's
-    base::List<Link> list;
+class Link::OwnBell final : public reactor::Bell {
+public:
+    OwnBell(Link& link, unsigned number)
+        : Bell(link.own_end().chimes[number].state), link_(&link), number_(number) {}
+
+    // Sends the peer the other end of a new socket pair. Returns 0 or -errno.
+    int open() {
+        guest::Fd far_end;
+        int result = open_pair(socket_, far_end);
+        if (result == 0) result = send_bell(link_->ringer_.connection(), number_, far_end.get());
+        if (result < 0) socket_.reset();
+        return result;
+    }
+
+    // The set is remembered even if it cannot be joined, so that it is not tried again.
+    void join(reactor::BellSet& set) {
+        set_ = base::Ref<reactor::BellSet>(&set);
+        joined_ = socket_ && set.add(*this) == 0;
+    }
+    void close() {
+        if (std::exchange(joined_, false)) set_->remove(*this);
+        socket_.reset();
+    }
+    [[nodiscard]] bool joined() const { return joined_; }
+    [[nodiscard]] bool is_free() const { return set_->closed(); }
+
+    void answer() override {
+        const guest::Lock lock(link_->mutex_);
+        link_->dispatch(number_);
+    }
+
+private:
+    base::Ref<Link> link_;
+    base::Ref<reactor::BellSet> set_;
+    const unsigned number_;
+    bool joined_ = false;
 };
 
-constinit guest::PerProcess<OpenLinks> open_links;
-
-// Takes the bits that are set, and calls visit(index) for each.
-template <typename Visit>
-void take_bits(std::atomic<std::uint64_t>& word, Visit visit) {
-    if (word.load() == 0) return;
-    for (std::uint64_t bits = word.exchange(0); bits != 0; bits &= bits - 1) {
-        visit(static_cast<unsigned>(std::countr_zero(bits)));
-    }
+Link::Link(std::uint64_t id, const PeerProcess& peer, unsigned side, guest::Mapping memory)
+    : id_(id), peer_(peer), side_(side), memory_(std::move(memory)), ringer_(*this, peer_end()) {
+    // The side that made the memory does this before the other can see it.
+    if (side == 0)
+        own_end().chimes[0].state = peer_end().chimes[0].state = reactor::Bell::unwatched;
 }
 
-}  // namespace
-
-Link::Link(std::uint64_t id, const PeerProcess& peer, unsigned side, guest::Mapping bells)
-    : id_(id), peer_(peer), side_(side), memory_(std::move(bells)) {}
-
-base::Ref<Link> Link::find(const PeerProcess& peer, std::uint64_t id) {
-    const guest::Lock lock(open_links->mutex);
-    for (Link& link : open_links->list) {
-        // A process may be linked to itself, and then holds both ends.
-        if (link.peer_ == peer && (id == 0 ? link.side_ == 0 : link.id_ == id && link.side_ == 1)) {
-            return base::Ref<Link>(&link);
-        }
-    }
-    return {};
-}
+Link::~Link() = default;
 
 int Link::open(guest::Fd& socket) {
     const guest::Lock lock(mutex_);
-    socket_ = std::move(socket);
-    const int result = watch_.start(socket_.get(), EPOLLIN, reactor::Watch::Queue::bell);
-    if (result < 0) return result;
-    const guest::Lock list_lock(open_links->mutex);
-    open_links->list.push_back(*this);
-    return 0;
+    ringer_.install(0, std::move(socket));
+    const int result = watch_.start(ringer_.connection(), EPOLLIN, reactor::Watch::Queue::inbox);
+    if (result == 0) Links::get().add(*this);
+    return result;
 }
 
 bool Link::add(Port& port) {
     const guest::Lock lock(mutex_);
     if (closed_) return false;
     if (free_slots_.empty()) {
-        if (ports_.size() == Bells::slots) return false;
-        // So that remove() never allocates.
-        if (free_slots_.capacity() <= ports_.size()) free_slots_.reserve(2 * ports_.size() + 1);
+        if (ports_.size() == Chimes::slots) return false;
+        // So that remove() and keep_spare() never allocate.
+        if (free_slots_.capacity() <= ports_.size()) {
+            spares_.reserve(2 * ports_.size() + 1);
+            free_slots_.reserve(2 * ports_.size() + 1);
+        }
         ports_.push_back(nullptr);
         free_slots_.push_back(ports_.size() - 1);
     }
@@ -76,77 +92,167 @@ void Link::listen(Port& port, Listener& listener) {
 
 void Link::remove(Port& port) {
     const guest::Lock lock(mutex_);
+    free_slot(port);
+}
+
+void Link::free_slot(Port& port) {
     ports_[port.slot] = nullptr;
     free_slots_.push_back(port.slot);
     if (free_slots_.size() != ports_.size()) return;
     hang_up();
-    socket_.reset();
+    ringer_.close();
+    for (base::Ref<OwnBell>& bell : bells_) {
+        if (bell) std::exchange(bell, {})->close();
+    }
 }
 
 void Link::hang_up() {
     if (std::exchange(closed_, true)) return;
-    {
-        const guest::Lock lock(open_links->mutex);
-        open_links->list.remove(*this);
-    }
+    Links::get().remove(*this);
+    Links::get().expiry().cancel(expiry_);
     watch_.stop();
-    retry_.cancel();
     for (Port* port : ports_) {
         if (port == nullptr) continue;
         port->peer_gone = true;
         if (port->listener != nullptr) port->listener->attention();
     }
-}
-
-void Link::ring(std::uint32_t peer_slot, Bell bell) {
-    Bells& bells = bells_of(1 - side_);
-    const std::uint32_t word = peer_slot / Bells::slots_per_word;
-    bells.bits[word].fetch_or(
-        1ULL << (peer_slot % Bells::slots_per_word * 2 + static_cast<unsigned>(bell)));
-    bells.summary[word / 64].fetch_or(1ULL << word % 64);
-    // Pairs with answer(), which clears `rung` before it takes the bits.
-    if (bells.rung.exchange(1) == 0) send_byte();
-}
-
-// Nobody rings again until this byte has arrived, so a shortage must not lose it.
-void Link::send_byte() {
-    const long result = sys::call(SYS_sendto, socket_.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (result < 0 && result != -EPIPE && result != -ECONNRESET)
-        retry_.post_after(std::chrono::milliseconds(1));
+    for (; !spares_.empty(); spares_.pop_back()) free_slot(*spares_.back());
 }
 
 void Link::check_peer() {
     const guest::Lock lock(mutex_);
-    pollfd state{socket_.get(), 0, 0};
+    pollfd state{ringer_.connection(), 0, 0};
     const timespec at_once{};
     if (!closed_ && sys::call(SYS_ppoll, &state, 1, &at_once, nullptr, 0) > 0) hang_up();
 }
 
-void Link::answer() {
+// Spare lanes.
+
+void Link::keep_spare(base::Ref<Port> port) {
     const guest::Lock lock(mutex_);
-    if (closed_) return;
-    char byte = 0;
-    const long result = sys::call(SYS_recvfrom, socket_.get(), &byte, 1, MSG_DONTWAIT);
-    if (result <= 0 && result != -EAGAIN) {
-        hang_up();
-        return;
-    }
-    bells_of(side_).rung = 0;
-    dispatch();
+    port->listener = nullptr;
+    port->is_stale = false;
+    if (closed_ || (port->header().spare.fetch_or(Header::released_by(side_)) & Header::dropped) != 0)
+        return free_slot(*port);
+    spares_.push_back(std::move(port));
+    if (std::exchange(had_spare_, true)) return;
+    Links::get().expiry().post(expiry_);
+    Links::get().set_warm(*this, true);
 }
 
-void Link::dispatch() {
-    Bells& bells = bells_of(side_);
-    for (std::size_t group = 0; group < std::size(bells.summary); ++group) {
-        take_bits(bells.summary[group], [&](unsigned index) {
+base::Ref<Port> Link::claim_spare() {
+    const guest::Lock lock(mutex_);
+    for (auto place = spares_.rbegin(); place != spares_.rend(); ++place) {
+        std::uint32_t released = Header::released_by(0) | Header::released_by(1);
+        if (!(*place)->header().spare.compare_exchange_strong(released, 0)) continue;
+        base::Ref<Port> port = std::move(*place);
+        spares_.erase(std::next(place).base());
+        return port;
+    }
+    return {};
+}
+
+base::Ref<Port> Link::take_spare(std::uint32_t slot) {
+    const guest::Lock lock(mutex_);
+    const auto place = std::find_if(spares_.rbegin(), spares_.rend(),
+                                    [slot](const auto& port) { return port->slot == slot; });
+    if (place == spares_.rend() || (*place)->header().spare & Header::released_by(side_)) return {};
+    base::Ref<Port> port = std::move(*place);
+    spares_.erase(std::next(place).base());
+    return port;
+}
+
+void Link::expire_spares(bool all) {
+    std::vector<base::Ref<Port>> expired;  // unmapped after the lock is released
+    const guest::Lock lock(mutex_);
+    if (closed_) return;
+    const auto fresh = std::ranges::find_if(
+        spares_, [all](const auto& port) { return !all && !port->is_stale; });
+    if (fresh == spares_.end()) {
+        expired.swap(spares_);
+        spares_.reserve(expired.capacity());
+    } else {
+        expired.assign(spares_.begin(), fresh);
+        spares_.erase(spares_.begin(), fresh);
+    }
+    for (const base::Ref<Port>& port : spares_) port->is_stale = true;
+    if ((std::exchange(had_spare_, false) && !all) || !spares_.empty()) {
+        Links::get().expiry().post(expiry_);
+    } else {
+        Links::get().expiry().cancel(expiry_);
+        Links::get().set_warm(*this, false);
+    }
+    for (const base::Ref<Port>& port : expired) {
+        // The peer may have claimed it for a connection on which our program has made no call.
+        Header& header = port->header();
+        if ((header.spare.fetch_or(Header::dropped) & Header::released_by(side_)) == 0) {
+            header.ends[side_].gone = 1;
+            header.changes.fetch_add(1);
+            ring(0, port->peer_slot, Signal::attention);
+        }
+        free_slot(*port);
+    }
+}
+
+// Bells.
+
+unsigned Link::bell_for(reactor::BellSet& set) {
+    const unsigned count = bell_count_;
+    unsigned bell = 1;
+    while (bell < count && bell_sets_[bell].load(std::memory_order_relaxed) != &set) ++bell;
+    if (BOOST_UNLIKELY(bell == count)) {
+        const guest::Lock lock(mutex_);
+        bell = assign_bell(set);
+    }
+    return bell != 0 && bells_[bell]->joined() && (own_end().installed & 1U << bell) != 0 ? bell : 0;
+}
+
+unsigned Link::assign_bell(reactor::BellSet& set) {
+    if (closed_ || set.closed()) return 0;
+    unsigned bell = LinkEnd::most_bells;
+    for (unsigned other = 1; other < bell_count_; ++other) {
+        if (bell_sets_[other] == &set) return other;
+        if (bells_[other]->is_free()) bell = other;
+    }
+    if (bell == LinkEnd::most_bells) {
+        bell = bell_count_;
+        if (bell == LinkEnd::most_bells) return 0;
+        bells_[bell] = base::make_ref<OwnBell>(*this, bell);
+        if (!bells_[bell]) return 0;
+        bells_[bell]->open();
+    }
+    // First, because joining may free the last set, and its address be used again.
+    bell_sets_[bell] = nullptr;
+    bells_[bell]->join(set);
+    bell_sets_[bell] = &set;
+    if (bell == bell_count_) ++bell_count_;
+    return bell;
+}
+
+void Link::on_readable() {
+    const guest::Lock lock(mutex_);
+    if (closed_) return;
+    guest::Fd socket;
+    const int bell = receive_bell(ringer_.connection(), socket);
+    if (bell < 0 && bell != -EAGAIN) return hang_up();
+    if (bell > 0) return socket ? ringer_.install(bell, std::move(socket)) : void();
+    own_end().chimes[0].state = reactor::Bell::unwatched;
+    dispatch(0);
+}
+
+void Link::dispatch(unsigned bell) {
+    Chimes& chimes = own_end().chimes[bell];
+    const std::size_t groups = ports_.size() / (64 * Chimes::slots_per_word) + 1;
+    for (std::size_t group = 0; group < std::min(groups, std::size(chimes.summary)); ++group) {
+        take_bits(chimes.summary[group], [&](unsigned index) {
             const std::size_t word = group * 64 + index;
-            take_bits(bells.bits[word], [&](unsigned bit) {
-                const std::size_t slot = word * Bells::slots_per_word + bit / 2;
+            take_bits(chimes.bits[word], [&](unsigned bit) {
+                const std::size_t slot = word * Chimes::slots_per_word + bit / 2;
                 Listener* listener = slot < ports_.size() && ports_[slot] != nullptr
                                          ? ports_[slot]->listener
                                          : nullptr;
                 if (listener == nullptr) return;
-                if (static_cast<Bell>(bit % 2) == Bell::wake) {
+                if (static_cast<Signal>(bit % 2) == Signal::wake) {
                     listener->wake();
                 } else {
                     listener->attention();

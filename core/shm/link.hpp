@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "core/guest/mapping.hpp"
-#include "core/reactor/service.hpp"
+#include "core/reactor/bell_set.hpp"
+#include "core/reactor/metronome.hpp"
 #include "core/shm/layout.hpp"
+#include "core/shm/ringer.hpp"
 #include "core/socket/lane.hpp"
 
 namespace rs::shm {
@@ -20,62 +22,95 @@ struct PeerProcess {
     bool operator==(const PeerProcess&) const = default;
 };
 
-// Where a link reaches one of its lanes.
-struct Port {
+// A lane's memory, and its place on a link. After the lane it may stay there, as a spare.
+struct Port final : base::RefCounted {
+    static constexpr std::uint32_t no_slot = ~0U;
+
+    explicit Port(guest::Mapping lane_memory) : memory(std::move(lane_memory)) {}
+    [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(memory.data()); }
+
+    guest::Mapping memory;
+    std::uint32_t peer_slot = no_slot;
+    bool has_grown = false;  // this end has touched more than a page of its rings
     std::atomic<bool> peer_gone{false};
     // Guarded by the link's lock.
     Listener* listener = nullptr;
     std::uint32_t slot = 0;
+    bool is_stale = false;  // a spare that has lain unused for a whole period
 };
 
+struct Open;
+struct Warm;
+
 // What all the lanes between two processes share, so that a lane needs no descriptor: a Unix
-// connection that wakes the peer and shows its death, and the bells that say which lane is meant.
-// It closes with its last port.
-class Link : public base::RefCounted, public base::ListNode<> {
+// connection that reaches the peer's service thread and shows its death, bells that reach its
+// waiters, and spare lanes. It closes with its last port.
+class Link final : public base::RefCounted,
+                   public base::ListNode<Open>,
+                   public base::ListNode<Warm> {
 public:
-    enum class Bell : std::uint8_t { wake, attention };
-
-    Link(std::uint64_t id, const PeerProcess& peer, unsigned side, guest::Mapping bells);
-
-    // An open link to this process: with id 0, one that we offered; else that one, which it
-    // offered.
-    static base::Ref<Link> find(const PeerProcess& peer, std::uint64_t id);
+    Link(std::uint64_t id, const PeerProcess& peer, unsigned side, guest::Mapping memory);
+    ~Link() override;
 
     // Takes over the rendezvous connection. Returns 0 or -errno.
     int open(guest::Fd& socket);
     [[nodiscard]] std::uint64_t id() const { return id_; }
+    [[nodiscard]] const PeerProcess& peer() const { return peer_; }
+    [[nodiscard]] unsigned side() const { return side_; }
+    [[nodiscard]] LinkEnd& own_end() const { return ends()[side_]; }
+    [[nodiscard]] LinkEnd& peer_end() const { return ends()[1 - side_]; }
 
     // False if the link is full or has closed.
     bool add(Port& port);
     void listen(Port& port, Listener& listener);
     void remove(Port& port);
 
-    void ring(std::uint32_t peer_slot, Bell bell);
+    // In place of remove(), if nobody but the two processes has seen the port's memory.
+    void keep_spare(base::Ref<Port> port);
+    // Both are empty if there is none. The first claims one that the peer has released too, and
+    // the second takes the one that the peer has claimed.
+    base::Ref<Port> claim_spare();
+    base::Ref<Port> take_spare(std::uint32_t slot);
+    void drop_spares() { expire_spares(true); }
+
+    // The number by which the peer reaches this set. Bell 0 reaches the service thread, and stands
+    // in while there is no other.
+    unsigned bell_for(reactor::BellSet& set);
+    void ring(unsigned bell, std::uint32_t peer_slot, Signal signal) {
+        ringer_.ring(bell, peer_slot, signal);
+    }
     // Tells the ports now if the peer has gone.
     void check_peer();
 
 private:
-    Bells& bells_of(unsigned side) { return reinterpret_cast<Bells*>(memory_.data())[side]; }
-    void answer();
-    void send_byte();
+    class OwnBell;
+
+    [[nodiscard]] LinkEnd* ends() const { return reinterpret_cast<LinkEnd*>(memory_.data()); }
+    void on_readable();
+    void expire_spares(bool all);
     // Under the lock.
-    void dispatch();
+    void dispatch(unsigned bell);
+    void free_slot(Port& port);
     void hang_up();
+    unsigned assign_bell(reactor::BellSet& set);
 
     const std::uint64_t id_;
     const PeerProcess peer_;
     const unsigned side_;
     guest::Mapping memory_;
-    guest::Fd socket_;
-    reactor::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
-    reactor::Task retry_{*this, [this] {
-                             const guest::Lock lock(mutex_);
-                             if (!closed_) send_byte();
-                         }};
+    Ringer ringer_;
+    reactor::Watch watch_{*this, [this](std::uint32_t /*events*/) { on_readable(); }};
+    reactor::Metronome::Beat expiry_{*this, [this] { expire_spares(false); }};
 
     guest::Mutex mutex_;
     std::vector<Port*> ports_;
     std::vector<std::uint32_t> free_slots_;
+    std::vector<base::Ref<Port>> spares_;  // the latest last
+    // Only ever set once, until the link closes.
+    base::Ref<OwnBell> bells_[LinkEnd::most_bells];
+    std::atomic<reactor::BellSet*> bell_sets_[LinkEnd::most_bells]{};
+    std::atomic<unsigned> bell_count_{1};
+    bool had_spare_ = false;  // in this period
     bool closed_ = false;
 };
 

@@ -1,1 +1,11 @@
-core_sources += files('lane.cpp', 'link.cpp', 'mirror.cpp', 'ring.cpp', 'search.cpp', 'wire.cpp', )
+core_sources += files(
+  'lane.cpp',
+  'link.cpp',
+  'links.cpp',
+  'mirror.cpp',
+  'ring.cpp',
+  'ringer.cpp',
+  'search.cpp',
+  'spares.cpp',
+  'wire.cpp',
+)

@@ -31,13 +31,13 @@ bool is_one_user(uid_t user) {
     return guest::read_file("/proc/self/uid_map", map).ends_with(" 4294967295\n");
 }
 
-struct Request {
+struct DiagRequest {
     nlmsghdr header;
     inet_diag_req_v2 body;
 };
 
 // The kernel has answered, or begun to, by the time the send returns.
-int ask(int fd, const Request& request, bool v4, Mirror& mirror) {
+int ask(int fd, const DiagRequest& request, bool v4, Mirror& mirror) {
     const inet_diag_sockid& wanted = request.body.id;
     alignas(nlmsghdr) char reply[4096];
     long left = sys::call(SYS_sendto, fd, &request, sizeof request, 0);
@@ -70,7 +70,7 @@ int ask(int fd, const Request& request, bool v4, Mirror& mirror) {
 
 int find_mirror(const base::Address& local, const base::Address& peer, Effort effort,
                 Mirror& mirror) {
-    Request request{};
+    DiagRequest request{};
     request.header = {sizeof request, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST, 0, 0};
     request.body.sdiag_family = static_cast<std::uint8_t>(local.family());
     request.body.sdiag_protocol = IPPROTO_TCP;

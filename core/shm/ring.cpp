@@ -63,7 +63,7 @@ BOOST_NOINLINE std::size_t Reader::lose_bytes() {
     return 0;
 }
 
-std::size_t Reader::consume(Cursor& data, bool discard, bool& wake_writer) {
+std::size_t Reader::consume(Cursor& data, bool discard, Alarms& alarms) {
     const std::span<const std::byte> bytes = rings_.at(consumed_);
     const std::size_t count = std::min({bytes.size(), readable(), data.remaining(), piece_size});
     Cursor rest = data;
@@ -72,14 +72,15 @@ std::size_t Reader::consume(Cursor& data, bool discard, bool& wake_writer) {
     } else {
         rest.fill_from(bytes.data(), count);
     }
-    // Pairs with Writer::arm().
+    // Pairs with Writer::want_room().
     std::uint64_t expected = consumed_;
     if (BOOST_UNLIKELY(!pipe_.consumed.compare_exchange_strong(expected, consumed_ + count)))
         return lose_bytes();
     data = rest;
     consumed_ += count;
-    const std::uint64_t wake_at = pipe_.writer_armed.load();
-    wake_writer = wake_at != 0 && consumed_ >= wake_at && pipe_.writer_armed.exchange(0) != 0;
+    const std::uint64_t wake_at = pipe_.room_wanted.load();
+    if (BOOST_UNLIKELY(wake_at != 0) && consumed_ >= wake_at && pipe_.room_wanted.exchange(0) != 0)
+        alarms |= pipe_.writer_alarms.exchange(0);
     return count;
 }
 
@@ -98,11 +99,6 @@ std::size_t Reader::peek(Cursor& data, std::size_t skip) {
     if (!pipe_.consumed.compare_exchange_strong(expected, consumed_)) return lose_bytes();
     data = rest;
     return offset - consumed_ - skip;
-}
-
-void Reader::arm() {
-    pipe_.reader_armed.store(1);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 bool Reader::recover(std::uint64_t received) {
@@ -226,7 +222,7 @@ std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
     return waiting < limit_ ? std::min(wanted, limit_ - waiting) : 0;
 }
 
-std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
+std::size_t Writer::write(Cursor& data, bool may_spin, Alarms& alarms) {
     std::size_t count = std::min(data.remaining(), piece_size);
     const bool large = base::can_copy_past_cache && count >= StoreChoice::least_piece;
     const bool timed = large && stores_.timed();
@@ -243,15 +239,15 @@ std::size_t Writer::write(Cursor& data, bool may_spin, bool& wake_reader) {
     } else {
         rest.copy_to(room.data(), count);
     }
-    if (BOOST_UNLIKELY(!publish(room, count, wake_reader))) return 0;
+    if (BOOST_UNLIKELY(!publish(room, count, alarms))) return 0;
     data = rest;
     if (large) stores_.on_piece(count, timed ? base::now() - start : base::Duration{});
     return count;
 }
 
-void Writer::arm() {
+void Writer::want_room() {
     const std::uint64_t wake_at = written_ - std::min<std::uint64_t>(written_, low_water());
-    if (pipe_.writer_armed.load() != wake_at) pipe_.writer_armed.store(wake_at);
+    if (pipe_.room_wanted.load() != wake_at) pipe_.room_wanted.store(wake_at);
 }
 
 std::span<const std::byte> Writer::retained(std::uint64_t offset) const {

@@ -62,12 +62,10 @@ public:
     [[nodiscard]] bool closed() const { return (written_word_ & Pipe::closed) != 0; }
     [[nodiscard]] bool corrupt() const { return corrupt_; }
 
-    // Moves up to a piece. Sets `wake_writer` if the writer's bell must be rung. If someone else
+    // Moves up to a piece. Adds the writer's alarms that are due to `alarms`. If someone else
     // has taken the bytes, these two return 0, and the reader is stale.
-    std::size_t consume(Cursor& data, bool discard, bool& wake_writer);
+    std::size_t consume(Cursor& data, bool discard, Alarms& alarms);
     std::size_t peek(Cursor& data, std::size_t skip);
-    // The caller polls once more before it sleeps.
-    void arm();
     // See SharedLane::recover.
     bool recover(std::uint64_t received);
 
@@ -89,7 +87,8 @@ private:
 
 class Writer {
 public:
-    Writer(Pipe& pipe, Rings rings) : pipe_(pipe), rings_(rings) {}
+    Writer(Pipe& pipe, Rings rings, bool grown = false)
+        : pipe_(pipe), rings_(rings), grown_(grown) {}
 
     // Starts an epoch. The pipe is empty.
     void commit(std::uint64_t tcp_offset);
@@ -103,21 +102,21 @@ public:
     bool has_room() { return written_ - consumed_ <= low_water() || backlog() <= low_water(); }
 
     // Moves up to a piece; 0 if the pipe is full or closed. `may_spin` allows a short wait for a
-    // reader that is running. Sets `wake_reader` if the reader's bell must be rung.
-    std::size_t write(Cursor& data, bool may_spin, bool& wake_reader);
+    // reader that is running. Adds the reader's alarms to `alarms`.
+    std::size_t write(Cursor& data, bool may_spin, Alarms& alarms);
     // Reading the reader's offset costs a cache miss, so a write within one page goes without.
     [[nodiscard]] bool fits_in_page(std::size_t count) const {
         return in_page() != 0 && count <= page - in_page() && rings_.spill_from == no_spill &&
                written_ - consumed_ + count <= std::min(main_size, limit_);
     }
     // False if the pipe is closed.
-    BOOST_FORCEINLINE bool write_in_page(std::span<const std::byte> bytes, bool& wake_reader) {
+    BOOST_FORCEINLINE bool write_in_page(std::span<const std::byte> bytes, Alarms& alarms) {
         const std::span<std::byte> room = rings_.at(written_);
         std::memcpy(room.data(), bytes.data(), bytes.size());
-        return publish(room, bytes.size(), wake_reader);
+        return publish(room, bytes.size(), alarms);
     }
-    // The caller looks at has_room() once more before it sleeps.
-    void arm();
+    // Has the reader sound the writer's alarms when there is room. Look at has_room() afterwards.
+    void want_room();
     // See SharedLane.
     SharedLane::Claim claim();
     void resent(const SharedLane::Claim& claim, std::uint64_t up_to);
@@ -133,8 +132,8 @@ private:
     static constexpr std::size_t write_ahead = 512;
 
     BOOST_FORCEINLINE bool publish(std::span<std::byte> room, std::size_t count,
-                                   bool& wake_reader) {
-        // Pairs with Reader::arm(), and fails once the pipe is closed.
+                                   Alarms& alarms) {
+        // Pairs with Lane::set_alarm(), and fails once the pipe is closed.
         std::uint64_t expected = written_;
         if (BOOST_UNLIKELY(!pipe_.written.compare_exchange_strong(expected, written_ + count)))
             return false;
@@ -143,7 +142,8 @@ private:
         if (room.size() - count > write_ahead) prefetch_to_write(room.data() + count + write_ahead);
         const std::size_t in_block = (written_ - rings_.base - 1) % write_ahead;
         if (in_block < count && count < write_ahead) claim_lines();
-        wake_reader = pipe_.reader_armed.load() != 0 && pipe_.reader_armed.exchange(0) != 0;
+        if (BOOST_UNLIKELY(pipe_.reader_alarms.load() != 0))
+            alarms |= pipe_.reader_alarms.exchange(0);
         return true;
     }
     [[nodiscard]] std::size_t in_page() const { return (written_ - rings_.base) % page; }
@@ -159,7 +159,7 @@ private:
     std::uint64_t consumed_ = 0;  // as last seen
     std::size_t limit_ = spill_size;
     std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
-    bool grown_ = false;
+    bool grown_;
     bool corrupt_ = false;
     StoreChoice stores_;
 };

@@ -8,6 +8,7 @@
 #include "core/base/random.hpp"
 #include "core/guest/fork.hpp"
 #include "core/shm/lane.hpp"
+#include "core/shm/links.hpp"
 #include "core/shm/mirror.hpp"
 #include "core/shm/wire.hpp"
 #include "core/status/log.hpp"
@@ -60,12 +61,19 @@ bool address_space_is_limited() {
     return limit.rlim_cur < 16ULL << 30;
 }
 
+base::LocalName name_for(const Endpoints& endpoints) {
+    return endpoints.is_client ? rendezvous_name(endpoints.local, endpoints.peer)
+                               : rendezvous_name(endpoints.peer, endpoints.local);
+}
+
 class Meeting final : public Search {
 public:
     Meeting(const Endpoints& endpoints, base::Ref<Client> client)
         : endpoints_(endpoints), client_(std::move(client)) {}
 
     void start() { timer_.post(); }
+
+    [[nodiscard]] bool is_answered() const override { return state_ > State::listening; }
 
     void cancel() override {
         const base::Ref<Meeting> self(this);
@@ -132,9 +140,7 @@ private:
 
     int meet() {
         if (address_space_is_limited()) return -ENOMEM;
-        const base::LocalName name = endpoints_.is_client
-                                         ? rendezvous_name(endpoints_.local, endpoints_.peer)
-                                         : rendezvous_name(endpoints_.peer, endpoints_.local);
+        const base::LocalName name = name_for(endpoints_);
         int result = connection_.open([] { return base::open_local_socket(SOCK_SEQPACKET); });
         if (result < 0) return result;
         if (name.connect(connection_.get()) == 0) return send_hello();
@@ -215,8 +221,8 @@ private:
         guest::Mapping mapping;
         if (result = create_memory(memory[0], "rspreload-lane", lane_size, mapping); result < 0)
             return result;
-        lane_ = std::make_unique<Lane>(std::move(mapping), 0);
-        base::Ref<Link> link = Link::find(peer_, 0);
+        make_lane(std::move(mapping), 0);
+        base::Ref<Link> link = Links::get().find(peer_, 0);
         if (!link || !lane_->join(link)) {
             if (result = create_memory(memory[1], "rspreload-link", link_size, mapping); result < 0)
                 return result;
@@ -236,6 +242,10 @@ private:
                             std::span(descriptors, link_ ? 2 : 1));
     }
 
+    void make_lane(guest::Mapping memory, unsigned side) {
+        lane_ = std::make_unique<Lane>(base::Ref<Port>::adopt(new Port(std::move(memory))), side);
+    }
+
     static int create_memory(guest::Fd& fd, const char* name, std::size_t size,
                              guest::Mapping& mapping) {
         if (const int result = guest::create_sealed_memory(fd, name, size); result < 0)
@@ -244,8 +254,8 @@ private:
         return mapping ? 0 : -ENOMEM;
     }
 
-    int join_new_link(std::uint64_t id, unsigned side, guest::Mapping bells) {
-        link_ = base::make_ref<Link>(id, peer_, side, std::move(bells));
+    int join_new_link(std::uint64_t id, unsigned side, guest::Mapping memory) {
+        link_ = base::make_ref<Link>(id, peer_, side, std::move(memory));
         return link_ && lane_->join(link_) ? 0 : -ENOMEM;
     }
 
@@ -255,10 +265,10 @@ private:
         int result = receive_greeting(Message::Kind::offer, offer, memory);
         if (result < 0) return result;
         if (!memory.lane || offer.link == 0) return -EPROTO;
-        lane_ = std::make_unique<Lane>(std::move(memory.lane), 1);
-        if (memory.bells) {
-            result = join_new_link(offer.link, 1, std::move(memory.bells));
-        } else if (const base::Ref<Link> link = Link::find(peer_, offer.link);
+        make_lane(std::move(memory.lane), 1);
+        if (memory.link) {
+            result = join_new_link(offer.link, 1, std::move(memory.link));
+        } else if (const base::Ref<Link> link = Links::get().find(peer_, offer.link);
                    !link || !lane_->join(link)) {
             result = -ESTALE;
         }
@@ -284,6 +294,7 @@ private:
         if (link_) {
             if (const int result = link_->open(connection_); result < 0) return result;
         }
+        if (!endpoints_.is_client) lane_->offer_service(endpoints_.local.port());
         const base::Ref<Client> client = client_;
         std::unique_ptr<Lane> lane = std::move(lane_);
         cancel();
@@ -311,8 +322,18 @@ private:
 
 bool peer_is_local(const Endpoints& endpoints) {
     Mirror mirror;
-    return endpoints.peer.is_loopback() || endpoints.peer.same_host(endpoints.local) ||
+    return peer_is_plainly_local(endpoints) ||
            find_mirror(endpoints.local, endpoints.peer, Effort::quick, mirror) == 0;
+}
+
+// Not by dialling, which the peer would take for the real thing.
+bool peer_is_searching(const Endpoints& endpoints) {
+    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const int fd = static_cast<int>(base::open_local_socket(SOCK_SEQPACKET));
+    if (fd < 0) return false;
+    const bool taken = name_for(endpoints).bind(fd) == -EADDRINUSE;
+    sys::call(SYS_close, fd);
+    return taken;
 }
 
 base::Ref<Search> start_search(const Endpoints& endpoints, base::Ref<Search::Client> client) {

@@ -20,35 +20,34 @@ std::array<char, 33> hex_of(const base::Address& address) {
     return text;
 }
 
-// Maps and closes the descriptors that came with a message.
-int map_memory(const msghdr& header, Memory& memory) {
+// Calls use(index, descriptor) for each that came with a message, and closes them.
+template <typename Use>
+void take_descriptors(const msghdr& header, Use use) {
     const cmsghdr* part = CMSG_FIRSTHDR(&header);
-    if (part == nullptr || part->cmsg_type != SCM_RIGHTS) return 0;
-    int result = 0;
+    if (part == nullptr || part->cmsg_type != SCM_RIGHTS) return;
     for (std::size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= part->cmsg_len; ++i) {
         int fd = -1;
         std::memcpy(&fd, CMSG_DATA(part) + i * sizeof fd, sizeof fd);
-        guest::Mapping& mapping = i == 0 ? memory.lane : memory.bells;
-        const std::size_t size = i == 0 ? lane_size : link_size;
+        use(i, fd);
+        sys::call(SYS_close, fd);
+    }
+}
+
+int map_memory(const msghdr& header, Memory& memory) {
+    int result = 0;
+    take_descriptors(header, [&](std::size_t index, int fd) {
+        guest::Mapping& mapping = index == 0 ? memory.lane : memory.link;
+        const std::size_t size = index == 0 ? lane_size : link_size;
         if (!guest::is_sealed_memory(fd, size)) {
             result = -EPROTO;
         } else if (mapping = guest::Mapping::shared(fd, size); !mapping) {
             result = -ENOMEM;
         }
-        sys::call(SYS_close, fd);
-    }
+    });
     return result;
 }
 
-}  // namespace
-
-base::LocalName rendezvous_name(const base::Address& client, const base::Address& server) {
-    return base::LocalName("rspreload/shm/%s:%u/%s:%u", hex_of(client).data(), client.port(),
-                           hex_of(server).data(), server.port());
-}
-
-int send_message(int fd, const Message& message, std::span<const int> descriptors) {
-    iovec vector{const_cast<Message*>(&message), sizeof message};
+int send_with(int fd, iovec vector, std::span<const int> descriptors) {
     msghdr header{nullptr, 0, &vector, 1, nullptr, 0, 0};
     Control control{};
     if (!descriptors.empty()) {
@@ -61,6 +60,17 @@ int send_message(int fd, const Message& message, std::span<const int> descriptor
         std::memcpy(CMSG_DATA(part), descriptors.data(), descriptors.size_bytes());
     }
     return std::min(0, sys::call_int(SYS_sendmsg, fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL));
+}
+
+}  // namespace
+
+base::LocalName rendezvous_name(const base::Address& client, const base::Address& server) {
+    return base::LocalName("rspreload/shm/%s:%u/%s:%u", hex_of(client).data(), client.port(),
+                           hex_of(server).data(), server.port());
+}
+
+int send_message(int fd, const Message& message, std::span<const int> descriptors) {
+    return send_with(fd, {const_cast<Message*>(&message), sizeof message}, descriptors);
 }
 
 int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory) {
@@ -76,8 +86,41 @@ int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory
     if (message.version != version) return -EPROTONOSUPPORT;
     if ((header.msg_flags & MSG_CTRUNC) != 0) return -EMFILE;
     const bool well_formed = length == sizeof message && (header.msg_flags & MSG_TRUNC) == 0 &&
-                             message.kind == kind && message.slot < Bells::slots;
+                             message.kind == kind && message.slot < Chimes::slots;
     return well_formed ? mapped : -EPROTO;
+}
+
+int open_pair(guest::Fd& first, guest::Fd& second) {
+    int ends[2];
+    const guest::Lock lock(guest::descriptor_creation_mutex());
+    int result = sys::call_int(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, +ends);
+    if (result < 0) return result;
+    result = first.duplicate(ends[0]);
+    if (result == 0) result = second.duplicate(ends[1]);
+    for (const int end : ends) sys::call(SYS_close, end);
+    return result;
+}
+
+int send_bell(int fd, unsigned number, int socket) {
+    auto byte = static_cast<std::uint8_t>(number);
+    return send_with(fd, {&byte, 1}, {&socket, 1});
+}
+
+int receive_bell(int fd, guest::Fd& socket) {
+    std::uint8_t number = 0;
+    iovec vector{&number, 1};
+    Control control{};
+    msghdr header{nullptr, 0, &vector, 1, &control, sizeof control, 0};
+    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const int length = sys::call_int(SYS_recvmsg, fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    if (length < 0) return length;
+    take_descriptors(header, [&](std::size_t /*index*/, int received) {
+        int family = 0;
+        sys::get_option(received, SOL_SOCKET, SO_DOMAIN, family);
+        if (family == AF_UNIX) socket.duplicate(received);
+    });
+    if (length == 0) return -ECONNRESET;
+    return number < LinkEnd::most_bells ? number : -EPROTO;
 }
 
 }  // namespace rs::shm

@@ -1,6 +1,9 @@
 // The messages of the rendezvous, in host byte order, over a SOCK_SEQPACKET connection:
 //
 //   dialler: hello    listener: offer, with memfds    dialler: accept
+//
+// Once it has become a link, a message is one byte: 0 to ring bell 0, or the number of a new bell
+// with its socket.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +34,7 @@ static_assert(sizeof(Message) == 40);
 // What came with an offer.
 struct Memory {
     guest::Mapping lane;
-    guest::Mapping bells;
+    guest::Mapping link;
 };
 
 base::LocalName rendezvous_name(const base::Address& client, const base::Address& server);
@@ -40,5 +43,11 @@ base::LocalName rendezvous_name(const base::Address& client, const base::Address
 // -EPROTO, and the end of the connection -ECONNRESET.
 int send_message(int fd, const Message& message, std::span<const int> descriptors = {});
 int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory);
+
+// Both return 0 or -errno.
+int open_pair(guest::Fd& first, guest::Fd& second);
+int send_bell(int fd, unsigned number, int socket);
+// Returns the bell's number or -errno. `socket` stays empty if none came that can be used.
+int receive_bell(int fd, guest::Fd& socket);
 
 }  // namespace rs::shm

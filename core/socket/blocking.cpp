@@ -94,17 +94,19 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
             sleeper.prepare();
             watcher.start(*this, sleeper);
         }
-        bool spin = false;
+        reactor::Prospect prospect = reactor::Prospect::none;
+        reactor::SharedFutex futex;
         bool by_bell = false;
         base::Time until = deadline;
         pollfd kernel[1 + reactor::Sleeper::spare_entries] = {{-1, static_cast<short>(events), 0}};
         {
             const guest::Lock lock(mutex());
             if (for_program && closed_) return -EBADF;
-            if (sleepy && !closed_) arm(events);
+            if (sleepy && !closed_ && for_program) futex = arm_futex(events);
+            if (sleepy && !closed_ && !for_program) arm(events);
             const ssize_t result = waiting.try_once(attempt);
             if (result != -EAGAIN) return result;
-            spin = for_program && worth_spinning();
+            if (for_program && !sleepy) prospect = this->prospect();
             if (sleepy && !closed_ && !will_notify())
                 until = std::min(until, base::now() + look_again_time);
             by_bell = sleepy && until == base::never && managed() && awaits_bell(events);
@@ -115,11 +117,13 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
             return guest::this_thread.deferred_without_restart ? -EINTR : restart;
         }
         if (!sleepy) {
-            sleepy = !spin || !spinner.again(deadline);
+            sleepy = !spinner.again(deadline, prospect);
             continue;
         }
         if (deadline != base::never && base::now() >= deadline) return -EAGAIN;
-        if (by_bell) {
+        if (futex && kernel[0].fd < 0) {
+            sleeper.sleep_on(futex, until);
+        } else if (by_bell) {
             sleeper.sleep_for_bell();
         } else if (kernel[0].fd < 0) {
             sleeper.sleep(kernel, 0, until, nullptr);

@@ -14,6 +14,8 @@
 #include "config/settings.hpp"
 #include "core/base/address.hpp"
 #include "core/base/ref.hpp"
+#include "core/reactor/bell_set.hpp"
+#include "core/reactor/sleeper.hpp"
 #include "core/socket/cursor.hpp"
 #include "core/status/reason.hpp"
 
@@ -67,8 +69,18 @@ public:
     // Asks for a call to the Listener when `events` (POLLIN, POLLOUT) may have become true. The
     // caller polls once more before it sleeps. attention() needs no arming.
     virtual void arm(std::uint32_t events) = 0;
-    // False if spinning would only keep the peer from running.
-    [[nodiscard]] virtual bool worth_spinning() const { return true; }
+    // The same, with the peer waking the very thread that waits, if the lane has a way. The first
+    // says whether it has, and the second is otherwise empty.
+    virtual bool arm_bell(std::uint32_t events, reactor::BellSet& /*bells*/) {
+        arm(events);
+        return false;
+    }
+    virtual reactor::SharedFutex arm_futex(std::uint32_t events) {
+        arm(events);
+        return {};
+    }
+    // If so, a spin would only keep it from running.
+    [[nodiscard]] virtual bool peer_is_on_this_cpu() const { return false; }
 
     // Receiving. `received` is the TCP socket's count, for the sender to check against its own.
     virtual void grant(std::uint64_t received) = 0;
@@ -122,6 +134,8 @@ public:
         virtual void lane_refused(status::Reason reason, bool tried) = 0;
     };
 
+    // On the service thread: whether the peer is known to be searching too.
+    [[nodiscard]] virtual bool is_answered() const { return false; }
     // Ends it early, on the service thread. The client is released and gets no call.
     virtual void cancel() = 0;
 };

@@ -9,9 +9,10 @@
 #include "core/base/local_name.hpp"
 #include "core/base/pages.hpp"
 #include "core/base/random.hpp"
+#include "core/base/tuning.hpp"
 #include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
-#include "core/reactor/service.hpp"
+#include "core/reactor/metronome.hpp"
 
 namespace rs {
 namespace {
@@ -47,14 +48,15 @@ base::LocalName door_name(std::uint32_t id) {
     return base::LocalName("rspreload/door/%08x", id);
 }
 
-// Open while this process has claims. A knock carries nothing, so anyone may send one.
-class Door : public base::RefCounted {
+// Open while this process has claims, and for as long afterwards as its spare lanes last. A knock
+// carries nothing, so anyone may send one.
+class Door : public base::RefCounted, private guest::Resident {
 public:
     [[nodiscard]] std::uint32_t id() const { return id_; }
 
     int open() {
         const guest::Lock lock(mutex_);
-        if (claims_ == 0) {
+        if (!fd_) {
             int result = fd_.open([] { return base::open_local_socket(SOCK_DGRAM); });
             id_ = static_cast<std::uint32_t>(base::random_number()) | 1U;
             if (result == 0) result = door_name(id_).bind(fd_.get());
@@ -72,11 +74,19 @@ public:
     void close() {
         const guest::Lock lock(mutex_);
         if (--claims_ != 0) return;
+        metronome_.post(closing_);
+        guest::enrol(*this);
+    }
+
+private:
+    void settle(Occasion /*occasion*/) override {
+        const guest::Lock lock(mutex_);
+        if (claims_ != 0) return;
+        metronome_.cancel(closing_);
         watch_.stop();
         fd_.reset();
     }
 
-private:
     void answer() {
         {
             const guest::Lock lock(mutex_);
@@ -90,6 +100,8 @@ private:
     guest::Mutex mutex_;
     guest::Fd fd_;
     reactor::Watch watch_{*this, [this](std::uint32_t /*events*/) { answer(); }};
+    reactor::Metronome metronome_{tuning::spare_time};
+    reactor::Metronome::Beat closing_{*this, [this] { settle(Occasion::vacate); }};
     unsigned claims_ = 0;
     std::atomic<std::uint32_t> id_{0};
 };

@@ -17,6 +17,7 @@
 #include "config/settings.hpp"
 #include "core/base/clock.hpp"
 #include "core/base/list.hpp"
+#include "core/reactor/spinner.hpp"
 #include "core/socket/cursor.hpp"
 #include "core/socket/description.hpp"
 #include "core/socket/lane.hpp"
@@ -100,6 +101,9 @@ public:
     // Before the program waits for it with poll, select or epoll_ctl, if `review_every_call` is
     // set.
     virtual void review_wait() {}
+    // Before a call that could move megabytes while unmanaged, with no lock held. If true it is
+    // made as a managed one, or in pieces, so that the socket can be promoted in the middle.
+    virtual bool takes_long_call() { return false; }
     // After a send or receive that the kernel carried while unmanaged, with no lock held. `peer` is
     // the address that the call named or returned, if any.
     virtual void count_traffic(Direction /*direction*/, std::size_t /*bytes*/,
@@ -124,10 +128,22 @@ public:
     virtual std::uint32_t ready(std::uint32_t wanted) = 0;
     // Under the lock: see Lane::arm. Sockets that always notify need not override it.
     virtual void arm(std::uint32_t /*wanted*/) {}
+    // The same two as a Lane's. They succeed only if no other news is likely.
+    virtual bool arm_bell(std::uint32_t wanted, reactor::BellSet& /*bells*/) {
+        arm(wanted);
+        return false;
+    }
+    virtual reactor::SharedFutex arm_futex(std::uint32_t wanted) {
+        arm(wanted);
+        return {};
+    }
     // Under the lock, before a sleep. If false, the sleeper must look again in `look_again_time`.
     virtual bool will_notify() { return true; }
     static constexpr base::Duration look_again_time = std::chrono::milliseconds(2);
     [[nodiscard]] virtual bool worth_spinning() const { return true; }
+    [[nodiscard]] virtual reactor::Prospect prospect() const {
+        return worth_spinning() ? reactor::Prospect::other_cpu : reactor::Prospect::none;
+    }
     // Under the lock: whether `wanted` will most likely come with a doorbell or a completion.
     [[nodiscard]] virtual bool awaits_bell(std::uint32_t /*wanted*/) const { return false; }
 

@@ -1,11 +1,19 @@
 #include "core/stream/carrier.hpp"
 
 #include <netinet/in.h>
+#include <sys/stat.h>
 
 #include "core/base/sys.hpp"
 #include "core/stream/tuning.hpp"
 
 namespace rs::stream {
+
+Endpoints Carrier::endpoints() const {
+    struct stat status {};
+    sys::call(SYS_fstat, fd(), &status);
+    return {base::Address::local_of(fd()), base::Address::peer_of(fd()), is_client_,
+            socket_.policy(), status.st_ino};
+}
 
 tcp::Written Carrier::written() const {
     tcp::Written written = tcp::written(fd(), is_client_);

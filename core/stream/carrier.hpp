@@ -23,6 +23,7 @@ public:
     void changed() const { socket_.kernel_changed(); }
     [[nodiscard]] bool dead() const { return (kernel_events() & tcp::dead) != 0; }
 
+    [[nodiscard]] Endpoints endpoints() const;
     [[nodiscard]] tcp::Written written() const;
     // Why the socket, as it stands, cannot move to a lane, or Reason::none.
     [[nodiscard]] status::Reason obstacle() const;

@@ -105,9 +105,13 @@ Action Handover::on(event::Writing /*writing*/) {
     return next();
 }
 
-Action Handover::on(event::WroteTcp /*wrote*/) {
+Action Handover::on(event::WroteTcp wrote) {
+    const bool had_head_start = ahead_of_grant_ >= tuning::grant_head_start;
+    if (grants_ == 0) ahead_of_grant_ += wrote.bytes;
+    const bool awaits_grant = !had_head_start && ahead_of_grant_ >= tuning::grant_head_start;
     // To the program, that write has filled the socket.
-    if (std::exchange(queue_busy_, false) && sending_ == Sending::tcp && drain_back_off_.allows()) {
+    if ((std::exchange(queue_busy_, false) || awaits_grant) && sending_ == Sending::tcp &&
+        drain_back_off_.allows()) {
         sending_ = Sending::draining;
         stalled_since_.reset();
     }
@@ -123,10 +127,13 @@ Action Handover::on(event::ReadTcp /*read*/) {
 
 Action Handover::on(const event::Ticked& ticked) {
     attempt_due_ = true;
+    const bool awaits_grant = sending_ == Sending::draining && grants_ == 0;
     if (!ticked.backlog) {
         stalled_since_.reset();
-    } else if (!stalled_since_ || stalled_since_->taken != ticked.taken) {
+    } else if (!stalled_since_ || (stalled_since_->taken != ticked.taken && !awaits_grant)) {
         stalled_since_ = ticked;
+    } else if (awaits_grant) {
+        if (ticked.time - stalled_since_->time >= tuning::answered_hold) sending_ = Sending::tcp;
     } else if (ticked.time - stalled_since_->time >= ticked.patience) {
         if (sending_ == Sending::lane) pause(ticked.taken);
         if (sending_ == Sending::draining) {

@@ -73,7 +73,9 @@ struct Occurred {
     status::Reason reason;
 };
 struct Writing {};  // the program is about to write, and not on the lane
-struct WroteTcp {};
+struct WroteTcp {
+    std::size_t bytes = 0;
+};
 struct ReadTcp {};
 struct Ticked {
     base::Time time;
@@ -93,7 +95,7 @@ public:
     enum class Sending : std::uint8_t {
         tcp,
         // TCP has a queue. Writes wait until it has sent everything, because the zero linger of a
-        // commit would let our death discard its queue.
+        // commit would let our death discard its queue. They also wait, briefly, for a first grant.
         draining,
         lane,
         resending,  // TCP has not taken the whole backlog, and writes wait behind it
@@ -177,6 +179,7 @@ private:
     BackOff commit_back_off_;
     BackOff drain_back_off_;
     std::uint64_t epoch_start_ = 0;
+    std::uint64_t ahead_of_grant_ = 0;  // bytes written to TCP before the first
     std::optional<event::Ticked> stalled_since_;
 
     Receiving receiving_ = Receiving::paused;

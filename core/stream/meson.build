@@ -1,9 +1,11 @@
 core_sources += files(
   'carrier.cpp',
   'departure.cpp',
+  'early.cpp',
   'handover.cpp',
   'phases.cpp',
   'promoter.cpp',
+  'promotion.cpp',
   'receiver.cpp',
   'resume_exact.cpp',
   'resume_record.cpp',

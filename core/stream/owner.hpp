@@ -11,6 +11,7 @@ public:
     // before the search, and `tried` is as for Search::Client::lane_refused.
     virtual void found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) = 0;
     virtual void not_found(status::Reason reason, bool tried) = 0;
+    virtual void hold_ended() = 0;
     virtual void session_advanced() = 0;
 
 protected:

@@ -1,7 +1,6 @@
-// Every change of a stream's phase.
+// A stream's way back to the kernel, and through a fork.
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
-#include "core/guest/spawn.hpp"
 #include "core/status/log.hpp"
 #include "core/stream/socket.hpp"
 #include "core/stream/tuning.hpp"
@@ -9,130 +8,6 @@
 namespace rs::stream {
 
 using status::Reason;
-
-// From the kernel to a lane.
-
-[[gnu::hot]] void Stream::count_traffic(Direction /*direction*/, std::size_t bytes,
-                                        const sockaddr* /*peer*/, socklen_t /*length*/) {
-    if (bytes == 0 || BOOST_LIKELY(!promoter_.count(bytes))) return;
-    const guest::Lock lock(mutex());
-    consider_search();
-}
-
-void Stream::review_wait() {
-    const guest::Lock lock(mutex());
-    if (promoter_.pinned() == Reason::none && promoter_.due() && tcp::has_connected(fd()))
-        consider_search();
-}
-
-int Stream::review_call(Direction direction, int flags, bool ancillary) {
-    if (direction == Direction::send && (flags & MSG_OOB) != 0) {
-        leave(Reason::urgent_data);
-    } else if (ancillary || (flags & (MSG_FASTOPEN | MSG_ZEROCOPY)) != 0) {
-        leave(Reason::socket_option);
-    }
-    if (!reviews_every_call()) return 0;
-    review_wait();
-    return policy().require && !ever_promoted_ ? insist_on_lane(direction, flags) : 0;
-}
-
-// Under `require`, no byte passes before the connection has had a lane.
-int Stream::insist_on_lane(Direction direction, int flags) {
-    if (!managed() && !tcp::has_connected(fd())) return 0;
-    if (direction == Direction::receive) {
-        // The peer may take as long as it likes to speak. An EOF or an error needs no lane.
-        const auto arrived = [this] {
-            return !managed() || ever_promoted_ || (ready(POLLIN) & POLLIN) != 0 ? 0 : -EAGAIN;
-        };
-        if (const ssize_t result = block(direction, flags, arrived); result < 0)
-            return static_cast<int>(result);
-        if (!ever_promoted_ && tcp::unread(fd()) == 0 && !requirement_failed_) return 0;
-    }
-    const auto settled = [this] {
-        ready(0);
-        const bool switching = phase_ == Phase::lane && status()->reason == Reason::switching &&
-                               session_->handover().sending() == Handover::Sending::tcp;
-        return switching || phase_ == Phase::searching ? -EAGAIN : 0;
-    };
-    if (!requirement_failed_) block_until(base::now() + tuning::require_limit, settled);
-    if (ever_promoted_) return 0;
-
-    const guest::Lock lock(mutex());
-    if (!requirement_failed_.exchange(true)) {
-        const Reason reason = phase_ == Phase::searching
-                                  ? details_->lookup->finder().when_unanswered
-                                  : status()->reason.load();
-        status::log_warning("a lane to %s is required, but %s",
-                            base::Address::peer_of(fd()).text().data(), text_of(reason));
-        begin(Occasion::blind_holder, reason);
-    }
-    return -ECONNREFUSED;
-}
-
-void Stream::consider_search() {
-    if (closed() || !promoter_.due()) return;
-    if (phase_ == Phase::listening || promoter_.pinned() != Reason::none)
-        return promoter_.suspend();
-    if (phase_ != Phase::kernel) return;
-    if (!Promoter::is_eager(policy()) && !guest::descriptor_table_is_ready())
-        return promoter_.retry_soon();
-    if (!details_) details_.reset(new (std::nothrow) Details);
-    const Reason refusal =
-        !details_ ? Reason::no_memory : promoter_.start(*this, carrier_, details_->lookup);
-    if (refusal != Reason::none) return not_found(refusal, true);
-    phase_ = Phase::searching;
-    if (policy().require && !ever_promoted_) {
-        // So that a receive can wait for bytes without taking them.
-        if (watch_kernel() == 0) set_managed(true);
-    } else {
-        set_review_every_call(false);
-    }
-    report(status::Path::kernel, status::Path::kernel, Reason::searching);
-}
-
-void Stream::not_found(Reason reason, bool tried) {
-    const bool was_searching = phase_ == Phase::searching;
-    if (was_searching) std::exchange(details_->lookup, {})->cancel();
-    phase_ = Phase::kernel;
-    // The peer may simply not have made its first call yet.
-    const bool insists = was_searching && policy().require && !ever_promoted_ &&
-                         promoter_.pinned() == Reason::none &&
-                         (reason == Reason::peer_silent || reason == Reason::rdma_refused);
-    if (insists && promoter_.start(*this, carrier_, details_->lookup) == Reason::none) {
-        phase_ = Phase::searching;
-        return;
-    }
-    tried ? promoter_.back_off(policy(), reason) : promoter_.retry_soon();
-    if (!policy().require) set_review_every_call(false);
-    settle_on_kernel();
-    report(status::Path::kernel, status::Path::kernel, reason);
-    wake();
-}
-
-void Stream::found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) {
-    Reason refusal = promoter_.pinned() != Reason::none ? promoter_.pinned() : carrier_.obstacle();
-    if (refusal == Reason::none) refusal = share().claim(resume->traits().dies_with_process);
-    if (refusal == Reason::none) {
-        Owner& owner = *this;
-        if (watch_kernel() == 0)
-            session_ =
-                base::make_ref<Session>(owner, carrier_, std::move(resume), acknowledged, false);
-        if (!session_) refusal = Reason::no_memory;
-    }
-    if (refusal != Reason::none) {
-        share().release();
-        // The peer's end of it may have been used and ended already, which meets a requirement.
-        if (refusal == Reason::shut_down) ever_promoted_ = true;
-        return not_found(refusal, true);
-    }
-    details_->lookup = {};
-    details_->addresses = Addresses(fd());
-    phase_ = Phase::lane;
-    ever_promoted_ = true;
-    set_review_every_call(false);
-    set_managed(true);
-    advance();
-}
 
 // From a lane to the kernel.
 
@@ -182,6 +57,7 @@ void Stream::end_session() {
         session_->safe_for_others() || (!session_->resume().traits().dies_with_process &&
                                         session_->handover().sending() == Handover::Sending::done);
     if (session_->is_inherited() && session_->safe_for_others()) share().depose_owner();
+    details_->early.conclude(session_->traffic() + Early::Traffic{promoter_.traffic().calls, 0}, true);
     std::exchange(session_, {})->end();
     phase_ = Phase::kernel;
     carrier_.changed();
@@ -212,6 +88,8 @@ void Stream::begin(Occasion occasion, Reason reason) {
     const Plan& plan = plan_for(occasion);
     begun_ = occasion;
     if (is_for_good(occasion)) promoter_.pin(reason);
+    if (details_ && plan.send == Plan::Send::end && !guest::in_vfork_child())
+        details_->early.withdraw();
     if (plan.rest == Plan::Rest::expose && may_have_other_holders()) share().bar();
     if (phase_ == Phase::lane && (reason == Reason::exec || reason == Reason::passed))
         note_given_away();
@@ -351,6 +229,7 @@ void Stream::before_close() {
     discard_inherited();
     begin(Occasion::close, Reason::shut_down);
     finish(Occasion::close);
+    if (details_) details_->early.conclude(promoter_.traffic(), false);
     settle_on_kernel();
 }
 
@@ -361,9 +240,13 @@ void Stream::forget_parent() {
     if (has_registrations() && phase_ != Phase::listening) promoter_.pin(Reason::epoll_hidden);
     Socket::forget_parent();
     if (Session* parents = session_.leak()) details_->inherited = parents;
-    if (details_) details_->lookup.leak();
+    if (details_) {
+        details_->lookup.leak();
+        details_->early.forget();
+    }
     if (phase_ != Phase::listening && phase_ != Phase::stood_in) phase_ = Phase::kernel;
     promoter_.restart(policy());
+    schedule_first_look();
     set_review_every_call(Promoter::is_eager(policy()) && phase_ != Phase::listening);
     if (promoter_.pinned() != Reason::none) status()->reason = promoter_.pinned();
     if (phase_ == Phase::listening) status()->reason = Reason::listening;

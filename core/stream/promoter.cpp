@@ -1,10 +1,9 @@
 #include "core/stream/promoter.hpp"
 
-#include <sys/stat.h>
-
 #include "core/base/sys.hpp"
 #include "core/guest/mapping.hpp"
 #include "core/rc/search.hpp"
+#include "core/reactor/cpu_quota.hpp"
 #include "core/shm/search.hpp"
 #include "core/stream/tuning.hpp"
 #include "core/verbs/api.hpp"
@@ -20,10 +19,10 @@ constexpr Finder finders[] = {
      [](const Endpoints& endpoints) {
          return shm::peer_is_local(endpoints) ? Reason::none : Reason::peer_remote;
      },
-     shm::start_search, resume_exactly, Reason::peer_silent, false},
+     shm::start_search, resume_exactly, Reason::peer_silent, false, true},
     {tuning::rdma_threshold, &config::Policy::via_rdma,
      [](const Endpoints& /*endpoints*/) { return verbs::availability(); }, rc::start_search,
-     resume_by_record, Reason::rdma_timeout, true},
+     resume_by_record, Reason::rdma_timeout, true, false},
 };
 
 // Another search would end the same way.
@@ -54,13 +53,11 @@ void Promoter::back_off(const config::Policy& policy, Reason reason) {
     threshold_.back_off(limits(policy));
 }
 
-Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup) {
+Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup, bool early) {
     Socket& socket = carrier.socket();
     if (const Reason obstacle = carrier.obstacle(); obstacle != Reason::none) return obstacle;
     if (socket.share().contested()) return Reason::shared_by_fork;
-    const Endpoints endpoints{base::Address::local_of(carrier.fd()),
-                              base::Address::peer_of(carrier.fd()), carrier.is_client(),
-                              socket.policy()};
+    const Endpoints endpoints = carrier.endpoints();
     if (!endpoints.local || !endpoints.peer) return Reason::shut_down;
 
     Reason refusal = Reason::peer_remote;
@@ -70,7 +67,7 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
         if (refusal = finder.refusal(endpoints); refusal == Reason::none) break;
     }
     if (refusal != Reason::none) return refusal;
-    if (threshold_.below(limits(socket.policy()))) return Reason::below_threshold;
+    if (!early && !traffic().reaches(limits(socket.policy()))) return Reason::below_threshold;
 
     auto started = base::make_ref<Lookup>(owner, carrier, finders[finder_], endpoints);
     if (!started) return Reason::no_memory;
@@ -78,6 +75,7 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
         return result == -EMFILE || result == -ENFILE ? Reason::no_descriptors : Reason::no_thread;
     lookup = std::move(started);
     threshold_.suspend();
+    if (finders[finder_].is_quick) look_at({~0ULL, traffic().bytes + tuning::search_head_start});
     return Reason::none;
 }
 
@@ -88,6 +86,18 @@ Lookup::Lookup(Owner& owner, Carrier& carrier, const Finder& finder, const Endpo
       finder_(finder),
       endpoints_(endpoints) {}
 
+int Lookup::start() {
+    const int fd = carrier_.fd();
+    acknowledged_ = carrier_.written().acknowledged;
+    int reuses = 1;
+    if (finder_.shares_port && endpoints_.is_client)
+        sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuses);
+    set_reuse_ = reuses == 0 && sys::set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) == 0;
+    const int result = task_.post();
+    if (result < 0) finish();
+    return result;
+}
+
 void Lookup::cancel() {
     if (finish() != nullptr) task_.post();
 }
@@ -95,29 +105,36 @@ void Lookup::cancel() {
 Owner* Lookup::finish() {
     if (std::exchange(set_reuse_, false))
         sys::set_option(carrier_.fd(), SOL_SOCKET, SO_REUSEADDR, 0);
-    return std::exchange(owner_, nullptr);
+    if (holds_writes()) hold_.cancel();
+    return owner_.exchange(nullptr);
 }
 
+// Without the socket's lock, which a long call holds for most of its time.
 void Lookup::serve() {
     if (search_) return std::exchange(search_, {})->cancel();
+    if (owner_ == nullptr) return;
     if (!guest::can_spare_mappings()) return lane_refused(Reason::no_mappings, true);
     // Now, so that a resend never needs a descriptor to find out.
     tcp::largest_send_buffer();
-    {
-        const guest::Lock lock(socket_->mutex());
-        if (owner_ == nullptr) return;
-        const int fd = carrier_.fd();
-        struct stat status {};
-        sys::call(SYS_fstat, fd, &status);
-        endpoints_.inode = status.st_ino;
-        acknowledged_ = carrier_.written().acknowledged;
-        int reuses = 1;
-        if (finder_.shares_port && endpoints_.is_client)
-            sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuses);
-        set_reuse_ = reuses == 0 && sys::set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) == 0;
-    }
+    reactor::review_cpu_quota();
     search_ = finder_.search(endpoints_, base::Ref<Search::Client>(this));
     if (!search_) lane_refused(Reason::no_memory, true);
+}
+
+void Lookup::hold_writes() {
+    if (hold_.post_after(tuning::search_hold) == 0) hold_began_ = base::now();
+}
+
+void Lookup::review_hold() {
+    const guest::Lock lock(socket_->mutex());
+    if (owner_ == nullptr) return;
+    const base::Time last = hold_began_ + tuning::answered_hold;
+    if (search_ && search_->is_answered() && base::now() < last) {
+        hold_.post_at(last);
+        return;
+    }
+    hold_began_ = base::never;
+    owner_.load()->hold_ended();
 }
 
 void Lookup::lane_found(std::unique_ptr<Lane> lane) {

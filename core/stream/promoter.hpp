@@ -20,6 +20,8 @@ struct Finder {
     status::Reason when_unanswered;
     // On iWARP, the RDMA CM can listen on the client's port only if its TCP socket allows it.
     bool shares_port;
+    // A search takes little longer than TCP needs for its head start, so a sender may wait for it.
+    bool is_quick;
 };
 
 // Runs one search on the service thread. Call its methods under the socket's lock.
@@ -27,26 +29,32 @@ class Lookup final : public Search::Client {
 public:
     Lookup(Owner& owner, Carrier& carrier, const Finder& finder, const Endpoints& endpoints);
     // 0 or -errno.
-    int start() { return task_.post(); }
+    int start();
     void cancel();
     [[nodiscard]] const Finder& finder() const { return finder_; }
+    // Once, for a moment. The owner is told when that is over.
+    void hold_writes();
+    [[nodiscard]] bool holds_writes() const { return hold_began_ != base::never; }
 
 private:
     void serve();
+    void review_hold();
     void lane_found(std::unique_ptr<Lane> lane) override;
     void lane_refused(status::Reason reason, bool tried) override;
     // Null if it has been cancelled.
     Owner* finish();
 
-    Owner* owner_;
+    std::atomic<Owner*> owner_;
     base::Ref<Socket> socket_;
     Carrier& carrier_;
     const Finder& finder_;
-    Endpoints endpoints_;
+    const Endpoints endpoints_;
+    base::Time hold_began_ = base::never;
     std::uint64_t acknowledged_ = 0;
     bool set_reuse_ = false;
     base::Ref<Search> search_;  // the service thread's
     reactor::Task task_{*this, [this] { serve(); }};
+    reactor::Task hold_{*this, [this] { review_hold(); }};
 };
 
 // Call under the socket's lock, but for count() and pinned().
@@ -57,11 +65,18 @@ public:
     static bool is_eager(const config::Policy& policy) {
         return policy.require || policy.promote_after == 0U;
     }
-    // Whether a search is due.
+    // Whether the policy leaves the moment to us.
+    static bool may_be_early(const config::Policy& policy) {
+        return policy.via_shm && !policy.require && !policy.promote_after;
+    }
+    // Whether a look is due.
     bool count(std::size_t bytes) { return threshold_.count(bytes); }
     [[nodiscard]] bool due() const { return threshold_.reached(); }
-    // Returns Reason::none with `lookup` started, or why not.
-    status::Reason start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup);
+    [[nodiscard]] Threshold::Limits traffic() const { return threshold_.traffic(); }
+    void look_at(Threshold::Limits traffic) { threshold_.set(traffic); }
+    // Returns Reason::none with `lookup` started, or why not. The next look is when the sender's
+    // head start is over.
+    status::Reason start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup, bool early);
 
     void restart(const config::Policy& policy);
     // After a search that came to nothing.

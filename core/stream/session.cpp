@@ -1,5 +1,7 @@
 #include "core/stream/session.hpp"
 
+#include "core/guest/fork.hpp"
+#include "core/reactor/cpu_quota.hpp"
 #include "core/status/log.hpp"
 #include "core/stream/tuning.hpp"
 
@@ -9,8 +11,15 @@ namespace {
 constexpr std::uint32_t input = POLLIN | POLLRDNORM;
 constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
 
-base::Time next_multiple(base::Duration period) {
-    return base::Time((base::now().time_since_epoch() / period + 1) * period);
+struct Metronomes {
+    reactor::Metronome ticks{tuning::tick};
+    reactor::Metronome idle{tuning::idle_time};
+};
+
+constinit guest::PerProcess<Metronomes> metronomes;
+
+std::uint32_t lane_events(std::uint32_t wanted) {
+    return ((wanted & input) != 0 ? POLLIN : 0) | ((wanted & output) != 0 ? POLLOUT : 0);
 }
 
 bool goes_by_tcp(Handover::Sending sending) {
@@ -33,6 +42,8 @@ Session::Session(Owner& owner, Carrier& carrier, std::unique_ptr<Resume> resume,
       carrier_(carrier),
       sender_(carrier, *resume_, acknowledged) {
     lane_.attach(*this);
+    // The peer's grant and commit wake nobody, and an idle socket's status should show them.
+    start_ticking();
 }
 
 base::Ref<Session> Session::inherit(Owner& owner, Carrier& carrier, bool wanted) {
@@ -44,16 +55,20 @@ base::Ref<Session> Session::inherit(Owner& owner, Carrier& carrier, bool wanted)
 void Session::end() {
     if (handover_.finished()) resume_->retire();
     resume_.reset();
-    if (disconnected_) return;
+    if (!disconnected_) stop_timers();
+}
+
+void Session::stop_timers() {
     attention_.cancel();
-    tick_.cancel();
+    draining_tick_.cancel();
+    metronomes->ticks.cancel(tick_);
+    metronomes->idle.cancel(idle_);
 }
 
 void Session::disconnect() {
     if (std::exchange(disconnected_, true)) return;
     lane_.disconnect();
-    attention_.cancel();
-    tick_.cancel();
+    stop_timers();
 }
 
 void Session::occur(Occasion occasion, status::Reason reason) {
@@ -185,7 +200,7 @@ void Session::note_state() {
     const std::uint32_t pauses = handover_.pauses();
     socket_->status()->pauses += pauses - std::exchange(pauses_counted_, pauses);
     if (sending == Sending::draining && !disconnected_) {
-        tick_.post_after(tuning::draining_tick);
+        draining_tick_.post_after(tuning::draining_tick);
     } else if (sending == Sending::resending || resume_->wants_tick()) {
         start_ticking();
     }
@@ -209,14 +224,14 @@ void Session::report() {
 }
 
 void Session::start_ticking() {
-    if (!disconnected_ && !std::exchange(ticking_, true))
-        tick_.post_at(next_multiple(tuning::tick));
+    if (!disconnected_ && !std::exchange(ticking_, true)) metronomes->ticks.post(tick_);
 }
 
 void Session::on_tick() {
+    reactor::review_cpu_quota();
     const guest::Lock lock(socket_->mutex());
     if (!resume_ || disconnected_) return;
-    const bool was_ticking = std::exchange(ticking_, false);
+    ticking_ = false;
     // A forked child, or a peer with no link, cannot ring.
     refresh();
     const event::Ticked ticked = sender_.tick(handover_.sending(), base::now());
@@ -225,12 +240,29 @@ void Session::on_tick() {
     const bool wrote = std::exchange(written_at_tick_, lane_.written()) != lane_.written();
     if (handover_.sending() == Sending::lane && (wrote || ticked.backlog)) {
         start_ticking();
-    } else if (was_ticking) {
-        tick_.post_at(next_multiple(tuning::idle_time) + tuning::idle_time);
-    } else if (!ticked.backlog) {
+    } else {
+        written_when_idle_ = ~0ULL;
+        metronomes->idle.post(idle_);
+    }
+    owner_.session_advanced();
+}
+
+// It takes two beats, so that at least a whole period has passed with no write.
+void Session::on_idle() {
+    const guest::Lock lock(socket_->mutex());
+    if (!resume_ || disconnected_ || ticking_) return;
+    refresh();
+    if (std::exchange(written_when_idle_, lane_.written()) != lane_.written()) {
+        metronomes->idle.post(idle_);
+    } else if (lane_.backlog() == 0) {
         lane_.rest();
     }
     owner_.session_advanced();
+}
+
+tuning::Traffic Session::traffic() const {
+    return {2 * sends_, socket_->kernel_bytes() + socket_->status()->lane_sent.get() +
+                            socket_->status()->lane_received.get()};
 }
 
 bool Session::safe_for_others() const {
@@ -268,13 +300,17 @@ BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& messa
 }
 
 ssize_t Session::send_by_tcp(Cursor& data, const msghdr& message, int flags, std::size_t done) {
-    const ssize_t result = carrier_.send(data, message, flags, done);
+    // In pieces, so that a grant is noticed in the middle of a long call.
+    Cursor piece =
+        data.first(handover_.sending() == Sending::tcp ? tuning::tcp_piece : data.remaining());
+    const ssize_t result = carrier_.send(piece, message, flags, done);
+    if (result > 0) data.advance(result);
     if (result == -ECONNRESET) {
         advance();
         return carrier_.hung_up() ? carrier_.send(data, message, flags, done) : result;
     }
     was_full_ = result == -EAGAIN;
-    if (handover_.sending() == Sending::tcp && result > 0) run(event::WroteTcp{});
+    if (handover_.sending() == Sending::tcp && result > 0) run(event::WroteTcp{static_cast<std::size_t>(result)});
     return result;
 }
 
@@ -338,18 +374,28 @@ std::uint32_t Session::events() {
 }
 
 void Session::arm(std::uint32_t wanted) {
-    if (handover_.sending() != Sending::lane) wanted &= ~output;
-    lane_.arm(((wanted & input) != 0 ? POLLIN : 0) | ((wanted & output) != 0 ? POLLOUT : 0));
+    lane_.arm(lane_events(wanted));
+}
+
+bool Session::arm_bell(std::uint32_t wanted, reactor::BellSet& bells) {
+    return lane_.arm_bell(lane_events(wanted), bells) && awaits_bell(wanted);
+}
+
+reactor::SharedFutex Session::arm_futex(std::uint32_t wanted) {
+    if (awaits_bell(wanted)) return lane_.arm_futex(lane_events(wanted));
+    arm(wanted);
+    return {};
 }
 
 bool Session::awaits_bell(std::uint32_t wanted) const {
-    if (is_ending()) return false;
-    return (wanted & output) != 0 ? handover_.sending() == Sending::lane : receiver_.on_lane();
+    return !is_ending() && ((wanted & output) == 0 || handover_.sending() == Sending::lane) &&
+           ((wanted & input) == 0 || receiver_.on_lane());
 }
 
-bool Session::worth_spinning() const {
-    return lane_.worth_spinning() && !restless_ &&
-           (handover_.sending() == Sending::lane || receiver_.on_lane());
+reactor::Prospect Session::prospect() const {
+    if (restless_ || (handover_.sending() != Sending::lane && !receiver_.on_lane()))
+        return reactor::Prospect::none;
+    return lane_.peer_is_on_this_cpu() ? reactor::Prospect::same_cpu : reactor::Prospect::other_cpu;
 }
 
 }  // namespace rs::stream

@@ -2,7 +2,8 @@
 
 #include <memory>
 
-#include "core/reactor/service.hpp"
+#include "core/base/tuning.hpp"
+#include "core/reactor/metronome.hpp"
 #include "core/stream/handover.hpp"
 #include "core/stream/owner.hpp"
 #include "core/stream/receiver.hpp"
@@ -32,20 +33,24 @@ public:
     void post(Occasion occasion, status::Reason reason);
     void disconnect();
 
-    // As Socket's try_send, try_receive, ready and arm.
+    // As Socket's try_send, try_receive, ready and the three ways to arm.
     BOOST_FORCEINLINE ssize_t send(Cursor& data, const msghdr& message, int flags,
                                    std::size_t done);
     BOOST_FORCEINLINE ssize_t receive(Cursor& data, int flags, std::size_t done);
     std::uint32_t events();
     void arm(std::uint32_t wanted);
+    bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells);
+    reactor::SharedFutex arm_futex(std::uint32_t wanted);
     // Which of these events of the kernel socket are news to the program.
     std::uint32_t edges_among(std::uint32_t events);
     [[nodiscard]] bool awaits_bell(std::uint32_t wanted) const;
-    [[nodiscard]] bool worth_spinning() const;
+    [[nodiscard]] reactor::Prospect prospect() const;
 
     [[nodiscard]] const Handover& handover() const { return handover_; }
     [[nodiscard]] const Receiver& receiver() const { return receiver_; }
     [[nodiscard]] Resume& resume() const { return *resume_; }
+    // Roughly what it has carried, with a receive taken for each send.
+    [[nodiscard]] rs::tuning::Traffic traffic() const;
     [[nodiscard]] bool is_ending() const { return handover_.reason() != status::Reason::none; }
     // Whether a process related by fork, which cannot see the lane, may hold the socket.
     [[nodiscard]] bool has_elders() const {
@@ -79,7 +84,9 @@ private:
     void note_state();
     void report();
     void start_ticking();
+    void stop_timers();
     void on_tick();
+    void on_idle();
     void on_attention();
     ssize_t send_by_either(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t send_by_tcp(Cursor& data, const msghdr& message, int flags, std::size_t done);
@@ -89,6 +96,7 @@ private:
     base::Ref<Socket> socket_;
     std::unique_ptr<Resume> resume_;
     Lane& lane_;
+    std::uint64_t sends_ = 0;
     std::uint32_t changes_seen_ = 0;
     std::uint32_t alarms_ = 0;  // the kernel's poll bits that would be news
     bool restless_ = false;     // news may come with no sign of it
@@ -105,14 +113,18 @@ private:
     std::uint32_t kernel_ = 0;
     std::uint32_t pauses_counted_ = 0;
     std::uint64_t written_at_tick_ = 0;
+    std::uint64_t written_when_idle_ = 0;
     base::Time grace_ends_ = base::never;
     std::optional<event::Occurred> posted_;
     reactor::Task attention_{*this, [this] { on_attention(); }};
-    reactor::Task tick_{*this, [this] { on_tick(); }};
+    reactor::Task draining_tick_{*this, [this] { on_tick(); }};
+    reactor::Metronome::Beat tick_{*this, [this] { on_tick(); }};
+    reactor::Metronome::Beat idle_{*this, [this] { on_idle(); }};
 };
 
 ssize_t Session::send(Cursor& data, const msghdr& message, int flags, std::size_t done) {
     const std::span<const std::byte> bytes = data.piece();
+    ++sends_;
     if (handover_.sending() == Sending::lane && bytes.size() == data.remaining() &&
         !bytes.empty() && ticking_ && is_calm() && sender_.may_write() &&
         BOOST_LIKELY(lane_.write_small(bytes))) {

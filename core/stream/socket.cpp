@@ -38,6 +38,7 @@ base::Ref<Socket> create_listener(int fd, const config::Policy& policy) {
 [[gnu::hot]] Stream::Stream(int fd, const config::Policy& policy)
     : Socket(fd, true, policy), promoter_(policy) {
     set_review_every_call(Promoter::is_eager(policy));
+    schedule_first_look();
 }
 
 void Stream::become_listener() {
@@ -63,9 +64,14 @@ int Stream::listen(int fd, int backlog) {
     if (!ever_promoted_ || disconnects) {
         const guest::Lock lock(mutex());
         if (phase_ == Phase::stood_in) phase_ = Phase::kernel;
-        if (phase_ == Phase::kernel) carrier_.set_client();
+        if (phase_ == Phase::kernel && !carrier_.is_client()) {
+            carrier_.set_client();
+            schedule_first_look();
+        }
     }
-    return Socket::connect(fd, address, length);
+    const int result = Socket::connect(fd, address, length);
+    if ((result == 0 || result == -EINPROGRESS) && !disconnects) connecting_to({address, length});
+    return result;
 }
 
 [[gnu::hot]] Accepted Stream::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
@@ -207,7 +213,7 @@ ssize_t Stream::try_send(Cursor& data, const msghdr& message, int flags, std::si
     }
     if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
     if (phase_ == Phase::behind_owner) return -EAGAIN;
-    return after_tcp(carrier_.send(data, message, flags, done));
+    return send_by_kernel(data, message, flags, done);
 }
 
 ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) {
@@ -226,15 +232,6 @@ ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_
     return (flags & MSG_PEEK) != 0 && result > 0 ? result : after_tcp(result);
 }
 
-// A call that began on a lane may go on by TCP for the rest of the connection's life, so its bytes
-// count towards the next lane.
-ssize_t Stream::after_tcp(ssize_t result) {
-    if (phase_ != Phase::kernel) return result;
-    if (managed()) settle_on_kernel();
-    if (result > 0 && promoter_.count(result)) consider_search();
-    return result;
-}
-
 std::uint32_t Stream::ready(std::uint32_t /*wanted*/) {
     if (BOOST_LIKELY(phase_ == Phase::lane)) {
         const std::uint32_t events = session_->events();
@@ -243,12 +240,22 @@ std::uint32_t Stream::ready(std::uint32_t /*wanted*/) {
     }
     if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
     const std::uint32_t events = carrier_.events();
+    if (phase_ == Phase::searching && details_->lookup->holds_writes() && !carrier_.dead())
+        return events & ~(POLLOUT | POLLWRNORM);
     if (phase_ != Phase::behind_owner) return events;
     return events & ~(POLLOUT | POLLWRNORM | POLLIN | POLLRDNORM);
 }
 
 void Stream::arm(std::uint32_t wanted) {
     if (phase_ == Phase::lane) session_->arm(wanted);
+}
+
+bool Stream::arm_bell(std::uint32_t wanted, reactor::BellSet& bells) {
+    return phase_ == Phase::lane && session_->arm_bell(wanted, bells);
+}
+
+reactor::SharedFutex Stream::arm_futex(std::uint32_t wanted) {
+    return phase_ == Phase::lane ? session_->arm_futex(wanted) : reactor::SharedFutex{};
 }
 
 bool Stream::will_notify() {
@@ -268,8 +275,8 @@ bool Stream::awaits_bell(std::uint32_t wanted) const {
     return phase_ == Phase::lane && session_->awaits_bell(wanted);
 }
 
-bool Stream::worth_spinning() const {
-    return phase_ == Phase::lane && session_->worth_spinning();
+reactor::Prospect Stream::prospect() const {
+    return phase_ == Phase::lane ? session_->prospect() : reactor::Prospect::none;
 }
 
 }  // namespace rs::stream

@@ -2,6 +2,7 @@
 
 #include "core/socket/socket.hpp"
 #include "core/stream/departure.hpp"
+#include "core/stream/early.hpp"
 #include "core/stream/promoter.hpp"
 
 namespace rs::stream {
@@ -25,13 +26,16 @@ public:
 
     std::uint32_t ready(std::uint32_t wanted) override;
     void arm(std::uint32_t wanted) override;
+    bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells) override;
+    reactor::SharedFutex arm_futex(std::uint32_t wanted) override;
     bool will_notify() override;
     bool needs_service() override;
-    [[nodiscard]] bool worth_spinning() const override;
+    [[nodiscard]] reactor::Prospect prospect() const override;
     [[nodiscard]] bool awaits_bell(std::uint32_t wanted) const override;
 
     int review_call(Direction direction, int flags, bool ancillary) override;
     void review_wait() override;
+    bool takes_long_call() override;
     void count_traffic(Direction direction, std::size_t bytes, const sockaddr* peer,
                        socklen_t length) override;
 
@@ -63,7 +67,15 @@ private:
     void set_linger(::linger value);
     bool has_hung_up();  // with no lock held
 
+    void schedule_first_look();
+    void connecting_to(const base::Address& server);  // with no lock held
+    [[nodiscard]] bool may_promote_soon() const;
+    ssize_t send_by_kernel(Cursor& data, const msghdr& message, int flags, std::size_t done);
+    void hold_writes();
+    void hold_ended() override;
+    bool make_details();
     void consider_search();
+    void start_search(bool early);
     void found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) override;
     void not_found(status::Reason reason, bool tried) override;
     int insist_on_lane(Direction direction, int flags);  // with no lock held
@@ -102,6 +114,7 @@ private:
 struct Stream::Details {
     Addresses addresses;
     base::Ref<Lookup> lookup{};
+    Early early;
     // In a forked child, until its first use: the parent's, which is never destroyed here.
     Session* inherited = nullptr;
     base::Time unwatched_until{};

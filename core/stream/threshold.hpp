@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/base/tuning.hpp"
+
 namespace rs::stream {
 
 // Counts a connection's traffic on the kernel, and says when a lane is worth looking for.
@@ -12,10 +14,7 @@ namespace rs::stream {
 // two reach theirs at the same moments. Counting takes no lock, and may lose a call.
 class Threshold {
 public:
-    struct Limits {
-        std::uint64_t calls;
-        std::uint64_t bytes;
-    };
+    using Limits = rs::tuning::Traffic;
 
     // Whether a limit has been reached.
     bool count(std::size_t bytes) {
@@ -27,12 +26,15 @@ public:
         return calls_.load(relaxed) >= next_calls_.load(relaxed) ||
                bytes_.load(relaxed) >= next_bytes_.load(relaxed);
     }
-    [[nodiscard]] bool below(Limits limits) const {
-        return calls_ < limits.calls && bytes_ < limits.bytes;
-    }
+    [[nodiscard]] Limits traffic() const { return {calls_.load(relaxed), bytes_.load(relaxed)}; }
 
+    void set(Limits limits) {
+        next_calls_.store(limits.calls, relaxed);
+        next_bytes_.store(limits.bytes, relaxed);
+    }
     void restart(Limits first) {
-        calls_ = bytes_ = 0;
+        calls_.store(0, relaxed);
+        bytes_.store(0, relaxed);
         set(first);
     }
     // Waits for the next doubling of `first`.
@@ -46,10 +48,6 @@ private:
     static std::uint64_t above(std::uint64_t limit, std::uint64_t count) {
         for (limit = std::max<std::uint64_t>(limit, 1); limit <= count;) limit *= 2;
         return limit;
-    }
-    void set(Limits limits) {
-        next_calls_ = limits.calls;
-        next_bytes_ = limits.bytes;
     }
 
     std::atomic<std::uint64_t> calls_{0};

@@ -3,16 +3,12 @@
 
 #include <cstddef>
 
-#include "core/base/clock.hpp"
-#include "core/stream/threshold.hpp"
+#include "core/base/tuning.hpp"
 
 namespace rs::stream::tuning {
 
-using namespace std::chrono_literals;
+using namespace rs::tuning;
 
-// By then a connection has cost the kernel several times what the lane costs to set up.
-inline constexpr Threshold::Limits shm_threshold{200, 1 << 20};
-inline constexpr Threshold::Limits rdma_threshold{1000, 2 << 20};
 // How long `require` holds up a connection's first call. A search takes at most 3 s.
 inline constexpr base::Duration require_limit = 5s;
 

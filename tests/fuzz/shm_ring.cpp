@@ -24,13 +24,13 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* input, std::size_t siz
     Reader reader(pipe, {main_ring, spill_ring});
     std::atomic<std::uint64_t>* const fields[] = {
         &pipe.written,      &pipe.base,       &pipe.spill_from, &pipe.consumed,
-        &pipe.writer_armed, &pipe.tcp_offset, &pipe.skew,       &pipe.resent_from};
+        &pipe.room_wanted, &pipe.tcp_offset, &pipe.skew,       &pipe.resent_from};
 
     for (; size >= 4; input += 4, size -= 4) {
         const std::size_t amount = input[2] | input[3] << 8;
         const iovec vector{buffer, amount};
         Cursor data(&vector, amount);
-        bool rung = false;
+        Alarms rung = 0;
         switch (input[0] % 6) {
             case 0:
                 fields[input[0] / 6 % std::size(fields)]->fetch_add(std::uint64_t{amount}

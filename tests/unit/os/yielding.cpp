@@ -1,4 +1,4 @@
-// How long, and when, a waiter yields to a soft device.
+// How long, and when, a waiter yields.
 #include "core/reactor/yield_allowance.hpp"
 #include "core/verbs/doorbell_cost.hpp"
 #include "tests/unit/catch.hpp"
@@ -8,8 +8,6 @@ namespace {
 using namespace rs;
 using namespace std::chrono_literals;
 
-constexpr base::Time some_time{1h};
-
 verbs::DoorbellCost after_many(base::Duration sample) {
     verbs::DoorbellCost cost;
     for (int i = 0; i < 32; ++i) cost.add(sample);
@@ -18,27 +16,33 @@ verbs::DoorbellCost after_many(base::Duration sample) {
 
 }  // namespace
 
-TEST_CASE("beside a busy program, yields lose a small share of the time", "[os]") {
-    constexpr base::Duration slice = 3ms;
+TEST_CASE("beside a busy program, few waits lose a time slice to a yield", "[os]") {
     reactor::YieldAllowance allowance;
-    base::Duration lost{};
-    for (base::Time time = some_time; time < some_time + 60s; time += 100us) {
-        if (!allowance.allows(time)) continue;
-        time += slice;
-        lost += slice;
-        allowance.lost(slice, time);
+    int losses = 0;
+    for (int wait = 1; wait <= 1'000'000; ++wait) {
+        if (!allowance.allows()) continue;
+        allowance.lost();
+        REQUIRE(++losses <= 1 + wait / 200);
     }
-    CHECK(lost > 1s);
-    CHECK(lost < 1300ms);
+    // It goes on trying, since the program may end.
+    CHECK(losses > 15);
+    CHECK(losses < 25);
 }
 
-TEST_CASE("one lost slice does not end yielding, and a long stop ends it briefly", "[os]") {
+TEST_CASE("a lost slice now and then ends yielding only briefly", "[os]") {
     reactor::YieldAllowance allowance;
-    allowance.lost(4ms, some_time);
-    CHECK(allowance.allows(some_time));
-    allowance.lost(10min, some_time + 10min);
-    CHECK_FALSE(allowance.allows(some_time + 10min));
-    CHECK(allowance.allows(some_time + 10min + 100ms));
+    int refused = 0;
+    for (int wait = 0; wait < 1'000'000; ++wait) {
+        if (!allowance.allows()) {
+            ++refused;
+        } else if (wait % 10'000 == 0) {
+            allowance.lost();
+        } else {
+            allowance.kept();
+        }
+    }
+    CHECK(refused > 0);
+    CHECK(refused < 30'000);
 }
 
 TEST_CASE("patience follows the usual doorbell, within bounds", "[os]") {

@@ -23,16 +23,16 @@ struct Pair {
     Rings rings{memory.data(), memory.data() + main_size};
     Writer writer{pipe, rings};
     Reader reader{pipe, rings};
-    bool reader_rung = false;
-    bool writer_rung = false;
+    Alarms readers_alarms = 0;
+    Alarms writers_alarms = 0;
 
     std::size_t write(std::size_t length) {
         std::vector<std::byte> bytes(length);
         for (std::size_t i = 0; i < length; ++i) bytes[i] = byte_at(writer.written() + i);
         const iovec vector{bytes.data(), length};
         Cursor data(&vector, length);
-        for (bool rung = false; !data.empty() && writer.write(data, false, rung) != 0;)
-            reader_rung |= rung;
+        while (!data.empty() && writer.write(data, false, readers_alarms) != 0) {
+        }
         return length - data.remaining();
     }
 
@@ -43,11 +43,7 @@ struct Pair {
         const iovec vector{bytes.data(), length};
         Cursor data(&vector, length);
         reader.poll();
-        while (!data.empty() && reader.readable() != 0) {
-            bool rung = false;
-            reader.consume(data, false, rung);
-            writer_rung |= rung;
-        }
+        while (!data.empty() && reader.readable() != 0) reader.consume(data, false, writers_alarms);
         const std::size_t count = length - data.remaining();
         for (std::size_t i = 0; i < count; ++i) {
             if (bytes[i] != byte_at(start + i)) return -1;
@@ -97,16 +93,17 @@ TEST_CASE("a reader that pauses makes the pipe spill, and catching up ends it", 
 TEST_CASE("a sleeper is rung once, and a writer only when a third is free", "[shm]") {
     Pair p;
     p.writer.set_limit(3000);
-    p.reader.arm();
+    p.pipe.reader_alarms = futex_alarm | 4;
     REQUIRE(p.write(1) == 1);
-    CHECK(std::exchange(p.reader_rung, false));
+    CHECK(std::exchange(p.readers_alarms, 0) == (futex_alarm | 4));
     REQUIRE(p.write(5000) == 2999);
-    CHECK_FALSE(p.reader_rung);
-    p.writer.arm();
+    CHECK(p.readers_alarms == 0);
+    p.pipe.writer_alarms = 2;
+    p.writer.want_room();
     REQUIRE(p.read(999) == 999);
-    CHECK_FALSE(p.writer_rung);
+    CHECK(p.writers_alarms == 0);
     REQUIRE(p.read(1) == 1);
-    CHECK(p.writer_rung);
+    CHECK(p.writers_alarms == 2);
 }
 
 TEST_CASE("a byte goes to the reader or to the resend, never to both", "[shm]") {

@@ -1,0 +1,95 @@
+// The times and sizes that decide speed, each with its reason.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/base/clock.hpp"
+
+namespace rs::tuning {
+
+using namespace std::chrono_literals;
+
+// Waiting.
+
+// A spin that keeps the CPU may hold up another thread, so it lasts about as long as two switches
+// between threads would. Failures shorten it to the time in which a spinning peer can answer.
+inline constexpr base::Duration longest_spin = 4us;
+inline constexpr base::Duration shortest_spin = 500ns;
+// Two threads that spin for each other keep two CPUs from all others, for a whole time slice.
+inline constexpr base::Duration longest_turn = 200us;
+// How long a waiter stays on a CPU that nobody else wants, unless `polling_time` says otherwise.
+// It covers two wake-ups on a virtual machine, so that a pair that has slept can get back to
+// spinning.
+inline constexpr base::Duration idle_spin = 50us;
+// A yield that runs another thread is a quarter as dear as a sleep and a wake-up.
+inline constexpr unsigned most_useful_yields = 4;
+// No yield that ran another thread is as short as this.
+inline constexpr base::Duration shortest_switch = 1us;
+// Under the kernel's shortest time slice. A yield that took this long met a thread that never waits.
+inline constexpr base::Duration lost_slice = 600us;
+// After that, this many waits go without a yield, so that such losses stay out of the 99th
+// percentile. Each further loss multiplies it.
+inline constexpr std::uint32_t least_yield_ban = 256;
+inline constexpr std::uint32_t longest_yield_ban = 1 << 16;
+// A system call costs more than a message on a lane. So after this many waits in a row that lanes
+// alone have answered, a thread looks at kernel descriptors only once in an interval.
+inline constexpr unsigned busy_streak = 16;
+inline constexpr base::Duration kernel_interval = 40us;
+// Looking at an idle epoll member in each wait soon costs more than to have the peer ring for it.
+inline constexpr std::uint8_t idle_looks_to_cool = 16;
+inline constexpr base::Duration idle_time_to_cool = 300us;
+// The same for a bell: a system call costs as much as this many looks at bells.
+inline constexpr unsigned idle_bell_looks = 4096;
+// A set that has armed a socket with no bell keeps the inbox from the service thread for this many
+// sleeps. Each costs two more system calls, and saves that socket's news a hop.
+inline constexpr unsigned sleeps_with_inbox = 16;
+// How soon a change of the cgroup's CPU quota is noticed.
+inline constexpr base::Duration quota_interval = 1s;
+
+// Promotion.
+
+struct Traffic {
+    std::uint64_t calls;
+    std::uint64_t bytes;
+
+    constexpr Traffic operator+(Traffic more) const {
+        return {calls + more.calls, bytes + more.bytes};
+    }
+    [[nodiscard]] constexpr bool reaches(Traffic mark) const {
+        return calls >= mark.calls || bytes >= mark.bytes;
+    }
+};
+
+// By then a connection has cost the kernel about twice what a search and a new lane cost.
+inline constexpr Traffic shm_threshold{128, 256 << 10};
+inline constexpr Traffic rdma_threshold{1000, 2 << 20};
+// A spare lane costs a few system calls, and pays on a connection of this length.
+inline constexpr Traffic spare_payoff{40, 80 << 10};
+// A client with no precedent asks for a spare here, just before one of the server's looks.
+inline constexpr Traffic first_request{28, 96 << 10};
+// A client that expects to last starts its search here, if its request has had no answer.
+inline constexpr Traffic early_search{8, 64 << 10};
+// From here on a server looks whether its client is searching. That costs as much as one call.
+inline constexpr Traffic first_probe{32, 128 << 10};
+// Where searches have not paid, most connections wait this many times longer before theirs.
+inline constexpr unsigned doubt = 8;
+// One in this many still tries, so that a change is noticed.
+inline constexpr std::uint8_t longest_doubt = 64;
+// A spare lane, its link and the service thread are kept for one to two of these. Making them again
+// is a small cost to a program that connects less often.
+inline constexpr base::Duration spare_time = 500ms;
+// A client asks this many links at most, and a server looks at this many for requests.
+inline constexpr std::size_t most_links_asked = 16;
+inline constexpr std::size_t most_links_heard = 256;
+
+// TCP takes megabytes in less time than a search needs. So a long call goes in pieces, and after a
+// head start the sender waits for the lane. A reader needs about that long for the head start, so
+// one that has no library loses little. One that has answered is waited for longer.
+inline constexpr std::size_t tcp_piece = 128 << 10;
+inline constexpr std::size_t search_head_start = 1 << 20;
+inline constexpr base::Duration search_hold = 2ms;
+inline constexpr std::size_t grant_head_start = 128 << 10;
+inline constexpr base::Duration answered_hold = 10ms;
+
+}  // namespace rs::tuning

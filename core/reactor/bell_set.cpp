@@ -1,0 +1,116 @@
+#include "core/reactor/bell_set.hpp"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <boost/container/static_vector.hpp>
+#include <span>
+
+#include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
+
+namespace rs::reactor {
+namespace {
+
+constexpr int bell_batch = 32;
+// A socket reports each new byte, so they are read only before they could fill its buffer.
+constexpr unsigned most_unread_bytes = 16;
+
+}  // namespace
+
+int BellSet::add(Bell& bell) {
+    const guest::Lock lock(mutex_);
+    const std::size_t index = std::ranges::find(bells_, nullptr) - bells_.begin();
+    try {
+        if (index == bells_.size()) bells_.push_back(nullptr);
+    } catch (const std::bad_alloc&) {
+        return -ENOMEM;
+    }
+    int result = 0;
+    if (!epoll_) result = epoll_.open([] { return sys::call(SYS_epoll_create1, EPOLL_CLOEXEC); });
+    epoll_event event{EPOLLIN | EPOLLET, {.u64 = index}};
+    if (result == 0)
+        result = sys::call_int(SYS_epoll_ctl, fd(), EPOLL_CTL_ADD, bell.socket_.get(), &event);
+    if (result < 0) {
+        if (count_ == 0) epoll_.reset();
+        return result;
+    }
+    bells_[index] = &bell;
+    ++count_;
+    bell.index_ = index;
+    // It may have been rung in its last set.
+    hot_.push_back(bell);
+    ++hot_count_;
+    return 0;
+}
+
+void BellSet::remove(Bell& bell) {
+    const guest::Lock lock(mutex_);
+    if (closed_) return;
+    cool(bell);
+    bells_[bell.index_] = nullptr;
+    if (--count_ == 0) epoll_.reset();
+}
+
+void BellSet::close() {
+    const guest::Lock lock(mutex_);
+    for (Bell& bell : hot_) cool(bell);
+    bells_.clear();
+    epoll_.reset();
+    closed_ = true;
+}
+
+void BellSet::cool(Bell& bell) {
+    if (!hot_.linked(bell)) return;
+    hot_.remove(bell);
+    --hot_count_;
+}
+
+void BellSet::hear() {
+    const guest::Lock lock(mutex_);
+    epoll_event events[bell_batch];
+    // Bounded, so that a flood cannot keep the thread here.
+    for (long count = bell_batch, heard = 0; count == bell_batch && heard <= std::ssize(bells_);
+         heard += count) {
+        count = std::max(0L, sys::call(SYS_epoll_pwait, fd(), +events, bell_batch, 0, nullptr, 0));
+        for (const epoll_event& event : std::span(events, count)) {
+            Bell* bell = event.data.u64 < bells_.size() ? bells_[event.data.u64] : nullptr;
+            if (bell == nullptr) continue;
+            if (++bell->unread_bytes_ == most_unread_bytes) {
+                char bytes[256];
+                sys::call(SYS_recvfrom, bell->socket_.get(), +bytes, sizeof bytes, MSG_DONTWAIT);
+                bell->unread_bytes_ = 0;
+            }
+            if (hot_.linked(*bell)) continue;
+            bell->idle_looks_ = 0;
+            hot_.push_back(*bell);
+            ++hot_count_;
+        }
+    }
+}
+
+// In batches, because answering takes locks that come before ours.
+void BellSet::answer_hot(bool rest) {
+    for (unsigned left = hot_count_; left != 0;) {
+        boost::container::static_vector<base::Ref<Bell>, bell_batch> rung;
+        {
+            const guest::Lock lock(mutex_);
+            for (left = std::min<unsigned>(left, hot_count_); left != 0 && rung.size() < bell_batch;
+                 --left) {
+                Bell& bell = *hot_.pop_front();
+                hot_.push_back(bell);
+                const bool idle = bell.state_.load(std::memory_order_relaxed) != Bell::rung;
+                bell.idle_looks_ = idle ? bell.idle_looks_ + hot_count_ : 0;
+                const bool cools = rest || bell.idle_looks_ > tuning::idle_bell_looks;
+                if (idle && !cools) continue;
+                if (bell.state_.exchange(cools ? Bell::unwatched : Bell::watched) == Bell::rung)
+                    rung.emplace_back(&bell);
+                if (cools) cool(bell);
+            }
+        }
+        for (const base::Ref<Bell>& bell : rung) bell->answer();
+    }
+}
+
+}  // namespace rs::reactor

@@ -1,0 +1,46 @@
+#include "core/shm/ringer.hpp"
+
+#include <sys/socket.h>
+
+#include "core/base/sys.hpp"
+#include "core/reactor/bell_set.hpp"
+
+namespace rs::shm {
+
+void Ringer::ring(unsigned bell, std::uint32_t peer_slot, Signal signal) {
+    Chimes& chimes = peer_.chimes[bell];
+    const std::uint32_t word = peer_slot / Chimes::slots_per_word;
+    chimes.bits[word].fetch_or(
+        1ULL << (peer_slot % Chimes::slots_per_word * 2 + static_cast<unsigned>(signal)));
+    chimes.summary[word / 64].fetch_or(1ULL << word % 64);
+    // Pairs with the peer, which changes the state before it takes the bits.
+    if (chimes.state.exchange(reactor::Bell::rung) == reactor::Bell::unwatched) send_byte(bell);
+}
+
+// Nobody rings again until this byte has arrived, so a shortage must not lose it.
+void Ringer::send_byte(unsigned bell) {
+    const long result =
+        sys::call(SYS_sendto, sockets_[bell].get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (result >= 0 || result == -EPIPE || result == -ECONNRESET || result == -EBADF) return;
+    unsent_.fetch_or(1U << bell);
+    retry_.post_after(std::chrono::milliseconds(1));
+}
+
+void Ringer::retry() {
+    const guest::Lock lock(closing_);
+    take_bits(unsent_, [this](unsigned bell) { send_byte(bell); });
+}
+
+void Ringer::install(unsigned bell, guest::Fd socket) {
+    if (sockets_[bell]) return;
+    sockets_[bell] = std::move(socket);
+    peer_.installed.fetch_or(1U << bell);
+}
+
+void Ringer::close() {
+    const guest::Lock lock(closing_);
+    retry_.cancel();
+    for (guest::Fd& socket : sockets_) socket.reset();
+}
+
+}  // namespace rs::shm

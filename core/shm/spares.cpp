@@ -1,0 +1,125 @@
+#include "core/shm/spares.hpp"
+
+#include "core/shm/lane.hpp"
+#include "core/shm/mirror.hpp"
+
+namespace rs::shm {
+namespace {
+
+// The ports only find the request. The inodes say whose it is.
+std::uint64_t asking_word(const Endpoints& endpoints) {
+    const std::uint64_t local = endpoints.local.port();
+    const std::uint64_t peer = endpoints.peer.port();
+    return (endpoints.is_client ? local << 16 | peer : peer << 16 | local) << 32 | Request::asking;
+}
+
+Request& request_in(LinkEnd& end, std::uint64_t asking) {
+    // Linux gives connections even ports.
+    return end.requests[((asking >> 49) + (asking >> 32)) % std::size(end.requests)];
+}
+
+bool holds_mirror(const Link& link, const Endpoints& endpoints, std::uint64_t inode) {
+    Mirror mirror;
+    return find_mirror(endpoints.local, endpoints.peer, Effort::quick, mirror) == 0 &&
+           may_speak_for(link.peer().user, mirror) && mirror.inode == inode;
+}
+
+std::unique_ptr<Lane> lane_on(base::Ref<Port> port, const base::Ref<Link>& link) {
+    std::unique_ptr<Lane> lane(new (std::nothrow) Lane(port, link->side(), link));
+    if (!lane) link->remove(*port);
+    return lane;
+}
+
+}  // namespace
+
+void SpareRequest::post(const Endpoints& endpoints) {
+    asking_ = asking_word(endpoints);
+    const std::uint64_t service = LinkEnd::service_bit(endpoints.peer.port());
+    links_ = Links::get().warm([&](Link& link) {
+        if ((link.peer_end().services & service) == 0) return false;
+        Request& request = request_in(link.own_end(), asking_);
+        if (request.word != 0) return false;
+        request.inode = endpoints.inode;
+        request.word = asking_;
+        ++link.own_end().open_requests;
+        return true;
+    });
+}
+
+bool SpareRequest::is_answered() const {
+    return std::ranges::any_of(links_, [this](const base::Ref<Link>& link) {
+        return request_in(link->own_end(), asking_).word != asking_;
+    });
+}
+
+SpareOutcome SpareRequest::take_answer(const Endpoints& endpoints) {
+    std::unique_ptr<rs::Lane> lane = end(&endpoints);
+    const bool refused = !lane;
+    return {std::move(lane), refused};
+}
+
+void SpareRequest::withdraw() {
+    end(nullptr);
+}
+
+void SpareRequest::forget() {
+    for (base::Ref<Link>& link : links_) link.leak();
+    links_.clear();
+}
+
+std::unique_ptr<rs::Lane> SpareRequest::end(const Endpoints* endpoints) {
+    std::unique_ptr<Lane> found;
+    for (const base::Ref<Link>& link : links_) {
+        const std::uint64_t word = request_in(link->own_end(), asking_).word.exchange(0);
+        --link->own_end().open_requests;
+        if ((word & Request::state_mask) != Request::answered) continue;
+        base::Ref<Port> port = link->take_spare(static_cast<std::uint32_t>(word) >> 2);
+        if (!port) continue;
+        const End* ends = port->header().ends;
+        const bool ours = endpoints != nullptr && !found &&
+                          ends[link->side()].inode == endpoints->inode &&
+                          holds_mirror(*link, *endpoints, ends[1 - link->side()].inode);
+        std::unique_ptr<Lane> lane = lane_on(std::move(port), link);
+        if (ours) found = std::move(lane);
+    }
+    links_.clear();
+    return found;
+}
+
+bool any_spare_requested() {
+    return Links::any_warm() &&
+           !Links::get().warm([](Link& link) { return link.peer_end().open_requests != 0; }).empty();
+}
+
+SpareOutcome answer_spare_request(const Endpoints& endpoints) {
+    const std::uint64_t asking = asking_word(endpoints);
+    const auto asks = [asking](Link& link) {
+        return link.peer_end().open_requests != 0 &&
+               request_in(link.peer_end(), asking).word == asking;
+    };
+    for (const base::Ref<Link>& link : Links::get().warm(asks)) {
+        Request& request = request_in(link->peer_end(), asking);
+        const std::uint64_t inode = request.inode;
+        if (!holds_mirror(*link, endpoints, inode)) continue;
+        std::uint64_t answer = (asking & ~Request::state_mask) | Request::refused;
+        std::unique_ptr<Lane> lane;
+        if (base::Ref<Port> port = link->claim_spare()) {
+            Header& header = port->header();
+            header.reset();
+            header.ends[link->side()].inode = endpoints.inode;
+            header.ends[1 - link->side()].inode = inode;
+            // If the peer has dropped it meanwhile, the reset may have erased its word of that.
+            if ((header.spare & Header::dropped) != 0) header.ends[1 - link->side()].gone = 1;
+            const std::uint64_t slot = port->peer_slot;
+            lane = lane_on(std::move(port), link);
+            if (lane) answer = (asking & ~Request::state_mask) | slot << 2 | Request::answered;
+        }
+        std::uint64_t expected = asking;
+        if (!request.word.compare_exchange_strong(expected, answer)) return {};
+        const bool refused = !lane;
+        return {std::move(lane), refused};
+    }
+    return {};
+}
+
+}  // namespace rs::shm

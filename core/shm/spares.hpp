@@ -1,0 +1,49 @@
+// Gives a connection a lane that an earlier one has left, in the program's own calls, with no
+// other thread and no new descriptor or mapping.
+//
+// The client posts a request on its warm links. The server finds it, claims a spare, and answers
+// with its slot. Each checks the other's right to the connection as in a search.
+#pragma once
+
+#include <memory>
+
+#include "core/shm/links.hpp"
+
+namespace rs::shm {
+
+struct SpareOutcome {
+    std::unique_ptr<rs::Lane> lane;
+    bool peer_has_none = false;  // both ends search at once
+};
+
+// The client's side. Call under the socket's lock.
+class SpareRequest {
+public:
+    SpareRequest() = default;
+    ~SpareRequest() { withdraw(); }
+    SpareRequest(const SpareRequest&) = delete;
+    SpareRequest& operator=(const SpareRequest&) = delete;
+
+    // The connection need not be established yet.
+    void post(const Endpoints& endpoints);
+    [[nodiscard]] bool posted() const { return !links_.empty(); }
+    [[nodiscard]] bool is_answered() const;
+    // Ends the request.
+    SpareOutcome take_answer(const Endpoints& endpoints);
+    // The server sees the end of a lane that it has already answered with.
+    void withdraw();
+    // In a forked child.
+    void forget();
+
+private:
+    std::unique_ptr<rs::Lane> end(const Endpoints* endpoints);
+
+    Links::Some links_;
+    std::uint64_t asking_ = 0;
+};
+
+// The server's side. The first costs no system call.
+bool any_spare_requested();
+SpareOutcome answer_spare_request(const Endpoints& endpoints);
+
+}  // namespace rs::shm

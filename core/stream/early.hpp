@@ -1,0 +1,62 @@
+#pragma once
+
+#include "core/shm/spares.hpp"
+#include "core/stream/carrier.hpp"
+#include "core/stream/precedent.hpp"
+
+namespace rs::stream {
+
+// Promotion within one host, ahead of the threshold or after it, as earlier connections advise.
+// Its looks are cheap enough for the program's own calls. Call under the socket's lock.
+class Early {
+public:
+    using Traffic = rs::tuning::Traffic;
+
+    struct Advice {
+        std::unique_ptr<Lane> spare;
+        bool search = false;
+        Traffic next_look{};  // if it is neither
+    };
+
+    // For a connection that has no Early yet: when it first looks, and whether that needs one.
+    static Traffic first_look(bool is_client);
+    static bool has_nothing_to_do(bool is_client, Traffic traffic);
+    static Traffic doubled(Traffic traffic);
+    static bool expects_gain(const base::Address& server);
+
+    // A client may do this before its first call.
+    void request_spare(Carrier& carrier, const base::Address& server);
+    Advice look(Carrier& carrier, Traffic traffic);
+    // The TCP socket's count from before the peer could have had the spare.
+    [[nodiscard]] std::uint64_t acknowledged() const { return acknowledged_; }
+    // The ordinary threshold applies from now on.
+    [[nodiscard]] bool is_over() const { return stage_ >= Stage::searched; }
+
+    void withdraw() { request_.withdraw(); }
+    // At the end of the connection or of its first lane.
+    void conclude(Traffic traffic, bool had_lane);
+    // In a forked child.
+    void forget();
+
+private:
+    enum class Stage : std::uint8_t {
+        fresh,
+        requested,
+        doubting,  // searches have not paid here, so this connection waits longer
+        searched,
+        took_spare,
+        left_alone,
+        concluded,
+    };
+
+    Advice take(shm::SpareOutcome outcome);
+    Advice search();
+    Advice consider_search(Carrier& carrier, Traffic traffic);
+
+    shm::SpareRequest request_;
+    Precedent* precedent_ = nullptr;
+    std::uint64_t acknowledged_ = 0;
+    Stage stage_ = Stage::fresh;
+};
+
+}  // namespace rs::stream

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "core/base/address.hpp"
+#include "core/base/tuning.hpp"
+
+namespace rs::stream {
+
+// What earlier connections to one destination, or from one listener, were like. It is only a
+// guide: two that share an entry, or threads that race, cost speed and nothing else.
+class Precedent {
+public:
+    // Which kind of lane pays on a connection.
+    enum class Length : std::uint8_t { none_pays, spare_pays, search_pays };
+
+    static Precedent& of(const base::Address& server, bool as_client) {
+        static constinit Precedent table[1021];
+        const in6_addr host = server.as_v6();
+        const std::uint32_t key = (host.s6_addr32[2] ^ host.s6_addr32[3]) * 31 + server.port() * 2;
+        return table[(key + (as_client ? 1 : 0)) % std::size(table)];
+    }
+    static Length length_of(rs::tuning::Traffic traffic) {
+        if (traffic.reaches(rs::tuning::shm_threshold)) return Length::search_pays;
+        return traffic.reaches(rs::tuning::spare_payoff) ? Length::spare_pays : Length::none_pays;
+    }
+
+    // The shorter of the last two.
+    [[nodiscard]] Length expected() const { return std::min(last_.load(), before_last_.load()); }
+    void record(Length length) {
+        if (last_ != length || before_last_ != length) before_last_ = last_.exchange(length);
+    }
+
+    // Call once for a connection. Each search in a row that did not pay doubles the number of
+    // connections that are refused.
+    bool allows_search() {
+        const std::uint8_t left = to_refuse_;
+        if (left != 0) to_refuse_ = left - 1;
+        return left == 0;
+    }
+    void search_paid() { to_refuse_ = next_refusals_ = 0; }
+    void search_was_wasted() {
+        const std::uint8_t refusals = next_refusals_;
+        to_refuse_ = refusals;
+        next_refusals_ = std::clamp<int>(2 * refusals, 1, rs::tuning::longest_doubt);
+    }
+
+private:
+    std::atomic<Length> last_{};
+    std::atomic<Length> before_last_{};
+    std::atomic<std::uint8_t> to_refuse_{0};
+    std::atomic<std::uint8_t> next_refusals_{0};
+};
+
+}  // namespace rs::stream

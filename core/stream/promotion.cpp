@@ -1,0 +1,218 @@
+// A stream's way from the kernel to a lane.
+#include "core/guest/spawn.hpp"
+#include "core/status/log.hpp"
+#include "core/stream/socket.hpp"
+#include "core/stream/tuning.hpp"
+
+namespace rs::stream {
+
+using status::Reason;
+
+[[gnu::hot]] void Stream::count_traffic(Direction direction, std::size_t bytes,
+                                        const sockaddr* /*peer*/, socklen_t /*length*/) {
+    if (bytes == 0 || BOOST_LIKELY(!promoter_.count(bytes))) return;
+    const guest::Lock lock(mutex());
+    if (phase_ != Phase::searching) return consider_search();
+    if (direction == Direction::send) hold_writes();
+}
+
+// A call that began on a lane may go on by TCP for the rest of the connection's life, so its bytes
+// count towards the next lane.
+ssize_t Stream::after_tcp(ssize_t result) {
+    if (phase_ != Phase::kernel) return result;
+    if (managed()) settle_on_kernel();
+    if (result > 0 && promoter_.count(result)) consider_search();
+    return result;
+}
+
+bool Stream::takes_long_call() {
+    if (!may_promote_soon()) return false;
+    share_blocking_mode();
+    return true;
+}
+
+bool Stream::may_promote_soon() const {
+    return promoter_.pinned() == Reason::none &&
+           (phase_ == Phase::searching ||
+            (phase_ == Phase::kernel &&
+             promoter_.traffic().bytes < tuning::rdma_threshold.bytes + tuning::tcp_piece));
+}
+
+ssize_t Stream::send_by_kernel(Cursor& data, const msghdr& message, int flags, std::size_t done) {
+    if (phase_ == Phase::searching && details_->lookup->holds_writes())
+        return data.empty() ? 0 : -EAGAIN;
+    Cursor piece = data.first(may_promote_soon() ? tuning::tcp_piece : data.remaining());
+    const ssize_t result = carrier_.send(piece, message, flags, done);
+    if (result > 0) data.advance(result);
+    if (phase_ == Phase::searching && result > 0 && promoter_.count(result)) hold_writes();
+    return after_tcp(result);
+}
+
+// To the program, the socket is full.
+void Stream::hold_writes() {
+    promoter_.suspend();
+    if (guest::in_vfork_child() || watch_kernel() < 0) return;
+    details_->lookup->hold_writes();
+    set_managed(true);
+}
+
+void Stream::hold_ended() {
+    if (!policy().require) settle_on_kernel();
+    notify(POLLOUT);
+}
+
+[[gnu::hot]] void Stream::schedule_first_look() {
+    if (Promoter::may_be_early(policy())) promoter_.look_at(Early::first_look(carrier_.is_client()));
+}
+
+[[gnu::hot]] void Stream::connecting_to(const base::Address& server) {
+    if (!Promoter::may_be_early(policy()) || BOOST_LIKELY(!Early::expects_gain(server))) return;
+    const guest::Lock lock(mutex());
+    if (details_ || phase_ != Phase::kernel || promoter_.pinned() != Reason::none ||
+        guest::in_vfork_child() || !make_details()) {
+        return;
+    }
+    details_->early.request_spare(carrier_, server);
+    promoter_.look_at({1, 1});
+}
+
+bool Stream::make_details() {
+    if (!details_) details_.reset(new (std::nothrow) Details);
+    return static_cast<bool>(details_);
+}
+
+void Stream::review_wait() {
+    const guest::Lock lock(mutex());
+    if (promoter_.pinned() == Reason::none && promoter_.due() && tcp::has_connected(fd()))
+        consider_search();
+}
+
+int Stream::review_call(Direction direction, int flags, bool ancillary) {
+    if (direction == Direction::send && (flags & MSG_OOB) != 0) {
+        leave(Reason::urgent_data);
+    } else if (ancillary || (flags & (MSG_FASTOPEN | MSG_ZEROCOPY)) != 0) {
+        leave(Reason::socket_option);
+    }
+    if (!reviews_every_call()) return 0;
+    review_wait();
+    return policy().require && !ever_promoted_ ? insist_on_lane(direction, flags) : 0;
+}
+
+// Under `require`, no byte passes before the connection has had a lane.
+int Stream::insist_on_lane(Direction direction, int flags) {
+    if (!managed() && !tcp::has_connected(fd())) return 0;
+    if (direction == Direction::receive) {
+        // The peer may take as long as it likes to speak. An EOF or an error needs no lane.
+        const auto arrived = [this] {
+            return !managed() || ever_promoted_ || (ready(POLLIN) & POLLIN) != 0 ? 0 : -EAGAIN;
+        };
+        if (const ssize_t result = block(direction, flags, arrived); result < 0)
+            return static_cast<int>(result);
+        if (!ever_promoted_ && tcp::unread(fd()) == 0 && !requirement_failed_) return 0;
+    }
+    const auto settled = [this] {
+        ready(0);
+        const bool switching = phase_ == Phase::lane && status()->reason == Reason::switching &&
+                               session_->handover().sending() == Handover::Sending::tcp;
+        return switching || phase_ == Phase::searching ? -EAGAIN : 0;
+    };
+    if (!requirement_failed_) block_until(base::now() + tuning::require_limit, settled);
+    if (ever_promoted_) return 0;
+
+    const guest::Lock lock(mutex());
+    if (!requirement_failed_.exchange(true)) {
+        const Reason reason = phase_ == Phase::searching
+                                  ? details_->lookup->finder().when_unanswered
+                                  : status()->reason.load();
+        status::log_warning("a lane to %s is required, but %s",
+                            base::Address::peer_of(fd()).text().data(), text_of(reason));
+        begin(Occasion::blind_holder, reason);
+    }
+    return -ECONNREFUSED;
+}
+
+void Stream::consider_search() {
+    if (closed() || !promoter_.due()) return;
+    if (phase_ == Phase::listening || promoter_.pinned() != Reason::none)
+        return promoter_.suspend();
+    if (phase_ != Phase::kernel) return;
+    if (guest::in_vfork_child()) return;
+    if (Promoter::may_be_early(policy()) && !(details_ && details_->early.is_over())) {
+        const Early::Traffic traffic = promoter_.traffic();
+        if (Early::has_nothing_to_do(carrier_.is_client(), traffic))
+            return promoter_.look_at(Early::doubled(traffic));
+        if (!make_details()) return not_found(Reason::no_memory, true);
+        Early::Advice advice = details_->early.look(carrier_, traffic);
+        if (advice.search) return start_search(true);
+        if (!advice.spare) return promoter_.look_at(advice.next_look);
+        std::unique_ptr<Resume> resume = resume_exactly(std::move(advice.spare), carrier_);
+        if (!resume) return not_found(Reason::no_memory, true);
+        return found(std::move(resume), details_->early.acknowledged());
+    }
+    start_search(false);
+}
+
+void Stream::start_search(bool early) {
+    if (!Promoter::is_eager(policy()) && !guest::descriptor_table_is_ready())
+        return promoter_.retry_soon();
+    const Reason refusal = !make_details()
+                               ? Reason::no_memory
+                               : promoter_.start(*this, carrier_, details_->lookup, early);
+    if (refusal != Reason::none) return not_found(refusal, true);
+    phase_ = Phase::searching;
+    if (policy().require && !ever_promoted_) {
+        // So that a receive can wait for bytes without taking them.
+        if (watch_kernel() == 0) set_managed(true);
+    } else {
+        set_review_every_call(false);
+    }
+    report(status::Path::kernel, status::Path::kernel, Reason::searching);
+}
+
+void Stream::not_found(Reason reason, bool tried) {
+    const bool was_searching = phase_ == Phase::searching;
+    if (was_searching) std::exchange(details_->lookup, {})->cancel();
+    phase_ = Phase::kernel;
+    // The peer may simply not have made its first call yet.
+    const bool insists = was_searching && policy().require && !ever_promoted_ &&
+                         promoter_.pinned() == Reason::none &&
+                         (reason == Reason::peer_silent || reason == Reason::rdma_refused);
+    if (insists && promoter_.start(*this, carrier_, details_->lookup, false) == Reason::none) {
+        phase_ = Phase::searching;
+        return;
+    }
+    tried ? promoter_.back_off(policy(), reason) : promoter_.retry_soon();
+    if (!policy().require) set_review_every_call(false);
+    settle_on_kernel();
+    report(status::Path::kernel, status::Path::kernel, reason);
+    wake();
+}
+
+void Stream::found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) {
+    Reason refusal = promoter_.pinned() != Reason::none ? promoter_.pinned() : carrier_.obstacle();
+    if (refusal == Reason::none) refusal = share().claim(resume->traits().dies_with_process);
+    if (refusal == Reason::none) {
+        Owner& owner = *this;
+        if (watch_kernel() == 0)
+            session_ =
+                base::make_ref<Session>(owner, carrier_, std::move(resume), acknowledged, false);
+        if (!session_) refusal = Reason::no_memory;
+    }
+    if (refusal != Reason::none) {
+        share().release();
+        // The peer's end of it may have been used and ended already, which meets a requirement.
+        if (refusal == Reason::shut_down) ever_promoted_ = true;
+        return not_found(refusal, true);
+    }
+    const bool was_held = details_->lookup && details_->lookup->holds_writes();
+    details_->lookup = {};
+    details_->addresses = Addresses(fd());
+    phase_ = Phase::lane;
+    ever_promoted_ = true;
+    set_review_every_call(false);
+    set_managed(true);
+    advance();
+    if (was_held) notify(POLLOUT);
+}
+
+}  // namespace rs::stream
