@@ -12,20 +12,25 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import report
+from .busy import BUSY
 from .chart import chart
-from .comparisons import COMPARISONS, Compared
+from .comparisons import QUIET, Compared
 from .harness import SOURCE, BenchError, Setup, default_cpus
 from .limits import PROBES, Probed
 
 T = TypeVar("T")
+COMPARISONS = QUIET + BUSY
+GROUPS = {"quiet": QUIET, "busy": BUSY}
 NAMES = [entry.name for entry in COMPARISONS] + [entry.name for entry in PROBES]
 
 
 def names(text: str) -> list[str]:
+    chosen = []
     for name in text.split(","):
-        if name not in NAMES:
+        if name not in [*GROUPS, *NAMES]:
             raise argparse.ArgumentTypeError(f"no benchmark '{name}'; there are {', '.join(NAMES)}")
-    return text.split(",")
+        chosen += [entry.name for entry in GROUPS[name]] if name in GROUPS else [name]
+    return chosen
 
 
 def positive(text: str) -> int:
@@ -42,8 +47,9 @@ def cpu_pair(text: str) -> tuple[int, int]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     add = parser.add_argument
-    add("--only", type=names, action="extend", metavar="NAME,...", help=", ".join(NAMES))
-    add("--quick", action="store_true", help="one round of 1 s, without AF_UNIX and UCX")
+    add("--only", type=names, action="extend", metavar="NAME,...",
+        help=f"{', '.join(NAMES)}; or the pinned lines as quiet, and the others as busy")
+    add("--quick", action="store_true", help="one round of 1 s, with only the kernel beside ours")
     add("--rounds", type=positive, help="interleaved runs of each (5); noisy lines get a multiple")
     add("--seconds", type=positive, help="length of a run (2)")
     add("--cpus", type=cpu_pair, default=default_cpus(), metavar="SERVER,CLIENT")

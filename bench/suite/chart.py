@@ -3,10 +3,11 @@
 import math
 from html import escape
 
-from .comparisons import BASELINE, KERNEL, OURS, Compared
+from .comparisons import BASELINE, KERNEL, OURS, RING, Compared
 from .report import figure
 
-COLOURS = {OURS: "#0b6bcb", BASELINE: "#8fbbe8", "AF_UNIX": "#9aa5b1", "UCX": "#e0a030"}
+COLOURS = {OURS: "#0b6bcb", BASELINE: "#8fbbe8", "AF_UNIX": "#9aa5b1", "UCX": "#e0a030",
+           RING: "#5fa86b"}
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 860, 310, 700, 44, 16, 14
 
 

@@ -11,6 +11,7 @@ from .programs import BULK, SMALL, Sample
 KERNEL = "kernel TCP"
 OURS = "rspreload"
 BASELINE = "baseline"
+RING = "bare ring"
 
 Run = Callable[[Setup], Sample]
 
@@ -32,7 +33,7 @@ class Comparison:
             return lambda: run(replace(setup, preload=preload))
 
         others = self.others if with_others and not setup.peer else {}
-        baseline = {BASELINE: lambda: self.run(replace(setup, build=setup.baseline or setup.build,
+        baseline = {BASELINE: lambda: self.run(replace(setup, library=setup.baseline,
                                                        preload=True))}
         return {KERNEL: bind(self.run, False), OURS: bind(self.run, True),
                 **(baseline if setup.baseline else {}),
@@ -43,11 +44,11 @@ def on_one_core(setup: Setup) -> Setup:
     return replace(setup, client_cpu=setup.server_cpu)
 
 
-COMPARISONS = [
+QUIET = [
     Comparison("latency", "sockperf ping-pong, 64 B, median one way", "µs", 40,
                programs.sockperf_latency,
                {"AF_UNIX": lambda setup: programs.unix_pair(setup, "ping-pong", SMALL),
-                "UCX": programs.ucx_latency}),
+                "UCX": programs.ucx_latency, RING: programs.spinning_ring}),
     Comparison("rate", "sockperf throughput, 64 B", "M/s", 15, programs.sockperf_rate,
                {"AF_UNIX": lambda setup: programs.unix_pair(setup, "stream", SMALL),
                 "UCX": lambda setup: programs.ucx_stream(setup, SMALL)},

@@ -1,14 +1,15 @@
-"""Starts the two ends of a benchmark, pinned, and watches what they cost."""
+"""Starts the two ends of a benchmark, and watches what they cost."""
 
 import contextlib
 import os
 import shlex
+import signal
 import socket
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -31,14 +32,16 @@ class Setup:
     address: str = "127.0.0.1"
     peer: Sequence[str] = ()
     preload: bool = False
+    pinned: bool = True
     baseline: Path | None = None  # the build directory of another version
+    library: Path | None = None  # the one whose library is preloaded, if it is not `build`
 
     def wrap(self, command: Sequence[object]) -> list[str]:
-        runner = [self.build / "scripts/rsocket-run"] if self.preload else []
+        runner = [(self.library or self.build) / "scripts/rsocket-run"] if self.preload else []
         return [str(word) for word in [*runner, *command]]
 
-    def pinned(self, cpu: int, command: Sequence[object]) -> list[str]:
-        return ["taskset", "-c", str(cpu), *self.wrap(command)]
+    def on_cpu(self, cpu: int, command: Sequence[object]) -> list[str]:
+        return [*(["taskset", "-c", str(cpu)] if self.pinned else []), *self.wrap(command)]
 
 
 @dataclass
@@ -68,6 +71,19 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
+def machine_cpu_seconds() -> float:
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def wait_until(ready: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + 60
+    while not ready():
+        if time.monotonic() > deadline:
+            raise BenchError(f"{what} did not start")
+        time.sleep(0.02)
+
+
 def contents(log: IO[str]) -> str:
     log.seek(0)
     return log.read()
@@ -83,9 +99,10 @@ def is_listening(setup: Setup, port: int) -> bool:
 
 
 @contextlib.contextmanager
-def server(setup: Setup, port: int, command: Sequence[object]) -> Iterator[int | None]:
+def server(setup: Setup, port: int, command: Sequence[object],
+           stop: signal.Signals = signal.SIGKILL) -> Iterator[int | None]:
     """Runs a server until the block ends. Gives its pid, unless it is on another host."""
-    words = setup.pinned(setup.server_cpu, command)
+    words = setup.on_cpu(setup.server_cpu, command)
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(
             [*setup.peer, "bash"] if setup.peer else words,
             stdin=subprocess.PIPE, stdout=log, stderr=log, text=True) as process:
@@ -95,15 +112,14 @@ def server(setup: Setup, port: int, command: Sequence[object]) -> Iterator[int |
                 # The end of its input stops it, even if this script is killed.
                 print(f"{shlex.join(words)} </dev/null & read -r; kill $!; wait",
                       file=process.stdin, flush=True)
-            deadline = time.monotonic() + 60
-            while not is_listening(setup, port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise BenchError(f"{command[0]} did not start:\n{contents(log)}")
-                time.sleep(0.02)
+            wait_until(lambda: process.poll() is not None or is_listening(setup, port),
+                       str(command[0]))
+            if process.poll() is not None:
+                raise BenchError(f"{command[0]} did not start:\n{contents(log)}")
             yield None if setup.peer else process.pid
         finally:
             if not setup.peer:
-                process.kill()
+                process.send_signal(stop)
 
 
 def busy_cores(samples: list[tuple[float, float, float]]) -> float | None:
@@ -121,13 +137,15 @@ def client(setup: Setup, server_pid: int | None, command: Sequence[object]) -> O
     segments = tcp_segments()
     deadline = time.monotonic() + 60 + 10 * setup.seconds
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(
-            setup.pinned(setup.client_cpu, command),
+            setup.on_cpu(setup.client_cpu, command),
             stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
         try:
             while process.poll() is None:
                 if time.monotonic() > deadline:
                     raise BenchError(f"{command[0]} hangs:\n{contents(log)}")
-                if server_pid is not None:
+                if not setup.pinned:
+                    samples.append((time.monotonic(), machine_cpu_seconds(), 0.0))
+                elif server_pid is not None:
                     samples.append(
                         (time.monotonic(), cpu_seconds(server_pid), cpu_seconds(process.pid)))
                 time.sleep(0.1)

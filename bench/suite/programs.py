@@ -3,11 +3,13 @@
 import csv
 import json
 import re
+import signal
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from .harness import BenchError, Outcome, Setup, client, free_port, own_program, server
+from .harness import (BenchError, Outcome, Setup, client, free_port, own_program, server,
+                      tcp_segments)
 
 SMALL = 64
 BULK = 128 * 1024  # iperf3's default
@@ -77,7 +79,8 @@ def iperf3(setup: Setup) -> Sample:
 CONNECTIONS_A_SECOND = 1500  # of --seconds
 
 
-def redis(setup: Setup, clients: int, keep_alive: bool = True, unix: bool = False) -> Sample:
+def redis(setup: Setup, clients: int, keep_alive: bool = True, unix: bool = False,
+          test: str = "get") -> Sample:
     port = free_port()
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "socket")
@@ -86,27 +89,28 @@ def redis(setup: Setup, clients: int, keep_alive: bool = True, unix: bool = Fals
         where = ["-s", path] if unix else ["-h", setup.address, "-p", port]
 
         def get(pid: int | None, count: int) -> Sample:
-            run = client(setup, pid, ["redis-benchmark", *where, "-t", "get", "-c", clients,
+            run = client(setup, pid, ["redis-benchmark", *where, "-t", test, "-c", clients,
                                       "-k", int(keep_alive), "-n", count, "--csv"])
-            row = next(csv.reader([find(r'"GET",.*', run.text)[0]]))
+            row = next(csv.reader([find(f'"{test.upper()}.*', run.text)[0]]))
             return sample(float(row[1]) / 1e3, float(row[6]) * 1e3, float(row[1]), count, run)
 
         with server(setup, port, serve) as pid:
             if not keep_alive:
                 return get(pid, CONNECTIONS_A_SECOND * setup.seconds)
             # It takes a count rather than a time, so a short run finds the count.
-            thousands = get(pid, 20_000 * (1 if clients == 1 else 5)).value
+            thousands = get(pid, 100_000 if clients > 1 and test == "get" else 20_000).value
             return get(pid, int(thousands * 1e3 * setup.seconds))
 
 
 NGINX_CONFIG = """
 daemon off;
-master_process off;
+{processes};
 pid nginx.pid;
 events {{}}
 http {{
     access_log off;
-    keepalive_requests 1000000000;
+    keepalive_requests {load.requests};
+    sendfile {sendfile};
     open_file_cache max=10;
     {temporary_paths}
     server {{ listen {address}:{port}; root .; }}
@@ -114,25 +118,52 @@ http {{
 """
 
 
-def nginx(setup: Setup) -> Sample:
+@dataclass(frozen=True)
+class WebLoad:
+    workers: int = 0  # each has a wrk thread; with none, one process does everything
+    connections: int = 10
+    requests: int = 1_000_000_000  # on each
+    size: int = 612
+
+
+def nginx(setup: Setup, load: WebLoad = WebLoad()) -> Sample:
     port = free_port()
-    # In the build directory, which a second host sees too.
-    with tempfile.TemporaryDirectory(dir=setup.build) as directory:
+    # A second host sees the build directory too.
+    with tempfile.TemporaryDirectory(dir=setup.build if setup.peer else None) as directory:
         paths = " ".join(f"{kind}_temp_path .;"
                          for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-        Path(directory, "nginx.conf").write_text(
-            NGINX_CONFIG.format(temporary_paths=paths, address=setup.address, port=port))
-        Path(directory, "small").write_text("x" * 612)
-        with server(setup, port,
-                    ["nginx", "-p", directory, "-c", "nginx.conf", "-e", "stderr"]) as pid:
-            run = client(setup, pid, ["wrk", "-t1", "-c10", f"-d{setup.seconds}s", "--latency",
-                                      f"http://{setup.address}:{port}/small"])
+        processes = f"worker_processes {load.workers}" if load.workers else "master_process off"
+        Path(directory, "nginx.conf").write_text(NGINX_CONFIG.format(
+            processes=processes, load=load, sendfile="on" if load.size > BULK else "off",
+            temporary_paths=paths, address=setup.address, port=port))
+        Path(directory, "file").write_text("x" * load.size)
+        Path(directory).chmod(0o755)
+        with server(setup, port, ["nginx", "-p", directory, "-c", "nginx.conf", "-e", "stderr"],
+                    signal.SIGTERM) as pid:
+            run = client(setup, pid, ["wrk", "-t", max(load.workers, 1), "-c", load.connections,
+                                      f"-d{setup.seconds}s", "--latency",
+                                      f"http://{setup.address}:{port}/file"])
     if "Non-2xx" in run.text or "Socket errors" in run.text:
         raise BenchError(f"wrk met errors:\n{run.text}")
     rate = float(find(r"Requests/sec: +([\d.]+)", run.text)[1])
     p99 = find(r"99% +([\d.]+)(us|ms|s)", run.text)
     return sample(rate / 1e3, float(p99[1]) * {"us": 1, "ms": 1e3, "s": 1e6}[p99[2]], rate,
                   int(find(r"(\d+) requests in", run.text)[1]), run)
+
+
+def requests(setup: Setup, **work: int) -> Sample:
+    segments = tcp_segments()
+    figures = own_program(setup, "requests", f"seconds={setup.seconds}",
+                          *(f"{name}={number}" for name, number in work.items()))
+    return Sample(figures["rate"] / 1e3, figures["p99_us"], figures["cpu_us"],
+                  (tcp_segments() - segments) / figures["count"])
+
+
+def spinning_ring(setup: Setup) -> Sample:
+    """One way, as sockperf reports it."""
+    figures = own_program(setup, "requests", f"seconds={setup.seconds}", "ring=2",
+                          f"server_cpu={setup.server_cpu}", f"client_cpu={setup.client_cpu}")
+    return Sample(figures["p50_us"] / 2, figures["p99_us"] / 2, figures["cpu_us"])
 
 
 def stream_value(rate: float, size: int) -> float:

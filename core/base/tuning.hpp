@@ -28,10 +28,12 @@ inline constexpr unsigned most_useful_yields = 4;
 inline constexpr base::Duration shortest_switch = 1us;
 // Under the kernel's shortest time slice. A yield that took this long met a thread that never waits.
 inline constexpr base::Duration lost_slice = 600us;
-// After that, this many waits go without a yield, so that such losses stay out of the 99th
-// percentile. Each further loss multiplies it.
-inline constexpr std::uint32_t least_yield_ban = 256;
-inline constexpr std::uint32_t longest_yield_ban = 1 << 16;
+// One such loss is allowed in this many waits, which keeps them out of the 99th percentile. A few
+// can be saved up, for a passing disturbance.
+inline constexpr int waits_for_lost_slice = 256;
+inline constexpr int saved_slices = 8;
+// Beyond that, yields are banned. Trying again loses a few percent of this.
+inline constexpr base::Duration yield_ban = 128ms;
 // A system call costs more than a message on a lane. So after this many waits in a row that lanes
 // alone have answered, a thread looks at kernel descriptors only once in an interval.
 inline constexpr unsigned busy_streak = 16;
@@ -61,15 +63,23 @@ struct Traffic {
     }
 };
 
-// By then a connection has cost the kernel about twice what a search and a new lane cost.
+// Early enough for most of a middling connection's bytes, and late enough that a search adds little
+// to the cost of one that ends next.
 inline constexpr Traffic shm_threshold{128, 256 << 10};
 inline constexpr Traffic rdma_threshold{1000, 2 << 20};
+// A search and a new link cost each process a thread, and pay on a connection of this length.
+inline constexpr Traffic search_payoff{512, 1 << 20};
 // A spare lane costs a few system calls, and pays on a connection of this length.
 inline constexpr Traffic spare_payoff{40, 80 << 10};
 // A client with no precedent asks for a spare here, just before one of the server's looks.
 inline constexpr Traffic first_request{28, 96 << 10};
-// A client that expects to last starts its search here, if its request has had no answer.
+// A server looks for a request at least this often, and a client waits a little longer for it.
+inline constexpr Traffic look_interval{16, 128 << 10};
+inline constexpr Traffic request_patience{24, 256 << 10};
+// A client that expects to last, and has no link to ask, starts its search here.
 inline constexpr Traffic early_search{8, 64 << 10};
+// Further connections to one server wait for these, whose link may serve them too.
+inline constexpr std::uint8_t most_searches = 8;
 // From here on a server looks whether its client is searching. That costs as much as one call.
 inline constexpr Traffic first_probe{32, 128 << 10};
 // Where searches have not paid, most connections wait this many times longer before theirs.

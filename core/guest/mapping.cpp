@@ -20,8 +20,8 @@ constexpr int size_seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
 struct Census {
     std::atomic<long> ours{0};
-    long others = 0;
-    long limit = 0;
+    std::atomic<long> others{0};
+    std::atomic<long> limit{0};
     base::Time expires{};
 };
 constinit PerProcess<Census> census;
@@ -72,6 +72,11 @@ bool can_spare_mappings() {
         // Counting takes longer the more there are, and gets at most 1% of the time.
         known.expires = start + 100 * (base::now() - start);
     }
+    return could_spare_mappings();
+}
+
+bool could_spare_mappings() {
+    const Census& known = census.get();
     return known.ours < known.limit / 4 && known.ours + known.others < known.limit / 8 * 7;
 }
 

@@ -40,6 +40,8 @@ private:
 // Whether ours are under a quarter of vm.max_map_count, and the program has an eighth of it left.
 // For the service thread.
 bool can_spare_mappings();
+// The same for any thread, by the service thread's last count of the program's.
+bool could_spare_mappings();
 
 // Makes a memfd whose size is sealed. Returns 0 or -errno, and never raises SIGXFSZ.
 int create_sealed_memory(Fd& fd, const char* name, std::size_t size);

@@ -41,6 +41,9 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length,
     std::size_t done = 0;
     ssize_t result = 0;
     while (done < length) {
+        const std::size_t cached = socket.send_cached({file, position, length - done});
+        position += static_cast<off_t>(cached);
+        if (done += cached; done == length) break;
         const std::size_t wanted = std::min(length - done, on_heap ? large : small);
         const ssize_t got = result = sys::call(SYS_pread64, file, buffer, wanted, position);
         if (got <= 0) break;

@@ -33,13 +33,13 @@ alignas(64) constinit YieldAllowance yield_allowance;
 // Of a yield that found nothing else to run, if there has been one.
 constinit std::atomic<base::Duration> quickest_yield{tuning::lost_slice};
 
-// The turns that this process's threads have ended on a CPU. Many short ones are no lost slice.
-std::atomic<std::uint32_t>& turns_on_this_cpu() {
-    struct alignas(64) Turns {
-        std::atomic<std::uint32_t> count;
+// When one of this process's threads last yielded this CPU. Many short turns are no lost slice.
+std::atomic<base::Time>& last_yield_here() {
+    struct alignas(64) Cpu {
+        std::atomic<base::Time> last_yield;
     };
-    static constinit Turns turns[64]{};
-    return turns[static_cast<unsigned>(sched_getcpu()) % std::size(turns)].count;
+    static constinit Cpu cpus[64]{};
+    return cpus[static_cast<unsigned>(sched_getcpu()) % std::size(cpus)].last_yield;
 }
 
 base::Duration full_budget(base::Duration patience) {
@@ -86,16 +86,15 @@ Spinner::Stage Spinner::first_stage(Prospect prospect) {
 
 BOOST_NOINLINE Spinner::Stage Spinner::stop_spinning(Prospect prospect) {
     habits.turn_began = recently_;
-    if (yield_allowance.allows()) return Stage::yielding;
+    if (yield_allowance.allows(recently_)) return Stage::yielding;
     const bool spins = prospect == Prospect::other_cpu && patience_ == base::Duration::zero();
     return spins && budget() != base::Duration::zero() ? Stage::spinning_on : Stage::over;
 }
 
 BOOST_NOINLINE Spinner::Stage Spinner::yield() {
-    std::atomic<std::uint32_t>& turns = turns_on_this_cpu();
-    const std::uint32_t first_turn = turns.load(std::memory_order_relaxed);
-    turns.store(first_turn + 1, std::memory_order_relaxed);
+    std::atomic<base::Time>& last_yield = last_yield_here();
     const base::Time before = base::now();
+    last_yield.store(before, std::memory_order_relaxed);
     sys::call(SYS_sched_yield);
     habits.turn_began = recently_ = base::now();
     const base::Duration took = recently_ - before;
@@ -105,9 +104,9 @@ BOOST_NOINLINE Spinner::Stage Spinner::yield() {
     if (took < std::max(tuning::shortest_switch, 3 * quickest))
         return recently_ - start_ - given_away_ < budget() ? Stage::yielding : Stage::over;
 
-    const std::uint32_t turns_meanwhile = turns.load(std::memory_order_relaxed) - first_turn;
-    if (took > std::max(tuning::lost_slice, patience_) * turns_meanwhile) {
-        yield_allowance.lost();
+    if (recently_ - last_yield.load(std::memory_order_relaxed) >
+        std::max(tuning::lost_slice, patience_)) {
+        yield_allowance.lost(before, recently_);
         return Stage::over;
     }
     yield_allowance.kept();

@@ -37,7 +37,7 @@ Lane::~Lane() {
     // First, so that no later fork can see it.
     if (listener_ != nullptr) port_->memory.keep_from_children();
     port_->has_grown = writer_.has_grown();
-    leave_link(port_->peer_slot != Port::no_slot && !peer_.corrupt &&
+    leave_link(header().slots[1 - side_] != 0 && !peer_.corrupt &&
                guest::no_fork_since(forks_at_start_));
 }
 
@@ -89,15 +89,14 @@ std::unique_ptr<SharedLane> Lane::inherit(bool wanted) {
 BOOST_NOINLINE void Lane::sound(Alarms alarms) {
     if ((alarms & futex_alarm) != 0) reactor::SharedFutex::wake(header().futexes[1 - side_]);
     for (alarms &= ~futex_alarm; alarms != 0 && link_; alarms &= alarms - 1)
-        link_->ring(std::countr_zero(alarms), port_->peer_slot, Signal::wake);
+        link_->ring(std::countr_zero(alarms), *port_, Signal::wake);
 }
 
 // For news that the peer must act on even if its program makes no call. With no link, it finds out
 // at its next write or look at its backlog, or from TCP.
 void Lane::announce() {
     header().changes.fetch_add(1);
-    if (link_ && port_->peer_slot != Port::no_slot)
-        link_->ring(0, port_->peer_slot, Signal::attention);
+    if (link_) link_->ring(0, *port_, Signal::attention);
 }
 
 // For news that only a writer of the peer's may be waiting for.
@@ -268,6 +267,20 @@ std::size_t Lane::write(Cursor& data) {
             break;
         }
         done += count;
+    }
+    return done;
+}
+
+std::size_t Lane::write_file(const FileRange& range) {
+    reads_since_write_ = 0;
+    note_cpu();
+    std::size_t done = 0;
+    for (std::size_t count = 1; count != 0 && done < range.length; done += count) {
+        Alarms alarms = 0;
+        count = writer_.write_file(
+            {range.file, range.position + static_cast<off_t>(done), range.length - done},
+            !peer_is_on_this_cpu(), alarms);
+        if (alarms != 0) sound(alarms);
     }
     return done;
 }

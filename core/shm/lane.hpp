@@ -14,8 +14,6 @@ public:
 
     // False if the link has no room.
     bool join(base::Ref<Link> link);
-    [[nodiscard]] std::uint32_t slot() const { return port_->slot; }
-    void set_peer_slot(std::uint32_t slot) { port_->peer_slot = slot; }
     // Tells the peer that requests for spare lanes to this TCP port are worth posting here.
     void offer_service(std::uint16_t port) {
         link_->own_end().services |= LinkEnd::service_bit(port);
@@ -44,6 +42,7 @@ public:
     void set_limit(std::size_t bytes) override { writer_.set_limit(bytes); }
     [[nodiscard]] bool writable() override;
     std::size_t write(Cursor& data) override;
+    std::size_t write_file(const FileRange& range) override;
     bool write_small(std::span<const std::byte> bytes) override;
     [[nodiscard]] std::uint64_t written() const override { return writer_.written(); }
     [[nodiscard]] std::size_t backlog() override { return writer_.backlog(); }

@@ -83,6 +83,7 @@ struct Header {
 
     // The rest outlasts a connection. Each end's blocked threads sleep on its futex.
     alignas(apart) std::atomic<std::uint32_t> futexes[2];
+    std::atomic<std::uint32_t> slots[2];  // each end's slot on the link, plus 1; 0 until it has one
     // Once both ends have released the memory, either may claim it by clearing this.
     std::atomic<std::uint32_t> spare;
     static constexpr std::uint32_t released_by(unsigned side) { return 1U << side; }
@@ -127,9 +128,9 @@ void take_bits(std::atomic<Word>& word, Visit visit) {
 
 // A client's request for a spare lane.
 struct Request {
-    // The client's port (16 bits), the server's (16), the client's slot for the lane (30), and one
+    // The client's port (16 bits), the server's (16), the server's slot for the lane (30), and one
     // of these (2). 0 if it is free.
-    enum : std::uint64_t { asking = 1, refused, answered, state_mask = 3 };
+    enum : std::uint64_t { asking = 1, answered = 2, state_mask = 3 };
     std::atomic<std::uint64_t> word;
     std::atomic<std::uint64_t> inode;
 };

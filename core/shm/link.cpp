@@ -11,6 +11,20 @@
 
 namespace rs::shm {
 
+namespace {
+
+template <typename Wanted>
+base::Ref<Port> take_last(std::vector<base::Ref<Port>>& ports, Wanted wanted) {
+    const auto place =
+        std::find_if(ports.rbegin(), ports.rend(), [&](const auto& port) { return wanted(*port); });
+    if (place == ports.rend()) return {};
+    base::Ref<Port> port = std::move(*place);
+    ports.erase(std::next(place).base());
+    return port;
+}
+
+}  // namespace
+
 class Link::OwnBell final : public reactor::Bell {
 public:
     OwnBell(Link& link, unsigned number)
@@ -20,7 +34,7 @@ public:
     int open() {
         guest::Fd far_end;
         int result = open_pair(socket_, far_end);
-        if (result == 0) result = send_bell(link_->ringer_.connection(), number_, far_end.get());
+        if (result == 0) result = send_on_link(link_->ringer_.connection(), number_, far_end.get());
         if (result < 0) socket_.reset();
         return result;
     }
@@ -62,26 +76,38 @@ int Link::open(guest::Fd& socket) {
     const guest::Lock lock(mutex_);
     ringer_.install(0, std::move(socket));
     const int result = watch_.start(ringer_.connection(), EPOLLIN, reactor::Watch::Queue::inbox);
-    if (result == 0) Links::get().add(*this);
-    return result;
+    if (result < 0) return result;
+    Links::get().add(*this);
+    stay_warm();
+    return 0;
 }
 
 bool Link::add(Port& port) {
     const guest::Lock lock(mutex_);
+    return take_slot(port);
+}
+
+bool Link::take_slot(Port& port) {
     if (closed_) return false;
     if (free_slots_.empty()) {
         if (ports_.size() == Chimes::slots) return false;
-        // So that remove() and keep_spare() never allocate.
-        if (free_slots_.capacity() <= ports_.size()) {
-            spares_.reserve(2 * ports_.size() + 1);
-            free_slots_.reserve(2 * ports_.size() + 1);
+        try {
+            // So that remove() and keep_spare() never allocate.
+            if (free_slots_.capacity() <= ports_.size()) {
+                spares_.reserve(2 * ports_.size() + 1);
+                free_slots_.reserve(2 * ports_.size() + 1);
+            }
+            ports_.push_back(nullptr);
+        } catch (const std::bad_alloc&) {
+            return false;
         }
-        ports_.push_back(nullptr);
         free_slots_.push_back(ports_.size() - 1);
     }
     port.slot = free_slots_.back();
     free_slots_.pop_back();
     ports_[port.slot] = &port;
+    port.header().slots[side_] = port.slot + 1;
+    if (watch_.started()) stay_warm();
     return true;
 }
 
@@ -135,48 +161,72 @@ void Link::keep_spare(base::Ref<Port> port) {
     if (closed_ || (port->header().spare.fetch_or(Header::released_by(side_)) & Header::dropped) != 0)
         return free_slot(*port);
     spares_.push_back(std::move(port));
-    if (std::exchange(had_spare_, true)) return;
+    stay_warm();
+}
+
+void Link::stay_warm() {
+    if (std::exchange(was_used_, true)) return;
     Links::get().expiry().post(expiry_);
     Links::get().set_warm(*this, true);
 }
 
 base::Ref<Port> Link::claim_spare() {
+    base::Ref<Port> port;
+    {
+        const guest::Lock lock(mutex_);
+        port = take_last(spares_, [](Port& spare) {
+            std::uint32_t released = Header::released_by(0) | Header::released_by(1);
+            return spare.header().spare.compare_exchange_strong(released, 0);
+        });
+    }
+    if (!port) return send_new_port();
+    Header& header = port->header();
+    header.reset();
+    // If the peer has dropped it meanwhile, the reset may have erased its word of that.
+    if ((header.spare & Header::dropped) != 0) header.ends[1 - side_].gone = 1;
+    return port;
+}
+
+base::Ref<Port> Link::send_new_port() {
+    guest::Fd file;
+    guest::Mapping memory;
+    if (!guest::could_spare_mappings() || create_memory(file, lane_name, lane_size, memory) < 0)
+        return {};
+    base::Ref<Port> port = base::make_ref<Port>(std::move(memory));
     const guest::Lock lock(mutex_);
-    for (auto place = spares_.rbegin(); place != spares_.rend(); ++place) {
-        std::uint32_t released = Header::released_by(0) | Header::released_by(1);
-        if (!(*place)->header().spare.compare_exchange_strong(released, 0)) continue;
-        base::Ref<Port> port = std::move(*place);
-        spares_.erase(std::next(place).base());
-        return port;
+    if (!port || !take_slot(*port)) return {};
+    if (send_on_link(ringer_.connection(), 0, file.get()) == 0) return port;
+    free_slot(*port);
+    return {};
+}
+
+base::Ref<Port> Link::take_spare(std::uint32_t peer_slot) {
+    const auto is_claimed = [&](Port& spare) {
+        const Header& header = spare.header();
+        return header.slots[1 - side_] == peer_slot + 1 &&
+               (header.spare & Header::released_by(side_)) == 0;
+    };
+    const guest::Lock lock(mutex_);
+    // A new one may still be in the socket, behind at most one for each other request.
+    for (std::size_t left = std::size(own_end().requests) + LinkEnd::most_bells; left != 0; --left) {
+        if (base::Ref<Port> port = take_last(spares_, is_claimed)) return port;
+        if (receive() < 0) break;
     }
     return {};
 }
 
-base::Ref<Port> Link::take_spare(std::uint32_t slot) {
-    const guest::Lock lock(mutex_);
-    const auto place = std::find_if(spares_.rbegin(), spares_.rend(),
-                                    [slot](const auto& port) { return port->slot == slot; });
-    if (place == spares_.rend() || (*place)->header().spare & Header::released_by(side_)) return {};
-    base::Ref<Port> port = std::move(*place);
-    spares_.erase(std::next(place).base());
-    return port;
-}
-
 void Link::expire_spares(bool all) {
+    // Keeps could_spare_mappings() fresh.
+    if (!all) guest::can_spare_mappings();
     std::vector<base::Ref<Port>> expired;  // unmapped after the lock is released
     const guest::Lock lock(mutex_);
     if (closed_) return;
     const auto fresh = std::ranges::find_if(
         spares_, [all](const auto& port) { return !all && !port->is_stale; });
-    if (fresh == spares_.end()) {
-        expired.swap(spares_);
-        spares_.reserve(expired.capacity());
-    } else {
-        expired.assign(spares_.begin(), fresh);
-        spares_.erase(spares_.begin(), fresh);
-    }
+    expired.assign(spares_.begin(), fresh);
+    spares_.erase(spares_.begin(), fresh);
     for (const base::Ref<Port>& port : spares_) port->is_stale = true;
-    if ((std::exchange(had_spare_, false) && !all) || !spares_.empty()) {
+    if ((std::exchange(was_used_, false) && !all) || !spares_.empty()) {
         Links::get().expiry().post(expiry_);
     } else {
         Links::get().expiry().cancel(expiry_);
@@ -188,7 +238,7 @@ void Link::expire_spares(bool all) {
         if ((header.spare.fetch_or(Header::dropped) & Header::released_by(side_)) == 0) {
             header.ends[side_].gone = 1;
             header.changes.fetch_add(1);
-            ring(0, port->peer_slot, Signal::attention);
+            ring(0, *port, Signal::attention);
         }
         free_slot(*port);
     }
@@ -231,13 +281,27 @@ unsigned Link::assign_bell(reactor::BellSet& set) {
 
 void Link::on_readable() {
     const guest::Lock lock(mutex_);
-    if (closed_) return;
-    guest::Fd socket;
-    const int bell = receive_bell(ringer_.connection(), socket);
-    if (bell < 0 && bell != -EAGAIN) return hang_up();
-    if (bell > 0) return socket ? ringer_.install(bell, std::move(socket)) : void();
-    own_end().chimes[0].state = reactor::Bell::unwatched;
-    dispatch(0);
+    receive();
+}
+
+int Link::receive() {
+    if (closed_) return -ECONNRESET;
+    LinkMessage message;
+    const bool wants_lane = own_end().open_requests != 0 && guest::could_spare_mappings();
+    const int result = receive_on_link(ringer_.connection(), wants_lane, message);
+    if (result == -EAGAIN) return result;
+    if (result < 0) {
+        hang_up();
+    } else if (message.socket) {
+        ringer_.install(message.bell, std::move(message.socket));
+    } else if (message.lane) {
+        base::Ref<Port> port = base::make_ref<Port>(std::move(message.lane));
+        if (port && take_slot(*port)) spares_.push_back(std::move(port));
+    } else {
+        own_end().chimes[0].state = reactor::Bell::unwatched;
+        dispatch(0);
+    }
+    return result;
 }
 
 void Link::dispatch(unsigned bell) {

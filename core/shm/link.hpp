@@ -24,13 +24,10 @@ struct PeerProcess {
 
 // A lane's memory, and its place on a link. After the lane it may stay there, as a spare.
 struct Port final : base::RefCounted {
-    static constexpr std::uint32_t no_slot = ~0U;
-
     explicit Port(guest::Mapping lane_memory) : memory(std::move(lane_memory)) {}
     [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(memory.data()); }
 
     guest::Mapping memory;
-    std::uint32_t peer_slot = no_slot;
     bool has_grown = false;  // this end has touched more than a page of its rings
     std::atomic<bool> peer_gone{false};
     // Guarded by the link's lock.
@@ -67,17 +64,19 @@ public:
 
     // In place of remove(), if nobody but the two processes has seen the port's memory.
     void keep_spare(base::Ref<Port> port);
-    // Both are empty if there is none. The first claims one that the peer has released too, and
-    // the second takes the one that the peer has claimed.
+    // A blank port: a spare that the peer has released too, or else a new one, which it is sent.
     base::Ref<Port> claim_spare();
-    base::Ref<Port> take_spare(std::uint32_t slot);
+    // The one that the peer has claimed. Both are empty on failure.
+    base::Ref<Port> take_spare(std::uint32_t peer_slot);
     void drop_spares() { expire_spares(true); }
 
     // The number by which the peer reaches this set. Bell 0 reaches the service thread, and stands
     // in while there is no other.
     unsigned bell_for(reactor::BellSet& set);
-    void ring(unsigned bell, std::uint32_t peer_slot, Signal signal) {
-        ringer_.ring(bell, peer_slot, signal);
+    // A peer that has no slot yet will look when it has.
+    void ring(unsigned bell, const Port& port, Signal signal) {
+        const std::uint32_t slot = port.header().slots[1 - side_] - 1;
+        if (slot < Chimes::slots) ringer_.ring(bell, slot, signal);
     }
     // Tells the ports now if the peer has gone.
     void check_peer();
@@ -87,9 +86,13 @@ private:
 
     [[nodiscard]] LinkEnd* ends() const { return reinterpret_cast<LinkEnd*>(memory_.data()); }
     void on_readable();
+    base::Ref<Port> send_new_port();
     void expire_spares(bool all);
     // Under the lock.
+    int receive();
     void dispatch(unsigned bell);
+    bool take_slot(Port& port);
+    void stay_warm();
     void free_slot(Port& port);
     void hang_up();
     unsigned assign_bell(reactor::BellSet& set);
@@ -110,7 +113,7 @@ private:
     base::Ref<OwnBell> bells_[LinkEnd::most_bells];
     std::atomic<reactor::BellSet*> bell_sets_[LinkEnd::most_bells]{};
     std::atomic<unsigned> bell_count_{1};
-    bool had_spare_ = false;  // in this period
+    bool was_used_ = false;  // a lane has come or gone in this period
     bool closed_ = false;
 };
 

@@ -8,7 +8,7 @@
 
 namespace rs::shm {
 
-// A link is warm while it has had a spare lane lately. All methods may be called under a link's
+// A link is warm while lanes come and go on it. All methods may be called under a link's
 // lock.
 class Links final : private guest::Resident {
 public:

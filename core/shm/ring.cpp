@@ -1,6 +1,7 @@
 #include "core/shm/ring.hpp"
 
 #include <sys/mman.h>
+#include <sys/uio.h>
 
 #include "core/base/clock.hpp"
 #include "core/base/futex.hpp"
@@ -243,6 +244,16 @@ std::size_t Writer::write(Cursor& data, bool may_spin, Alarms& alarms) {
     data = rest;
     if (large) stores_.on_piece(count, timed ? base::now() - start : base::Duration{});
     return count;
+}
+
+std::size_t Writer::write_file(const FileRange& range, bool may_spin, Alarms& alarms) {
+    // Twice the usual piece, since each costs a system call.
+    const std::size_t wanted = make_room(std::min(range.length, 2 * piece_size), may_spin);
+    if (wanted == 0) return 0;
+    const std::span<std::byte> room = rings_.at(written_);
+    const iovec vector{room.data(), std::min(wanted, room.size())};
+    const long count = sys::call(SYS_preadv2, range.file, &vector, 1, range.position, 0, RWF_NOWAIT);
+    return count > 0 && publish(room, count, alarms) ? count : 0;
 }
 
 void Writer::want_room() {

@@ -104,6 +104,8 @@ public:
     // Moves up to a piece; 0 if the pipe is full or closed. `may_spin` allows a short wait for a
     // reader that is running. Adds the reader's alarms to `alarms`.
     std::size_t write(Cursor& data, bool may_spin, Alarms& alarms);
+    // The same, and 0 also if the file has nothing that can be read without waiting.
+    std::size_t write_file(const FileRange& range, bool may_spin, Alarms& alarms);
     // Reading the reader's offset costs a cache miss, so a write within one page goes without.
     [[nodiscard]] bool fits_in_page(std::size_t count) const {
         return in_page() != 0 && count <= page - in_page() && rings_.spill_from == no_spill &&

@@ -219,7 +219,7 @@ private:
 
         guest::Fd memory[2];
         guest::Mapping mapping;
-        if (result = create_memory(memory[0], "rspreload-lane", lane_size, mapping); result < 0)
+        if (result = create_memory(memory[0], lane_name, lane_size, mapping); result < 0)
             return result;
         make_lane(std::move(mapping), 0);
         base::Ref<Link> link = Links::get().find(peer_, 0);
@@ -235,7 +235,6 @@ private:
         state_ = State::awaiting_accept;
         return send_message(connection_.get(),
                             {.kind = Message::Kind::offer,
-                             .slot = lane_->slot(),
                              .inode = endpoints_.inode,
                              .process = process->token,
                              .link = link->id()},
@@ -244,14 +243,6 @@ private:
 
     void make_lane(guest::Mapping memory, unsigned side) {
         lane_ = std::make_unique<Lane>(base::Ref<Port>::adopt(new Port(std::move(memory))), side);
-    }
-
-    static int create_memory(guest::Fd& fd, const char* name, std::size_t size,
-                             guest::Mapping& mapping) {
-        if (const int result = guest::create_sealed_memory(fd, name, size); result < 0)
-            return result;
-        mapping = guest::Mapping::shared(fd.get(), size);
-        return mapping ? 0 : -ENOMEM;
     }
 
     int join_new_link(std::uint64_t id, unsigned side, guest::Mapping memory) {
@@ -273,9 +264,8 @@ private:
             result = -ESTALE;
         }
         if (result < 0) return result;
-        lane_->set_peer_slot(offer.slot);
         result =
-            send_message(connection_.get(), {.kind = Message::Kind::accept, .slot = lane_->slot()});
+            send_message(connection_.get(), {.kind = Message::Kind::accept});
         return result < 0 ? result : succeed();
     }
 
@@ -285,7 +275,6 @@ private:
         const int result =
             receive_message(connection_.get(), Message::Kind::accept, accept, unwanted);
         if (result < 0) return result == -ECONNRESET && !link_ ? -ESTALE : result;
-        lane_->set_peer_slot(accept.slot);
         return succeed();
     }
 

@@ -52,10 +52,8 @@ bool SpareRequest::is_answered() const {
     });
 }
 
-SpareOutcome SpareRequest::take_answer(const Endpoints& endpoints) {
-    std::unique_ptr<rs::Lane> lane = end(&endpoints);
-    const bool refused = !lane;
-    return {std::move(lane), refused};
+std::unique_ptr<rs::Lane> SpareRequest::take_answer(const Endpoints& endpoints) {
+    return end(&endpoints);
 }
 
 void SpareRequest::withdraw() {
@@ -71,9 +69,10 @@ std::unique_ptr<rs::Lane> SpareRequest::end(const Endpoints* endpoints) {
     std::unique_ptr<Lane> found;
     for (const base::Ref<Link>& link : links_) {
         const std::uint64_t word = request_in(link->own_end(), asking_).word.exchange(0);
+        base::Ref<Port> port;
+        if ((word & Request::state_mask) == Request::answered)
+            port = link->take_spare(static_cast<std::uint32_t>(word) >> 2);
         --link->own_end().open_requests;
-        if ((word & Request::state_mask) != Request::answered) continue;
-        base::Ref<Port> port = link->take_spare(static_cast<std::uint32_t>(word) >> 2);
         if (!port) continue;
         const End* ends = port->header().ends;
         const bool ours = endpoints != nullptr && !found &&
@@ -91,7 +90,7 @@ bool any_spare_requested() {
            !Links::get().warm([](Link& link) { return link.peer_end().open_requests != 0; }).empty();
 }
 
-SpareOutcome answer_spare_request(const Endpoints& endpoints) {
+std::unique_ptr<rs::Lane> answer_spare_request(const Endpoints& endpoints) {
     const std::uint64_t asking = asking_word(endpoints);
     const auto asks = [asking](Link& link) {
         return link.peer_end().open_requests != 0 &&
@@ -101,23 +100,16 @@ SpareOutcome answer_spare_request(const Endpoints& endpoints) {
         Request& request = request_in(link->peer_end(), asking);
         const std::uint64_t inode = request.inode;
         if (!holds_mirror(*link, endpoints, inode)) continue;
-        std::uint64_t answer = (asking & ~Request::state_mask) | Request::refused;
-        std::unique_ptr<Lane> lane;
-        if (base::Ref<Port> port = link->claim_spare()) {
-            Header& header = port->header();
-            header.reset();
-            header.ends[link->side()].inode = endpoints.inode;
-            header.ends[1 - link->side()].inode = inode;
-            // If the peer has dropped it meanwhile, the reset may have erased its word of that.
-            if ((header.spare & Header::dropped) != 0) header.ends[1 - link->side()].gone = 1;
-            const std::uint64_t slot = port->peer_slot;
-            lane = lane_on(std::move(port), link);
-            if (lane) answer = (asking & ~Request::state_mask) | slot << 2 | Request::answered;
-        }
+        base::Ref<Port> port = link->claim_spare();
+        if (!port) break;
+        End* ends = port->header().ends;
+        ends[link->side()].inode = endpoints.inode;
+        ends[1 - link->side()].inode = inode;
+        const std::uint64_t answer =
+            (asking & ~Request::state_mask) | std::uint64_t{port->slot} << 2 | Request::answered;
+        std::unique_ptr<Lane> lane = lane_on(std::move(port), link);
         std::uint64_t expected = asking;
-        if (!request.word.compare_exchange_strong(expected, answer)) return {};
-        const bool refused = !lane;
-        return {std::move(lane), refused};
+        if (lane && request.word.compare_exchange_strong(expected, answer)) return lane;
     }
     return {};
 }

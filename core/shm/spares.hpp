@@ -1,5 +1,5 @@
-// Gives a connection a lane that an earlier one has left, in the program's own calls, with no
-// other thread and no new descriptor or mapping.
+// Gives a connection a lane on a link that is already there, in the program's own calls: a busy
+// process's service thread gets little time. It is usually a spare, which an earlier one has left.
 //
 // The client posts a request on its warm links. The server finds it, claims a spare, and answers
 // with its slot. Each checks the other's right to the connection as in a search.
@@ -10,11 +10,6 @@
 #include "core/shm/links.hpp"
 
 namespace rs::shm {
-
-struct SpareOutcome {
-    std::unique_ptr<rs::Lane> lane;
-    bool peer_has_none = false;  // both ends search at once
-};
 
 // The client's side. Call under the socket's lock.
 class SpareRequest {
@@ -29,7 +24,7 @@ public:
     [[nodiscard]] bool posted() const { return !links_.empty(); }
     [[nodiscard]] bool is_answered() const;
     // Ends the request.
-    SpareOutcome take_answer(const Endpoints& endpoints);
+    std::unique_ptr<rs::Lane> take_answer(const Endpoints& endpoints);
     // The server sees the end of a lane that it has already answered with.
     void withdraw();
     // In a forked child.
@@ -44,6 +39,6 @@ private:
 
 // The server's side. The first costs no system call.
 bool any_spare_requested();
-SpareOutcome answer_spare_request(const Endpoints& endpoints);
+std::unique_ptr<rs::Lane> answer_spare_request(const Endpoints& endpoints);
 
 }  // namespace rs::shm

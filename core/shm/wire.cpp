@@ -86,8 +86,14 @@ int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory
     if (message.version != version) return -EPROTONOSUPPORT;
     if ((header.msg_flags & MSG_CTRUNC) != 0) return -EMFILE;
     const bool well_formed = length == sizeof message && (header.msg_flags & MSG_TRUNC) == 0 &&
-                             message.kind == kind && message.slot < Chimes::slots;
+                             message.kind == kind;
     return well_formed ? mapped : -EPROTO;
+}
+
+int create_memory(guest::Fd& fd, const char* name, std::size_t size, guest::Mapping& mapping) {
+    if (const int result = guest::create_sealed_memory(fd, name, size); result < 0) return result;
+    mapping = guest::Mapping::shared(fd.get(), size);
+    return mapping ? 0 : -ENOMEM;
 }
 
 int open_pair(guest::Fd& first, guest::Fd& second) {
@@ -101,12 +107,12 @@ int open_pair(guest::Fd& first, guest::Fd& second) {
     return result;
 }
 
-int send_bell(int fd, unsigned number, int socket) {
-    auto byte = static_cast<std::uint8_t>(number);
-    return send_with(fd, {&byte, 1}, {&socket, 1});
+int send_on_link(int fd, unsigned bell, int descriptor) {
+    auto byte = static_cast<std::uint8_t>(bell);
+    return send_with(fd, {&byte, 1}, {&descriptor, 1});
 }
 
-int receive_bell(int fd, guest::Fd& socket) {
+int receive_on_link(int fd, bool wants_lane, LinkMessage& message) {
     std::uint8_t number = 0;
     iovec vector{&number, 1};
     Control control{};
@@ -116,11 +122,14 @@ int receive_bell(int fd, guest::Fd& socket) {
     if (length < 0) return length;
     take_descriptors(header, [&](std::size_t /*index*/, int received) {
         int family = 0;
-        sys::get_option(received, SOL_SOCKET, SO_DOMAIN, family);
-        if (family == AF_UNIX) socket.duplicate(received);
+        if (number != 0) sys::get_option(received, SOL_SOCKET, SO_DOMAIN, family);
+        if (family == AF_UNIX) message.socket.duplicate(received);
+        if (number == 0 && wants_lane && guest::is_sealed_memory(received, lane_size))
+            message.lane = guest::Mapping::shared(received, lane_size);
     });
     if (length == 0) return -ECONNRESET;
-    return number < LinkEnd::most_bells ? number : -EPROTO;
+    message.bell = number;
+    return number < LinkEnd::most_bells ? 0 : -EPROTO;
 }
 
 }  // namespace rs::shm

@@ -2,8 +2,8 @@
 //
 //   dialler: hello    listener: offer, with memfds    dialler: accept
 //
-// Once it has become a link, a message is one byte: 0 to ring bell 0, or the number of a new bell
-// with its socket.
+// Once it has become a link, a message is one byte: 0 alone rings bell 0, 0 with a memfd brings a
+// new lane, and any other number is that of a new bell, with its socket.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ struct Message {
     std::uint32_t magic = right_magic;
     std::uint32_t version = shm::version;
     Kind kind{};
-    std::uint32_t slot = 0;     // offer, accept: the sender's slot for this lane
+    std::uint32_t padding = 0;
     std::uint64_t inode = 0;    // hello, offer: of the sender's TCP socket
     std::uint64_t process = 0;  // hello, offer: a random number that names the sending process
     std::uint64_t link = 0;     // offer: the link to use. A new one comes with a second memfd.
@@ -44,10 +44,19 @@ base::LocalName rendezvous_name(const base::Address& client, const base::Address
 int send_message(int fd, const Message& message, std::span<const int> descriptors = {});
 int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory);
 
-// Both return 0 or -errno.
+inline constexpr const char* lane_name = "rspreload-lane";
+
+struct LinkMessage {
+    unsigned bell = 0;
+    // Each stays empty unless one came that can be used.
+    guest::Fd socket;
+    guest::Mapping lane;
+};
+
+// These return 0 or -errno.
+int create_memory(guest::Fd& fd, const char* name, std::size_t size, guest::Mapping& mapping);
 int open_pair(guest::Fd& first, guest::Fd& second);
-int send_bell(int fd, unsigned number, int socket);
-// Returns the bell's number or -errno. `socket` stays empty if none came that can be used.
-int receive_bell(int fd, guest::Fd& socket);
+int send_on_link(int fd, unsigned bell, int descriptor);
+int receive_on_link(int fd, bool wants_lane, LinkMessage& message);
 
 }  // namespace rs::shm

@@ -48,6 +48,12 @@ struct PeerState {
     bool corrupt = false;       // it broke the protocol
 };
 
+struct FileRange {
+    int file;
+    off_t position;
+    std::size_t length;
+};
+
 enum class ReadMode : std::uint8_t { consume, peek, discard };
 
 // The data path. SharedLane and RemoteLane add the two ways in which an epoch ends.
@@ -102,6 +108,8 @@ public:
     virtual std::size_t write(Cursor& data) = 0;
     // A short cut that needs no poll(): takes all of `bytes`, or none.
     virtual bool write_small(std::span<const std::byte> /*bytes*/) { return false; }
+    // The same as write(), straight from a file's cached pages. 0 if the lane has no way.
+    virtual std::size_t write_file(const FileRange& /*range*/) { return 0; }
     // Lane offsets count a direction's lane bytes from 0, through every epoch.
     [[nodiscard]] virtual std::uint64_t written() const = 0;
     // Written bytes that the peer is not known to have consumed.

@@ -122,6 +122,8 @@ public:
     // Managed data calls.
     ssize_t send(const msghdr& message, int flags);
     ssize_t receive(msghdr& message, int flags);
+    // A short cut for sendfile, which never waits or fails. Returns how much it took.
+    virtual std::size_t send_cached(const FileRange& /*range*/) { return 0; }
 
     // Under the lock: the poll bits, all of them, that the kernel would report. It makes progress,
     // and should make no system call while busy. `wanted` says which ones the caller needs.

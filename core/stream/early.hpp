@@ -21,18 +21,20 @@ public:
     // For a connection that has no Early yet: when it first looks, and whether that needs one.
     static Traffic first_look(bool is_client);
     static bool has_nothing_to_do(bool is_client, Traffic traffic);
-    static Traffic doubled(Traffic traffic);
+    static Traffic look_after(Traffic traffic);
     static bool expects_gain(const base::Address& server);
 
     // A client may do this before its first call.
-    void request_spare(Carrier& carrier, const base::Address& server);
+    void request_spare(Carrier& carrier, const base::Address& server, Traffic traffic);
     Advice look(Carrier& carrier, Traffic traffic);
     // The TCP socket's count from before the peer could have had the spare.
     [[nodiscard]] std::uint64_t acknowledged() const { return acknowledged_; }
+    [[nodiscard]] bool advises_search() const { return searching_; }
     // The ordinary threshold applies from now on.
     [[nodiscard]] bool is_over() const { return stage_ >= Stage::searched; }
 
-    void withdraw() { request_.withdraw(); }
+    // The socket has stopped searching, or must not have a lane.
+    void stop();
     // At the end of the connection or of its first lane.
     void conclude(Traffic traffic, bool had_lane);
     // In a forked child.
@@ -41,7 +43,6 @@ public:
 private:
     enum class Stage : std::uint8_t {
         fresh,
-        requested,
         doubting,  // searches have not paid here, so this connection waits longer
         searched,
         took_spare,
@@ -49,14 +50,17 @@ private:
         concluded,
     };
 
-    Advice take(shm::SpareOutcome outcome);
+    Advice take(std::unique_ptr<Lane> spare);
     Advice search();
     Advice consider_search(Carrier& carrier, Traffic traffic);
 
     shm::SpareRequest request_;
     Precedent* precedent_ = nullptr;
     std::uint64_t acknowledged_ = 0;
+    Traffic patient_until_{};  // with the request, once it has been posted
+    Traffic next_probe_{};
     Stage stage_ = Stage::fresh;
+    bool searching_ = false;
 };
 
 }  // namespace rs::stream

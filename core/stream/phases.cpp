@@ -89,7 +89,7 @@ void Stream::begin(Occasion occasion, Reason reason) {
     begun_ = occasion;
     if (is_for_good(occasion)) promoter_.pin(reason);
     if (details_ && plan.send == Plan::Send::end && !guest::in_vfork_child())
-        details_->early.withdraw();
+        details_->early.stop();
     if (plan.rest == Plan::Rest::expose && may_have_other_holders()) share().bar();
     if (phase_ == Phase::lane && (reason == Reason::exec || reason == Reason::passed))
         note_given_away();

@@ -72,7 +72,7 @@ void Stream::hold_ended() {
         guest::in_vfork_child() || !make_details()) {
         return;
     }
-    details_->early.request_spare(carrier_, server);
+    details_->early.request_spare(carrier_, server, {});
     promoter_.look_at({1, 1});
 }
 
@@ -140,24 +140,24 @@ void Stream::consider_search() {
     if (Promoter::may_be_early(policy()) && !(details_ && details_->early.is_over())) {
         const Early::Traffic traffic = promoter_.traffic();
         if (Early::has_nothing_to_do(carrier_.is_client(), traffic))
-            return promoter_.look_at(Early::doubled(traffic));
+            return promoter_.look_at(Early::look_after(traffic));
         if (!make_details()) return not_found(Reason::no_memory, true);
         Early::Advice advice = details_->early.look(carrier_, traffic);
-        if (advice.search) return start_search(true);
+        if (advice.search) return start_search();
         if (!advice.spare) return promoter_.look_at(advice.next_look);
         std::unique_ptr<Resume> resume = resume_exactly(std::move(advice.spare), carrier_);
         if (!resume) return not_found(Reason::no_memory, true);
         return found(std::move(resume), details_->early.acknowledged());
     }
-    start_search(false);
+    start_search();
 }
 
-void Stream::start_search(bool early) {
+void Stream::start_search() {
     if (!Promoter::is_eager(policy()) && !guest::descriptor_table_is_ready())
         return promoter_.retry_soon();
-    const Reason refusal = !make_details()
-                               ? Reason::no_memory
-                               : promoter_.start(*this, carrier_, details_->lookup, early);
+    if (!make_details()) return not_found(Reason::no_memory, true);
+    const Reason refusal =
+        promoter_.start(*this, carrier_, details_->lookup, details_->early.advises_search());
     if (refusal != Reason::none) return not_found(refusal, true);
     phase_ = Phase::searching;
     if (policy().require && !ever_promoted_) {
@@ -170,6 +170,7 @@ void Stream::start_search(bool early) {
 }
 
 void Stream::not_found(Reason reason, bool tried) {
+    if (details_) details_->early.stop();
     const bool was_searching = phase_ == Phase::searching;
     if (was_searching) std::exchange(details_->lookup, {})->cancel();
     phase_ = Phase::kernel;
@@ -206,6 +207,7 @@ void Stream::found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) {
     }
     const bool was_held = details_->lookup && details_->lookup->holds_writes();
     details_->lookup = {};
+    details_->early.stop();
     details_->addresses = Addresses(fd());
     phase_ = Phase::lane;
     ever_promoted_ = true;

@@ -271,6 +271,20 @@ bool Session::safe_for_others() const {
             (handover_.receiving() == Receiving::closing && resume_->tcp_is_clean()));
 }
 
+std::size_t Session::count_written(std::size_t count) {
+    if (count == 0) return 0;
+    socket_->status()->lane_sent.add(count);
+    was_full_ = false;
+    start_ticking();
+    return count;
+}
+
+std::size_t Session::send_cached(const FileRange& range) {
+    refresh();
+    if (handover_.sending() != Sending::lane || !sender_.may_write()) return 0;
+    return count_written(lane_.write_file(range));
+}
+
 BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& message, int flags,
                                                std::size_t done) {
     refresh();
@@ -280,13 +294,8 @@ BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& messa
         occur(Occasion::second_holder, status::Reason::shared_by_fork);
     if (BOOST_LIKELY(handover_.sending() == Sending::lane)) {
         if (data.empty()) return 0;
-        const std::size_t count = lane_.write(data);
-        socket_->status()->lane_sent.add(count);
-        if (count != 0) {
-            was_full_ = false;
-            start_ticking();
+        if (const std::size_t count = count_written(lane_.write(data)); count != 0)
             return static_cast<ssize_t>(count);
-        }
         refresh();
     }
     // On a busy machine the service thread may be late, and a writer would think itself blocked

@@ -33,10 +33,11 @@ public:
     void post(Occasion occasion, status::Reason reason);
     void disconnect();
 
-    // As Socket's try_send, try_receive, ready and the three ways to arm.
+    // As Socket's try_send, try_receive, send_cached, ready and the three ways to arm.
     BOOST_FORCEINLINE ssize_t send(Cursor& data, const msghdr& message, int flags,
                                    std::size_t done);
     BOOST_FORCEINLINE ssize_t receive(Cursor& data, int flags, std::size_t done);
+    std::size_t send_cached(const FileRange& range);
     std::uint32_t events();
     void arm(std::uint32_t wanted);
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells);
@@ -88,6 +89,7 @@ private:
     void on_tick();
     void on_idle();
     void on_attention();
+    std::size_t count_written(std::size_t count);
     ssize_t send_by_either(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t send_by_tcp(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t receive_by_either(Cursor& data, int flags, std::size_t done);

@@ -216,6 +216,14 @@ ssize_t Stream::try_send(Cursor& data, const msghdr& message, int flags, std::si
     return send_by_kernel(data, message, flags, done);
 }
 
+std::size_t Stream::send_cached(const FileRange& range) {
+    const guest::Lock lock(mutex());
+    if (phase_ != Phase::lane || closed()) return 0;
+    const std::size_t count = session_->send_cached(range);
+    session_advanced();
+    return count;
+}
+
 ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) {
     if (BOOST_UNLIKELY((flags & (MSG_OOB | MSG_ERRQUEUE)) != 0)) {
         carrier_.changed();

@@ -36,6 +36,7 @@ public:
     int review_call(Direction direction, int flags, bool ancillary) override;
     void review_wait() override;
     bool takes_long_call() override;
+    std::size_t send_cached(const FileRange& range) override;
     void count_traffic(Direction direction, std::size_t bytes, const sockaddr* peer,
                        socklen_t length) override;
 
@@ -75,7 +76,7 @@ private:
     void hold_ended() override;
     bool make_details();
     void consider_search();
-    void start_search(bool early);
+    void start_search();
     void found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) override;
     void not_found(status::Reason reason, bool tried) override;
     int insist_on_lane(Direction direction, int flags);  // with no lock held

@@ -9,10 +9,12 @@ conformance_sources = files(
   'poll.cpp',
   'promotion.cpp',
   'resources.cpp',
+  'short.cpp',
   'signals.cpp',
   'transfer.cpp',
   'udp.cpp',
   'underneath.cpp',
+  'waking.cpp',
 )
 
 conformance = executable('conformance', conformance_sources,

@@ -13,16 +13,18 @@
 namespace rs::test {
 namespace {
 
-constexpr std::size_t header_size = 1280;
+constexpr std::size_t header_size = 1792;
 constexpr std::size_t lane_size = (64 + 2 * 256 + 2 * 4096) << 10;
-constexpr std::size_t link_size = 2 * 8448;
+constexpr std::size_t link_size = 2 * 270336;
+// A link's counters, its requests and its first bells.
+constexpr std::size_t busy_part = 4 * 8448;
 
 struct Message {
     enum Kind : std::uint32_t { hello = 1, offer, accept };
     std::uint32_t magic = 0x6d687372;
-    std::uint32_t version = 2;
+    std::uint32_t version = 3;
     std::uint32_t kind = hello;
-    std::uint32_t slot = 0;
+    std::uint32_t padding = 0;
     std::uint64_t inode = 0;
     std::uint64_t process = 42;
     std::uint64_t link = 0;
@@ -159,7 +161,7 @@ TEST_CASE("a peer that scribbles over the mapping harms only its own connection"
             for (int step = 0; step < 20; ++step) {
                 send(fd, pattern(0, 1).data(), random.size(19), MSG_DONTWAIT | MSG_NOSIGNAL);
                 scribble(lane, header_size / 8, random);
-                scribble(bells, link_size / 8, random);
+                scribble(bells + random.below(2) * link_size / 16, busy_part / 8, random);
                 usleep(100);
             }
             raise(SIGKILL);
@@ -176,6 +178,40 @@ TEST_CASE("a peer that scribbles over the mapping harms only its own connection"
     REQUIRE(kernel_received(bystander.fd) == bystander_kernel_bytes);
 }
 
+TEST_CASE("a linked process of another user gets no lane for a connection that is not its own",
+          "[bad-peers]") {
+    restart_with({"RS_PROMOTE_AFTER"});
+    skip_unless_root();
+    const Listener listener;
+    const Fd client = dial_unseen(listener.address);
+    const Fd server = listener.accept();
+    const Gate asked;
+    const Child stranger([&] {
+        become_user(65533);
+        const Fd own = dial(listener.address);
+        follow_promotion(own);
+        // It asks in the true client's name, in every place where the server could look.
+        struct stat status {};
+        must(unseen_call(SYS_fstat, client, word(&status)), "fstat");
+        const std::uint64_t ports = Address::local(client).port() * 65536L + listener.address.port();
+        std::uint64_t* link = mapping_named("rspreload-link", link_size);
+        for (std::uint64_t* end : {link, link + link_size / 16}) {
+            end[16] = 1;
+            for (std::size_t request = 0; request < 512; ++request) {
+                end[17 + 2 * request] = ports << 32 | 1;
+                end[18 + 2 * request] = status.st_ino;
+            }
+        }
+        asked.open();
+        sleep_forever();
+    });
+    const Fd linked = listener.accept();
+    lead_promotion(linked);
+    asked.wait();
+    for (int i = 0; i < 100; ++i) REQUIRE(talks(client, server));
+    REQUIRE(info(server).reason == "below_threshold");
+}
+
 TEST_CASE("only a true hello is offered memory", "[bad-peers]") {
     const Meeting meeting;
     meeting.start_search();
@@ -186,8 +222,7 @@ TEST_CASE("only a true hello is offered memory", "[bad-peers]") {
     SECTION("a true one, then a false acceptance") {
         tell(fd, hello);
         REQUIRE(hear(fd).memory);
-        hello.kind = Message::accept;
-        hello.slot = ~0U;
+        hello.kind = Message::offer;
     }
     SECTION("another socket's") {
         ++hello.inode;
@@ -249,9 +284,6 @@ TEST_CASE("an offer of memory that could fault is refused", "[bad-peers]") {
     }
     SECTION("it is no memory") {
         lane = Fd(open("/dev/null", O_RDWR));
-    }
-    SECTION("its slot is out of range") {
-        offer.slot = 1U << 30;
     }
     tell(fd, offer, {lane, bells});
     REQUIRE((hear(fd).bytes != 0) == sound);

@@ -14,8 +14,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* input, std::size_t siz
     Message message;
     Memory memory;
     if (receive_message(ends[1], Message::Kind::hello, message, memory) == 0 &&
-        (size != sizeof message || message.version != version || message.slot >= Bells::slots ||
-         memory.lane)) {
+        (size != sizeof message || message.version != version || memory.lane)) {
         std::abort();
     }
     close(ends[0]);

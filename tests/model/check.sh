@@ -33,6 +33,7 @@ expect 0 exact.pml -DCHILD=0
 expect 0 exact.pml -DCHILD=1
 expect 0 record.pml
 expect 0 wake.pml
+expect 0 wake.pml -DFUTEX
 for fault in CAP ABANDON GUARD IGNORED_SWAP RECOVER; do
 	expect 1 exact.pml -DCHILD=0 -DBREAK_$fault
 done
@@ -40,3 +41,4 @@ for fault in PLAIN_STORE WAIT_FOR_OWNER; do expect 1 exact.pml -DCHILD=1 -DBREAK
 for fault in CAP GUARD RECORD ANNOUNCE STOP; do expect 1 record.pml -DBREAK_$fault; done
 expect 1 wake.pml -DBREAK_ORDER
 expect 1 wake.pml -DBREAK_RECHECK
+expect 1 wake.pml -DFUTEX -DBREAK_SEEN

@@ -1,14 +1,19 @@
 /*
- * Arming, ringing and answering on the shared-memory lane (core/shm/ring.cpp and link.cpp), with two
- * lanes on one link. No wake-up may be lost: the reader must get every byte, with no timer to help.
+ * Waking on the shared-memory lane (core/shm/lane.cpp and ringer.cpp, core/reactor/bell_set.cpp). One
+ * thread waits for two lanes by a bell, and two threads are blocked on a third. No wake-up may be
+ * lost: the readers must get every byte, with no timer to help.
  *
  * Each BREAK_ macro removes one rule, and must fail.
  */
 #define BYTES 2
 
+#ifndef FUTEX
+
+mtype = { watched, rung, unwatched };
+mtype bell = unwatched;
 byte written[2];
-bool armed[2], bell[2], rung, woken;
-chan link = [4] of { bit };
+bool armed[2], chime[2];
+chan socket = [4] of { bit };
 
 active [2] proctype writer() {
     bool ring;
@@ -18,47 +23,89 @@ active [2] proctype writer() {
         atomic { ring = armed[_pid]; armed[_pid] = false };
         if
         :: ring ->
-            bell[_pid] = true;
-            atomic { ring = !rung; rung = true };
-            if :: ring -> link!1 :: else fi
+            chime[_pid] = true;
+            atomic { ring = (bell == unwatched); bell = rung };
+            if :: ring -> socket!1 :: else fi
         :: else
         fi
     :: else -> break
     od
 }
 
-active proctype inbox() {
-end:
-    do
-    :: link?_ ->
-#ifndef BREAK_ORDER
-        rung = false;
-#endif
-        atomic { woken = woken || bell[0]; bell[0] = false };
-        atomic { woken = woken || bell[1]; bell[1] = false };
+inline take_chimes() {
+    atomic { queued[0] = queued[0] || chime[0]; chime[0] = false };
+    atomic { queued[1] = queued[1] || chime[1]; chime[1] = false }
+}
+
+inline answer(next) {
 #ifdef BREAK_ORDER
-        rung = false;
+    take_chimes();
+    bell = next
+#else
+    atomic { was_rung = (bell == rung); bell = next };
+    if :: was_rung -> take_chimes() :: else fi
 #endif
+}
+
+/* A member that is not queued is cold, and is not looked at. */
+inline look(lane) {
+    if
+    :: consumed[lane] < written[lane] -> consumed[lane]++
+    :: else ->
+        queued[lane] = false;
+        armed[lane] = true;
+#ifndef BREAK_RECHECK
+        queued[lane] = consumed[lane] < written[lane]
+#endif
+    fi
+}
+
+active proctype waiter() {
+    byte consumed[2];
+    bool queued[2] = true, hot, was_rung;
+    do
+    :: consumed[0] == BYTES && consumed[1] == BYTES -> break
+    :: queued[0] -> look(0)
+    :: queued[1] -> look(1)
+    :: hot && bell == rung -> answer(watched)
+    :: hot && !queued[0] && !queued[1] -> answer(unwatched); hot = false
+    :: socket?_ -> hot = true
     od
 }
 
-active proctype reader() {
-    byte consumed[2];
-    do
-    :: consumed[0] < written[0] -> consumed[0]++
-    :: consumed[1] < written[1] -> consumed[1]++
-    :: consumed[0] == BYTES && consumed[1] == BYTES -> break
-    :: else ->
-        woken = false;
-        armed[0] = true;
-        armed[1] = true;
-#ifdef BREAK_RECHECK
-        woken
 #else
-        if
-        :: consumed[0] == written[0] && consumed[1] == written[1] -> woken
-        :: else
-        fi
-#endif
+
+byte written, consumed, futex;
+bool alarm;
+
+active proctype writer() {
+    bool sound;
+    do
+    :: written < BYTES ->
+        written++;
+        atomic { sound = alarm; alarm = false };
+        if :: sound -> futex++ :: else fi
+    :: else -> break
     od
 }
+
+active [BYTES] proctype reader() {
+    byte seen;
+    do
+    ::
+#ifndef BREAK_SEEN
+        seen = futex;
+#endif
+        alarm = true;
+        if
+        :: atomic { consumed < written -> consumed++ }; break
+        :: else
+        fi;
+#ifdef BREAK_SEEN
+        seen = futex;
+#endif
+        futex != seen
+    od
+}
+
+#endif

@@ -20,6 +20,7 @@ subdir('shm')
 subdir('stream')
 subdir('status')
 subdir('rc')
+subdir('reactor')
 subdir('native')
 subdir('ud')
 

@@ -8,6 +8,8 @@ namespace {
 using namespace rs;
 using namespace std::chrono_literals;
 
+constexpr base::Time some_time{1h};
+
 verbs::DoorbellCost after_many(base::Duration sample) {
     verbs::DoorbellCost cost;
     for (int i = 0; i < 32; ++i) cost.add(sample);
@@ -16,33 +18,41 @@ verbs::DoorbellCost after_many(base::Duration sample) {
 
 }  // namespace
 
-TEST_CASE("beside a busy program, few waits lose a time slice to a yield", "[os]") {
+TEST_CASE("beside a busy program, yields lose few waits and little time", "[os]") {
+    constexpr base::Duration slice = 3ms;
+    const base::Duration pace = GENERATE(base::Duration(10us), base::Duration(10ms));
     reactor::YieldAllowance allowance;
+    int waits = 0;
     int losses = 0;
-    for (int wait = 1; wait <= 1'000'000; ++wait) {
-        if (!allowance.allows()) continue;
-        allowance.lost();
-        REQUIRE(++losses <= 1 + wait / 200);
+    for (base::Time time = some_time; time < some_time + 60s; time += pace, ++waits) {
+        if (!allowance.allows(time)) continue;
+        allowance.lost(time, time + slice);
+        time += slice;
+        ++losses;
     }
     // It goes on trying, since the program may end.
-    CHECK(losses > 15);
-    CHECK(losses < 25);
+    CHECK(losses > 10);
+    CHECK(losses * 200 < waits);
+    CHECK(losses * slice < 60s / 25);
 }
 
-TEST_CASE("a lost slice now and then ends yielding only briefly", "[os]") {
+TEST_CASE("a passing disturbance does not end yielding", "[os]") {
     reactor::YieldAllowance allowance;
-    int refused = 0;
-    for (int wait = 0; wait < 1'000'000; ++wait) {
-        if (!allowance.allows()) {
-            ++refused;
-        } else if (wait % 10'000 == 0) {
-            allowance.lost();
-        } else {
-            allowance.kept();
-        }
+    for (int wait = 0; wait < 10'000; ++wait) allowance.kept();
+    for (base::Time time = some_time; time < some_time + 20ms; time += 4ms) {
+        allowance.lost(time, time + 3ms);
+        CHECK(allowance.allows(time + 3ms));
     }
-    CHECK(refused > 0);
-    CHECK(refused < 30'000);
+}
+
+TEST_CASE("processes that lost slices at different times go back to yielding together", "[os]") {
+    const auto ban_ends = [](base::Time loss) {
+        reactor::YieldAllowance allowance;
+        allowance.lost(loss - 3ms, loss);
+        while (!allowance.allows(loss)) loss += 100us;
+        return loss;
+    };
+    CHECK(ban_ends(some_time + 5ms) == ban_ends(some_time + 70ms));
 }
 
 TEST_CASE("patience follows the usual doorbell, within bounds", "[os]") {

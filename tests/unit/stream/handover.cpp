@@ -83,6 +83,23 @@ struct World {
 
 }  // namespace
 
+TEST_CASE("after a head start, writes wait briefly for the first grant", "[handover]") {
+    World w;
+    w.news();
+    w.run(event::WroteTcp{1000});
+    REQUIRE(w.handover.sending() == Sending::tcp);
+    w.run(event::WroteTcp{1 << 20});
+    REQUIRE(w.handover.sending() == Sending::draining);
+    SECTION("it comes") {
+        w.promote();
+    }
+    SECTION("it does not, however fast the reader is, and they never wait for it again") {
+        for (int i = 0; i < 2; ++i, ++w.taken) w.tick();
+        w.run(event::WroteTcp{1 << 20});
+        CHECK(w.handover.sending() == Sending::tcp);
+    }
+}
+
 TEST_CASE("the kernel is observed before the peer", "[handover]") {
     World w;
     w.news();

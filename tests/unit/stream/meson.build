@@ -1,1 +1,1 @@
-unit_sources += files('handover.cpp')
+unit_sources += files('handover.cpp', 'precedent.cpp')

@@ -1,0 +1,1 @@
+unit_sources += files('cpu_quota.cpp')
