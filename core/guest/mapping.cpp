@@ -22,9 +22,21 @@ struct Census {
     std::atomic<long> ours{0};
     std::atomic<long> others{0};
     std::atomic<long> limit{0};
-    base::Time expires{};
+    base::Time counted{};
+    base::Duration counting_time{};
 };
 constinit PerProcess<Census> census;
+
+// Counting takes longer the more there are, and gets at most one part of the time in `parts`.
+void count_mappings(int parts) {
+    Census& known = census.get();
+    const base::Time start = base::now();
+    if (start < known.counted + parts * known.counting_time) return;
+    known.limit = static_cast<long>(read_number("/proc/sys/vm/max_map_count").value_or(65530));
+    known.others = std::max(0L, static_cast<long>(count_lines("/proc/self/maps")) - known.ours);
+    known.counted = start;
+    known.counting_time = base::now() - start;
+}
 
 }  // namespace
 
@@ -64,14 +76,12 @@ void Mapping::keep_from_children() const {
     sys::call(SYS_madvise, data_, size_, MADV_DONTFORK);
 }
 
+void review_mappings() {
+    count_mappings(1000);
+}
+
 bool can_spare_mappings() {
-    Census& known = census.get();
-    if (const base::Time start = base::now(); start >= known.expires) {
-        known.limit = static_cast<long>(read_number("/proc/sys/vm/max_map_count").value_or(65530));
-        known.others = std::max(0L, static_cast<long>(count_lines("/proc/self/maps")) - known.ours);
-        // Counting takes longer the more there are, and gets at most 1% of the time.
-        known.expires = start + 100 * (base::now() - start);
-    }
+    count_mappings(100);
     return could_spare_mappings();
 }
 

@@ -42,6 +42,8 @@ private:
 bool can_spare_mappings();
 // The same for any thread, by the service thread's last count of the program's.
 bool could_spare_mappings();
+// For the service thread: keeps that count fresh, at a tenth of the cost.
+void review_mappings();
 
 // Makes a memfd whose size is sealed. Returns 0 or -errno, and never raises SIGXFSZ.
 int create_sealed_memory(Fd& fd, const char* name, std::size_t size);

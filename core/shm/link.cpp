@@ -216,8 +216,7 @@ base::Ref<Port> Link::take_spare(std::uint32_t peer_slot) {
 }
 
 void Link::expire_spares(bool all) {
-    // Keeps could_spare_mappings() fresh.
-    if (!all) guest::can_spare_mappings();
+    if (!all) guest::review_mappings();
     std::vector<base::Ref<Port>> expired;  // unmapped after the lock is released
     const guest::Lock lock(mutex_);
     if (closed_) return;

@@ -57,7 +57,7 @@ int ask(int fd, const DiagRequest& request, bool v4, Mirror& mirror) {
                 found.id.idiag_dport == wanted.idiag_dport &&
                 same(found.id.idiag_src, wanted.idiag_src) &&
                 same(found.id.idiag_dst, wanted.idiag_dst)) {
-                mirror = {found.idiag_uid, found.idiag_inode};
+                mirror = {found.idiag_uid, found.idiag_inode, found.idiag_rqueue};
                 return 0;
             }
         }

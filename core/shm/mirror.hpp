@@ -12,6 +12,7 @@ namespace rs::shm {
 struct Mirror {
     uid_t owner = 0;
     std::uint64_t inode = 0;  // 0 until it has been accepted
+    std::uint32_t unread = 0;
 };
 
 // A quick look misses a socket that is bound to a device.

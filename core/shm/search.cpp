@@ -73,7 +73,12 @@ public:
 
     void start() { timer_.post(); }
 
-    [[nodiscard]] bool is_answered() const override { return state_ > State::listening; }
+    [[nodiscard]] bool is_worth_a_wait() const override {
+        Mirror mirror;
+        return state_ != State::listening ||
+               (find_mirror(endpoints_.local, endpoints_.peer, Effort::quick, mirror) == 0 &&
+                mirror.unread != 0);
+    }
 
     void cancel() override {
         const base::Ref<Meeting> self(this);

@@ -142,8 +142,9 @@ public:
         virtual void lane_refused(status::Reason reason, bool tried) = 0;
     };
 
-    // On the service thread: whether the peer is known to be searching too.
-    [[nodiscard]] virtual bool is_answered() const { return false; }
+    // On the service thread: whether a sender loses nothing by waiting for it, because the peer has
+    // answered, or has yet to read what TCP has brought it.
+    [[nodiscard]] virtual bool is_worth_a_wait() const { return false; }
     // Ends it early, on the service thread. The client is released and gets no call.
     virtual void cancel() = 0;
 };

@@ -98,7 +98,10 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
     const bool probes = traffic.reaches(next_probe_) &&
                         (is_client ? traffic.bytes >= tuning::shm_threshold.bytes
                                    : traffic.reaches(tuning::first_probe));
-    if (!due && !probes) return {.spare = {}, .next_look = look_after(traffic)};
+    const Traffic last{tuning::shm_threshold.calls * tuning::doubt,
+                       tuning::shm_threshold.bytes * tuning::doubt};
+    if (!due && !probes && !traffic.reaches(last))
+        return {.spare = {}, .next_look = look_after(traffic)};
 
     const Endpoints endpoints = carrier.endpoints();
     if (!endpoints.peer || !shm::peer_is_plainly_local(endpoints)) {
@@ -110,8 +113,6 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
         if (precedent_->allows_search()) return search();
         stage_ = Stage::doubting;
     }
-    const Traffic last{tuning::shm_threshold.calls * tuning::doubt,
-                       tuning::shm_threshold.bytes * tuning::doubt};
     if (traffic.reaches(last) || (probes && shm::peer_is_searching(endpoints))) return search();
     if (probes) next_probe_ = probe_after(traffic);
     return {.spare = {}, .next_look = look_after(traffic)};

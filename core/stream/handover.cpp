@@ -133,7 +133,7 @@ Action Handover::on(const event::Ticked& ticked) {
     } else if (!stalled_since_ || (stalled_since_->taken != ticked.taken && !awaits_grant)) {
         stalled_since_ = ticked;
     } else if (awaits_grant) {
-        if (ticked.time - stalled_since_->time >= tuning::answered_hold) sending_ = Sending::tcp;
+        if (ticked.time - stalled_since_->time >= tuning::longest_hold) sending_ = Sending::tcp;
     } else if (ticked.time - stalled_since_->time >= ticked.patience) {
         if (sending_ == Sending::lane) pause(ticked.taken);
         if (sending_ == Sending::draining) {

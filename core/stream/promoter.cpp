@@ -128,9 +128,10 @@ void Lookup::hold_writes() {
 void Lookup::review_hold() {
     const guest::Lock lock(socket_->mutex());
     if (owner_ == nullptr) return;
-    const base::Time last = hold_began_ + tuning::answered_hold;
-    if (search_ && search_->is_answered() && base::now() < last) {
-        hold_.post_at(last);
+    // The reader may have caught up a moment ago, and be about to answer.
+    const bool was_worth_it = std::exchange(worth_a_wait_, search_ && search_->is_worth_a_wait());
+    if ((worth_a_wait_ || was_worth_it) && base::now() < hold_began_ + tuning::longest_hold) {
+        hold_.post_after(tuning::search_hold / 2);
         return;
     }
     hold_began_ = base::never;

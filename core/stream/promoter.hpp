@@ -52,6 +52,7 @@ private:
     base::Time hold_began_ = base::never;
     std::uint64_t acknowledged_ = 0;
     bool set_reuse_ = false;
+    bool worth_a_wait_ = false;
     base::Ref<Search> search_;  // the service thread's
     reactor::Task task_{*this, [this] { serve(); }};
     reactor::Task hold_{*this, [this] { review_hold(); }};

@@ -200,6 +200,18 @@ TEST_CASE("connections to a server without the library seldom search", "[short][
     CHECK(searches <= 6);
 }
 
+TEST_CASE("a long connection is promoted after many that did not pay", "[short][one-host]") {
+    restart_with({"RS_PROMOTE_AFTER"});
+    const Listener listener;
+    for (int round = 0; round < 30; ++round) {
+        const Fd client = dial(listener.address);
+        const Fd server(must(unseen_call(SYS_accept4, listener.fd), "accept"));
+        for (int i = 0; i < 50; ++i) REQUIRE(talks(client, server));
+    }
+    const Fd client = dial(listener.address);
+    promote(client, listener.accept());
+}
+
 TEST_CASE("a connection of 500 requests is on its lane for most of them", "[short][one-host]") {
     restart_with({"RS_PROMOTE_AFTER"});
     const Listener listener;
@@ -223,6 +235,7 @@ TEST_CASE("one long call is promoted in the middle", "[short][one-host]") {
     const bool waits_for_all = GENERATE(false, true);
     const auto by_kernel = [&] {
         const Listener listener;
+        std::string got(size, '\0');
         Child sender([&] {
             const Fd fd = dial(listener.address);
             off_t offset = 0;
@@ -231,13 +244,13 @@ TEST_CASE("one long call is promoted in the middle", "[short][one-host]") {
             expect(sent == size && offset == (by_sendfile ? sent : 0), "a whole transfer");
         });
         const Fd fd = listener.accept();
-        std::string got(size, '\0');
         if (waits_for_all) {
             expect(recv(fd, got.data(), size, MSG_WAITALL) == size, "a whole transfer");
+            expect(got == bytes, "the same bytes");
         } else {
-            got = take(fd, size);
+            take_pattern(fd, size);
         }
-        expect(got == bytes && sender.wait() == 0, "the same bytes");
+        expect(sender.wait() == 0, "the sender to succeed");
         return kernel_received(fd);
     };
     // A sender waits only a moment, which a busy machine may not give to the search.
