@@ -78,6 +78,8 @@ inline constexpr Traffic look_interval{16, 128 << 10};
 inline constexpr Traffic request_patience{24, 256 << 10};
 // A client that expects to last, and has no link to ask, starts its search here.
 inline constexpr Traffic early_search{8, 64 << 10};
+// This many connections to one server, all past `first_request`, are expected to last.
+inline constexpr std::uint32_t least_pool = 16;
 // Further connections to one server wait for these, whose link may serve them too.
 inline constexpr std::uint8_t most_searches = 8;
 // From here on a server looks whether its client is searching. That costs as much as one call.

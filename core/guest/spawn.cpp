@@ -1,8 +1,9 @@
 #include "core/guest/spawn.hpp"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
-#include <sys/single_threaded.h>
+#include <sys/stat.h>
 
 #include <csignal>
 
@@ -20,6 +21,13 @@ struct Growth {
 };
 
 constinit PerProcess<Growth> growth;
+
+// Not by libc's flag, which stays down in a threaded program's forked child.
+bool has_one_thread() {
+    struct stat tasks {};
+    sys::call(SYS_newfstatat, AT_FDCWD, "/proc/self/task", &tasks, 0);
+    return tasks.st_nlink == 3;
+}
 
 void* grow_table(void* /*unused*/) {
     Fd().open([] { return sys::call(SYS_eventfd2, 0, EFD_CLOEXEC); });
@@ -61,7 +69,7 @@ int spawn_thread(void* (*function)(void*), void* argument) {
 
 bool descriptor_table_is_ready() {
     if (!growth->started.exchange(true) &&
-        (__libc_single_threaded != 0 || spawn_thread(grow_table, nullptr) < 0)) {
+        (has_one_thread() || spawn_thread(grow_table, nullptr) < 0)) {
         growth->done = true;
     }
     return growth->done;

@@ -17,6 +17,7 @@ tuning::Traffic doubled(tuning::Traffic traffic) {
 // The client's search is most likely to begin just after the threshold.
 tuning::Traffic probe_after(tuning::Traffic traffic) {
     const std::uint64_t threshold = tuning::shm_threshold.calls;
+    if (2 * traffic.calls < threshold) return doubled(traffic);
     const std::uint64_t beyond = traffic.calls - std::min(traffic.calls, threshold);
     return {threshold + std::max(2 * beyond, tuning::look_interval.calls), doubled(traffic).bytes};
 }
@@ -46,7 +47,11 @@ Early::Traffic Early::look_after(Traffic traffic) {
 }
 
 void Early::request_spare(Carrier& carrier, const base::Address& server, Traffic traffic) {
-    precedent_ = &Precedent::of(server, true);
+    if (precedent_ == nullptr) {
+        precedent_ = &Precedent::of(server, true);
+        joined_ = traffic.calls != 0;
+        if (joined_) precedent_->join();
+    }
     if (!shm::Links::any_warm()) return;
     Endpoints endpoints = carrier.endpoints();
     endpoints.peer = server;
@@ -88,7 +93,7 @@ Early::Advice Early::search() {
 
 Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
     const bool is_client = carrier.is_client();
-    const bool expects = is_client && precedent_->expected() != Precedent::Length::none_pays;
+    const bool expects = is_client && precedent_->promises_gain();
     // A server leaves the start to its client, which knows more of what pays, unless it may be
     // sending so fast that it would have to wait for it.
     const Traffic threshold{is_client ? tuning::shm_threshold.calls : ~0ULL,
@@ -125,6 +130,7 @@ void Early::stop() {
 
 void Early::conclude(Traffic traffic, bool had_lane) {
     stop();
+    if (std::exchange(joined_, false)) precedent_->leave();
     const Stage stage = std::exchange(stage_, Stage::concluded);
     if (precedent_ == nullptr || stage >= Stage::left_alone) return;
     const Precedent::Length length = Precedent::length_of(traffic);

@@ -60,6 +60,7 @@ private:
     Traffic patient_until_{};  // with the request, once it has been posted
     Traffic next_probe_{};
     Stage stage_ = Stage::fresh;
+    bool joined_ = false;
     bool searching_ = false;
 };
 

@@ -35,6 +35,12 @@ public:
     void record(Length length) {
         if (last_ != length || before_last_ != length) before_last_ = last_.exchange(length);
     }
+    // Many that are open at once, and have all had some traffic, are a pool, and will last too.
+    void join() { ++open_; }
+    void leave() { --open_; }
+    [[nodiscard]] bool promises_gain() const {
+        return expected() != Length::none_pays || open_ >= rs::tuning::least_pool;
+    }
 
     // Call once for a connection. Each search in a row that did not pay multiplies the number of
     // connections that are refused.
@@ -57,6 +63,7 @@ public:
     void search_ended() { --searches_; }
 
 private:
+    std::atomic<std::uint32_t> open_{0};
     std::atomic<std::uint16_t> searches_{0};
     std::atomic<Length> last_{};
     std::atomic<Length> before_last_{};

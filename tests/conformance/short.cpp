@@ -242,6 +242,8 @@ TEST_CASE("one long call is promoted in the middle", "[short][one-host]") {
             const long sent =
                 by_sendfile ? sendfile(fd, file, &offset, size) : write(fd, bytes.data(), size);
             expect(sent == size && offset == (by_sendfile ? sent : 0), "a whole transfer");
+            // A close would resend what is still in the lane.
+            take(fd, 1);
         });
         const Fd fd = listener.accept();
         if (waits_for_all) {
@@ -250,6 +252,7 @@ TEST_CASE("one long call is promoted in the middle", "[short][one-host]") {
         } else {
             take_pattern(fd, size);
         }
+        put(fd, ".");
         expect(sender.wait() == 0, "the sender to succeed");
         return kernel_received(fd);
     };
