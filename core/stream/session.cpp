@@ -13,6 +13,7 @@ constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
 
 struct Metronomes {
     reactor::Metronome ticks{tuning::tick};
+    reactor::Metronome trusting_ticks{tuning::trusting_tick};
     reactor::Metronome idle{tuning::idle_time};
 };
 
@@ -62,6 +63,7 @@ void Session::stop_timers() {
     attention_.cancel();
     draining_tick_.cancel();
     metronomes->ticks.cancel(tick_);
+    metronomes->trusting_ticks.cancel(trusting_tick_);
     metronomes->idle.cancel(idle_);
 }
 
@@ -202,7 +204,7 @@ void Session::note_state() {
     if (sending == Sending::draining && !disconnected_) {
         draining_tick_.post_after(tuning::draining_tick);
     } else if (sending == Sending::resending || resume_->wants_tick()) {
-        start_ticking();
+        tick_soon();
     }
     report();
 }
@@ -227,6 +229,11 @@ void Session::start_ticking() {
     if (!disconnected_ && !std::exchange(ticking_, true)) metronomes->ticks.post(tick_);
 }
 
+void Session::tick_soon() {
+    if (std::exchange(moving_ticks_, 0) >= tuning::ticks_to_trust) ticking_ = false;
+    start_ticking();
+}
+
 void Session::on_tick() {
     reactor::review_cpu_quota();
     const guest::Lock lock(socket_->mutex());
@@ -238,7 +245,13 @@ void Session::on_tick() {
     run(ticked);
     sender_.review_backlog();
     const bool wrote = std::exchange(written_at_tick_, lane_.written()) != lane_.written();
+    const bool moved = std::exchange(taken_at_tick_, ticked.taken) != ticked.taken;
+    moving_ticks_ = moved && !ticking_ ? moving_ticks_ + 1 : 0;
     if (handover_.sending() == Sending::lane && (wrote || ticked.backlog)) {
+        if (moving_ticks_ >= tuning::ticks_to_trust && !ticked.backlog) {
+            ticking_ = true;
+            metronomes->trusting_ticks.post(trusting_tick_);
+        }
         start_ticking();
     } else {
         written_when_idle_ = ~0ULL;
@@ -305,6 +318,7 @@ BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& messa
     if (handover_.shuts_write()) return done != 0 ? 0 : raise_sigpipe(flags);
     if (goes_by_tcp(handover_.sending())) return send_by_tcp(data, message, flags, done);
     was_full_ = true;
+    tick_soon();
     return data.empty() ? 0 : -EAGAIN;
 }
 

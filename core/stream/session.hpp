@@ -85,6 +85,7 @@ private:
     void note_state();
     void report();
     void start_ticking();
+    void tick_soon();
     void stop_timers();
     void on_tick();
     void on_idle();
@@ -115,12 +116,15 @@ private:
     std::uint32_t kernel_ = 0;
     std::uint32_t pauses_counted_ = 0;
     std::uint64_t written_at_tick_ = 0;
+    std::uint64_t taken_at_tick_ = 0;
+    unsigned moving_ticks_ = 0;
     std::uint64_t written_when_idle_ = 0;
     base::Time grace_ends_ = base::never;
     std::optional<event::Occurred> posted_;
     reactor::Task attention_{*this, [this] { on_attention(); }};
     reactor::Task draining_tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat tick_{*this, [this] { on_tick(); }};
+    reactor::Metronome::Beat trusting_tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat idle_{*this, [this] { on_idle(); }};
 };
 

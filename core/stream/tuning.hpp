@@ -14,6 +14,10 @@ inline constexpr base::Duration require_limit = 5s;
 
 // How often a backlog is looked at. All lanes share the same moments, and so the wake-ups.
 inline constexpr base::Duration tick = 30ms;
+// A lane whose reader has kept up for this many ticks is looked at less often, because a server
+// with a process for each connection pays for each of those wake-ups.
+inline constexpr unsigned ticks_to_trust = 4;
+inline constexpr base::Duration trusting_tick = 150ms;
 // The kernel has no event for "the send queue is empty", and the reader is waiting behind it.
 inline constexpr base::Duration draining_tick = 2ms;
 // Pages are freed after this long without a write. Touching them again costs page faults.

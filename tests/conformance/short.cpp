@@ -209,7 +209,9 @@ TEST_CASE("a long connection is promoted after many that did not pay", "[short][
         for (int i = 0; i < 50; ++i) REQUIRE(talks(client, server));
     }
     const Fd client = dial(listener.address);
-    promote(client, listener.accept());
+    const Fd server = listener.accept();
+    for (int i = 0; i < 500; ++i) REQUIRE(talks(client, server));
+    promote(client, server);
 }
 
 TEST_CASE("a connection of 500 requests is on its lane for most of them", "[short][one-host]") {
