@@ -34,10 +34,13 @@ inline constexpr int waits_for_lost_slice = 256;
 inline constexpr int saved_slices = 8;
 // Beyond that, yields are banned. Trying again loses a few percent of this.
 inline constexpr base::Duration yield_ban = 128ms;
-// A system call costs more than a message on a lane. So after this many waits in a row that lanes
-// alone have answered, a thread looks at kernel descriptors only once in an interval.
+// A spin looks at kernel descriptors this often: sooner than a peer can finish a send to one, and
+// follow it with a write to a lane.
+inline constexpr base::Duration kernel_interval = 1500ns;
+// The service thread passes on a lane's FIN or reset. A thread fetches them itself in each wait,
+// until this many in a row have been answered by lanes alone, and then once in an interval.
 inline constexpr unsigned busy_streak = 16;
-inline constexpr base::Duration kernel_interval = 40us;
+inline constexpr base::Duration inbox_interval = 40us;
 // Looking at an idle epoll member in each wait soon costs more than to have the peer ring for it.
 inline constexpr std::uint8_t idle_looks_to_cool = 16;
 inline constexpr base::Duration idle_time_to_cool = 300us;

@@ -53,6 +53,12 @@ int EpollMember::apply(int operation, const epoll_event& event) {
     if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::absent &&
         operation == EPOLL_CTL_ADD && hold()) {
         state_ = State::deleted;
+        socket_->arrival({});
+    }
+    // Armed in the kernel even for a moment, a one-shot could fire there as well as here.
+    if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::kernel &&
+        operation == EPOLL_CTL_MOD && check(operation, event) == 0) {
+        take_over();
     }
     if (BOOST_LIKELY(state_ == State::absent || state_ == State::kernel))
         return apply_in_kernel(operation, event);
@@ -60,7 +66,7 @@ int EpollMember::apply(int operation, const epoll_event& event) {
     if (const int result = check(operation, event); result < 0) return result;
     if (operation == EPOLL_CTL_DEL) {
         become(state_ == State::parked ? State::absent : State::deleted);
-    } else if (state_ == State::parked) {
+    } else if (state_ == State::parked && !(socket_->managed() && hold())) {
         return apply_in_kernel(EPOLL_CTL_ADD, event);
     } else {
         state_ = State::ours;
@@ -87,7 +93,6 @@ int EpollMember::apply_in_kernel(int operation, const epoll_event& event) {
     if (const int result = tell_kernel(operation, event); BOOST_UNLIKELY(result < 0)) return result;
     event_ = event;
     state_ = operation == EPOLL_CTL_DEL ? State::absent : State::kernel;
-    if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::kernel) take_over();
     return 0;
 }
 
@@ -104,6 +109,7 @@ void EpollMember::take_over() {
     if (!hold()) return;
     tell_kernel(EPOLL_CTL_DEL, {});
     state_ = State::ours;
+    socket_->arrival({});
     report_afresh();
 }
 
@@ -181,15 +187,18 @@ std::uint32_t EpollMember::pending_events() {
     return ready;
 }
 
-EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, bool cool) {
+EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, Cooling cooling) {
     const guest::Lock lock(socket_->mutex());
     if (BOOST_UNLIKELY(stranded())) give_back();
     if (state_ != State::ours || disarmed_) {
         queued_ = false;
+        ready_since_ = keeps_place_ = base::never;
         return {};
     }
     if (idle_looks_ == 0) last_active_ = time;
-    cool = cool || (idle_looks_ == tuning::idle_looks_to_cool && time - last_active_ > tuning::idle_time_to_cool);
+    const bool idle = idle_looks_ == tuning::idle_looks_to_cool &&
+                      time - last_active_ > tuning::idle_time_to_cool;
+    bool cool = cooling == Cooling::always || (cooling == Cooling::if_idle && idle);
     const bool must_look_again = cool && (stranded() || !socket_->will_notify());
     cool = cool && !must_look_again;
     if (cool) {
@@ -203,9 +212,16 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, bool co
     const std::uint32_t ready = pending_events();
     if (ready == 0) {
         idle_looks_ += idle_looks_ < tuning::idle_looks_to_cool;
+        ready_since_ = keeps_place_ = base::never;
     } else {
         idle_looks_ = 0;
+        ready_since_ = keeps_place_;
+        if (ready_since_ == base::never && (ready & EPOLLIN) != 0)
+            ready_since_ = socket_->arrival(time).value_or(time);
+        keeps_place_ = ready_since_ = ready_since_ != base::never ? ready_since_ : time;
         if (event != nullptr) {
+            // The kernel puts a level-triggered member back at the end of its list.
+            keeps_place_ = (event_.events & (EPOLLET | EPOLLONESHOT)) == 0 ? time : base::never;
             *event = {ready, event_.data};
             fresh_ = false;
             disarmed_ = (event_.events & EPOLLONESHOT) != 0;

@@ -36,8 +36,12 @@ public:
         reactor::Prospect prospect = reactor::Prospect::none;
         bool must_look_again = false;
     };
-    // For the set, on a member that it has taken off the queue. With `event` null it only cools.
-    Look look(epoll_event* event, base::Time time, bool cool);
+    // For the set, on a member that it has taken off the queue. With `event` null, what is ready
+    // stays pending.
+    enum class Cooling : std::uint8_t { never, if_idle, always };
+    Look look(epoll_event* event, base::Time time, Cooling cooling);
+    // For the set, after a look: since when the kernel would have had it on its ready list.
+    [[nodiscard]] base::Time ready_since() const { return ready_since_; }
     // Takes the socket's lock, and leaves the set.
     void detach();
     Socket& socket() { return *socket_; }
@@ -84,6 +88,9 @@ private:
     std::uint8_t idle_looks_ = 0;
     std::atomic<bool> queued_{false};
     base::Time last_active_{};
+    // Guarded by the set's lock.
+    base::Time ready_since_ = base::never;
+    base::Time keeps_place_ = base::never;
 };
 
 }  // namespace rs::process

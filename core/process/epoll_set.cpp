@@ -3,6 +3,7 @@
 
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "core/base/sys.hpp"
@@ -92,29 +93,56 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
         for (; EpollMember* member = incoming_.pop_front(); ++hot_count_) hot_.push_back(*member);
         any_incoming_.store(false, std::memory_order_relaxed);
     }
-    std::size_t count = 0;
+    if (!events.empty() && reports_.capacity() < hot_count_) reports_.reserve(2 * hot_count_);
+    if (!events.empty() && events.size() < hot_count_ && lined_up_ == 0) line_up(time);
+    reports_.clear();
     hints = {};
-    for (unsigned left = hot_count_; left != 0 && (cool || count < events.size()); --left) {
-        // Going to the back makes the members take turns when there is not room for all.
+    for (unsigned left = hot_count_; left != 0 && (cool || reports_.size() < events.size()); --left) {
         EpollMember* member = hot_.pop_front();
+        lined_up_ -= lined_up_ != 0 ? 1 : 0;
+        epoll_event event{};
         const EpollMember::Look look =
-            member->look(count < events.size() ? &events[count] : nullptr, time, cool);
-        count += look.reports;
+            member->look(reports_.size() < events.size() ? &event : nullptr, time, cool ? Cooling::always : Cooling::if_idle);
+        if (look.reports) reports_.push_back({member->ready_since(), static_cast<unsigned>(reports_.size()), event, {}});
         hints.prospect = std::max(hints.prospect, look.prospect);
         hints.must_look_again |= look.must_look_again;
-        if (look.stays_hot) {
-            hot_.push_back(*member);
-        } else {
-            --hot_count_;
-            member->release();
-        }
+        put_back(*member, look.stays_hot);
     }
-    return static_cast<int>(count);
+    if (reports_.size() > 1) std::sort(reports_.begin(), reports_.end());
+    std::ranges::transform(reports_, events.begin(), &Report::event);
+    return static_cast<int>(reports_.size());
+}
+
+// There may not be room for all that are ready, so the earliest go to the front. Those that become
+// ready later belong behind them, so this is not needed again until they have had their turn.
+void EpollSet::line_up(base::Time time) {
+    reports_.clear();
+    for (unsigned left = hot_count_, place = 0; left != 0; --left) {
+        EpollMember* member = hot_.pop_front();
+        if (!put_back(*member, member->look(nullptr, time, Cooling::never).stays_hot)) continue;
+        reports_.push_back({member->ready_since(), place++, {}, member});
+        lined_up_ += member->ready_since() != base::never ? 1 : 0;
+    }
+    std::sort(reports_.begin(), reports_.end());
+    for (const Report& report : reports_) {
+        hot_.remove(*report.member);
+        hot_.push_back(*report.member);
+    }
+}
+
+bool EpollSet::put_back(EpollMember& member, bool stays_hot) {
+    if (stays_hot) {
+        hot_.push_back(member);
+    } else {
+        --hot_count_;
+        member.release();
+    }
+    return stays_hot;
 }
 
 void EpollSet::hand_over() {
     Hints unused;
-    harvest({}, {}, true, unused);
+    harvest({}, base::now(), true, unused);
     if (reactor::BellSet* bells = bells_) bells->rest();
     const guest::Lock lock(queue_mutex_);
     update_flag();
@@ -167,7 +195,8 @@ void EpollSet::close() {
 
 void EpollSet::forget_parent() {
     hot_.forget();
-    hot_count_ = 0;
+    hot_count_ = lined_up_ = 0;
+    new (&reports_) std::vector<Report>;  // another thread may have been changing it
     own_bells_.leak();
     bells_ = nullptr;
     queue_mutex_.reset();

@@ -2,6 +2,8 @@
 
 #include <sys/epoll.h>
 
+#include <vector>
+
 #include "core/process/epoll_member.hpp"
 #include "core/process/wait.hpp"
 #include "core/reactor/sleeper.hpp"
@@ -40,6 +42,7 @@ private:
     struct Asleep : base::ListNode<> {
         reactor::Sleeper sleeper;
     };
+    using Cooling = EpollMember::Cooling;
     using Queue = base::List<EpollMember, InQueue>;
 
     void forget_parent() override;
@@ -49,8 +52,11 @@ private:
         reactor::Prospect prospect = reactor::Prospect::none;
         bool must_look_again = false;  // see Socket::will_notify
     };
-    // Looks at each hot member once. With no room in `events`, it only cools them.
+    // Looks at each hot member once, and reports them in the order in which they became ready.
+    // With no room in `events`, it only cools them.
     int harvest(std::span<epoll_event> events, base::Time time, bool cool, Hints& hints);
+    void line_up(base::Time time);
+    bool put_back(EpollMember& member, bool stays_hot);
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();
     int wait_in_kernel(std::span<epoll_event> events, Attempt direct);
@@ -61,6 +67,18 @@ private:
     // Guarded by mutex(), which one harvest at a time holds.
     Queue hot_;
     unsigned hot_count_ = 0;
+    unsigned lined_up_ = 0;  // how many at the front are known to be in order
+    struct Report {
+        base::Time since;
+        unsigned place;
+        epoll_event event;
+        EpollMember* member;
+
+        bool operator<(const Report& other) const {
+            return since != other.since ? since < other.since : place < other.place;
+        }
+    };
+    std::vector<Report> reports_;
     std::atomic<bool> kernel_first_{false};
     base::Ref<reactor::BellSet> own_bells_;
     std::atomic<reactor::BellSet*> bells_{nullptr};  // the same, for waiters

@@ -60,6 +60,12 @@ public:
         if (at_kernel && static_cast<std::size_t>(ours) + kernel_count_ == events_.size()) {
             set_.kernel_first_.store(!kernel_first, std::memory_order_relaxed);
         }
+        // The kernel does not say since when its own have been ready. A lane is the quicker way, so
+        // a peer's later write to one is the likelier to have caught up.
+        if (!kernel_first && kernel_count_ != 0) {
+            const auto kernels = events_.begin() + ours;
+            std::rotate(events_.begin(), kernels, kernels + kernel_count_);
+        }
         return ours + kernel_count_;
     }
 
@@ -68,7 +74,7 @@ public:
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
         {
             Listed listed(set_);
-            if (const int ours = set_.harvest(events_, {}, true, hints_); ours != 0) return ours;
+            if (const int ours = set_.harvest(events_, base::now(), true, hints_); ours != 0) return ours;
             if (hints_.must_look_again)
                 deadline = std::min(deadline, base::now() + Socket::look_again_time);
             std::optional<KernelWaiter> counted;

@@ -3,6 +3,7 @@
 
 #include <csignal>
 
+#include "core/base/tuning.hpp"
 #include "core/guest/signals.hpp"
 #include "core/reactor/service.hpp"
 #include "core/reactor/spinner.hpp"
@@ -22,43 +23,37 @@ struct WaitLimits {
 //   int sleep(Time deadline, mask)   arms, looks and sleeps; like look(), and may return 0 early
 template <typename Source>
 int wait_for(Source& source, const WaitLimits& limits) {
-    using reactor::KernelPace;
+    using reactor::InboxPace;
     const base::Time start = base::now();
     const base::Time deadline =
         limits.timeout != nullptr ? start + base::to_duration(*limits.timeout) : base::never;
-    const auto look = [&source](base::Time time, bool at_kernel) {
-        const int count = source.look(time, at_kernel);
-        if (at_kernel) KernelPace::looked(source.kernel_answered());
-        return count;
-    };
 
-    // A doorbell or a FIN may be waiting for the service thread, which a busy caller leaves to it.
-    const bool thorough = !KernelPace::busy();
-    if (thorough) reactor::pump_inbox();
-    int count = look(start, thorough || KernelPace::due(start));
-    if (count == 0 && !thorough && deadline == start) {
-        KernelPace::looked(true);
-        reactor::pump_inbox();
-        count = look(start, true);
-    }
+    // A FIN may be waiting for the service thread, which a busy caller mostly leaves to it.
+    const bool pumps = !InboxPace::busy() || InboxPace::due(start);
+    if (pumps) reactor::pump_inbox();
+    int count = source.look(start, true);
+    if (count == 0 && !pumps && deadline == start && reactor::pump_inbox())
+        count = source.look(start, true);
 
+    base::Time kernel_seen = start;
     reactor::Spinner spinner;
     for (bool slept = false; count == 0;) {
         if (guest::interrupted(limits.mask)) {
             count = -EINTR;
         } else if (deadline != start && spinner.again(deadline, source.prospect())) {
-            count = look(spinner.recently(), KernelPace::due(spinner.recently()));
+            const bool at_kernel = spinner.recently() - kernel_seen >= tuning::kernel_interval;
+            if (at_kernel) kernel_seen = spinner.recently();
+            count = source.look(spinner.recently(), at_kernel);
         } else if (deadline != base::never && (slept || limits.mask == nullptr) &&
                    base::now() >= deadline) {
             break;
         } else {
             // With a mask, at least once: a signal that it unblocks may be pending.
             count = source.sleep(deadline, limits.mask);
-            KernelPace::looked(source.kernel_answered());
             slept = true;
         }
     }
-    if (count > 0 && !source.kernel_answered()) KernelPace::lanes_answered();
+    count > 0 && !source.kernel_answered() ? InboxPace::lanes_answered() : InboxPace::end_streak();
     if (count == -EINTR && limits.mask != nullptr && guest::interrupted(limits.mask)) {
         guest::this_thread.wait_mask = guest::kernel_mask(limits.mask);
     }

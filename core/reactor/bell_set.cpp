@@ -57,6 +57,7 @@ void BellSet::close() {
     const guest::Lock lock(mutex_);
     for (Bell& bell : hot_) cool(bell);
     bells_.clear();
+    count_ = 0;
     epoll_.reset();
     closed_ = true;
 }

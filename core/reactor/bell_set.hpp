@@ -48,11 +48,16 @@ public:
     void close();
     [[nodiscard]] bool closed() const { return closed_; }
 
-    // The waiter calls these two with no lock held.
+    // The waiter calls these three with no lock held.
     // Answers the hot bells, and with `thorough` all others too.
     void listen(bool thorough) {
-        if (thorough && fd() >= 0) hear();
+        if (thorough && count_ != hot_count_) hear();
         if (hot_count_.load(std::memory_order_relaxed) != 0) answer_hot(false);
+    }
+    // The same once fd() has been readable.
+    void answer() {
+        hear();
+        listen(false);
     }
     // Answers them too, and has every later ring make fd() readable.
     void rest() {
@@ -69,7 +74,7 @@ private:
     guest::Mutex mutex_;  // only the locks of fd.hpp are taken inside it
     guest::Fd epoll_;
     std::vector<Bell*> bells_;  // by index, with gaps
-    std::size_t count_ = 0;
+    std::atomic<unsigned> count_{0};
     base::List<Bell, Bell> hot_;
     std::atomic<unsigned> hot_count_{0};
     std::atomic<bool> closed_{false};

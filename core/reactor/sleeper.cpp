@@ -156,7 +156,7 @@ int Sleeper::sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_
             if (inbox.revents != 0) service.pump();
             // A FIN that came before the bell is to be reported with it.
             if (rung.revents != 0 && !lead) pump_inbox();
-            if (rung.revents != 0) bells->listen(true);
+            if (rung.revents != 0) bells->answer();
             if (result != -EINVAL)
                 return result - (own.revents != 0) - (inbox.revents != 0) - (rung.revents != 0);
             // RLIMIT_NOFILE caps the length of the array. A wake() may have been missed meanwhile.

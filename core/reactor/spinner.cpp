@@ -23,7 +23,6 @@ struct Habits {
     base::Time turn_began;
     base::Duration patience;
     unsigned streak;
-    base::Time last_look;
     base::Time last_pump;
 };
 
@@ -136,27 +135,21 @@ Spinner::~Spinner() {
     }
 }
 
-bool KernelPace::busy() {
+bool InboxPace::busy() {
     return habits.streak >= tuning::busy_streak;
 }
 
-bool KernelPace::due(base::Time time) {
-    return time - habits.last_look >= tuning::kernel_interval;
-}
-
-void KernelPace::looked(bool found_something) {
-    habits.last_look = base::now();
-    if (found_something) habits.streak = 0;
-}
-
-bool KernelPace::inbox_due() {
-    const base::Time time = base::now();
-    if (time - habits.last_pump < tuning::kernel_interval) return false;
+bool InboxPace::due(base::Time time) {
+    if (time - habits.last_pump < tuning::inbox_interval) return false;
     habits.last_pump = time;
     return true;
 }
 
-void KernelPace::lanes_answered() {
+void InboxPace::end_streak() {
+    habits.streak = 0;
+}
+
+void InboxPace::lanes_answered() {
     if (habits.streak < tuning::busy_streak) ++habits.streak;
 }
 

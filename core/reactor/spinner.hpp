@@ -1,4 +1,4 @@
-// What a wait does before it sleeps, and how often a busy thread looks at the kernel.
+// What a wait does before it sleeps, and how often a busy thread looks at the inbox.
 #pragma once
 
 #include <cstdint>
@@ -56,15 +56,14 @@ private:
     Stage stage_ = Stage::fresh;
 };
 
-// Whether a thread is so busy with lanes that it looks at kernel descriptors only now and then.
-class KernelPace {
+// Whether a thread is so busy with lanes that it looks at the inbox only now and then.
+class InboxPace {
 public:
     static bool busy();
-    static bool due(base::Time time);
-    static void looked(bool found_something);
+    static void end_streak();
     static void lanes_answered();
     // True at most once in an interval.
-    static bool inbox_due();
+    static bool due(base::Time time);
 };
 
 }  // namespace rs::reactor

@@ -219,6 +219,11 @@ Lane::Incoming Lane::incoming() {
         .has_elders = other_.has_elders != 0};
 }
 
+std::optional<base::Time> Lane::arrival(base::Time time) {
+    if (!std::exchange(wants_stamps_, true)) in().wants_stamps = 1;
+    return Stamps::first(in(), reader_.consumed(), reader_.readable(), time);
+}
+
 std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {
     if (mode == ReadMode::peek) return reader_.peek(data, skip);
     note_cpu();

@@ -30,6 +30,7 @@ public:
 
     void grant(std::uint64_t received) override;
     [[nodiscard]] std::size_t readable() const override { return reader_.readable(); }
+    std::optional<base::Time> arrival(base::Time time) override;
     std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) override;
     void ask_return() override;
     Incoming incoming() override;
@@ -92,6 +93,7 @@ private:
     base::Time next_poll_{};
     std::uint64_t reads_since_write_ = 0;
     int cpu_ = -1;
+    bool wants_stamps_ = false;
     bool wants_room_ = false;
     bool inherited_ = false;
 };

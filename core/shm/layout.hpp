@@ -35,6 +35,8 @@ struct Pipe {
     std::atomic<std::uint64_t> base;        // offset of the main ring's first byte
     std::atomic<std::uint64_t> spill_from;  // offset of the spill ring's first byte, or no_spill
     std::atomic<std::uint64_t> tcp_offset;  // where in the TCP stream the unread bytes belong
+    // When the first few unread writes were made, if the reader wants to know: see Stamps.
+    std::atomic<std::uint64_t> stamps[4];
     // In `written`. Any holder of either end may set it, and every later write then fails.
     static constexpr std::uint64_t closed = 1ULL << 63;
 
@@ -46,6 +48,7 @@ struct Pipe {
 
     // Set by a sleeper, and taken by the other end, which then sounds them.
     alignas(apart) std::atomic<Alarms> reader_alarms;
+    std::atomic<std::uint32_t> wants_stamps;
     alignas(apart) std::atomic<Alarms> writer_alarms;
     std::atomic<std::uint64_t> room_wanted;  // sound those at this `consumed`; 0 for never
 

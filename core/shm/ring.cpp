@@ -192,6 +192,14 @@ void Writer::claim_lines() {
     }
 }
 
+void Writer::stamp() {
+    if (stamps_.is_full(pipe_, consumed_, written_)) {
+        backlog();
+        if (stamps_.is_full(pipe_, consumed_, written_)) return;
+    }
+    stamps_.add(pipe_, written_, base::now());
+}
+
 bool Writer::await_reader(std::size_t backlog_wanted) {
     if (written_ < impatient_until_) return false;
     const base::Time start = base::now();

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "core/shm/layout.hpp"
+#include "core/shm/stamps.hpp"
 #include "core/shm/store_choice.hpp"
 #include "core/socket/shared_lane.hpp"
 
@@ -135,6 +136,7 @@ private:
 
     BOOST_FORCEINLINE bool publish(std::span<std::byte> room, std::size_t count,
                                    Alarms& alarms) {
+        if (pipe_.wants_stamps.load(std::memory_order_relaxed) != 0) stamp();
         // Pairs with Lane::set_alarm(), and fails once the pipe is closed.
         std::uint64_t expected = written_;
         if (BOOST_UNLIKELY(!pipe_.written.compare_exchange_strong(expected, written_ + count)))
@@ -154,6 +156,7 @@ private:
     bool await_reader(std::size_t backlog_wanted);
     void restart();
     void claim_lines();
+    void stamp();
 
     Pipe& pipe_;
     Rings rings_;
@@ -163,6 +166,7 @@ private:
     std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
     bool grown_;
     bool corrupt_ = false;
+    Stamps stamps_;
     StoreChoice stores_;
 };
 

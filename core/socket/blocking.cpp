@@ -152,7 +152,7 @@ BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attem
             return static_cast<bool>(kernel_watch_);
         };
         const bool news =
-            reactor::KernelPace::inbox_due() && watches_kernel() && reactor::pump_inbox();
+            reactor::InboxPace::due(base::now()) && watches_kernel() && reactor::pump_inbox();
         return news ? try_once(attempt) : -EAGAIN;
     }
 

@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "config/settings.hpp"
@@ -92,6 +93,9 @@ public:
     virtual void grant(std::uint64_t received) = 0;
     // Bytes waiting, as of the last poll().
     [[nodiscard]] virtual std::size_t readable() const = 0;
+    // When the first of them was written, if that is known. It is only for later writes, once this
+    // has been asked. `time` is about now.
+    virtual std::optional<base::Time> arrival(base::Time /*time*/) { return {}; }
     // Moves up to data.remaining() bytes and advances `data`; a peek starts `skip` bytes in. It
     // falls short of readable() only if the next poll() has news.
     virtual std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) = 0;

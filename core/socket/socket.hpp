@@ -128,6 +128,8 @@ public:
     // Under the lock: the poll bits, all of them, that the kernel would report. It makes progress,
     // and should make no system call while busy. `wanted` says which ones the caller needs.
     virtual std::uint32_t ready(std::uint32_t wanted) = 0;
+    // Under the lock, after ready(): see Lane::arrival.
+    virtual std::optional<base::Time> arrival(base::Time /*time*/) { return {}; }
     // Under the lock: see Lane::arm. Sockets that always notify need not override it.
     virtual void arm(std::uint32_t /*wanted*/) {}
     // The same two as a Lane's. They succeed only if no other news is likely.

@@ -46,11 +46,19 @@ Early::Traffic Early::look_after(Traffic traffic) {
     return Precedent::of(server, true).expected() != Precedent::Length::none_pays;
 }
 
+Early::Traffic Early::expect(Carrier& carrier, const base::Address& server) {
+    precedent_ = &Precedent::of(server, true);
+    // The first request is the slowest already, since it includes the connect.
+    if (!precedent_->had_few_calls()) return {2, tuning::early_search.bytes};
+    request_spare(carrier, server, {});
+    return {1, 1};
+}
+
 void Early::request_spare(Carrier& carrier, const base::Address& server, Traffic traffic) {
     if (precedent_ == nullptr) {
         precedent_ = &Precedent::of(server, true);
-        joined_ = traffic.calls != 0;
-        if (joined_) precedent_->join();
+        precedent_->join();
+        joined_ = true;
     }
     if (!shm::Links::any_warm()) return;
     Endpoints endpoints = carrier.endpoints();
@@ -134,7 +142,7 @@ void Early::conclude(Traffic traffic, bool had_lane) {
     const Stage stage = std::exchange(stage_, Stage::concluded);
     if (precedent_ == nullptr || stage >= Stage::left_alone) return;
     const Precedent::Length length = Precedent::length_of(traffic);
-    precedent_->record(length);
+    precedent_->record(traffic);
     // One that only left a spare behind has paid once that is used.
     if (stage == Stage::took_spare || (had_lane && length == Precedent::Length::search_pays)) {
         precedent_->search_paid();

@@ -24,8 +24,8 @@ public:
     static Traffic look_after(Traffic traffic);
     static bool expects_gain(const base::Address& server);
 
-    // A client may do this before its first call.
-    void request_spare(Carrier& carrier, const base::Address& server, Traffic traffic);
+    // For a client that expects gain, before its first call. Returns when to look.
+    Traffic expect(Carrier& carrier, const base::Address& server);
     Advice look(Carrier& carrier, Traffic traffic);
     // The TCP socket's count from before the peer could have had the spare.
     [[nodiscard]] std::uint64_t acknowledged() const { return acknowledged_; }
@@ -50,6 +50,7 @@ private:
         concluded,
     };
 
+    void request_spare(Carrier& carrier, const base::Address& server, Traffic traffic);
     Advice take(std::unique_ptr<Lane> spare);
     Advice search();
     Advice consider_search(Carrier& carrier, Traffic traffic);

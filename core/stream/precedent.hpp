@@ -32,7 +32,12 @@ public:
 
     // The shorter of the last two.
     [[nodiscard]] Length expected() const { return std::min(last_.load(), before_last_.load()); }
-    void record(Length length) {
+    // Whether the last one had few calls, so that its first was a large part of it.
+    [[nodiscard]] bool had_few_calls() const { return had_few_calls_; }
+    void record(rs::tuning::Traffic traffic) {
+        const Length length = length_of(traffic);
+        had_few_calls_.store(traffic.calls < rs::tuning::spare_payoff.calls,
+                             std::memory_order_relaxed);
         if (last_ != length || before_last_ != length) before_last_ = last_.exchange(length);
     }
     // Many that are open at once, and have all had some traffic, are a pool, and will last too.
@@ -67,6 +72,7 @@ private:
     std::atomic<std::uint16_t> searches_{0};
     std::atomic<Length> last_{};
     std::atomic<Length> before_last_{};
+    std::atomic<bool> had_few_calls_{false};
     std::atomic<bool> peer_answers_{false};
     std::atomic<std::uint8_t> to_refuse_{0};
     std::atomic<std::uint8_t> next_refusals_{0};

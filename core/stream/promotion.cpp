@@ -72,8 +72,7 @@ void Stream::hold_ended() {
         guest::in_vfork_child() || !make_details()) {
         return;
     }
-    details_->early.request_spare(carrier_, server, {});
-    promoter_.look_at({1, 1});
+    promoter_.look_at(details_->early.expect(carrier_, server));
 }
 
 bool Stream::make_details() {

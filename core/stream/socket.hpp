@@ -25,6 +25,9 @@ public:
     void become_listener();
 
     std::uint32_t ready(std::uint32_t wanted) override;
+    std::optional<base::Time> arrival(base::Time time) override {
+        return phase_ == Phase::lane ? session_->resume().lane().arrival(time) : std::nullopt;
+    }
     void arm(std::uint32_t wanted) override;
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells) override;
     reactor::SharedFutex arm_futex(std::uint32_t wanted) override;

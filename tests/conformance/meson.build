@@ -3,6 +3,7 @@ conformance_sources = files(
   'descriptors.cpp',
   'ending.cpp',
   'epoll.cpp',
+  'epoll_order.cpp',
   'exec.cpp',
   'fork.cpp',
   'options.cpp',

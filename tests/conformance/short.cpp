@@ -56,7 +56,7 @@ double converse(int fd, std::size_t requests, std::uint64_t seed = 0) {
 // Until a connection of 50 requests has had a lane almost from its start.
 void warm_up(const Address& server) {
     if (!lane_expected()) return;
-    expect(eventually([&] { return converse(dial(server), 50) < 0.1; }), "an early lane");
+    expect(eventually([&] { return converse(dial(server), 50) < 0.15; }), "an early lane");
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ TEST_CASE("connections of tens of requests share a few lanes", "[short][one-host
     int early = 0;
     for (int round = 0; round < 200; ++round) {
         const Fd fd = dial(server.listener.address);
-        early += converse(fd, 50, round) < 0.1 ? 1 : 0;
+        early += converse(fd, 50, round) < 0.15 ? 1 : 0;
         lanes.merge(mapped_lanes());
     }
     CHECK((lane_expected() ? early > 150 : early == 0));
@@ -165,6 +165,7 @@ TEST_CASE("a client may be slow to take the spare that it asked for", "[short][o
     EchoServer server;
     warm_up(server.listener.address);
     const Fd fd = dial(server.listener.address);
+    converse(fd, 1);
     put_pattern(fd, 100);
     await_queued(fd, 100);
     SECTION("until it has expired") {

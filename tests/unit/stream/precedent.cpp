@@ -10,11 +10,11 @@ TEST_CASE("two long connections make a precedent, and one short one ends it", "[
     CHECK(Precedent::length_of({100, 1000}) == spare_pays);
     CHECK(Precedent::length_of({2, 1'500'000}) == search_pays);
     Precedent precedent;
-    precedent.record(search_pays);
+    precedent.record({2, 1'500'000});
     CHECK(precedent.expected() == none_pays);
-    precedent.record(spare_pays);
+    precedent.record({100, 1000});
     CHECK(precedent.expected() == spare_pays);
-    precedent.record(none_pays);
+    precedent.record({20, 1000});
     CHECK(precedent.expected() == none_pays);
 }
 
@@ -36,7 +36,7 @@ TEST_CASE("doubt does not hold back long connections to a peer that answers", "[
     const bool answers = GENERATE(false, true);
     Precedent precedent;
     for (int i = 0; i < 5; ++i) precedent.search_was_wasted(answers);
-    for (int i = 0; i < 2; ++i) precedent.record(Precedent::Length::search_pays);
+    for (int i = 0; i < 2; ++i) precedent.record({10'000, 0});
     CHECK(precedent.allows_search() == answers);
 }
 

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+
+#include "core/base/clock.hpp"
+#include "core/shm/layout.hpp"
+
+namespace rs::shm {
+
+// Epoll reports sockets in the order in which they became ready, so a writer notes when it writes.
+// A stamp is the low bits of a write's offset and of the monotonic clock. It shares a cache line
+// with the writer's offset, so neither end misses for it.
+class Stamps {
+public:
+    // Whether add() would replace the stamp of a write that is unread, by `consumed`.
+    [[nodiscard]] bool is_full(const Pipe& pipe, std::uint64_t consumed,
+                               std::uint64_t written) const {
+        return ahead(pipe.stamps[next_].load(relaxed), consumed) < written - consumed;
+    }
+    void add(Pipe& pipe, std::uint64_t offset, base::Time time) {
+        pipe.stamps[next_].store(ticks(time) << offset_bits | (offset & offset_mask), relaxed);
+        next_ = (next_ + 1) % std::size(pipe.stamps);
+    }
+
+    // When the first unread write that has a stamp was made.
+    static std::optional<base::Time> first(const Pipe& pipe, std::uint64_t consumed,
+                                           std::uint64_t unread, base::Time time) {
+        std::optional<base::Time> found;
+        for (const std::atomic<std::uint64_t>& word : pipe.stamps) {
+            const std::uint64_t stamp = word.load(relaxed);
+            if (stamp == 0 || ahead(stamp, consumed) >= unread) continue;
+            unread = ahead(stamp, consumed);
+            const auto age = static_cast<std::int64_t>((ticks(time) << offset_bits) -
+                                                       (stamp & ~offset_mask));
+            found = time - (age >> offset_bits) * tick;
+        }
+        return found;
+    }
+
+private:
+    static constexpr std::memory_order relaxed = std::memory_order_relaxed;
+    static constexpr unsigned offset_bits = 24;
+    static constexpr std::uint64_t offset_mask = (1U << offset_bits) - 1;
+    // The clock's bits then span hours.
+    static constexpr base::Duration tick{16};
+    static_assert(spill_size <= offset_mask);
+
+    static std::uint64_t ticks(base::Time time) { return time.time_since_epoch() / tick; }
+    static std::uint64_t ahead(std::uint64_t stamp, std::uint64_t consumed) {
+        return stamp == 0 ? offset_mask : (stamp - consumed) & offset_mask;
+    }
+
+    unsigned next_ = 0;
+};
+
+}  // namespace rs::shm

@@ -1,0 +1,113 @@
+// Which members an epoll_wait reports, and in what order.
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <list>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+std::vector<int> ready_now(const Epoll& set, int room) {
+    std::vector<epoll_event> events(room);
+    events.resize(must(epoll_wait(set.fd, events.data(), room, 0), "epoll_wait"));
+    std::vector<int> members;
+    for (const epoll_event& event : events) members.push_back(event.data.fd);
+    return members;
+}
+
+}  // namespace
+
+TEST_CASE("epoll reports sockets in the order in which they became ready", "[epoll][one-host]") {
+    const std::uint32_t mode = GENERATE(0U, std::uint32_t{EPOLLET});
+    const int room = GENERATE(1, 2, 16);
+    const std::deque<Pair> pairs(5);
+    const Epoll set;
+    for (const Pair& p : pairs) set.add(p.b, EPOLLIN | mode);
+    Random random(1);
+    for (int round = 0; round < 100; ++round) {
+        REQUIRE(ready_now(set, room).empty());
+        // Members go cold meanwhile.
+        if (random.one_in(5)) REQUIRE(set.wait_for(-1, 1) == 0);
+        std::vector<int> expected;
+        for (int write = 0; write < 20; ++write) {
+            const Pair& p = pairs[random.below(pairs.size())];
+            const int queued = ioctl_value(p.b, FIONREAD);
+            set_option(p.a, IPPROTO_TCP, TCP_NODELAY, 1);
+            put(p.a, "x");
+            await_queued(p.b, queued + 1);
+            if (queued == 0) expected.push_back(p.b);
+        }
+        std::vector<int> reported;
+        while (reported.size() < expected.size()) {
+            const std::vector<int> some = ready_now(set, room);
+            REQUIRE(!some.empty());
+            for (const int fd : some) REQUIRE(try_recv(reported.emplace_back(fd)) > 0);
+        }
+        REQUIRE(reported == expected);
+    }
+}
+
+TEST_CASE("a busy socket does not hide or pass a descriptor that was ready before it", "[epoll]") {
+    const Pair p;
+    const Pipe pipe;
+    const Epoll set;
+    set.add(p.b, EPOLLIN);
+    set.add(pipe.out, EPOLLIN);
+    set_option(p.a, IPPROTO_TCP, TCP_NODELAY, 1);
+    for (int round = 0; round < 20; ++round) {
+        for (int i = 0; i < 40; ++i) {
+            put(p.a, "x");
+            REQUIRE((set.wait_for(p.b) == EPOLLIN && take(p.b, 1) == "x"));
+        }
+        REQUIRE(ready_now(set, 4).empty());
+        REQUIRE(write(pipe.in, "q", 1) == 1);
+        put(p.a, "x");
+        await_queued(p.b, 1);
+        pollfd both[] = {{p.b, POLLIN, 0}, {pipe.out, POLLIN, 0}};
+        if (round % 2 == 0) REQUIRE(poll(both, 2, patience_ms) == 2);
+        REQUIRE(ready_now(set, 4) == std::vector<int>{pipe.out, p.b});
+        char byte = 0;
+        REQUIRE((read(pipe.out, &byte, 1) == 1 && take(p.b, 1) == "x"));
+    }
+}
+
+TEST_CASE("one arming of a one-shot gives one event, also around a promotion", "[epoll][one-host]") {
+    const Epoll set;
+    std::atomic<long> unanswered{0};
+    std::atomic<long> extra{0};
+    std::atomic<bool> over{false};
+    const auto arm = [&](int operation, int fd) {
+        ++unanswered;
+        expect(set.control(operation, fd, EPOLLIN | EPOLLONESHOT) == 0, "epoll_ctl");
+    };
+    std::list<Background> threads;
+    for (int i = 0; i < 4; ++i) {
+        threads.emplace_back([&] {
+            for (epoll_event event{}; !over;) {
+                if (epoll_wait(set.fd, &event, 1, 10) != 1) continue;
+                if (--unanswered < 0) ++extra;
+                char byte = 0;
+                if (recv(event.data.fd, &byte, 1, MSG_DONTWAIT) == 1) put(event.data.fd, "y");
+                if (byte != '.') arm(EPOLL_CTL_MOD, event.data.fd);
+            }
+            return 0;
+        });
+    }
+    std::deque<Pair> pairs;
+    for (int connection = 0; connection < 100 && extra == 0; ++connection) {
+        const Pair& p = pairs.emplace_back(Start::unpromoted);
+        for (const int fd : {+p.a, +p.b}) set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        arm(EPOLL_CTL_ADD, p.b);
+        put(p.a, "xxxxxxxx");
+        while (!on_path(p.a) || !on_path(p.b)) put(p.a, take(p.a, 1));
+        put(p.a, ".");
+        take(p.a, 9);
+    }
+    over = true;
+    for (Background& thread : threads) thread.get();
+    CHECK(extra == 0);
+}
+
+}  // namespace rs::test
