@@ -107,7 +107,10 @@ RS_HOOK(int, epoll_create1, (int flags)) {
 
 RS_HOOK(int, epoll_ctl, (int set, int operation, int fd, epoll_event* event)) {
     const auto direct = [=] { return real::epoll_ctl(set, operation, fd, event); };
-    if (!process::is_ours(fd)) return direct();
+    if (!process::is_ours(fd)) {
+        if (operation == EPOLL_CTL_ADD) process::epoll_gets_stranger(set);
+        return direct();
+    }
     return to_libc([&] {
         return process::epoll_control(set, operation, fd, event,
                                       [&] { return sys::from_libc(direct()); });

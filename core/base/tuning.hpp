@@ -34,9 +34,9 @@ inline constexpr int waits_for_lost_slice = 256;
 inline constexpr int saved_slices = 8;
 // Beyond that, yields are banned. Trying again loses a few percent of this.
 inline constexpr base::Duration yield_ban = 128ms;
-// A spin looks at kernel descriptors this often: sooner than a peer can finish a send to one, and
+// A spin looks at kernel descriptors this often: about as soon as a peer can finish a send to one, and
 // follow it with a write to a lane.
-inline constexpr base::Duration kernel_interval = 1500ns;
+inline constexpr base::Duration kernel_interval = 3us;
 // The service thread passes on a lane's FIN or reset. A thread fetches them itself in each wait,
 // until this many in a row have been answered by lanes alone, and then once in an interval.
 inline constexpr unsigned busy_streak = 16;
@@ -46,6 +46,8 @@ inline constexpr std::uint8_t idle_looks_to_cool = 16;
 inline constexpr base::Duration idle_time_to_cool = 300us;
 // The same for a bell: a system call costs as much as this many looks at bells.
 inline constexpr unsigned idle_bell_looks = 4096;
+// Up to this many bells are all watched while their waiter is awake.
+inline constexpr unsigned few_bells = 8;
 // A set that has armed a socket with no bell keeps the inbox from the service thread for this many
 // sleeps. Each costs two more system calls, and saves that socket's news a hop.
 inline constexpr unsigned sleeps_with_inbox = 16;

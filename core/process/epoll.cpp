@@ -18,6 +18,11 @@ void epoll_created(int fd) {
     if (const auto set = base::make_ref<EpollSet>(fd)) install(fd, set);
 }
 
+void epoll_gets_stranger(int set_fd) {
+    if (const base::Ref<Description> set = peek(set_fd); set && set->kind() == Description::Kind::epoll)
+        static_cast<EpollSet&>(*set).expect_strangers();
+}
+
 [[gnu::hot]] int epoll_control(int set_fd, int operation, int fd, epoll_event* event,
                                Attempt direct) {
     const base::Ref<Socket> socket = find_socket(fd);
@@ -25,6 +30,7 @@ void epoll_created(int fd) {
     if (BOOST_UNLIKELY(event == nullptr) && operation != EPOLL_CTL_DEL) return -EFAULT;
     if (BOOST_UNLIKELY(!socket || !set)) {
         // A nested set, or a set that we did not see being made.
+        if (set) set->expect_strangers();
         const auto result = static_cast<int>(direct());
         if (result < 0 || operation != EPOLL_CTL_ADD || let_go(fd, status::Reason::epoll_hidden))
             return result;

@@ -13,6 +13,8 @@ namespace rs::process {
 void epoll_created(int fd);
 
 // For an `fd` that is ours.
+// Before a descriptor that is not ours is added.
+void epoll_gets_stranger(int set_fd);
 int epoll_control(int set_fd, int operation, int fd, epoll_event* event, Attempt direct);
 
 // For a `set_fd` that is ours.

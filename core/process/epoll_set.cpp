@@ -15,11 +15,13 @@ namespace rs::process {
 [[gnu::hot]] void EpollSet::add(EpollMember& member) {
     const guest::Lock lock(queue_mutex_);
     members_.push_back(member);
+    member_count_.store(member_count_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
 }
 
 [[gnu::hot]] void EpollSet::remove(EpollMember& member) {
     const guest::Lock lock(queue_mutex_);
     members_.remove(member);
+    member_count_.store(member_count_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
 }
 
 bool EpollSet::hold(bool regardless) {
@@ -205,7 +207,8 @@ void EpollSet::forget_parent() {
     incoming_.forget();
     sleepers_.forget();
     any_incoming_ = flag_raised_ = false;
-    sleeper_count_ = holds_ = kernel_waiters_ = 0;
+    has_strangers_ = true;
+    member_count_ = sleeper_count_ = holds_ = kernel_waiters_ = 0;
     flag_.reset();
 }
 

@@ -25,6 +25,9 @@ public:
     void switch_descriptor(int other) override { set_fd(other); }
     void close() override;
 
+    // The kernel's set has descriptors that are not members of ours.
+    void expect_strangers() { has_strangers_ = true; }
+
     // For members, under their socket's lock.
     void add(EpollMember& member);
     void remove(EpollMember& member);
@@ -91,7 +94,10 @@ private:
     base::List<Asleep> sleepers_;
     std::atomic<unsigned> sleeper_count_{0};
     bool bells_attended_ = false;  // by one of the sleepers
+    std::atomic<unsigned> member_count_{0};
     std::atomic<unsigned> holds_{0};
+    std::atomic<bool> has_strangers_{false};
+    std::atomic<base::Time> kernel_asked_{};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};
     // An eventfd in the kernel's set. It is raised to fetch threads out of the kernel's epoll_wait,

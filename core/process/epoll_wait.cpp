@@ -43,7 +43,7 @@ public:
 
     int look(base::Time time, bool at_kernel) {
         if (reactor::BellSet* bells = set_.bells_) bells->listen(at_kernel);
-        return collect(time, at_kernel);
+        return collect(time, at_kernel && kernel_may_answer(time));
     }
 
     int collect(base::Time time, bool at_kernel) {
@@ -123,6 +123,15 @@ private:
         EpollSet& set_;
         bool attends_;
     };
+
+    // Now and then even if it seems empty, since it can be added to behind our back.
+    bool kernel_may_answer(base::Time time) {
+        if (set_.has_strangers_ || set_.member_count_ != set_.holds_) return true;
+        if (time - set_.kernel_asked_.load(std::memory_order_relaxed) < tuning::inbox_interval)
+            return false;
+        set_.kernel_asked_.store(time, std::memory_order_relaxed);
+        return true;
+    }
 
     // False after an error, which is left in kernel_count_.
     bool ask_kernel(std::span<epoll_event> room) {

@@ -40,8 +40,7 @@ int BellSet::add(Bell& bell) {
     ++count_;
     bell.index_ = index;
     // It may have been rung in its last set.
-    hot_.push_back(bell);
-    ++hot_count_;
+    warm(bell);
     return 0;
 }
 
@@ -50,6 +49,7 @@ void BellSet::remove(Bell& bell) {
     if (closed_) return;
     cool(bell);
     bells_[bell.index_] = nullptr;
+    while (!bells_.empty() && bells_.back() == nullptr) bells_.pop_back();
     if (--count_ == 0) epoll_.reset();
 }
 
@@ -68,6 +68,21 @@ void BellSet::cool(Bell& bell) {
     --hot_count_;
 }
 
+void BellSet::warm(Bell& bell) {
+    if (hot_.linked(bell)) return;
+    bell.idle_looks_ = 0;
+    hot_.push_back(bell);
+    ++hot_count_;
+}
+
+void BellSet::find_rung() {
+    if (count_ > tuning::few_bells) return hear();
+    const guest::Lock lock(mutex_);
+    for (Bell* bell : bells_) {
+        if (bell != nullptr) warm(*bell);
+    }
+}
+
 void BellSet::hear() {
     const guest::Lock lock(mutex_);
     epoll_event events[bell_batch];
@@ -77,16 +92,7 @@ void BellSet::hear() {
         count = std::max(0L, sys::call(SYS_epoll_pwait, fd(), +events, bell_batch, 0, nullptr, 0));
         for (const epoll_event& event : std::span(events, count)) {
             Bell* bell = event.data.u64 < bells_.size() ? bells_[event.data.u64] : nullptr;
-            if (bell == nullptr) continue;
-            if (++bell->unread_bytes_ == most_unread_bytes) {
-                char bytes[256];
-                sys::call(SYS_recvfrom, bell->socket_.get(), +bytes, sizeof bytes, MSG_DONTWAIT);
-                bell->unread_bytes_ = 0;
-            }
-            if (hot_.linked(*bell)) continue;
-            bell->idle_looks_ = 0;
-            hot_.push_back(*bell);
-            ++hot_count_;
+            if (bell != nullptr) warm(*bell);
         }
     }
 }
@@ -101,10 +107,17 @@ void BellSet::answer_hot(bool rest) {
                  --left) {
                 Bell& bell = *hot_.pop_front();
                 hot_.push_back(bell);
-                const bool idle = bell.state_.load(std::memory_order_relaxed) != Bell::rung;
-                bell.idle_looks_ = idle ? bell.idle_looks_ + hot_count_ : 0;
-                const bool cools = rest || bell.idle_looks_ > tuning::idle_bell_looks;
-                if (idle && !cools) continue;
+                const std::uint32_t state = bell.state_.load(std::memory_order_relaxed);
+                bell.idle_looks_ = state != Bell::rung ? bell.idle_looks_ + hot_count_ : 0;
+                const bool cools = rest || (count_ > tuning::few_bells &&
+                                            bell.idle_looks_ > tuning::idle_bell_looks);
+                if (state == Bell::watched && !cools) continue;
+                // Before the swap, after which a byte must stay to be heard.
+                if (cools && ++bell.unread_bytes_ == most_unread_bytes) {
+                    char bytes[256];
+                    sys::call(SYS_recvfrom, bell.socket_.get(), +bytes, sizeof bytes, MSG_DONTWAIT);
+                    bell.unread_bytes_ = 0;
+                }
                 if (bell.state_.exchange(cools ? Bell::unwatched : Bell::watched) == Bell::rung)
                     rung.emplace_back(&bell);
                 if (cools) cool(bell);

@@ -33,7 +33,7 @@ private:
     // Guarded by the set's lock.
     std::uint32_t index_ = 0;
     unsigned idle_looks_ = 0;
-    unsigned unread_bytes_ = 0;
+    unsigned unread_bytes_ = 0;  // at most
 };
 
 // One waiter's bells. Those that have rung lately are hot: the waiter looks at their words, and
@@ -51,7 +51,7 @@ public:
     // The waiter calls these three with no lock held.
     // Answers the hot bells, and with `thorough` all others too.
     void listen(bool thorough) {
-        if (thorough && count_ != hot_count_) hear();
+        if (thorough && count_ != hot_count_) find_rung();
         if (hot_count_.load(std::memory_order_relaxed) != 0) answer_hot(false);
     }
     // The same once fd() has been readable.
@@ -67,7 +67,9 @@ public:
     [[nodiscard]] int fd() const { return epoll_.get(); }
 
 private:
+    void find_rung();
     void hear();
+    void warm(Bell& bell);
     void answer_hot(bool rest);
     void cool(Bell& bell);
 
