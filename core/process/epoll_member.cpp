@@ -53,7 +53,6 @@ int EpollMember::apply(int operation, const epoll_event& event) {
     if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::absent &&
         operation == EPOLL_CTL_ADD && hold()) {
         state_ = State::deleted;
-        socket_->arrival({});
     }
     // Armed in the kernel even for a moment, a one-shot could fire there as well as here.
     if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::kernel &&
@@ -109,11 +108,11 @@ void EpollMember::take_over() {
     if (!hold()) return;
     tell_kernel(EPOLL_CTL_DEL, {});
     state_ = State::ours;
-    socket_->arrival({});
     report_afresh();
 }
 
 void EpollMember::become(State state) {
+    if (state != State::deleted) has_asked_place_ = false;
     const auto holds = [](State which) { return which == State::ours || which == State::deleted; };
     if (std::exchange(cold_, false)) socket_->remove_watcher(*this);
     if (holds(std::exchange(state_, state)) && !holds(state)) set_->drop_hold();
@@ -210,15 +209,17 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, Cooling
     }
 
     const std::uint32_t ready = pending_events();
+    // Asking makes the peer read the clock at each write, which one member alone can do without.
+    const bool needs_place = set_->holds_several() && keeps_place_ == base::never &&
+                             ((ready & EPOLLIN) != 0 || !has_asked_place_);
+    has_asked_place_ = has_asked_place_ || needs_place;
+    const base::Time arrival = needs_place ? socket_->arrival(time).value_or(time) : time;
     if (ready == 0) {
         idle_looks_ += idle_looks_ < tuning::idle_looks_to_cool;
         ready_since_ = keeps_place_ = base::never;
     } else {
         idle_looks_ = 0;
-        ready_since_ = keeps_place_;
-        if (ready_since_ == base::never && (ready & EPOLLIN) != 0)
-            ready_since_ = socket_->arrival(time).value_or(time);
-        keeps_place_ = ready_since_ = ready_since_ != base::never ? ready_since_ : time;
+        keeps_place_ = ready_since_ = keeps_place_ != base::never ? keeps_place_ : arrival;
         if (event != nullptr) {
             // The kernel puts a level-triggered member back at the end of its list.
             keeps_place_ = (event_.events & (EPOLLET | EPOLLONESHOT)) == 0 ? time : base::never;

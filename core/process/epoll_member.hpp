@@ -85,6 +85,7 @@ private:
     bool fresh_ = false;     // report whatever is ready, edge or not
     bool disarmed_ = false;  // a one-shot that has fired
     bool cold_ = false;      // on the socket's list of watchers
+    bool has_asked_place_ = false;
     std::uint8_t idle_looks_ = 0;
     std::atomic<bool> queued_{false};
     base::Time last_active_{};

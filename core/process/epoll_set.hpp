@@ -34,6 +34,7 @@ public:
     // Counts a member that is taken over. False if the set does not allow it.
     bool hold(bool regardless);
     void drop_hold();
+    [[nodiscard]] bool holds_several() const { return holds_.load(std::memory_order_relaxed) > 1; }
     [[nodiscard]] bool hidden() const { return hidden_; }
     // In a harvest: has the socket queue its member when it changes.
     void arm(Socket& socket, std::uint32_t wanted);

@@ -159,6 +159,11 @@ BOOST_FORCEINLINE void Lane::note_cpu() {
     if (BOOST_UNLIKELY(cpu != cpu_)) self_.cpu.store(cpu_ = cpu, std::memory_order_relaxed);
 }
 
+BOOST_FORCEINLINE void Lane::note_write() {
+    if (std::exchange(reads_since_write_, 0) != 0) writer_.peer_answered();
+    note_cpu();
+}
+
 bool Lane::peer_is_on_this_cpu() const {
     return other_.cpu.load(std::memory_order_relaxed) == sched_getcpu();
 }
@@ -259,8 +264,7 @@ void Lane::want_room() {
 }
 
 std::size_t Lane::write(Cursor& data) {
-    reads_since_write_ = 0;
-    note_cpu();
+    note_write();
     const bool may_spin = other_.cpu.load(std::memory_order_relaxed) != cpu_;
     std::size_t done = 0;
     while (!data.empty()) {
@@ -277,8 +281,7 @@ std::size_t Lane::write(Cursor& data) {
 }
 
 std::size_t Lane::write_file(const FileRange& range) {
-    reads_since_write_ = 0;
-    note_cpu();
+    note_write();
     std::size_t done = 0;
     for (std::size_t count = 1; count != 0 && done < range.length; done += count) {
         Alarms alarms = 0;
@@ -292,8 +295,7 @@ std::size_t Lane::write_file(const FileRange& range) {
 
 bool Lane::write_small(std::span<const std::byte> bytes) {
     if (!writer_.fits_in_page(bytes.size()) || has_news()) return false;
-    reads_since_write_ = 0;
-    note_cpu();
+    note_write();
     Alarms alarms = 0;
     const bool written = writer_.write_in_page(bytes, alarms);
     if (BOOST_UNLIKELY(alarms != 0)) sound(alarms);

@@ -74,6 +74,7 @@ private:
     [[nodiscard]] bool has_news() const;
     void take_in_news();
     void note_cpu();
+    void note_write();
     void want_room();
     void pace_reader(std::size_t bytes_read);
 

@@ -193,9 +193,9 @@ void Writer::claim_lines() {
 }
 
 void Writer::stamp() {
-    if (stamps_.is_full(pipe_, consumed_, written_)) {
+    if (stamps_.is_full(consumed_)) {
         backlog();
-        if (stamps_.is_full(pipe_, consumed_, written_)) return;
+        if (stamps_.is_full(consumed_)) return;
     }
     stamps_.add(pipe_, written_, base::now());
 }

@@ -125,6 +125,8 @@ public:
     void resent(const SharedLane::Claim& claim, std::uint64_t up_to);
     [[nodiscard]] std::span<const std::byte> retained(std::uint64_t offset) const;
 
+    void peer_answered() { stamps_.peer_answered(); }
+
     // Whether pages beyond the first have been touched.
     [[nodiscard]] bool has_grown() const { return grown_; }
     // Frees them, if the pipe is empty.

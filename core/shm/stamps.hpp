@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "core/base/clock.hpp"
@@ -12,14 +13,14 @@ namespace rs::shm {
 // with the writer's offset, so neither end misses for it.
 class Stamps {
 public:
-    // Whether add() would replace the stamp of a write that is unread, by `consumed`.
-    [[nodiscard]] bool is_full(const Pipe& pipe, std::uint64_t consumed,
-                               std::uint64_t written) const {
-        return ahead(pipe.stamps[next_].load(relaxed), consumed) < written - consumed;
-    }
+    // Whether add() could replace the stamp of a write that is unread, by `consumed`.
+    [[nodiscard]] bool is_full(std::uint64_t consumed) const { return ends_[next_] > consumed; }
+    // A peer that has answered has most likely read everything, and asking would cost a miss.
+    void peer_answered() { ends_ = {}; }
     void add(Pipe& pipe, std::uint64_t offset, base::Time time) {
         pipe.stamps[next_].store(ticks(time) << offset_bits | (offset & offset_mask), relaxed);
-        next_ = (next_ + 1) % std::size(pipe.stamps);
+        ends_[next_] = offset + 1;
+        next_ = (next_ + 1) % ends_.size();
     }
 
     // When the first unread write that has a stamp was made.
@@ -47,9 +48,10 @@ private:
 
     static std::uint64_t ticks(base::Time time) { return time.time_since_epoch() / tick; }
     static std::uint64_t ahead(std::uint64_t stamp, std::uint64_t consumed) {
-        return stamp == 0 ? offset_mask : (stamp - consumed) & offset_mask;
+        return (stamp - consumed) & offset_mask;
     }
 
+    std::array<std::uint64_t, std::extent_v<decltype(Pipe::stamps)>> ends_{};
     unsigned next_ = 0;
 };
 
