@@ -10,6 +10,7 @@
 
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
+#include "preload/fresh.hpp"
 #include "preload/hooks.hpp"
 
 using namespace rs;
@@ -31,7 +32,7 @@ bool is_hidden(int fd) {
 
 template <typename Copy>
 int route_copy(int fd, Copy copy) {
-    const int result = with_room(copy);
+    const int result = fresh(with_room(copy));
     if (result < 0 || !process::is_ours(fd)) return result;
     return to_libc([&] { return process::duplicated(fd, result); });
 }
@@ -65,11 +66,13 @@ RS_HOOK(int, close, (int fd)) {
     return real::close(fd);
 }
 
-RS_EXPORT(int, close_range, (unsigned first, unsigned last, int flags)) {
+RS_HOOK(int, close_range, (unsigned first, unsigned last, int flags)) {
+    if (!is_participant()) return real::close_range(first, last, flags);
     return to_libc([&] { return process::close_between(first, last, flags); });
 }
 
 RS_HOOK(void, closefrom, (int first)) {
+    if (!is_participant()) return real::closefrom(first);
     first = std::max(first, 0);
     if (hook_close_range(first, UINT_MAX, 0) == 0) return;
     // A kernel without close_range. Above the last descriptor that we know of, libc finds them.
@@ -84,7 +87,8 @@ RS_HOOK(int, dup, (int fd)) {
 }
 
 RS_HOOK(int, dup2, (int fd, int target)) {
-    if (fd == target) return is_hidden(fd) ? fail(EBADF) : real::dup2(fd, target);
+    if (fd == target || !is_participant())
+        return is_hidden(fd) ? fail(EBADF) : real::dup2(fd, target);
     return to_libc([&] {
         return process::duplicate_onto(fd, target,
                                        [&] { return sys::from_libc(real::dup2(fd, target)); });
@@ -92,7 +96,8 @@ RS_HOOK(int, dup2, (int fd, int target)) {
 }
 
 RS_HOOK(int, dup3, (int fd, int target, int flags)) {
-    if (fd == target || (flags & ~O_CLOEXEC) != 0) return real::dup3(fd, target, flags);
+    if (fd == target || (flags & ~O_CLOEXEC) != 0 || !is_participant())
+        return real::dup3(fd, target, flags);
     return to_libc([&] {
         return process::duplicate_onto(
             fd, target, [&] { return sys::from_libc(real::dup3(fd, target, flags)); });

@@ -1,13 +1,18 @@
 // How an entry point is defined, and how it turns the core's results into libc's.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <boost/config.hpp>
 #include <cerrno>
 #include <new>
+#include <span>
 
 #include "core/base/sys.hpp"
+#include "core/guest/thread.hpp"
 #include "core/process/lifecycle.hpp"
+#include "preload/role.hpp"
 
 namespace rs::preload {
 
@@ -22,6 +27,10 @@ struct NextSymbol {
         return BOOST_LIKELY(known != nullptr) ? known : resolve();
     }
     void* resolve();
+    // False if libc is too old to have it. A call then fails with ENOSYS.
+    bool exists();
+    // Whether it belongs to a library other than libc.
+    bool is_neighbours();
 };
 
 template <typename Function>
@@ -39,17 +48,39 @@ struct Next : NextSymbol {
     }
 };
 
+std::span<NextSymbol> next_symbols();
 void resolve_next_symbols();
+
+// A thread that may be cancelled at any instruction would die with our locks held. For this scope
+// it is cancelled only where it waits.
+class DeferredCancellation {
+public:
+    BOOST_FORCEINLINE DeferredCancellation() {
+        if (BOOST_UNLIKELY(was_asynchronous_))
+            pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, nullptr);
+    }
+    // Not a destructor, which would cost every call a clean-up.
+    BOOST_FORCEINLINE void end() const {
+        // NOLINTNEXTLINE(cert-pos47-c,concurrency-thread-canceltype-asynchronous)
+        if (BOOST_UNLIKELY(was_asynchronous_))
+            pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, nullptr);
+    }
+
+private:
+    bool was_asynchronous_ = guest::this_thread.cancels_at_once;
+};
 
 // Runs core code that returns a value or -errno. Cancellation unwinds through it.
 template <typename Call>
 BOOST_FORCEINLINE auto to_libc(Call call) -> decltype(call()) {
     decltype(call()) result = -ENOMEM;
+    const DeferredCancellation deferred;
     try {
         result = call();
     } catch (const std::bad_alloc&) {
         result = -ENOMEM;
     }
+    deferred.end();
     if (BOOST_LIKELY(result >= 0)) return result;
     errno = static_cast<int>(-result);
     return -1;

@@ -78,6 +78,19 @@ RS_EXECS_LIST(execle, hook_execve(path, argv, va_arg(rest, Strings)))
 
 RS_POSIX_SPAWNS(posix_spawn)
 RS_POSIX_SPAWNS(posix_spawnp)
+
+// From glibc 2.39. A program that finds ours on an older one must get an error number, not -1.
+#define RS_PIDFD_SPAWNS(name)                                                         \
+    RS_HOOK(int, name,                                                                \
+            (int* child, const char* path, const posix_spawn_file_actions_t* actions, \
+             const posix_spawnattr_t* attributes, Strings argv, Strings envp)) {      \
+        if (!real::name.exists()) return ENOSYS;                                      \
+        quietly(process::before_spawn);                                               \
+        return real::name(child, path, actions, attributes, argv, envp);              \
+    }
+RS_PIDFD_SPAWNS(pidfd_spawn)
+RS_PIDFD_SPAWNS(pidfd_spawnp)
+
 RS_SPAWNS(int, system, (const char* command), (command))
 RS_SPAWNS(FILE*, popen, (const char* command, const char* mode), (command, mode))
 RS_SPAWNS(int, wordexp, (const char* words, wordexp_t* result, int flags), (words, result, flags))

@@ -2,8 +2,10 @@ preload_sources = files(
   'descriptors.cpp',
   'exec.cpp',
   'files.cpp',
+  'loading.cpp',
   'process.cpp',
   'receive.cpp',
+  'role.cpp',
   'rsocket_api.cpp',
   'send.cpp',
   'signals.cpp',
@@ -11,6 +13,7 @@ preload_sources = files(
   'start_up.cpp',
   'stdio.cpp',
   'syscall.cpp',
+  'threads.cpp',
   'waiting.cpp',
 )
 
@@ -23,6 +26,8 @@ preload_library = shared_library('rspreload', preload_sources,
     '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
     # One entry point calls another directly, even if a second preload defines it too.
     '-Wl,-Bsymbolic-functions',
+    # See threads.cpp.
+    '-Wl,--wrap=__gxx_personality_v0',
     '-Wl,-z,now',
     '-Wl,-z,nodelete',
     '-Wl,--gc-sections',

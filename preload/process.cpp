@@ -5,17 +5,46 @@
 #include <unistd.h>
 
 #include <cstdarg>
+#include <cstdlib>
 
 #include "core/base/pages.hpp"
 #include "core/guest/fork.hpp"
+#include "core/guest/loaded_object.hpp"
 #include "core/process/standby.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
+#include "preload/jump.hpp"
 
 using namespace rs;
 using namespace rs::preload;
 
+using ForkHandler = void (*)();
+
+// Fork takes our locks after every handler that may call our hooks, and before the allocator's,
+// which the holders of our locks may call. So we register after the allocator and before the rest.
+RS_HOOK(int, __register_atfork,
+        (ForkHandler prepare, ForkHandler parent, ForkHandler child, void* owner)) {
+    const ForkHandler any = prepare != nullptr ? prepare : child != nullptr ? child : parent;
+    if (role != Role::bystander &&
+        !guest::LoadedObject::containing(reinterpret_cast<void*>(std::malloc))
+             .contains(reinterpret_cast<void*>(any)) &&
+        takes_part()) {
+        follow_forks();
+    }
+    return real::__register_atfork(prepare, parent, child, owner);
+}
+
+void rs::preload::follow_forks() {
+    static constinit std::atomic<bool> following{false};
+    if (following.exchange(true)) return;
+    void* volatile first_allocation = std::malloc(1);
+    std::free(first_allocation);
+    real::__register_atfork(process::before_fork, process::after_fork_in_parent,
+                            process::after_fork_in_child, nullptr);
+}
+
 RS_HOOK(pid_t, _Fork, ()) {
+    if (!is_participant()) return real::_Fork();
     process::before_fork();
     const pid_t child = real::_Fork();
     quietly(child == 0 ? process::after_fork_in_child : process::after_fork_in_parent);
@@ -24,42 +53,14 @@ RS_HOOK(pid_t, _Fork, ()) {
 
 RS_NEXT(pid_t, vfork, ())
 
-// vfork returns twice on one stack, so its hook cannot have a frame: it jumps to libc's.
-extern "C" [[gnu::used]] void* rs_before_vfork() {
-    guest::process_id();
-    quietly(process::before_vfork);
-    guest::this_thread.may_be_vfork_child = true;
+// It returns twice on one stack.
+RS_JUMPS(vfork, ()) {
+    if (is_participant()) {
+        quietly(process::before_vfork);
+        guest::this_thread.may_be_vfork_child = true;
+    }
     return real::vfork.get();
 }
-
-asm(R"(
-    .pushsection .text
-    .globl vfork
-    .type vfork, %function
-vfork:
-)"
-#if defined(__x86_64__)
-    R"(
-    endbr64
-    sub $8, %rsp
-    call rs_before_vfork
-    add $8, %rsp
-    jmp *%rax
-)"
-#else
-    R"(
-    hint 34
-    stp x29, x30, [sp, -16]!
-    bl rs_before_vfork
-    ldp x29, x30, [sp], 16
-    mov x16, x0
-    br x16
-)"
-#endif
-    R"(
-    .size vfork, . - vfork
-    .popsection
-)");
 
 namespace {
 
@@ -89,7 +90,7 @@ RS_HOOK(int, clone, (int (*function)(void*), void* stack, int flags, void* argum
     void* tls = va_arg(arguments, void*);
     void* child_id = va_arg(arguments, void*);
     va_end(arguments);
-    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || function == nullptr) {
+    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || function == nullptr || !is_participant()) {
         if ((flags & CLONE_VFORK) != 0) rs_before_vfork();
         return real::clone(function, stack, flags, argument, parent_id, tls, child_id);
     }
@@ -116,15 +117,6 @@ RS_HOOK(int, daemon, (int keep_directory, int keep_stdio)) {
 RS_EXITS(_exit)
 RS_EXITS(_Exit)
 RS_EXITS(quick_exit)
-
-// After the main thread has gone, ours would keep the process alive.
-RS_HOOK(void, pthread_exit, (void* result)) {
-    if (sys::call(SYS_gettid) == guest::process_id()) {
-        quietly([] { process::let_go_of_everything(status::Reason::single_thread); });
-    }
-    real::pthread_exit(result);
-    __builtin_unreachable();
-}
 
 // The kernel refuses these in a threaded process, or applies them to one thread only, or has libc
 // abort when our thread's capabilities differ from the caller's.
@@ -183,7 +175,7 @@ RS_HOOK(int, prctl, (int option, ...)) {
 namespace {
 
 void before_limit(int resource, const rlimit* limit) {
-    if (limit == nullptr) return;
+    if (limit == nullptr || !is_participant()) return;
     if (resource == RLIMIT_NPROC && limit->rlim_cur == 0) quietly(process::keep_service_on_standby);
     if (resource == RLIMIT_NOFILE)
         quietly([=] { process::before_descriptor_limit(limit->rlim_cur); });

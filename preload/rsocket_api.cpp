@@ -42,6 +42,7 @@ RS_EXPORT(int, rsocket, (int domain, int type, int protocol)) {
     if (!is_supported(domain, type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC), protocol)) {
         return fail(ENOTSUP);
     }
+    insist_on_taking_part();
     return with_room([&] {
         return to_libc(
             [&] { return process::open_socket(domain, type, protocol, native::api_policy()); });
@@ -96,6 +97,7 @@ RS_SAME_AS(int, epoll_wait, (int set, epoll_event* events, int capacity, int tim
            (set, events, capacity, timeout))
 
 RS_EXPORT(int, repoll_create, (int flags)) {
+    insist_on_taking_part();
     return hook_epoll_create1(flags);
 }
 

@@ -11,7 +11,9 @@ constexpr Direction out = Direction::send;
 
 // Returns 0, or -1 with errno set if a descriptor in the message cannot work elsewhere.
 int release_rights(const msghdr& message) {
-    if (BOOST_LIKELY(message.msg_controllen == 0) || message.msg_control == nullptr) return 0;
+    if (!is_participant() || BOOST_LIKELY(message.msg_controllen == 0) ||
+        message.msg_control == nullptr)
+        return 0;
     return to_libc([&] { return process::let_go_of_rights(message) ? 0 : -EOPNOTSUPP; });
 }
 

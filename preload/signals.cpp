@@ -6,15 +6,38 @@
 using namespace rs;
 using guest::PlainHandler;
 
+namespace {
+
+// Bit n-1: the program set the action of signal n while we took no part.
+constinit std::atomic<std::uint64_t> unwrapped_signals{0};
+
+bool wraps(int number, bool changes) {
+    if (preload::is_participant()) return true;
+    if (changes && number > 0 && number < NSIG) unwrapped_signals |= 1ULL << (number - 1);
+    return false;
+}
+
+}  // namespace
+
 RS_HOOK(int, sigaction,
         (int number, const struct sigaction* action, struct sigaction* old_action)) {
+    if (!wraps(number, action != nullptr)) return real::sigaction(number, action, old_action);
     return guest::change_signal_action(real::sigaction.pointer(), number, action, old_action);
 }
 
-#define RS_INSTALLS_HANDLER(name)                                      \
-    RS_HOOK(PlainHandler, name, (int number, PlainHandler handler)) {  \
-        return guest::rewrap_signal(real::sigaction.pointer(), number, \
-                                    real::name(number, handler));      \
+void preload::wrap_earlier_handlers() {
+    const std::uint64_t numbers = unwrapped_signals.exchange(0);
+    for (int number = 1; number < NSIG; ++number) {
+        if ((numbers >> (number - 1) & 1) != 0)
+            guest::rewrap_signal(real::sigaction.pointer(), number, SIG_DFL);
+    }
+}
+
+#define RS_INSTALLS_HANDLER(name)                                                 \
+    RS_HOOK(PlainHandler, name, (int number, PlainHandler handler)) {             \
+        const PlainHandler previous = real::name(number, handler);                \
+        if (!wraps(number, true)) return previous;                                \
+        return guest::rewrap_signal(real::sigaction.pointer(), number, previous); \
     }
 RS_INSTALLS_HANDLER(signal)
 RS_INSTALLS_HANDLER(bsd_signal)

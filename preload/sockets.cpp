@@ -4,6 +4,7 @@
 #include "core/guest/next.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
+#include "preload/fresh.hpp"
 #include "preload/hooks.hpp"
 
 using namespace rs;
@@ -23,12 +24,13 @@ int route(Real& real, int fd, Args... args) {
 
 template <typename Direct>
 int route_accept(int fd, sockaddr* address, socklen_t* length, int flags, Direct direct) {
+    if (!takes_part()) return direct();
     return with_room([&] {
         return to_libc([&] {
             if (const base::Ref<Socket> listener = process::find_socket(fd)) {
                 return process::accept_on(*listener, fd, address, length, flags);
             }
-            const int accepted = sys::from_libc(direct());
+            const int accepted = sys::from_libc(fresh(direct()));
             if (accepted >= 0) process::adopt_listener(fd, accepted);
             return accepted;
         });
@@ -38,12 +40,14 @@ int route_accept(int fd, sockaddr* address, socklen_t* length, int flags, Direct
 }  // namespace
 
 RS_HOOK(int, socket, (int domain, int type, int protocol)) {
+    const bool participates = takes_part();
     return with_room([&] {
         return to_libc([&] {
-            if (const config::Policy* policy = process::policy_for(domain, type, protocol)) {
+            // For a bystander too, since it logs the reason.
+            const config::Policy* policy = process::policy_for(domain, type, protocol);
+            if (policy != nullptr && participates)
                 return process::open_socket(domain, type, protocol, *policy);
-            }
-            return sys::from_libc(real::socket(domain, type, protocol));
+            return sys::from_libc(fresh(real::socket(domain, type, protocol)));
         });
     });
 }

@@ -1,9 +1,8 @@
 // Loading and unloading, and the allocator behind the library's own `new`.
 #include <dlfcn.h>
 
-#include <span>
-
 #include "core/guest/heap.hpp"
+#include "core/guest/loaded_object.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
 
@@ -24,7 +23,7 @@ long not_implemented() {
     quietly([] {
         resolve_next_symbols();
         publish_next_calls();
-        process::start_up();
+        if (takes_part()) follow_forks();
     });
 }
 
@@ -47,16 +46,38 @@ void* NextSymbol::resolve() {
     if (found == nullptr) {
         dlerror();  // an older libc; the program must not find our error
         found = reinterpret_cast<void*>(not_implemented);
+    } else if (const guest::LoadedObject* glibc = guest::glibc_object_of(found)) {
+        // Before glibc 2.36, RTLD_NEXT gives the oldest version.
+        if (void* newest = glibc->function(name)) found = newest;
     }
-    address.store(found, std::memory_order_relaxed);
-    return found;
+    // Another thread may have found it, and since pointed libc's entry at our hook.
+    void* known = nullptr;
+    return address.compare_exchange_strong(known, found) ? found : known;
+}
+
+bool NextSymbol::exists() {
+    return get() != reinterpret_cast<void*>(not_implemented);
+}
+
+bool NextSymbol::is_neighbours() {
+    return exists() && guest::glibc_object_of(get()) == nullptr;
+}
+
+std::span<NextSymbol> next_symbols() {
+    return {+next_symbols_begin, +next_symbols_end};
 }
 
 void resolve_next_symbols() {
-    for (NextSymbol& symbol : std::span(+next_symbols_begin, +next_symbols_end)) symbol.get();
+    for (NextSymbol& symbol : next_symbols()) symbol.get();
 }
 
 }  // namespace rs::preload
+
+// gcc's AddressSanitizer refuses to start behind another library, unless it is told that it may.
+// It still sees every call: see role.cpp.
+RS_EXPORT(const char*, __asan_default_options, ()) {
+    return "verify_asan_link_order=0";
+}
 
 // Hidden by the export map, so the program keeps its own. The array and sized forms call these.
 using rs::preload::allocate_or_throw;

@@ -116,7 +116,7 @@ std::optional<long> on_any_descriptor(long number, const Words& words) {
 }
 
 long fork_by(long number, const Words& words, std::uint64_t flags) {
-    if ((flags & (CLONE_VM | CLONE_FILES)) != 0) return pass(number, words);
+    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || !is_participant()) return pass(number, words);
     process::before_fork();
     const long child = pass(number, words);
     quietly(child == 0 ? process::after_fork_in_child : process::after_fork_in_parent);
@@ -130,6 +130,9 @@ void before_process_call(long number, const Words& words) {
             return process::before_exec();
         case SYS_exit_group:
             return process::before_exit();
+        case SYS_exit:
+            if (sys::call(SYS_gettid) == guest::process_id()) process::before_leader_ends();
+            return;
         case SYS_mlockall:
             base::program_locks_memory = true;
             return;
@@ -172,7 +175,8 @@ void before_process_call(long number, const Words& words) {
 }
 
 long dispatch(long number, const Words& words) {
-    if (number == SYS_futex || guest::this_thread.critical_depth != 0) return pass(number, words);
+    if (number == SYS_futex || guest::this_thread.critical_depth != 0 || role == Role::bystander)
+        return pass(number, words);
     const auto first = static_cast<int>(words[0]);
     if (process::is_ours(first) || (number == SYS_close && guest::is_internal(first))) {
         if (const auto result = on_our_descriptor(number, words)) return *result;

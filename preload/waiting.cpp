@@ -50,7 +50,7 @@ int route_epoll_wait(int fd, epoll_event* events, int capacity, process::WaitLim
 template <typename Real>
 int create_epoll(Real& real, int argument) {
     const int fd = with_room([&] { return real(argument); });
-    if (fd >= 0) quietly([fd] { process::epoll_created(fd); });
+    if (fd >= 0 && takes_part()) quietly([fd] { process::epoll_created(fd); });
     return fd;
 }
 
@@ -130,6 +130,12 @@ RS_HOOK(int, epoll_pwait2,
         (int set, epoll_event* events, int capacity, const timespec* timeout,
          const sigset_t* mask)) {
     return route_epoll_wait(set, events, capacity, {timeout, mask}, [=] {
-        return real::epoll_pwait2(set, events, capacity, timeout, mask);
+        if (real::epoll_pwait2.exists())
+            return real::epoll_pwait2(set, events, capacity, timeout, mask);
+        // glibc 2.34 has none, and the program came by syscall().
+        return static_cast<int>(to_libc([=] {
+            return sys::cancellable(SYS_epoll_pwait2, set, events, capacity, timeout, mask,
+                                    sizeof(std::uint64_t));
+        }));
     });
 }

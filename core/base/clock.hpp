@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <ctime>
 
@@ -12,8 +13,14 @@ using Time = Clock::time_point;
 
 inline constexpr Time never = Time::max();
 
+using ClockCall = int (*)(clockid_t, timespec*) noexcept;
+// The preloaded library sets it to libc's own, which no other library can fake.
+inline constinit std::atomic<ClockCall> read_clock{clock_gettime};
+
 inline Time now() {
-    return Clock::now();
+    timespec time;
+    read_clock.load(std::memory_order_relaxed)(CLOCK_MONOTONIC, &time);
+    return Time(std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec));
 }
 
 inline timespec to_timespec(Duration duration) {

@@ -2,6 +2,7 @@ core_sources += files(
   'fd.cpp',
   'fork.cpp',
   'heap.cpp',
+  'loaded_object.cpp',
   'mapping.cpp',
   'mutex.cpp',
   'resident.cpp',

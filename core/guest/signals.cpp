@@ -2,6 +2,7 @@
 
 #include <ucontext.h>
 
+#include <cstring>
 #include <utility>
 
 #include "core/base/sys.hpp"
@@ -33,11 +34,45 @@ bool is_fault(int signal) {
            signal == SIGTRAP || signal == SIGSYS;
 }
 
+// A real-time signal that is queued again comes behind those of its number that were waiting. So it
+// is also held here, and each delivery swaps with the one that is held, until the marked copy
+// comes.
+constexpr int copy_mark = 0x72737072;  // as si_errno
+constexpr int first_queued_signal = 32;
+
+HeldSignal* find_held(int number) {
+    for (HeldSignal& held : this_thread.held_signals) {
+        if (held.number == number) return &held;
+    }
+    return nullptr;
+}
+
+void queue_again(int signal, siginfo_t* info) {
+    HeldSignal* held =
+        signal >= first_queued_signal && find_held(signal) == nullptr ? find_held(0) : nullptr;
+    if (held != nullptr) {
+        std::memcpy(held, info, sizeof *held);
+        info->si_errno = copy_mark;
+    }
+    const long result = sys::call(SYS_rt_tgsigqueueinfo, sys::call(SYS_getpid),
+                                  sys::call(SYS_gettid), signal, info);
+    if (result < 0 && held != nullptr) held->number = 0;
+}
+
+void keep_order(int signal, siginfo_t* info) {
+    HeldSignal* held = find_held(signal);
+    if (held == nullptr) return;
+    const HeldSignal due = *held;
+    std::memcpy(held, info, sizeof *held);
+    if (info->si_errno == copy_mark) held->number = 0;
+    std::memcpy(info, &due, sizeof due);
+}
+
 void defer(int signal, siginfo_t* info, ucontext_t* context) {
     ThreadState& thread = this_thread;
     const std::uint64_t bit = 1ULL << (signal - 1);
     change_mask(SIG_BLOCK, ~0ULL);  // until this trampoline returns
-    sys::call(SYS_rt_tgsigqueueinfo, sys::call(SYS_getpid), sys::call(SYS_gettid), signal, info);
+    queue_again(signal, info);
 
     // Inside ppoll, the context holds the mask from before the call, which may block it already.
     auto& saved_mask = *reinterpret_cast<std::uint64_t*>(&context->uc_sigmask);
@@ -64,6 +99,7 @@ void trampoline(int signal, siginfo_t* info, void* context) {
         defer(signal, info, static_cast<ucontext_t*>(context));
         return;
     }
+    keep_order(signal, info);
     const std::uint64_t entry = handlers[signal].load(std::memory_order_acquire);
     if ((entry & resets) != 0) {
         const KernelAction by_default{};

@@ -65,6 +65,7 @@ pid_t process_id() {
 
 void forget_parent_process() {
     cached_process_id = 0;
+    for (HeldSignal& held : this_thread.held_signals) held.number = 0;
     this_thread.may_be_vfork_child = false;
 }
 

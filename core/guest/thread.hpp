@@ -5,10 +5,17 @@
 
 #include <atomic>
 #include <boost/config.hpp>
+#include <cstddef>
 #include <cstdint>
 #include <ctime>
 
 namespace rs::guest {
+
+// As much of a siginfo_t as the kernel keeps. Unused while `number` is 0.
+struct HeldSignal {
+    int number;
+    std::byte rest[44];
+};
 
 struct ThreadState {
     unsigned critical_depth;
@@ -20,10 +27,12 @@ struct ThreadState {
     unsigned foreign_depth;
     bool may_be_vfork_child;
     bool is_service;
+    bool cancels_at_once;  // the program has chosen asynchronous cancellation
     // A deferred signal overwrites or rings these, so that a sleep about to start ends at once.
     timespec sleep_time;
     std::atomic<std::uint32_t>* sleep_word;
-    const int* sleep_event;  // an eventfd
+    const int* sleep_event;      // an eventfd
+    HeldSignal held_signals[4];  // see keep_order() in signals.cpp
 };
 
 extern constinit thread_local ThreadState this_thread __attribute__((tls_model("initial-exec")));

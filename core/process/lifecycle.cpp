@@ -4,7 +4,6 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <cstdlib>
 #include <cstring>
 
 #include "core/guest/resident.hpp"
@@ -22,6 +21,15 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr base::Duration join_limit = 2s;
+
+// Its destructor runs however the thread ends: pthread_exit, thrd_exit, cancellation, or a return
+// in the child of another thread's fork.
+constinit pthread_key_t leader_key = 0;
+constinit bool has_leader_key = false;
+
+void follow_leader() {
+    if (has_leader_key) pthread_setspecific(leader_key, &leader_key);
+}
 
 void answer_knock() {
     for_each_description([](int /*fd*/, Description& description) {
@@ -47,17 +55,20 @@ bool leave(Description& description, status::Reason reason) {
 }  // namespace
 
 void start_up() {
-    guest::settings();
     guest::process_id();
     set_knock_handler(answer_knock);
     next_descriptor = find_descriptor;
-    // Fork must take our locks before the allocator's, so the allocator has to register first.
-    void* volatile first_allocation = std::malloc(1);
-    std::free(first_allocation);
-    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    has_leader_key =
+        pthread_key_create(&leader_key, [](void* /*value*/) { before_leader_ends(); }) == 0;
+    if (sys::call(SYS_gettid) == guest::process_id()) follow_leader();
+}
+
+void before_leader_ends() {
+    let_go_of_everything(status::Reason::single_thread);
 }
 
 void before_vfork() {
+    guest::process_id();
     if (guest::in_vfork_child()) return;
     for_each_own_socket([](Socket& socket) {
         if (socket.managed()) socket.process_forking();
@@ -81,6 +92,7 @@ void after_fork_in_parent() {
 
 void after_fork_in_child() {
     guest::after_fork_in_child();
+    follow_leader();
 }
 
 bool let_go(int fd, status::Reason reason) {
@@ -142,6 +154,8 @@ void after_failed_exec() {
 }
 
 void before_exit() {
+    // A crash handler, on top of our locks. The peers see what they see of a killed process.
+    if (guest::this_thread.critical_depth != 0) return;
     // Also guards against a child made by an inline clone, which we never heard of.
     if (descriptions.end() != 0 && !is_filtered() && sys::call(SYS_getpid) != guest::process_id())
         return;
@@ -153,7 +167,7 @@ void before_exit() {
     });
     guest::settle_residents(guest::Resident::Occasion::exit);
     for_each_description([](int /*fd*/, Description& description) { description.quit(); });
-    if (!is_filtered()) status::print_summary();
+    if (!is_filtered()) status::print_summary(refusal_of_program());
 }
 
 void before_daemon() {

@@ -7,7 +7,10 @@
 
 namespace rs::process {
 
+// Once, in a process that may have lanes.
 void start_up();
+// The process's first thread is ending. From then on, ours could keep the process alive.
+void before_leader_ends();
 
 void before_vfork();
 void before_fork();

@@ -17,6 +17,7 @@ namespace {
 constexpr int type_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 constinit std::atomic<status::Reason> forbidden{status::Reason::none};
+constinit std::atomic<const char*> neighbours_function{nullptr};
 
 bool is_supported(int domain, int type, int protocol) {
     if (domain == AF_IB) return true;
@@ -70,11 +71,37 @@ int open_infiniband(int type, const config::Policy& policy) {
     }
     warn_about_settings();
     const config::Policy* policy = guest::settings().policy_for(domain, type, protocol);
-    if (policy != nullptr && (policy->via_shm || policy->via_rdma)) return policy;
-    status::log_info(
-        "a socket stays on the kernel: %s",
-        text_of(policy == nullptr ? status::Reason::no_rule : status::Reason::excluded));
+    const status::Reason refusal = refusal_of(policy);
+    if (BOOST_LIKELY(refusal == status::Reason::none)) return policy;
+    if (refusal == status::Reason::other_library) {
+        status::log_info("a socket stays on the kernel: another library defines %s()",
+                         neighbours_function.load());
+    } else {
+        status::log_info("a socket stays on the kernel: %s", text_of(refusal));
+    }
     return nullptr;
+}
+
+[[gnu::hot]] status::Reason refusal_of(const config::Policy* policy) {
+    if (policy == nullptr) return status::Reason::no_rule;
+    if (!policy->via_shm && !policy->via_rdma) return status::Reason::excluded;
+    // These two must not fall back in silence.
+    const bool insists = policy->require || policy->handshake == config::Handshake::native;
+    return neighbours_function != nullptr && !insists ? status::Reason::other_library
+                                                      : status::Reason::none;
+}
+
+status::Reason refusal_of_program() {
+    status::Reason refusal = status::Reason::no_rule;
+    for (const config::Match& match : guest::settings().matches) {
+        if (refusal != status::Reason::none) refusal = refusal_of(&match.policy);
+    }
+    return refusal;
+}
+
+void yield_to_neighbour(const char* function) {
+    neighbours_function = function;
+    forbid_lanes(status::Reason::other_library);
 }
 
 [[gnu::hot]] int open_socket(int domain, int type, int protocol, const config::Policy& policy) {

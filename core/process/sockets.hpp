@@ -10,6 +10,13 @@ namespace rs::process {
 // The policy for the program's socket() call, or null if the socket is left to the kernel.
 const config::Policy* policy_for(int domain, int type, int protocol);
 
+// Why the sockets of a policy, or of none, are left to the kernel. Reason::none if they are not.
+status::Reason refusal_of(const config::Policy* policy);
+// The same for all of this program's.
+status::Reason refusal_of_program();
+// A library after ours defines `function`, and would miss the calls that a lane answers.
+void yield_to_neighbour(const char* function);
+
 // `policy` lives as long as the process.
 int open_socket(int domain, int type, int protocol, const config::Policy& policy);
 

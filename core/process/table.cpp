@@ -3,6 +3,16 @@
 #include "core/process/epoll_member.hpp"
 
 namespace rs::process {
+namespace {
+
+// `fd` was closed behind our back, so it cannot be used to take leave.
+void drop_stale(Description& stale, int fd) {
+    if (stale.fd() == fd) stale.switch_descriptor(find_descriptor(stale, 0));
+    if (stale.drop_descriptor() == 0 && stale.adopted()) stale.close();
+    if (stale.adopted()) stale.release();
+}
+
+}  // namespace
 
 constinit base::Slots<Description> descriptions;
 
@@ -17,16 +27,16 @@ int find_descriptor(const Description& description, int from) {
     if (slot == nullptr) return false;
     description->add_descriptor();
     description->retain();
-    // An entry that is still there was closed behind our back. It has no descriptor left to use.
-    if (Description* stale = slot->exchange(description.get())) {
-        if (stale->fd() == fd) stale->switch_descriptor(find_descriptor(*stale, 0));
-        if (stale->drop_descriptor() == 0 && stale->adopted()) stale->close();
-        if (stale->adopted()) stale->release();
-    }
+    if (Description* stale = slot->exchange(description.get())) drop_stale(*stale, fd);
     // The process's first fork may have come while it was being made, and not have found it.
     if (BOOST_UNLIKELY(description->may_have_other_holders()) && description->adopted())
         description->prepare_for_fork();
     return true;
+}
+
+void forget_closed(int fd) {
+    if (!is_ours(fd) || guest::in_vfork_child()) return;
+    if (Description* stale = descriptions.slot(fd)->exchange(nullptr)) drop_stale(*stale, fd);
 }
 
 [[gnu::hot]] void uninstall(int fd) {

@@ -50,6 +50,8 @@ int find_descriptor(const Description& description, int from);
 bool install(int fd, const base::Ref<Description>& description);
 // Call just before the descriptor is closed.
 void uninstall(int fd);
+// The same for one that turns out to have been closed, and whose number is another file's now.
+void forget_closed(int fd);
 
 // Calls visit(fd, description) for each entry, as peek() finds it.
 template <typename Visit>

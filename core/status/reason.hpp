@@ -46,7 +46,7 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(urgent_data, "it carries urgent data")                                                   \
     X(socket_option, "it uses a socket option or flag that only the kernel provides")          \
     X(async_io, "the program uses io_uring or asynchronous I/O")                               \
-    X(seccomp, "the program installed a seccomp filter")                                       \
+    X(seccomp, "a seccomp filter might kill the program for a lane's calls")                   \
     X(epoll_hidden, "it is in an epoll set that is nested, polled or shared")                  \
     X(single_thread, "the program made a call that needs it to have a single thread")          \
     X(shut_down, "it has been shut down")                                                      \
@@ -61,7 +61,8 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(rdma_port_taken, "another socket or process listens for RDMA on its port")               \
     X(paused, "its reader fell behind, and TCP holds the backlog until it moves")              \
     X(uncounted_bytes, "something underneath, such as MPTCP, hides bytes from TCP's counters") \
-    X(no_mappings, "the process is short of memory mappings (vm.max_map_count)")
+    X(no_mappings, "the process is short of memory mappings (vm.max_map_count)")               \
+    X(other_library, "another library in the process must see its calls, or hides them")
 
 enum class Reason : std::uint8_t {
 #define RS_REASON_ENUM(name, text) name,

@@ -81,21 +81,17 @@ void add_heading(Text& text) {
                        : sum.reasons[static_cast<unsigned>(figures.reason.load())]);
 }
 
-void print_summary() {
+void print_summary(Reason refusal) {
     const config::Settings& wanted = guest::settings();
     if (!wanted.print_stats) return;
-    if (!totals.exists() && wanted.stats_pid != guest::process_id()) return;
+    if (!totals.exists() && wanted.stats_pid != sys::call(SYS_getpid)) return;
     const Totals& sum = totals.get();
 
     Text text;
     add_heading(text);
     if (sum.sockets == 0) {
-        const bool excluded = std::ranges::none_of(wanted.matches, [](const config::Match& match) {
-            return match.policy.via_shm || match.policy.via_rdma;
-        });
-        const Reason reason = wanted.matches.empty() ? Reason::no_rule : Reason::excluded;
-        if (excluded) {
-            text.add("%s (%s)\n", text_of(reason), name_of(reason));
+        if (refusal != Reason::none) {
+            text.add("%s (%s)\n", text_of(refusal), name_of(refusal));
         } else {
             text.add("no socket that a rule matches carried data in this process\n");
         }

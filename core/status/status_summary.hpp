@@ -11,6 +11,7 @@ namespace rs::status {
 void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes);
 
 // Prints the --stats summary, if it was asked for. Called once at exit, after every retire().
-void print_summary();
+// `refusal` is why none of the program's sockets can have a lane, if that is so.
+void print_summary(Reason refusal);
 
 }  // namespace rs::status

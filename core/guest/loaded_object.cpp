@@ -1,0 +1,180 @@
+#include "core/guest/loaded_object.hpp"
+
+#include <sys/auxv.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "core/base/sys.hpp"
+#include "core/guest/fork.hpp"
+
+namespace rs::guest {
+namespace {
+
+constexpr Elf64_Half hidden_version = 0x8000;
+
+constexpr std::string_view glibc_names[] = {"libc.so.6", "libpthread.so.0", "librt.so.1",
+                                            "libdl.so.2"};
+
+struct Glibc {
+    LoadedObject objects[std::size(glibc_names)];
+    std::size_t count = 0;
+};
+
+constinit Glibc glibc;
+constinit std::atomic<std::uint32_t> glibc_epoch{0};
+constinit std::atomic<bool> glibc_found{false};
+
+// Stops when `visit` returns true.
+template <typename Visit>
+void for_each_object(Visit visit) {
+    dl_iterate_phdr(
+        [](dl_phdr_info* info, std::size_t /*size*/, void* argument) -> int {
+            return (*static_cast<Visit*>(argument))(LoadedObject(*info));
+        },
+        &visit);
+}
+
+void find_glibc(void* /*storage*/) {
+    glibc.count = 0;
+    for_each_object([](const LoadedObject& object) {
+        if (std::ranges::count(glibc_names, object.soname()) != 0)
+            glibc.objects[glibc.count++] = object;
+        return glibc.count == std::size(glibc.objects);
+    });
+    glibc_found = true;
+}
+
+int protection_of(const Elf64_Phdr& segment) {
+    return ((segment.p_flags & PF_R) != 0 ? PROT_READ : 0) |
+           ((segment.p_flags & PF_W) != 0 ? PROT_WRITE : 0) |
+           ((segment.p_flags & PF_X) != 0 ? PROT_EXEC : 0);
+}
+
+}  // namespace
+
+LoadedObject::LoadedObject(const dl_phdr_info& info)
+    : base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {
+    const auto dynamic = std::ranges::find(segments_, Elf64_Word{PT_DYNAMIC}, &Elf64_Phdr::p_type);
+    if (dynamic == segments_.end()) return;
+    const Elf64_Dyn* soname = nullptr;
+    for (const auto* entry = reinterpret_cast<const Elf64_Dyn*>(base_ + dynamic->p_vaddr);
+         entry->d_tag != DT_NULL; ++entry) {
+        // The loader relocates these in place, unless the section is read-only.
+        const std::uintptr_t address = entry->d_un.d_ptr + (entry->d_un.d_ptr < base_ ? base_ : 0);
+        if (entry->d_tag == DT_SONAME) soname = entry;
+        if (entry->d_tag == DT_SYMTAB) symbols_ = reinterpret_cast<Elf64_Sym*>(address);
+        if (entry->d_tag == DT_STRTAB) names_ = reinterpret_cast<const char*>(address);
+        if (entry->d_tag == DT_VERSYM) versions_ = reinterpret_cast<const Elf64_Half*>(address);
+        if (entry->d_tag == DT_GNU_HASH) hashes_ = reinterpret_cast<const std::uint32_t*>(address);
+    }
+    if (soname != nullptr && names_ != nullptr) soname_ = names_ + soname->d_un.d_val;
+}
+
+LoadedObject LoadedObject::containing(const void* address) {
+    LoadedObject found;
+    for_each_object([&](const LoadedObject& object) {
+        if (object.contains(address)) found = object;
+        return !!found;
+    });
+    return found;
+}
+
+const Elf64_Phdr* LoadedObject::segment_of(const void* address) const {
+    const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(address) - base_;
+    for (const Elf64_Phdr& segment : segments_) {
+        if (segment.p_type == PT_LOAD && offset - segment.p_vaddr < segment.p_memsz)
+            return &segment;
+    }
+    return nullptr;
+}
+
+bool LoadedObject::contains(const void* address) const {
+    return segment_of(address) != nullptr;
+}
+
+void* LoadedObject::address_of(const Elf64_Sym& symbol) const {
+    return reinterpret_cast<void*>(base_ + symbol.st_value);
+}
+
+// The table has four words, a Bloom filter, the buckets, and a word for each symbol from the first
+// hashed one on, which is odd at the end of a bucket.
+template <typename Visit>
+void LoadedObject::for_each_in_bucket(std::uint32_t bucket, Visit visit) const {
+    const std::uint32_t* buckets = hashes_ + 4 + std::size_t{2} * hashes_[2];
+    const std::uint32_t* chain = buckets + hashes_[0];
+    for (std::uint32_t index = buckets[bucket]; index != 0; ++index) {
+        Elf64_Sym& symbol = symbols_[index];
+        if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && symbol.st_shndx != SHN_UNDEF)
+            visit(symbol, versions_ == nullptr || (versions_[index] & hidden_version) == 0);
+        if ((chain[index - hashes_[1]] & 1) != 0) break;
+    }
+}
+
+template <typename Visit>
+void LoadedObject::for_each_named(std::string_view name, Visit visit) const {
+    if (hashes_ == nullptr) return;
+    std::uint32_t hash = 5381;
+    for (const char letter : name) hash = hash * 33 + static_cast<unsigned char>(letter);
+    for_each_in_bucket(hash % hashes_[0], [&](Elf64_Sym& symbol, bool is_default) {
+        if (name == names_ + symbol.st_name) visit(symbol, is_default);
+    });
+}
+
+void* LoadedObject::function(std::string_view name) const {
+    void* found = nullptr;
+    for_each_named(name, [&](const Elf64_Sym& symbol, bool is_default) {
+        if (is_default) found = address_of(symbol);
+    });
+    return found;
+}
+
+std::vector<LoadedObject::Function> LoadedObject::functions() const {
+    std::vector<Function> all;
+    for (std::uint32_t bucket = 0; hashes_ != nullptr && bucket < hashes_[0]; ++bucket) {
+        for_each_in_bucket(bucket, [&](const Elf64_Sym& symbol, bool is_default) {
+            if (is_default) all.push_back({names_ + symbol.st_name, address_of(symbol)});
+        });
+    }
+    return all;
+}
+
+std::vector<Elf64_Sym*> LoadedObject::symbols_of(std::string_view name) const {
+    const void* code = function(name);
+    std::vector<Elf64_Sym*> found;
+    for_each_named(name, [&](Elf64_Sym& symbol, bool /*is_default*/) {
+        if (address_of(symbol) == code) found.push_back(&symbol);
+    });
+    return found;
+}
+
+int LoadedObject::redirect(std::span<const Redirection> redirections) const {
+    if (redirections.empty()) return 0;
+    const auto [lowest, highest] = std::ranges::minmax(redirections, {}, &Redirection::symbol);
+    const std::uintptr_t start =
+        reinterpret_cast<std::uintptr_t>(lowest.symbol) & -getauxval(AT_PAGESZ);
+    const std::size_t size = reinterpret_cast<std::uintptr_t>(highest.symbol + 1) - start;
+    const int protection = protection_of(*segment_of(symbols_));
+    if (const int result = sys::call_int(SYS_mprotect, start, size, protection | PROT_WRITE))
+        return result;
+    for (const auto& [symbol, target] : redirections) {
+        __atomic_store_n(&symbol->st_value, reinterpret_cast<std::uintptr_t>(target) - base_,
+                         __ATOMIC_RELAXED);
+    }
+    sys::call(SYS_mprotect, start, size, protection);
+    return 0;
+}
+
+std::span<const LoadedObject> glibc_objects() {
+    if (!glibc_found) build_once(glibc_epoch, nullptr, find_glibc);
+    return {glibc.objects, glibc.count};
+}
+
+const LoadedObject* glibc_object_of(const void* address) {
+    for (const LoadedObject& object : glibc_objects()) {
+        if (object.contains(address)) return &object;
+    }
+    return nullptr;
+}
+
+}  // namespace rs::guest

@@ -1,0 +1,64 @@
+// The executable and the libraries in this process, as their dynamic symbol tables describe them.
+#pragma once
+
+#include <link.h>
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace rs::guest {
+
+// Valid while the object stays loaded. Finding one takes the dynamic loader's lock.
+class LoadedObject {
+public:
+    struct Function {
+        const char* name;
+        void* address;
+    };
+    struct Redirection {
+        Elf64_Sym* symbol;
+        void* target;
+    };
+
+    LoadedObject() = default;
+    explicit LoadedObject(const dl_phdr_info& info);
+    // Empty if there is none.
+    static LoadedObject containing(const void* address);
+
+    explicit operator bool() const { return !segments_.empty(); }
+    [[nodiscard]] bool contains(const void* address) const;
+    [[nodiscard]] std::string_view soname() const { return soname_; }
+
+    // The default version of a function. Null if it has none, or picks one as it is loaded.
+    [[nodiscard]] void* function(std::string_view name) const;
+    [[nodiscard]] std::vector<Function> functions() const;
+    // The entries for that version, and for older ones that share its code.
+    [[nodiscard]] std::vector<Elf64_Sym*> symbols_of(std::string_view name) const;
+    // Has later look-ups of these entries find their targets. Returns 0 or -errno.
+    [[nodiscard]] int redirect(std::span<const Redirection> redirections) const;
+
+private:
+    template <typename Visit>
+    void for_each_in_bucket(std::uint32_t bucket, Visit visit) const;
+    template <typename Visit>
+    void for_each_named(std::string_view name, Visit visit) const;
+    [[nodiscard]] const Elf64_Phdr* segment_of(const void* address) const;
+    [[nodiscard]] void* address_of(const Elf64_Sym& symbol) const;
+
+    std::uintptr_t base_ = 0;
+    std::span<const Elf64_Phdr> segments_;
+    std::string_view soname_;
+    Elf64_Sym* symbols_ = nullptr;
+    const char* names_ = nullptr;
+    const Elf64_Half* versions_ = nullptr;
+    const std::uint32_t* hashes_ = nullptr;  // DT_GNU_HASH
+};
+
+// libc, and before glibc 2.34 the libraries that held parts of it.
+std::span<const LoadedObject> glibc_objects();
+// Null if `address` is in none of them.
+const LoadedObject* glibc_object_of(const void* address);
+
+}  // namespace rs::guest

@@ -1,0 +1,16 @@
+// A number that the kernel has just handed out is none of our sockets, whatever the table says: an
+// inline system call may have closed one. The new file's bytes must not go to that socket's peer.
+#pragma once
+
+#include "core/process/table.hpp"
+#include "preload/entry.hpp"
+
+namespace rs::preload {
+
+// Returns `fd`, which may be -1.
+inline int fresh(int fd) {
+    if (BOOST_UNLIKELY(process::is_ours(fd))) quietly([fd] { process::forget_closed(fd); });
+    return fd;
+}
+
+}  // namespace rs::preload

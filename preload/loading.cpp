@@ -1,0 +1,90 @@
+// Look-ups that would skip our hooks: in a library loaded with RTLD_DEEPBIND, or on a handle of
+// libc's. Both need dlopen, so before the first one libc's own symbol table is pointed at the
+// hooks.
+#include <dlfcn.h>
+
+#include <string_view>
+
+#include "core/guest/fork.hpp"
+#include "core/guest/loaded_object.hpp"
+#include "preload/entry.hpp"
+#include "preload/jump.hpp"
+#include "preload/role.hpp"
+
+using namespace rs;
+using namespace rs::preload;
+
+RS_NEXT(void*, dlopen, (const char*, int))
+RS_NEXT(void*, dlmopen, (Lmid_t, const char*, int))
+
+namespace {
+
+using Redirections = std::vector<guest::LoadedObject::Redirection>;
+
+enum class Reach : std::uint8_t { untried, whole, partial };
+constinit std::atomic<Reach> libc_reach{Reach::untried};
+constinit guest::PerProcess<guest::Mutex> redirecting;
+
+// A name that another library defines after ours keeps its entry: that library finds libc's
+// function by it, and would otherwise call itself.
+Reach list_redirections(const guest::LoadedObject& object, Redirections& list) {
+    Reach reach = Reach::whole;
+    const auto self = guest::LoadedObject::containing(&libc_reach);
+    for (const auto& [name, hook] : self.functions()) {
+        const std::vector<Elf64_Sym*> symbols = object.symbols_of(name);
+        if (symbols.empty()) continue;
+        const void* next = dlsym(RTLD_NEXT, name);
+        if (guest::glibc_object_of(next) != nullptr) {
+            for (Elf64_Sym* symbol : symbols) list.push_back({symbol, hook});
+        } else if (next != hook) {
+            reach = Reach::partial;
+        }
+    }
+    return reach;
+}
+
+void redirect_glibc() {
+    resolve_next_symbols();
+    Reach reach = Reach::whole;
+    for (const guest::LoadedObject& object : guest::glibc_objects()) {
+        // Outside our lock, since the caller of another dlopen may hold the loader's.
+        Redirections list;
+        reach = std::max(reach, list_redirections(object, list));
+        const guest::Lock lock(redirecting.get());
+        if (object.redirect(list) < 0) reach = Reach::partial;
+    }
+    libc_reach = reach;
+}
+
+bool is_glibc(std::string_view path) {
+    const std::string_view name = path.substr(path.rfind('/') + 1);
+    return std::ranges::any_of(guest::glibc_objects(), [name](const guest::LoadedObject& object) {
+        return name == object.soname();
+    });
+}
+
+void before_loading(Lmid_t space, const char* path, int flags) {
+    // The libraries that we load ourselves look nothing up this way.
+    if (path == nullptr || guest::this_thread.critical_depth != 0 || !takes_part()) return;
+    quietly([] {
+        if (libc_reach == Reach::untried) redirect_glibc();
+    });
+    // Another namespace has a libc of its own.
+    if (space != LM_ID_BASE ||
+        (libc_reach != Reach::whole && ((flags & RTLD_DEEPBIND) != 0 || is_glibc(path)))) {
+        quietly([] { process::let_go_of_everything(status::Reason::other_library); });
+    }
+}
+
+}  // namespace
+
+// These search from their caller's place, which they know by the return address.
+RS_JUMPS(dlopen, (const char* path, int flags)) {
+    before_loading(LM_ID_BASE, path, flags);
+    return real::dlopen.get();
+}
+
+RS_JUMPS(dlmopen, (Lmid_t space, const char* path, int flags)) {
+    before_loading(space, path, flags);
+    return real::dlmopen.get();
+}
