@@ -34,9 +34,10 @@ double extra_seconds(double duration, Without without, With with) {
 
 void measure_call(double duration) {
     using Read = ssize_t (*)(int, void*, std::size_t);
-    const auto direct = reinterpret_cast<Read>(dlsym(dlopen("libc.so.6", RTLD_NOW), "read"));
+    // Every look-up of read() itself finds the hook.
+    const auto direct = reinterpret_cast<Read>(dlsym(RTLD_DEFAULT, "__read_nocancel"));
     const auto hooked = reinterpret_cast<Read>(dlsym(RTLD_DEFAULT, "read"));
-    if (direct == hooked) die("the library is not loaded");
+    if (dlsym(RTLD_DEFAULT, "rsocket") == nullptr) die("the library is not loaded");
     const Listener listener;  // so that the descriptor table is in use
     const int fd = check(open("/dev/null", O_RDONLY), "open");
     constexpr int batch = 1000;

@@ -11,7 +11,7 @@
 namespace rs::process {
 namespace {
 
-constexpr std::size_t short_list = 16;
+constexpr std::size_t short_list = 6;  // the caller's stack may be short
 constexpr short input = POLLIN | POLLRDNORM;
 constexpr short output = POLLOUT | POLLWRNORM | POLLWRBAND;
 

@@ -31,7 +31,7 @@ std::size_t length_of(const msghdr& message) {
 }
 
 ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length) {
-    constexpr std::size_t small = 4096;
+    constexpr std::size_t small = 256;  // the caller's stack may be short
     constexpr std::size_t large = 60 << 10;
     std::byte on_stack[small];
     const std::unique_ptr<std::byte[]> on_heap(length > small ? new (std::nothrow) std::byte[large]

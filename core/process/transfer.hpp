@@ -11,7 +11,7 @@
 
 namespace rs::process {
 
-inline constexpr int rare_flags = MSG_OOB | MSG_FASTOPEN | MSG_ZEROCOPY | MSG_ERRQUEUE;
+inline constexpr int rare_flags = ~ordinary_flags;
 
 inline int review(Socket& socket, Direction direction, const msghdr& message, int flags) {
     const bool ancillary = direction == Direction::send && message.msg_controllen != 0;

@@ -26,6 +26,11 @@ namespace rs {
 
 enum class Direction : std::uint8_t { send, receive };
 
+// The flags of a send or receive that a lane honours, or that TCP ignores.
+inline constexpr int ordinary_flags = MSG_PEEK | MSG_DONTROUTE | MSG_CTRUNC | MSG_TRUNC |
+                                      MSG_DONTWAIT | MSG_EOR | MSG_WAITALL | MSG_CONFIRM |
+                                      MSG_NOSIGNAL | MSG_MORE | MSG_WAITFORONE | MSG_CMSG_CLOEXEC;
+
 // Someone to wake when a socket changes: a waiting thread, or an epoll registration.
 class Watcher : public base::ListNode<Watcher> {
 public:
@@ -92,8 +97,8 @@ public:
     virtual void status_flags_changed(int flags);
 
     // Before a send or receive with these flags and ancillary data, on any path, with no lock held.
-    // Only called if `review_every_call` is set, or for rare flags (MSG_OOB, MSG_FASTOPEN,
-    // MSG_ZEROCOPY, MSG_ERRQUEUE) or a send with ancillary data. Returns 0, or -errno to fail.
+    // Only called if `review_every_call` is set, or for flags that are not `ordinary_flags`, or a
+    // send with ancillary data. Returns 0, or -errno to fail.
     virtual int review_call(Direction /*direction*/, int /*flags*/, bool /*ancillary*/) {
         return 0;
     }

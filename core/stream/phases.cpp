@@ -28,7 +28,7 @@ void Stream::review_wait() {
 int Stream::review_call(Direction direction, int flags, bool ancillary) {
     if (direction == Direction::send && (flags & MSG_OOB) != 0) {
         leave(Reason::urgent_data);
-    } else if (ancillary || (flags & (MSG_FASTOPEN | MSG_ZEROCOPY)) != 0) {
+    } else if (ancillary || (flags & ~(ordinary_flags | MSG_OOB | MSG_ERRQUEUE)) != 0) {
         leave(Reason::socket_option);
     }
     if (!reviews_every_call()) return 0;

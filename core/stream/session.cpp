@@ -125,7 +125,7 @@ Event Session::perform(Action action) {
             carrier_.changed();
             kernel_ = carrier_.kernel_events();
             return event::KernelSeen{(kernel_ & tcp::dead) != 0,
-                                     socket_->kernel_in_use(Direction::send),
+                                     socket_->kernel_in_use(Direction::send) || holds_back_,
                                      socket_->kernel_in_use(Direction::receive)};
         case Action::look_at_peer:
             peer_ = lane_.poll();

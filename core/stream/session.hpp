@@ -31,6 +31,10 @@ public:
     // The same for a vfork child, whose descriptors are not the parent's: the service thread acts.
     void post(Occasion occasion, status::Reason reason);
     void disconnect();
+    // While the program corks bytes in TCP, no commit may push them out. Takes effect with the
+    // news.
+    void hold_back(bool holds) { holds_back_ = holds; }
+    [[nodiscard]] bool holds_back() const { return holds_back_; }
 
     // As Socket's try_send, try_receive, ready and arm.
     BOOST_FORCEINLINE ssize_t send(Cursor& data, const msghdr& message, int flags,
@@ -94,6 +98,7 @@ private:
     bool restless_ = false;     // news may come with no sign of it
     bool ticking_ = false;
     bool was_full_ = true;  // as far as the program knows
+    bool holds_back_ = false;
     bool disconnected_;
     const bool inherited_;
     Receiver receiver_;
