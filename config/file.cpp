@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
+#include <algorithm>
+
 #include "config/text.hpp"
 #include "core/base/sys.hpp"
 
@@ -64,6 +66,15 @@ File read_file(const std::string& path) {
     if (count < 0) return unreadable(count);
     bytes.resize(static_cast<std::size_t>(count));
     return {File::State::read, normalise(bytes)};
+}
+
+std::string start_of_executable(const std::string& path) {
+    struct stat status {};
+    if (get_status(path, status) < 0 || !S_ISREG(status.st_mode) || (status.st_mode & 0111) == 0)
+        return {};
+    std::string bytes(256, '\0');
+    bytes.resize(std::max(read_into(path, bytes), 0L));
+    return bytes;
 }
 
 bool exists(const std::string& path) {

@@ -18,6 +18,9 @@ struct File {
 // Never blocks, whatever `path` names.
 File read_file(const std::string& path);
 
+// As much as the kernel reads of a "#!" line. Empty unless it is a regular, executable file.
+std::string start_of_executable(const std::string& path);
+
 bool exists(const std::string& path);
 
 }  // namespace rs::config

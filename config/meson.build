@@ -1,6 +1,7 @@
 config_library = static_library('config',
-  'file.cpp', 'rules.cpp', 'settings.cpp', 'text.cpp',
+  'file.cpp', 'program_word.cpp', 'rules.cpp', 'script.cpp', 'settings.cpp', 'text.cpp',
   include_directories: root_include,
+  dependencies: boost,
   gnu_symbol_visibility: 'inlineshidden',
   pic: true,
 )

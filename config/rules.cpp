@@ -75,13 +75,12 @@ std::string parse_options(std::string_view text, Options& options) {
 }
 
 // Returns what is wrong, or nothing.
-std::string parse_rule(std::string_view text, Rule& rule) {
+std::string parse_rule(std::string_view text, Names names, Rule& rule) {
     std::string_view word = take_word(text);
     if (word != "*") {
-        // Such a rule would silently never match.
-        if (word.find_first_of("/*?\"'") != std::string_view::npos) {
+        if (has_stray_characters(word) && !names_match(names, word)) {
             return "bad program " + quoted(word) +
-                   " (use * or the start of a name, with no directory, pattern or quotes)";
+                   " (use * or the start of one name, with no directory, pattern or quotes)";
         }
         rule.program = word;
     }
@@ -101,6 +100,20 @@ std::string parse_rule(std::string_view text, Rule& rule) {
         return "protocol " + quoted(word) + " does not go with that type";
     }
     return parse_options(text, rule.options);
+}
+
+// The names in a bad line are its first word, and any before its domain, as in a list. If none can
+// be made out, it may be about any program.
+bool may_be_about(std::string_view line, Names names) {
+    Rule unused;
+    std::string_view word = take_word(line);
+    if (!has_name(word)) return true;
+    do {
+        if (has_name(word) && may_name(names, word)) return true;
+        word = take_word(line);
+    } while (!word.empty() && !parse_column(columns[0], word, unused).empty() &&
+             word.find('=') == std::string_view::npos);
+    return false;
 }
 
 bool hides(const Rule& earlier, const Rule& later) {
@@ -163,8 +176,8 @@ void Options::apply_to(Policy& policy) const {
     }
 }
 
-std::vector<Rule> parse_rules(std::string_view text, std::string_view program,
-                              const std::string& path, std::vector<std::string>& problems) {
+std::vector<Rule> parse_rules(std::string_view text, Names names, const std::string& path,
+                              std::vector<std::string>& problems) {
     std::vector<Rule> rules;
     unsigned good = 0;
     unsigned bad = 0;
@@ -172,14 +185,18 @@ std::vector<Rule> parse_rules(std::string_view text, std::string_view program,
         const std::string_view content = content_of(take_until(text, '\n'));
         if (content.empty()) continue;
         Rule rule;
-        if (const std::string problem = parse_rule(content, rule); !problem.empty()) {
-            if (++bad > most_problems) continue;
-            problems.push_back(path + ":" + std::to_string(line) + ": " + problem +
-                               "; the line is skipped");
-            continue;
+        if (const std::string problem = parse_rule(content, names, rule); !problem.empty()) {
+            if (++bad <= most_problems) {
+                problems.push_back(path + ":" + std::to_string(line) + ": " + problem +
+                                   "; the programs that the line may name stay on the kernel");
+            }
+            if (!may_be_about(content, names)) continue;
+            rule = {};
+            rule.options.via.emplace();
+        } else {
+            ++good;
+            if (!names_match(names, rule.program)) continue;
         }
-        ++good;
-        if (!starts_with(program, rule.program)) continue;
         if (std::ranges::any_of(rules, [&](const Rule& other) { return hides(other, rule); })) {
             continue;
         }
@@ -189,7 +206,7 @@ std::vector<Rule> parse_rules(std::string_view text, std::string_view program,
     }
     if (bad > most_problems) {
         problems.push_back(path + ": " + std::to_string(bad - most_problems) +
-                           " more bad lines are skipped");
+                           " more bad lines are not shown");
     }
     if (good == 0 && bad == 0) rules.emplace_back();
     if (good == 0 && bad != 0) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "config/program_word.hpp"
 #include "config/settings.hpp"
 
 namespace rs::config {
@@ -37,9 +38,10 @@ struct Rule {
     Options options;
 };
 
-// The rules for `program`, a base name, in order, less those that an earlier one hides. `text` is
-// normalised. Bad lines are described in `problems`, after `path` and their number.
-std::vector<Rule> parse_rules(std::string_view text, std::string_view program,
-                              const std::string& path, std::vector<std::string>& problems);
+// The rules for a program, in order, less those that an earlier one hides. `text` is normalised.
+// Bad lines are described in `problems`, after `path` and their number. One that may name the
+// program was perhaps meant to exclude it, so it does.
+std::vector<Rule> parse_rules(std::string_view text, Names names, const std::string& path,
+                              std::vector<std::string>& problems);
 
 }  // namespace rs::config

@@ -9,6 +9,7 @@
 
 #include "config/file.hpp"
 #include "config/report.hpp"
+#include "config/script.hpp"
 #include "config/text.hpp"
 
 namespace rs::config {
@@ -65,10 +66,11 @@ public:
         }
     }
 
-    void run(std::string_view program, const std::string& root, const std::string& cwd) {
+    void run(std::string_view program, const char* const* arguments, const std::string& root,
+             const std::string& cwd) {
         find_directory(root, cwd);
         read_options();
-        read_rules(program.substr(program.rfind('/') + 1));
+        read_rules(names_of(program, has_directory_ ? arguments : nullptr, root, cwd));
         for (const Tunable& tunable : tunable_table) read_tunable(tunable);
         read_logging();
         settings_.tunables.fork_mode = parse_number(word("RDMAV_FORK_SAFE")).value_or(0) != 0;
@@ -126,6 +128,11 @@ private:
             if (value.empty()) continue;
             if (const std::string problem = options_.set(option, value); problem.empty()) {
                 note(option, name);
+            } else if (std::string_view(option) == "via") {
+                // It may have been meant to exclude.
+                options_.via.emplace();
+                note(option, name);
+                warn(name, problem + "; every socket stays on the kernel");
             } else {
                 warn(name, problem + "; it is ignored");
             }
@@ -133,17 +140,22 @@ private:
         options_.apply_to(settings_.defaults);
     }
 
-    void read_rules(std::string_view program) {
+    void read_rules(Names names) {
         const std::string path = path_of("preload_config");
         const File file = read("preload_config");
         if (file.state == File::State::refused) {
             return warn(path, file.text + ", so every socket stays on the kernel");
         }
-        report_.rules = parse_rules(file.text, program, path, settings_.warnings);
+        report_.rules = parse_rules(file.text, names, path, settings_.warnings);
         for (const Rule& rule : report_.rules) {
             Match match{rule.domain, rule.type, rule.protocol, {}};
             rule.options.apply_to(match.policy);
+            const bool excludes = match.policy.excludes();
             options_.apply_to(match.policy);
+            if (excludes && !match.policy.excludes()) {
+                report_.overrides.push_back("RS_VIA or --via overrides the exclusion at " + path +
+                                            ":" + std::to_string(rule.line));
+            }
             settings_.matches.push_back(match);
         }
     }
@@ -257,19 +269,20 @@ private:
     return nullptr;
 }
 
-Report inspect(const char* program, const char* const* environment, const std::string& root,
-               const std::string& working_directory) {
+Report inspect(const char* program, const char* const* environment, const char* const* arguments,
+               const std::string& root, const std::string& working_directory) {
     Report report;
-    Loader(environment, report).run(program == nullptr ? "" : program, root, working_directory);
+    Loader(environment, report)
+        .run(program == nullptr ? "" : program, arguments, root, working_directory);
     return report;
 }
 
-Settings load(const char* program, const char* const* environment) {
+Settings load(const char* program, const char* const* environment, const char* const* arguments) {
     try {
-        Report report = inspect(program, environment);
-        for (std::string& warning : report.misspellings) {
-            report.settings.warnings.push_back(std::move(warning));
-        }
+        Report report = inspect(program, environment, arguments);
+        std::vector<std::string>& warnings = report.settings.warnings;
+        warnings.insert(warnings.end(), report.overrides.begin(), report.overrides.end());
+        warnings.insert(warnings.end(), report.misspellings.begin(), report.misspellings.end());
         return std::move(report.settings);
     } catch (const std::bad_alloc&) {
         return {};

@@ -19,6 +19,8 @@ struct Policy {
     bool via_given = false;  // `via` was set by a rule, variable or flag
     bool require = false;
     std::optional<std::uint32_t> promote_after;  // calls; unset means each lane's default
+
+    [[nodiscard]] bool excludes() const { return !via_shm && !via_rdma; }
 };
 
 // rdma-core's tunables. Unset ones leave the choice to the lane.
@@ -55,8 +57,9 @@ struct Settings {
     [[nodiscard]] const Policy* policy_for(int domain, int type, int protocol) const;
 };
 
-// Reads the files and `environment`. `program` is argv[0]. Bad input becomes a warning.
-// Uses raw system calls only, so it may run inside a hook or an allocator.
-Settings load(const char* program, const char* const* environment);
+// Reads the files and `environment`. `program` is argv[0], and `arguments` the rest. Bad input
+// becomes a warning. Uses raw system calls only, so it may run inside a hook or an allocator.
+Settings load(const char* program, const char* const* environment,
+              const char* const* arguments = nullptr);
 
 }  // namespace rs::config

@@ -1,6 +1,9 @@
 #include "config/text.hpp"
 
 #include <algorithm>
+#include <boost/endian/conversion.hpp>
+#include <boost/locale/encoding_utf.hpp>
+#include <charconv>
 #include <limits>
 
 namespace rs::config {
@@ -12,27 +15,13 @@ char lower(char c) {
     return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
 }
 
-// Surrogates are converted one by one: they can only be part of a comment or of a bad word.
+// A lone surrogate is dropped: it can only be part of a comment or of a bad word.
 std::string from_utf16(std::string_view bytes, bool big_endian) {
-    std::string text;
-    const auto put = [&](unsigned byte) { text += static_cast<char>(byte); };
-    for (std::size_t i = 0; i + 1 < bytes.size(); i += 2) {
-        const unsigned first = static_cast<unsigned char>(bytes[i]);
-        const unsigned second = static_cast<unsigned char>(bytes[i + 1]);
-        const unsigned unit = big_endian ? first << 8 | second : second << 8 | first;
-        if (unit < 0x80) {
-            put(unit);
-            continue;
-        }
-        if (unit < 0x800) {
-            put(0xc0 | unit >> 6);
-        } else {
-            put(0xe0 | unit >> 12);
-            put(0x80 | (unit >> 6 & 0x3f));
-        }
-        put(0x80 | (unit & 0x3f));
-    }
-    return text;
+    const auto load = big_endian ? boost::endian::load_big_u16 : boost::endian::load_little_u16;
+    std::u16string units;
+    for (std::size_t i = 0; i + 1 < bytes.size(); i += 2)
+        units += load(reinterpret_cast<const unsigned char*>(&bytes[i]));
+    return boost::locale::conv::utf_to_utf<char>(units);
 }
 
 struct Replacement {
@@ -91,6 +80,10 @@ std::string_view trim(std::string_view text) {
     return text;
 }
 
+std::string_view base_name(std::string_view path) {
+    return path.substr(path.rfind('/') + 1);
+}
+
 std::string_view content_of(std::string_view line) {
     return trim(take_until(line, '#'));
 }
@@ -121,15 +114,10 @@ unsigned edit_distance(std::string_view a, std::string_view b) {
 }
 
 std::optional<std::uint64_t> parse_number(std::string_view word) {
-    constexpr std::uint64_t most = std::numeric_limits<std::uint64_t>::max();
     if (word.starts_with('+')) word.remove_prefix(1);
-    if (word.empty()) return std::nullopt;
-    std::uint64_t value = 0;
-    for (const char digit : word) {
-        if (digit < '0' || digit > '9') return std::nullopt;
-        value = value >= most / 10 ? most : value * 10 + static_cast<unsigned>(digit - '0');
-    }
-    return value;
+    std::uint64_t value = std::numeric_limits<std::uint64_t>::max();
+    const char* end = std::from_chars(word.begin(), word.end(), value).ptr;
+    return word.empty() || end != word.end() ? std::nullopt : std::optional(value);
 }
 
 std::optional<bool> parse_switch(std::string_view word) {

@@ -17,6 +17,7 @@ std::string_view take_until(std::string_view& text, char separator);
 // The same for the next run of anything but spaces. Empty at the end.
 std::string_view take_word(std::string_view& text);
 std::string_view trim(std::string_view text);
+std::string_view base_name(std::string_view path);
 // A line without its comment and surrounding spaces.
 std::string_view content_of(std::string_view line);
 

@@ -5,8 +5,19 @@
 #include "core/base/sys.hpp"
 #include "core/guest/fork.hpp"
 
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" void* __libc_stack_end;
+
 namespace rs::guest {
 namespace {
+
+// From argv[1] on. A hook may need them before our constructor is given them. The kernel put argv
+// where the stack began, and the loader, if it was run by name, has skipped some.
+const char* const* arguments() {
+    const auto* const* word = static_cast<const char* const*>(__libc_stack_end) + 1;
+    while (*word != nullptr && *word != program_invocation_name) ++word;
+    return *word == nullptr ? nullptr : word + 1;
+}
 
 // Never destroyed: hooks run after destructors.
 struct StartUp {
@@ -16,7 +27,7 @@ struct StartUp {
     StartUp() {
         sys::call(SYS_fstat, STDERR_FILENO, &first_stderr);
         try {
-            settings = config::load(program_invocation_name, environ);
+            settings = config::load(program_invocation_name, environ, arguments());
         } catch (const std::bad_alloc&) {
             settings.matches.clear();
         }

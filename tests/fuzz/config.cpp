@@ -1,5 +1,6 @@
 // Any bytes as preload_config, and each line of them as a variable.
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "config/rules.hpp"
@@ -17,7 +18,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     using namespace rs::config;
     const std::string text = normalise({reinterpret_cast<const char*>(data), size});
     std::vector<std::string> problems;
-    const std::vector<Rule> rules = parse_rules(text, "nginx", "file", problems);
+    const std::vector<Rule> rules =
+        parse_rules(text, std::array{std::string("nginx")}, "file", problems);
     require(rules.size() <= 4 * 3 * 3 && problems.size() <= 12);
     for (const std::string& problem : problems) {
         require(std::ranges::all_of(problem, [](char c) { return c >= ' ' && c <= '~'; }));

@@ -1,6 +1,7 @@
 // The parts of "rsocket-run --check". Each prints its section, and adds what is wrong to Findings.
 #pragma once
 
+#include <cstdint>
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -34,7 +35,12 @@ void check_settings(const config::Report& report, const std::string& program,
 
 // The file that exec would run for `program`. Empty if there is none.
 std::string find_program(const std::string& program);
+// The argv of the process that exec would make of it: a script comes after its interpreter.
+std::vector<std::string> command_of(const std::string& program);
+
+// What rsocket-run has to do about a program. The values are exit statuses that it knows.
+enum class Launch : std::uint8_t { as_usual = 0, without_library = 3, sanitized = 4 };
 // Why LD_PRELOAD has no effect on that file, if so.
-void check_reach(const std::string& path, Findings& findings);
+Launch check_reach(const std::string& path, Findings& findings);
 
 }  // namespace rs::tools

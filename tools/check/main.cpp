@@ -1,15 +1,18 @@
 // The part of rsocket-run that a shell cannot do. Only rsocket-run calls it.
+#include <algorithm>
+
 #include "tools/check/findings.hpp"
 
 namespace rs::tools {
 namespace {
 
-void warn_if_unreachable(const std::string& program) {
+Launch warn_if_unreachable(const std::string& program) {
     Findings findings;
-    check_reach(find_program(program), findings);
+    const Launch launch = check_reach(find_program(program), findings);
     for (const Finding& finding : findings) {
         std::fprintf(stderr, "rsocket-run: warning: %s\n", printable(finding.problem).c_str());
     }
+    return launch;
 }
 
 // Returns whether the configuration is good.
@@ -26,7 +29,10 @@ bool report(const std::string& library, const std::string& flags, const std::str
         check_reach(path, findings);
     }
     const bool has_rdma = check_host(findings);
-    const config::Report config = config::inspect(program.c_str(), environ);
+    const std::vector<std::string> command = command_of(program);
+    std::vector<const char*> words(command.size() + 1);
+    std::ranges::transform(command, words.begin(), &std::string::c_str);
+    const config::Report config = config::inspect(words[0], environ, &words[1]);
     check_settings(config, program, flags, has_rdma, findings);
 
     const std::vector<std::string>& errors = config.settings.warnings;
@@ -48,8 +54,7 @@ int main(int argc, char** argv) {
         return rs::tools::report(argv[2], argv[3], argv[4]) ? 0 : 1;
     }
     if (command == "reach" && argc == 3) {
-        rs::tools::warn_if_unreachable(argv[2]);
-        return 0;
+        return static_cast<int>(rs::tools::warn_if_unreachable(argv[2]));
     }
     std::fputs("This is a part of rsocket-run. Try 'rsocket-run --check [PROGRAM]'.\n", stderr);
     return 2;

@@ -4,9 +4,11 @@
 #include <sys/statvfs.h>
 #include <sys/xattr.h>
 
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 
+#include "config/script.hpp"
 #include "config/text.hpp"
 #include "tools/check/findings.hpp"
 
@@ -36,10 +38,28 @@ T read_at(int fd, std::uint64_t offset) {
     return value;
 }
 
-bool has_interpreter(int fd, const Elf64_Ehdr& header) {
+// The dynamic loader that it names, if any.
+std::string loader_of(int fd, const Elf64_Ehdr& header) {
     for (unsigned i = 0; i < header.e_phnum; ++i) {
         const auto segment = read_at<Elf64_Phdr>(fd, header.e_phoff + i * sizeof(Elf64_Phdr));
-        if (segment.p_type == PT_INTERP) return true;
+        if (segment.p_type == PT_INTERP)
+            return read_at(fd, segment.p_offset, std::min<std::size_t>(segment.p_filesz, PATH_MAX));
+    }
+    return {};
+}
+
+// The library asks AddressSanitizer to accept it, but a program with options of its own comes
+// first.
+bool overrides_sanitizer_options(int fd, const Elf64_Ehdr& header) {
+    const auto section = [&](unsigned index) {
+        return read_at<Elf64_Shdr>(fd, header.e_shoff + index * sizeof(Elf64_Shdr));
+    };
+    for (unsigned i = 0; i < header.e_shnum; ++i) {
+        if (section(i).sh_type != SHT_DYNAMIC) continue;
+        const Elf64_Shdr table = section(section(i).sh_link);
+        const std::string names =
+            read_at(fd, table.sh_offset, std::min<std::size_t>(table.sh_size, 16 << 20));
+        return names.find("__asan_default_options") != std::string::npos;
     }
     return false;
 }
@@ -73,18 +93,6 @@ bool is_runnable(const std::string& path) {
            access(path.c_str(), X_OK) == 0;
 }
 
-// For a script, its interpreter.
-std::string binary_behind(std::string path) {
-    for (int depth = 0; depth < 4; ++depth) {
-        const std::string start = config::normalise(read_at(open_regular(path).get(), 0, 256));
-        if (!start.starts_with("#!")) break;
-        std::string_view rest = std::string_view(start).substr(2);
-        std::string_view line = config::take_until(rest, '\n');
-        path = config::take_word(line);
-    }
-    return path;
-}
-
 }  // namespace
 
 std::string find_program(const std::string& program) {
@@ -98,26 +106,47 @@ std::string find_program(const std::string& program) {
     return {};
 }
 
-void check_reach(const std::string& path, Findings& findings) {
-    const std::string binary = binary_behind(path);
+std::vector<std::string> command_of(const std::string& program) {
+    std::vector<std::string> command{program};
+    for (int depth = 0; depth < 4; ++depth) {
+        const std::string path = find_program(command.front());
+        std::string interpreter = config::interpreter_of(path);
+        if (interpreter.empty()) break;
+        command.front() = path;
+        command.insert(command.begin(), std::move(interpreter));
+    }
+    return command;
+}
+
+Launch check_reach(const std::string& path, Findings& findings) {
+    const std::string binary = find_program(command_of(path).front());
     const auto unreachable = [&](const std::string& why, const char* remedy) {
         findings.push_back({binary + " " + why + ", so its sockets stay on the kernel", remedy});
     };
     if (const char* privilege = gains_privilege(binary)) {
-        return unreachable(privilege, "start it as a user who has that privilege already");
+        unreachable(privilege, "start it as a user who has that privilege already");
+        return Launch::as_usual;
     }
     const Descriptor file = open_regular(binary);
     const auto header = read_at<Elf64_Ehdr>(file.get(), 0);
-    if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return;
-    const std::string_view name = std::string_view(binary).substr(binary.rfind('/') + 1);
+    if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return Launch::as_usual;
+    const std::string_view name = config::base_name(binary);
+    const std::string loader = loader_of(file.get(), header);
+    // musl's loader would refuse to start it.
+    if (config::base_name(loader).starts_with("ld-musl") || name.starts_with("ld-musl")) {
+        unreachable("is linked with musl and runs without the library",
+                    "use a build that links glibc");
+        return Launch::without_library;
+    }
     if (header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_machine != our_machine) {
         unreachable("is built for another architecture", "use a build for this one");
     } else if (is_go(file.get(), header)) {
         unreachable("is a Go program and makes its own system calls",
                     "none; preloaded peers reach it over plain TCP");
-    } else if (!has_interpreter(file.get(), header) && !name.starts_with("ld-linux")) {
+    } else if (loader.empty() && !name.starts_with("ld-linux")) {
         unreachable("is statically linked", "use a build that links glibc dynamically");
     }
+    return overrides_sanitizer_options(file.get(), header) ? Launch::sanitized : Launch::as_usual;
 }
 
 }  // namespace rs::tools

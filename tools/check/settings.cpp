@@ -154,6 +154,10 @@ void check_settings(const config::Report& report, const std::string& program,
         findings.push_back({"the log file " + settings.log_file + " cannot be written",
                             "name one in a directory that this user may write to"});
     }
+    for (const std::string& words : report.overrides) {
+        findings.push_back(
+            {words, "leave out the flag and the variable, if the exclusion is to hold"});
+    }
     for (const std::string& misspelling : report.misspellings) {
         findings.push_back({misspelling, "correct its name"});
     }

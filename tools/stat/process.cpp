@@ -30,6 +30,15 @@ std::string invoked_name(const std::string& directory, const std::string& short_
     return std::string(word.starts_with(short_name) ? word : base(first));
 }
 
+// As argv has them, with a null at the end.
+std::vector<const char*> split_strings(const std::string& block) {
+    std::vector<const char*> strings;
+    for (std::string_view rest = block; !rest.empty();)
+        strings.push_back(config::take_until(rest, '\0').data());
+    strings.push_back(nullptr);
+    return strings;
+}
+
 void read_descriptors(Process& process) {
     const std::string board_link = std::string("/memfd:") + status::board_name + " (deleted)";
     for (const std::string& name : list_directory(process.directory + "/fd")) {
@@ -80,16 +89,15 @@ std::optional<Process> find_process(int pid, std::string& why_not) {
 
 config::Settings settings_of(const Process& process) {
     const std::string block = read_all(process.directory + "/environ");
-    std::vector<const char*> environment;
-    for (std::string_view rest = block; !rest.empty();) {
-        environment.push_back(config::take_until(rest, '\0').data());
-    }
-    environment.push_back(nullptr);
+    const std::string line = read_all(process.directory + "/cmdline");
+    const std::vector<const char*> environment = split_strings(block);
+    const std::vector<const char*> words = split_strings(line);
     // A process in our mount namespace read the files before any chroot.
     const bool sees_our_files =
         read_link(process.directory + "/ns/mnt") == read_link("/proc/self/ns/mnt");
     return config::inspect(invoked_name(process.directory, process.program).c_str(),
-                           environment.data(), sees_our_files ? "" : process.directory + "/root",
+                           environment.data(), line.empty() ? nullptr : &words[1],
+                           sees_our_files ? "" : process.directory + "/root",
                            process.directory + "/cwd/")
         .settings;
 }

@@ -156,7 +156,7 @@ TEST_CASE("config: files read the same however they were saved", "[config]") {
     }
 }
 
-TEST_CASE("config: a bad line is skipped, naming file, line and word", "[config]") {
+TEST_CASE("config: a bad line excludes its program, naming file, line and word", "[config]") {
     const std::pair<std::string, std::string> cases[] = {
         {"nginx INET4 * *", "unknown domain 'INET4'"},
         {"nginx AF_ * *", "unknown domain 'AF_'"},
@@ -180,10 +180,41 @@ TEST_CASE("config: a bad line is skipped, naming file, line and word", "[config]
         INFO(line);
         const Settings mixed = with_rules("# one\r\n" + line + "\r\n* * DGRAM *\r\n");
         CHECK(warns(mixed, "/preload_config:2: " + words));
-        CHECK(tcp(mixed) == nullptr);
-        CHECK(udp(mixed) != nullptr);
-        CHECK(with_rules(line).matches.empty());
+        CHECK((tcp(mixed)->excludes() && udp(mixed)->excludes()));
+        CHECK(!udp(with_rules(line + "\n* * DGRAM *", "redis"))->excludes());
     }
+}
+
+TEST_CASE("config: an exclusion holds however its name was typed", "[config]") {
+    for (const std::string name :
+         {"\"nginx\"",   "'nginx'",       "\u201cnginx\u201d", "`nginx`",     "[nginx]",
+          "nginx:",      "nginx,sshd",    "sshd,nginx",        "sshd, nginx", "sshd nginx",
+          "sshd|nginx",  "sshd;nginx",    "nginx\xa0",         "\u200enginx", "ngi\u00adnx",
+          "nginx\u2003", "./nginx",       "/usr/sbin/nginx",   "*gin*",       "n?inx",
+          "^nginx$",     "C:\\bin\\nginx"}) {
+        INFO(name);
+        const std::string rules = name + " * * * via=none\n* * * *\n";
+        const Settings named = with_rules(rules);
+        CHECK(tcp(named)->excludes());
+        CHECK(warns(named, "/preload_config:1: "));
+        CHECK(!tcp(with_rules(rules, "redis"))->excludes());
+    }
+    for (const std::string line :
+         {"* * * * via=non", "\"*\" * * * via=none", "\u2217 * * * via=none"})
+        CHECK(tcp(with_rules(line + "\n* * * *"))->excludes());
+    for (const char* name : {"caf\u00e9", "\u670d\u52a1", "g++", "a:b"}) {
+        const Settings settings = with_rules(name + " * * *"s, name);
+        CHECK(settings.warnings.empty());
+        CHECK(!tcp(settings)->excludes());
+    }
+}
+
+TEST_CASE("config: a variable that undoes an exclusion says so", "[config]") {
+    const std::string rules = "nginx * * * via=none\n* * * *";
+    const Settings undone = with_rules(rules, "nginx", {"RS_VIA=shm"});
+    CHECK(tcp(undone)->via_shm);
+    CHECK(warns(undone, "overrides the exclusion at "));
+    CHECK(with_rules(rules, "redis", {"RS_VIA=shm"}).warnings.empty());
 }
 
 TEST_CASE("config: huge and odd files match nothing, and stay cheap", "[config]") {
@@ -260,7 +291,7 @@ TEST_CASE("config: logging variables, bad values and misspellings", "[config]") 
     CHECK(warns(bad, "RS_LOG: unknown level 'loud'"));
     CHECK(warns(bad, "RS_VIA: unknown lane 'tcp'"));
     CHECK(warns(bad, "'RS_HANDSAHKE' (did you mean RS_HANDSHAKE?)"));
-    CHECK((tcp(bad)->via_shm && !tcp(bad)->via_given));
+    CHECK(tcp(bad)->excludes());
 }
 
 }  // namespace
