@@ -58,6 +58,8 @@ RS_DECLARE(int, epoll_wait, (int, epoll_event*, int, int));
 RS_DECLARE(int, epoll_pwait, (int, epoll_event*, int, int, const sigset_t*));
 RS_DECLARE(int, epoll_pwait2, (int, epoll_event*, int, const timespec*, const sigset_t*));
 
+RS_DECLARE(int, mlockall, (int));
+
 namespace rs::preload {
 
 // Fills guest::next_calls.

@@ -1,6 +1,6 @@
-// Look-ups that would skip our hooks: in a library loaded with RTLD_DEEPBIND, or on a handle of
-// libc's. Both need dlopen, so before the first one libc's own symbol table is pointed at the
-// hooks.
+// Look-ups that would skip our hooks: in a library loaded with RTLD_DEEPBIND, on a handle of
+// libc's, or by version. Each needs dlopen or dlvsym, so before the first of those, libc's own
+// symbol table is pointed at the hooks. A program that calls neither pays nothing.
 #include <dlfcn.h>
 
 #include <string_view>
@@ -15,6 +15,7 @@ using namespace rs;
 using namespace rs::preload;
 
 RS_NEXT(void*, dlopen, (const char*, int))
+RS_NEXT(void*, dlvsym, (void*, const char*, const char*))
 RS_NEXT(void*, dlmopen, (Lmid_t, const char*, int))
 
 namespace {
@@ -44,6 +45,7 @@ Reach list_redirections(const guest::LoadedObject& object, Redirections& list) {
 }
 
 void redirect_glibc() {
+    if (libc_reach != Reach::untried) return;
     resolve_next_symbols();
     Reach reach = Reach::whole;
     for (const guest::LoadedObject& object : guest::glibc_objects()) {
@@ -66,9 +68,7 @@ bool is_glibc(std::string_view path) {
 void before_loading(Lmid_t space, const char* path, int flags) {
     // The libraries that we load ourselves look nothing up this way.
     if (path == nullptr || guest::this_thread.critical_depth != 0 || !takes_part()) return;
-    quietly([] {
-        if (libc_reach == Reach::untried) redirect_glibc();
-    });
+    quietly(redirect_glibc);
     // Another namespace has a libc of its own.
     if (space != LM_ID_BASE ||
         (libc_reach != Reach::whole && ((flags & RTLD_DEEPBIND) != 0 || is_glibc(path)))) {
@@ -87,4 +87,10 @@ RS_JUMPS(dlopen, (const char* path, int flags)) {
 RS_JUMPS(dlmopen, (Lmid_t space, const char* path, int flags)) {
     before_loading(space, path, flags);
     return real::dlmopen.get();
+}
+
+// A sanitizer calls it before libc is ready.
+RS_JUMPS(dlvsym, ()) {
+    if (is_participant() && guest::this_thread.critical_depth == 0) quietly(redirect_glibc);
+    return real::dlvsym.get();
 }

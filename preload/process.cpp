@@ -11,6 +11,7 @@
 #include "core/guest/fork.hpp"
 #include "core/guest/loaded_object.hpp"
 #include "core/process/standby.hpp"
+#include "core/status/log_sink.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
 #include "preload/jump.hpp"
@@ -78,7 +79,7 @@ int start_forked_clone(void* copy) {
 }
 
 void need_single_thread() {
-    quietly([] { process::vacate(status::Reason::single_thread); });
+    if (is_participant()) quietly(process::before_losing_rights);
 }
 
 }  // namespace
@@ -137,6 +138,11 @@ RS_NEEDS_SINGLE_THREAD(setgroups, (size_t count, const gid_t* groups), (count, g
 RS_NEEDS_SINGLE_THREAD(initgroups, (const char* user, gid_t group), (user, group))
 RS_NEEDS_SINGLE_THREAD(capset, (void* header, const void* data), (header, data))
 
+RS_HOOK(int, chroot, (const char* path)) {
+    if (is_participant()) quietly(status::hold_log_open);
+    return real::chroot(path);
+}
+
 RS_HOOK(int, unshare, (int flags)) {
     quietly([flags] { process::before_unshare(flags); });
     return real::unshare(flags);
@@ -148,8 +154,16 @@ RS_HOOK(int, setns, (int fd, int type)) {
 }
 
 RS_HOOK(int, mlockall, (int flags)) {
+    if (!takes_part()) return real::mlockall(flags);
+    // Lanes come back by themselves, unlocked.
+    if ((flags & MCL_CURRENT) != 0) quietly([] { process::vacate(status::Reason::requested); });
     base::program_locks_memory = true;
-    return real::mlockall(flags);
+    const int result = real::mlockall(flags);
+    if (result == 0 && (flags & MCL_CURRENT) != 0) {
+        const std::span<std::byte> ours = guest::LoadedObject::containing(&role).data();
+        sys::call(SYS_munlock, ours.data(), ours.size());
+    }
+    return result;
 }
 
 void rs::preload::before_prctl(long option) {

@@ -49,6 +49,12 @@ ssize_t route_positioned(Real& real, int fd, const iovec* vectors, int count, of
                          int flags) {
     const auto direct = [&] { return real(fd, vectors, count, offset, flags); };
     if (offset != -1) return direct();
+    // What the others mean for a socket depends on the kernel's version.
+    if (BOOST_UNLIKELY((flags & ~RWF_NOWAIT) != 0)) {
+        bool returned = false;
+        quietly([&] { returned = process::let_go(fd, status::Reason::socket_option); });
+        if (returned) return direct();
+    }
     return route_vectors<direction>(fd, vectors, count,
                                     (flags & RWF_NOWAIT) != 0 ? MSG_DONTWAIT : 0, direct);
 }

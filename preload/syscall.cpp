@@ -9,7 +9,6 @@
 #include <span>
 #include <utility>
 
-#include "core/base/pages.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
@@ -133,9 +132,6 @@ void before_process_call(long number, const Words& words) {
         case SYS_exit:
             if (sys::call(SYS_gettid) == guest::process_id()) process::before_leader_ends();
             return;
-        case SYS_mlockall:
-            base::program_locks_memory = true;
-            return;
         case SYS_prctl:
             return before_prctl(words[0]);
         case SYS_seccomp:
@@ -168,7 +164,7 @@ void before_process_call(long number, const Words& words) {
         case SYS_setgroups:
         case SYS_capset:
         case SYS_landlock_restrict_self:
-            return process::vacate(status::Reason::single_thread);
+            return process::before_losing_rights();
         default:
             return;
     }
@@ -184,6 +180,7 @@ long dispatch(long number, const Words& words) {
     if (process::descriptions.end() != 0) {
         if (const auto result = on_any_descriptor(number, words)) return *result;
     }
+    if (number == SYS_mlockall) return hook_mlockall(first);
 #ifdef SYS_fork
     if (number == SYS_fork) return fork_by(number, words, 0);
 #endif

@@ -8,6 +8,8 @@
 
 #include "core/base/sys.hpp"
 
+#include "core/base/deep_stack.hpp"
+
 namespace rs::base {
 namespace {
 
@@ -89,14 +91,16 @@ void Address::copy_out(int socket_family, sockaddr* out, socklen_t* length) cons
 
 std::array<char, 56> Address::text() const {
     std::array<char, 56> result{'*'};
-    char host[INET6_ADDRSTRLEN];
-    if (family() == AF_INET) {
-        inet_ntop(AF_INET, &storage_.v4.sin_addr, host, sizeof host);
-        std::snprintf(result.data(), result.size(), "%s:%u", host, port());
-    } else if (family() == AF_INET6) {
-        inet_ntop(AF_INET6, &storage_.v6.sin6_addr, host, sizeof host);
-        std::snprintf(result.data(), result.size(), "[%s]:%u", host, port());
-    }
+    on_deep_stack([&] {
+        char host[INET6_ADDRSTRLEN];
+        if (family() == AF_INET) {
+            inet_ntop(AF_INET, &storage_.v4.sin_addr, host, sizeof host);
+            std::snprintf(result.data(), result.size(), "%s:%u", host, port());
+        } else if (family() == AF_INET6) {
+            inet_ntop(AF_INET6, &storage_.v6.sin6_addr, host, sizeof host);
+            std::snprintf(result.data(), result.size(), "[%s]:%u", host, port());
+        }
+    });
     return result;
 }
 

@@ -1,5 +1,6 @@
 core_sources += files(
   'address.cpp',
   'copy.cpp',
+  'deep_stack.cpp',
   'sys.cpp',
 )

@@ -17,6 +17,7 @@ constexpr rlim_t highest_start = 32768;
 constinit Mutex creation_mutex;
 constinit Mutex registry_mutex;  // a leaf; guards the rest
 constinit base::Slots<int> registry;
+constinit const int* kept_in_children = nullptr;
 constinit std::atomic<int> lowest{INT_MAX};
 constinit std::atomic<void (*)(int, int)> move_handler{nullptr};
 
@@ -81,6 +82,11 @@ int hide_descriptor(int& number) {
     const int result = place(low, number);
     if (result == 0) sys::call(SYS_close, low);
     return result;
+}
+
+void keep_in_children(int& number) {
+    const Lock lock(registry_mutex);
+    kept_in_children = &number;
 }
 
 void unhide_descriptor(int& number) {
@@ -159,11 +165,16 @@ int move_internal(int fd) {
 }
 
 void close_internal_in_child() {
+    int kept = INT_MAX;
     for (int fd = next_internal(0); fd >= 0; fd = next_internal(fd + 1)) {
+        if (registry.get(fd) == kept_in_children) {
+            kept = fd;
+            continue;
+        }
         registry.slot(fd)->store(nullptr);
         sys::call(SYS_close, fd);
     }
-    lowest = INT_MAX;
+    lowest = kept;
 }
 
 }  // namespace rs::guest

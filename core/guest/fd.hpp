@@ -14,6 +14,8 @@ namespace rs::guest {
 // Makes the descriptor in `number`, which rdma-core owns, an internal one, and updates `number`
 // now and whenever it moves. Returns 0 or -errno; after an error the descriptor is as it was.
 int hide_descriptor(int& number);
+// Such a descriptor, of which there can be one, stays open in forked children.
+void keep_in_children(int& number);
 // Call just before its owner closes it.
 void unhide_descriptor(int& number);
 

@@ -19,6 +19,7 @@ constexpr std::string_view glibc_names[] = {"libc.so.6", "libpthread.so.0", "lib
 struct Glibc {
     LoadedObject objects[std::size(glibc_names)];
     std::size_t count = 0;
+    std::size_t all_tls = 0;
 };
 
 constinit Glibc glibc;
@@ -36,11 +37,13 @@ void for_each_object(Visit visit) {
 }
 
 void find_glibc(void* /*storage*/) {
-    glibc.count = 0;
+    glibc = {};
     for_each_object([](const LoadedObject& object) {
-        if (std::ranges::count(glibc_names, object.soname()) != 0)
+        glibc.all_tls += object.tls_size();
+        if (glibc.count < std::size(glibc.objects) &&
+            std::ranges::count(glibc_names, object.soname()) != 0)
             glibc.objects[glibc.count++] = object;
-        return glibc.count == std::size(glibc.objects);
+        return false;
     });
     glibc_found = true;
 }
@@ -91,6 +94,17 @@ const Elf64_Phdr* LoadedObject::segment_of(const void* address) const {
 
 bool LoadedObject::contains(const void* address) const {
     return segment_of(address) != nullptr;
+}
+
+std::size_t LoadedObject::tls_size() const {
+    const auto tls = std::ranges::find(segments_, Elf64_Word{PT_TLS}, &Elf64_Phdr::p_type);
+    return tls == segments_.end() ? 0 : tls->p_memsz + tls->p_align;
+}
+
+std::span<std::byte> LoadedObject::data() const {
+    const auto last = std::find_if(segments_.rbegin(), segments_.rend(),
+                                   [](const auto& segment) { return segment.p_type == PT_LOAD; });
+    return {reinterpret_cast<std::byte*>(base_ + last->p_vaddr), last->p_memsz};
 }
 
 void* LoadedObject::address_of(const Elf64_Sym& symbol) const {
@@ -168,6 +182,10 @@ int LoadedObject::redirect(std::span<const Redirection> redirections) const {
 std::span<const LoadedObject> glibc_objects() {
     if (!glibc_found) build_once(glibc_epoch, nullptr, find_glibc);
     return {glibc.objects, glibc.count};
+}
+
+std::size_t static_tls_size() {
+    return glibc_found ? glibc.all_tls : 0;
 }
 
 const LoadedObject* glibc_object_of(const void* address) {

@@ -31,6 +31,10 @@ public:
     [[nodiscard]] bool contains(const void* address) const;
     [[nodiscard]] std::string_view soname() const { return soname_; }
 
+    [[nodiscard]] std::size_t tls_size() const;
+    // Its variables, with the zeroed ones.
+    [[nodiscard]] std::span<std::byte> data() const;
+
     // The default version of a function. Null if it has none, or picks one as it is loaded.
     [[nodiscard]] void* function(std::string_view name) const;
     [[nodiscard]] std::vector<Function> functions() const;
@@ -58,6 +62,8 @@ private:
 
 // libc, and before glibc 2.34 the libraries that held parts of it.
 std::span<const LoadedObject> glibc_objects();
+// The thread-local variables of the objects that were loaded when that was first called, if it was.
+std::size_t static_tls_size();
 // Null if `address` is in none of them.
 const LoadedObject* glibc_object_of(const void* address);
 

@@ -1,5 +1,6 @@
 core_sources += files(
   'fd.cpp',
+  'filter.cpp',
   'fork.cpp',
   'heap.cpp',
   'loaded_object.cpp',

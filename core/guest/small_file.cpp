@@ -1,9 +1,11 @@
 #include "core/guest/small_file.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
 
 #include <algorithm>
 #include <charconv>
+#include <cstring>
 
 #include "core/base/sys.hpp"
 #include "core/guest/fd.hpp"
@@ -35,6 +37,29 @@ std::size_t count_lines(const char* path) {
     for (long length = 0; (length = sys::call(SYS_read, file.get(), +buffer, sizeof buffer)) > 0;)
         lines += std::count(buffer, buffer + length, '\n');
     return lines;
+}
+
+int end_of_programs_descriptors(int least) {
+    const Lock creation(descriptor_creation_mutex());
+    const Lock placement(descriptor_registry_mutex());
+    const int fd =
+        sys::call_int(SYS_openat, AT_FDCWD, "/proc/thread-self/fd", O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return fd;
+    int end = least;
+    // Descriptor n is at offset n + 2.
+    long length = sys::call(SYS_lseek, fd, least + 2, SEEK_SET);
+    alignas(dirent64) char buffer[512];
+    while (length > 0 && (length = sys::call(SYS_getdents64, fd, +buffer, sizeof buffer)) > 0) {
+        for (long at = 0; at < length;) {
+            const auto* entry = reinterpret_cast<const dirent64*>(buffer + at);
+            int number = 0;
+            std::from_chars(entry->d_name, entry->d_name + std::strlen(entry->d_name), number);
+            if (number != fd && !is_internal(number)) end = std::max(end, number + 1);
+            at += entry->d_reclen;
+        }
+    }
+    sys::call(SYS_close, fd);
+    return length < 0 ? static_cast<int>(length) : end;
 }
 
 }  // namespace rs::guest

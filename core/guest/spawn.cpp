@@ -6,13 +6,20 @@
 
 #include <csignal>
 
+#include "core/base/deep_stack.hpp"
 #include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/fd.hpp"
+#include "core/guest/filter.hpp"
 #include "core/guest/fork.hpp"
+#include "core/guest/loaded_object.hpp"
 
 namespace rs::guest {
 namespace {
+
+// Not the default of 8 MiB: libc keeps the stack mapped after the thread, and mlockall counts it.
+// Thread-local variables are taken out of it, so they are added.
+constexpr std::size_t stack_size = 512 << 10;
 
 struct Growth {
     std::atomic<bool> started{false};
@@ -37,15 +44,10 @@ void unlock_stack(pthread_t thread) {
     sys::call(SYS_munlock, stack, size);
 }
 
-}  // namespace
-
-int spawn_thread(void* (*function)(void*), void* argument) {
-    if (in_signal_handler() || in_vfork_child()) return -EAGAIN;
-    const Foreign foreign;
+int create_thread(void* (*function)(void*), void* argument) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    // libc maps the stack, and the program would be charged for all of it until it is unlocked.
-    if (base::program_locks_memory) pthread_attr_setstacksize(&attributes, 512 << 10);
+    pthread_attr_setstacksize(&attributes, stack_size + static_tls_size());
     sigset_t all;
     sigset_t outer;
     sigfillset(&all);
@@ -57,6 +59,17 @@ int spawn_thread(void* (*function)(void*), void* argument) {
     pthread_sigmask(SIG_SETMASK, &outer, nullptr);
     pthread_attr_destroy(&attributes);
     return -error;
+}
+
+}  // namespace
+
+int spawn_thread(void* (*function)(void*), void* argument) {
+    if (in_signal_handler() || in_vfork_child()) return -EAGAIN;
+    if (!lanes_are_survivable()) return -EPERM;
+    const Foreign foreign;
+    int result = 0;
+    base::on_deep_stack([&] { result = create_thread(function, argument); });
+    return result;
 }
 
 bool descriptor_table_is_ready() {

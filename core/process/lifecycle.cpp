@@ -12,7 +12,7 @@
 #include "core/process/table.hpp"
 #include "core/reactor/service.hpp"
 #include "core/status/board.hpp"
-#include "core/status/log.hpp"
+#include "core/status/log_sink.hpp"
 #include "core/status/status_summary.hpp"
 
 namespace rs::process {
@@ -192,6 +192,11 @@ void before_unshare(int flags) {
     vacate(status::Reason::single_thread);
 }
 
+void before_losing_rights() {
+    status::hold_log_open();
+    vacate(status::Reason::single_thread);
+}
+
 void vacate(status::Reason reason) {
     if (guest::next_internal(0) < 0 || guest::this_thread.critical_depth != 0 ||
         guest::this_thread.is_service || guest::in_vfork_child()) {
@@ -207,6 +212,7 @@ void vacate(status::Reason reason) {
 bool make_room() {
     if (!guest::internal_within_limit()) return false;
     vacate(status::Reason::no_descriptors);
+    status::let_log_go();
     return true;
 }
 

@@ -36,6 +36,8 @@ void before_daemon();
 void before_descriptor_limit(unsigned long limit);
 // unshare() or setns(), with these CLONE_ flags.
 void before_unshare(int flags);
+// setuid() and its kin, which may also need a single thread.
+void before_losing_rights();
 
 // Returns the lanes and ends the service thread, if it can. Sockets may be promoted again.
 void vacate(status::Reason reason);

@@ -3,8 +3,10 @@
 
 #include <bit>
 
+#include "core/guest/small_file.hpp"
 #include "core/process/poll.hpp"
 #include "core/process/scratch.hpp"
+#include "core/process/sockets.hpp"
 
 namespace rs::process {
 namespace {
@@ -86,15 +88,18 @@ void store(const SelectSets& sets, std::span<const pollfd> requests) {
 
 }  // namespace
 
+// The kernel's table holds the program's highest descriptor, and its length is a power of two.
 int safe_select_count(int count) {
     if (count <= FD_SETSIZE || descriptions.end() == 0) return count;
+    if (!guest::is_internal(count - 1) && sys::call(SYS_fcntl, count - 1, F_GETFD) >= 0)
+        return count;
+    const int end = is_filtered() ? -1 : guest::end_of_programs_descriptors(FD_SETSIZE);
+    if (end >= 0) return std::min(count, static_cast<int>(std::bit_ceil<unsigned>(end)));
+    // Without /proc: one who names the limit has not counted.
     rlimit limit{};
     sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
-    const int highest = std::max(FD_SETSIZE, descriptions.end());
-    const bool exact =
-        static_cast<rlim_t>(count) < limit.rlim_cur ||
-        (!guest::is_internal(count - 1) && sys::call(SYS_fcntl, count - 1, F_GETFD) >= 0);
-    return exact ? count : std::min(count, highest);
+    if (static_cast<rlim_t>(count) < limit.rlim_cur) return count;
+    return std::min(count, std::max(FD_SETSIZE, descriptions.end()));
 }
 
 bool any_is_ours(const SelectSets& sets) {
@@ -107,7 +112,7 @@ bool any_is_ours(const SelectSets& sets) {
 int select(const SelectSets& sets, const WaitLimits& limits, timeval* left, Attempt direct) {
     std::size_t count = 0;
     for_each_fd(sets, sets.count, [&](int /*fd*/) { ++count; });
-    Scratch<pollfd, 32> requests;
+    Scratch<pollfd, 8> requests;
     requests.reserve(count);
     for_each_fd(sets, sets.count, [&](int fd) { requests.add() = {fd, events_for(sets, fd), 0}; });
 

@@ -84,7 +84,7 @@ int open_infiniband(int type, const config::Policy& policy) {
 
 [[gnu::hot]] status::Reason refusal_of(const config::Policy* policy) {
     if (policy == nullptr) return status::Reason::no_rule;
-    if (!policy->via_shm && !policy->via_rdma) return status::Reason::excluded;
+    if (policy->excludes()) return status::Reason::excluded;
     // These two must not fall back in silence.
     const bool insists = policy->require || policy->handshake == config::Handshake::native;
     return neighbours_function != nullptr && !insists ? status::Reason::other_library

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/base/futex.hpp"
+#include "core/guest/filter.hpp"
 #include "core/guest/spawn.hpp"
 #include "core/status/log.hpp"
 
@@ -36,6 +37,7 @@ constinit guest::PerProcess<Service> Service::instance;
 
 int Service::ensure_running() {
     if (running_) return 0;
+    if (!guest::lanes_are_survivable()) return -EPERM;
     guest::on_move([](int from, int to) { get().renumber(from, to); });
     int result = open_epoll(epoll_);
     if (result == 0) result = open_epoll(inbox_);

@@ -62,7 +62,7 @@ private:
 
     static constexpr std::uint64_t kick_key = ~0ULL;
     static constexpr std::uint64_t inbox_key = ~1ULL;
-    static constexpr int batch = 64;
+    static constexpr int batch = 32;  // of events, also on a program's stack
 
     static constinit guest::PerProcess<Service> instance;
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/base/sys.hpp"
+#include "core/guest/filter.hpp"
 #include "core/guest/fork.hpp"
 #include "core/guest/mapping.hpp"
 #include "core/guest/resident.hpp"
@@ -63,6 +64,7 @@ private:
     [[nodiscard]] std::size_t size() const { return views_.empty() ? 0 : views_.back().size(); }
 
     bool grow() {
+        if (!guest::lanes_are_survivable()) return false;
         const std::size_t wanted = std::max(first_size, 2 * size());
         if (soft_limit(RLIMIT_FSIZE) < wanted) return false;  // it would raise SIGXFSZ
         free_.reserve(wanted / board_slot_size);              // so that release() cannot fail

@@ -1,8 +1,6 @@
 // Messages for the operator. They are safe under any lock, and leave errno alone.
 #pragma once
 
-#include <cstddef>
-
 #include "config/settings.hpp"
 
 namespace rs::status {
@@ -13,9 +11,6 @@ namespace rs::status {
 
 // Whether a message at this level is shown, for callers whose arguments cost something.
 bool logs(config::LogLevel level);
-
-// Writes to RS_LOG_FILE, or to stderr if that is still the file that the program started with.
-void write_log(const char* text, std::size_t length);
 
 // The words for a positive errno value.
 const char* error_text(int error);

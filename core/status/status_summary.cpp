@@ -6,10 +6,11 @@
 #include <cstdarg>
 #include <cstdio>
 
+#include "core/base/deep_stack.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/fork.hpp"
 #include "core/guest/settings.hpp"
-#include "core/status/log.hpp"
+#include "core/status/log_sink.hpp"
 
 namespace rs::status {
 namespace {
@@ -65,26 +66,7 @@ void add_heading(Text& text) {
     text.add("rspreload: summary of %s[%d]: ", name, guest::process_id());
 }
 
-}  // namespace
-
-[[gnu::hot]] void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes) {
-    if (!guest::settings().print_stats) return;
-    const std::uint64_t lane_bytes = figures.lane_sent.get() + figures.lane_received.get();
-    // Listeners and unused sockets would only hide the ones that matter.
-    if (lane_bytes == 0 && kernel_bytes == 0) return;
-    Totals& sum = totals.get();
-    ++sum.sockets;
-    sum.dropped += figures.dropped.get();
-    sum.bytes[static_cast<unsigned>(Path::kernel)] += kernel_bytes;
-    sum.bytes[static_cast<unsigned>(lane)] += lane_bytes;
-    ++(lane_bytes != 0 ? sum.accelerated
-                       : sum.reasons[static_cast<unsigned>(figures.reason.load())]);
-}
-
-void print_summary(Reason refusal) {
-    const config::Settings& wanted = guest::settings();
-    if (!wanted.print_stats) return;
-    if (!totals.exists() && wanted.stats_pid != sys::call(SYS_getpid)) return;
+void write_summary(Reason refusal) {
     const Totals& sum = totals.get();
 
     Text text;
@@ -115,6 +97,30 @@ void print_summary(Reason refusal) {
         text.add("  %lu malformed datagram%s dropped\n", sum.dropped.load(), plural(sum.dropped));
     }
     text.write();
+}
+
+}  // namespace
+
+[[gnu::hot]] void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes) {
+    if (!guest::settings().print_stats) return;
+    const std::uint64_t lane_bytes = figures.lane_sent.get() + figures.lane_received.get();
+    // Listeners and unused sockets would only hide the ones that matter.
+    if (lane_bytes == 0 && kernel_bytes == 0) return;
+    Totals& sum = totals.get();
+    ++sum.sockets;
+    sum.dropped += figures.dropped.get();
+    sum.bytes[static_cast<unsigned>(Path::kernel)] += kernel_bytes;
+    sum.bytes[static_cast<unsigned>(lane)] += lane_bytes;
+    ++(lane_bytes != 0 ? sum.accelerated
+                       : sum.reasons[static_cast<unsigned>(figures.reason.load())]);
+}
+
+void print_summary(Reason refusal) {
+    const config::Settings& wanted = guest::settings();
+    if (!wanted.print_stats) return;
+    if (!totals.exists() && wanted.stats_pid != sys::call(SYS_getpid)) return;
+    const guest::Critical critical;
+    base::on_deep_stack([refusal] { write_summary(refusal); });
 }
 
 }  // namespace rs::status

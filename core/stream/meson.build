@@ -2,6 +2,7 @@ core_sources += files(
   'carrier.cpp',
   'departure.cpp',
   'handover.cpp',
+  'options.cpp',
   'phases.cpp',
   'promoter.cpp',
   'receiver.cpp',

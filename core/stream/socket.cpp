@@ -5,7 +5,9 @@
 #include <sys/ioctl.h>
 
 #include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
 #include "core/stream/create.hpp"
+#include "core/stream/options.hpp"
 #include "rspreload.h"
 
 namespace rs::stream {
@@ -71,7 +73,9 @@ int Stream::listen(int fd, int backlog) {
 [[gnu::hot]] Accepted Stream::accept(int fd, sockaddr* address, socklen_t* length, int flags) {
     Accepted accepted = Socket::accept(fd, address, length, flags);
     if (accepted.fd < 0) return accepted;
-    accepted.socket = create(accepted.fd, policy());
+    base::Ref<Stream> stream = base::make_ref<Stream>(accepted.fd, policy());
+    if (stream) stream->corked_ = corked_.load();
+    accepted.socket = std::move(stream);
     // It has inherited the option.
     if (accepted.socket && promoter_.pinned() == Reason::socket_option)
         accepted.socket->leave(Reason::socket_option);
@@ -140,21 +144,31 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
                 return static_cast<int>(after_tcp(copy_option(*error, value, length)));
         }
     }
-    return Socket::get_option(fd, level, name, value, length);
+    const Need need = need_of_getting(level, name);
+    if (need == Need::kernel) leave(Reason::socket_option);
+    return after_call(need, Socket::get_option(fd, level, name, value, length));
+}
+
+int Stream::after_call(Need need, int result) {
+    if (BOOST_UNLIKELY(need == Need::unknown) && result >= 0) leave(Reason::socket_option);
+    return result;
 }
 
 [[gnu::hot]] int Stream::set_option(int fd, int level, int name, const void* value,
                                     socklen_t length) {
-    if (BOOST_UNLIKELY(tcp::needs_kernel(level, name, value, length))) {
-        hand_over(tcp::replaces_stream(level, name) ? Occasion::seal : Occasion::blind_holder,
+    const Need need = need_of_setting(level, name, value, length);
+    if (BOOST_UNLIKELY(need == Need::kernel)) {
+        hand_over(replaces_stream(level, name) ? Occasion::seal : Occasion::blind_holder,
                   Reason::socket_option);
     }
     const bool lingers =
         level == SOL_SOCKET && name == SO_LINGER && value != nullptr && length >= sizeof(::linger);
-    if (BOOST_LIKELY(!lingers && !tcp::changes_room(level, name))) {
+    if (BOOST_LIKELY(!lingers && !changes_room(level, name))) {
         const int result = Socket::set_option(fd, level, name, value, length);
         if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL)) await(Occasion::request);
-        return result;
+        if (BOOST_UNLIKELY(result == 0 && level == IPPROTO_TCP && name == TCP_CORK))
+            set_cork(value);
+        return after_call(need, result);
     }
     // Under the lock, so that no commit comes between.
     const guest::Lock lock(mutex());
@@ -177,6 +191,50 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
     return result;
 }
 
+void Stream::set_cork(const void* value) {
+    int corked = 0;
+    std::memcpy(&corked, value, sizeof corked);
+    const guest::Lock lock(mutex());
+    corked_ = corked != 0;
+    if (!corked_) release_cork();
+}
+
+void Stream::release_cork() {
+    if (!std::exchange(in_hold_, false)) return;
+    details_->cork.release(base::now());
+    if (phase_ == Phase::lane && session_->holds_back()) {
+        session_->hold_back(false);
+        advance();
+    }
+}
+
+BOOST_FORCEINLINE ssize_t Stream::send_with_lane(Cursor& data, const msghdr& message, int flags,
+                                                 std::size_t done) {
+    const ssize_t result = session_->send(data, message, flags, done);
+    if (BOOST_UNLIKELY(session_->is_ending())) session_advanced();
+    return result;
+}
+
+BOOST_NOINLINE ssize_t Stream::send_corked(Cursor& data, const msghdr& message, int flags,
+                                           std::size_t done) {
+    const bool holds = corked_ || (flags & MSG_MORE) != 0;
+    if (holds) {
+        in_hold_ = true;
+        const bool by_tcp = details_->cork.hold(data.remaining(), base::now());
+        if (by_tcp != session_->holds_back()) {
+            session_->hold_back(by_tcp);
+            if (by_tcp && session_->handover().sending() == Handover::Sending::lane)
+                ++status()->pauses;
+            by_tcp ? begin(Occasion::room_changes, Reason::none) : void(advance());
+        }
+    }
+    const ssize_t result = phase_ == Phase::lane
+                               ? send_with_lane(data, message, flags, done)
+                               : after_tcp(carrier_.send(data, message, flags, done));
+    if (!holds) release_cork();
+    return result;
+}
+
 void Stream::set_linger(::linger value) {
     if (phase_ == Phase::lane) return session_->resume().set_program_linger(value);
     sys::set_option(fd(), SOL_SOCKET, SO_LINGER, value);
@@ -184,7 +242,8 @@ void Stream::set_linger(::linger value) {
 
 int Stream::ioctl(int fd, unsigned long request, void* argument) {
     const bool about_queue = request == SIOCINQ || request == SIOCOUTQ || request == SIOCOUTQNSD;
-    if (!about_queue || !managed()) return Socket::ioctl(fd, request, argument);
+    if (!about_queue || !managed())
+        return after_call(need_of_ioctl(request), Socket::ioctl(fd, request, argument));
     const guest::Lock lock(mutex());
     ready(0);
     const int result = Socket::ioctl(fd, request, argument);
@@ -201,9 +260,9 @@ int Stream::ioctl(int fd, unsigned long request, void* argument) {
 
 ssize_t Stream::try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) {
     if (BOOST_LIKELY(phase_ == Phase::lane)) {
-        const ssize_t result = session_->send(data, message, flags, done);
-        if (BOOST_UNLIKELY(session_->is_ending())) session_advanced();
-        return result;
+        if (BOOST_UNLIKELY((flags & MSG_MORE) != 0 || corked_ || in_hold_))
+            return send_corked(data, message, flags, done);
+        return send_with_lane(data, message, flags, done);
     }
     if (phase_ == Phase::behind_owner) follow_owner(share().ask_owner());
     if (phase_ == Phase::behind_owner) return -EAGAIN;

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "core/socket/socket.hpp"
+#include "core/stream/cork.hpp"
 #include "core/stream/departure.hpp"
+#include "core/stream/options.hpp"
 #include "core/stream/promoter.hpp"
 
 namespace rs::stream {
@@ -59,6 +61,11 @@ private:
     // The rest runs under the lock, unless it says otherwise.
     ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
     ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
+    ssize_t send_with_lane(Cursor& data, const msghdr& message, int flags, std::size_t done);
+    ssize_t send_corked(Cursor& data, const msghdr& message, int flags, std::size_t done);
+    void release_cork();
+    void set_cork(const void* value);       // with no lock held
+    int after_call(Need need, int result);  // with no lock held
     ssize_t after_tcp(ssize_t result);
     void set_linger(::linger value);
     bool has_hung_up();  // with no lock held
@@ -92,6 +99,8 @@ private:
     struct Details;
     std::unique_ptr<Details> details_;
     [[no_unique_address]] Promoter promoter_;
+    std::atomic<bool> corked_{false};
+    bool in_hold_ = false;  // Details::cork has had a write, and no release
     [[no_unique_address]] Carrier carrier_{*this};
     std::atomic<Phase> phase_{Phase::kernel};
     std::atomic<Occasion> begun_{Occasion::room_changes};  // for await_return()
@@ -106,6 +115,7 @@ struct Stream::Details {
     Session* inherited = nullptr;
     base::Time unwatched_until{};
     Undo undo;
+    Cork cork;
 };
 
 }  // namespace rs::stream

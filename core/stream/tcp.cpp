@@ -12,6 +12,7 @@
 #include "core/base/address.hpp"
 #include "core/base/sys.hpp"
 #include "core/base/tcp.hpp"
+#include "core/guest/filter.hpp"
 #include "core/guest/small_file.hpp"
 
 namespace rs::stream::tcp {
@@ -19,15 +20,25 @@ namespace {
 
 using namespace base::tcp_state;
 
+// What we use of tcp_info, which is large for a program's stack.
+struct Info {
+    std::uint8_t tcpi_state;
+    std::uint8_t tcpi_options;
+    std::uint32_t tcpi_snd_wnd;
+    std::uint64_t tcpi_bytes_acked;
+    std::uint64_t tcpi_bytes_received;
+};
+
 // State 0 if the kernel is too old to have the counters.
-tcp_info info_of(int fd) {
+BOOST_NOINLINE Info info_of(int fd) {
     tcp_info info{};
     socklen_t length = sizeof info;
     if (sys::call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, &info, &length) < 0 ||
         length < offsetof(tcp_info, tcpi_dsack_dups)) {
         return {};
     }
-    return info;
+    return {info.tcpi_state, info.tcpi_options, info.tcpi_snd_wnd, info.tcpi_bytes_acked,
+            info.tcpi_bytes_received};
 }
 
 int int_option(int fd, int level, int name) {
@@ -43,7 +54,7 @@ std::size_t queue_length(int fd, unsigned long request) {
 }
 
 ssize_t transfer(long call, int fd, Cursor& data, const msghdr& ancillary, int flags) {
-    constexpr std::size_t batch = 64;
+    constexpr std::size_t batch = 32;
     iovec vectors[batch];
     std::size_t done = 0;
     do {
@@ -90,16 +101,17 @@ void connect_to_itself(int fd) {
 }  // namespace
 
 bool has_connected(int fd) {
-    const tcp_info info = info_of(fd);
+    const Info info = info_of(fd);
     return info.tcpi_state != syn_sent && info.tcpi_state != listening &&
            (info.tcpi_state != closed || info.tcpi_bytes_acked + info.tcpi_bytes_received != 0);
 }
 
 status::Reason obstacle(int fd) {
+    if (!guest::lanes_are_survivable()) return status::Reason::seccomp;
     // MPTCP answers for one of its subflows.
     if (int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP)
         return status::Reason::uncounted_bytes;
-    const tcp_info info = info_of(fd);
+    const Info info = info_of(fd);
     if (info.tcpi_state == 0) return status::Reason::unknown_history;
     if (info.tcpi_state != established) return status::Reason::shut_down;
     // A listener passes its options on, whoever set them.
@@ -108,60 +120,12 @@ status::Reason obstacle(int fd) {
     return special ? status::Reason::socket_option : status::Reason::none;
 }
 
-[[gnu::hot]] bool needs_kernel(int level, int name, const void* value, socklen_t length) {
-    int number = 0;
-    if (value != nullptr && length >= sizeof number) std::memcpy(&number, value, sizeof number);
-    if (level == SOL_SOCKET) {
-        switch (name) {
-            case SO_RCVLOWAT:
-                return number != 0 && number != 1;
-            case SO_TIMESTAMP_OLD:
-            case SO_TIMESTAMP_NEW:
-            case SO_TIMESTAMPNS_OLD:
-            case SO_TIMESTAMPNS_NEW:
-            case SO_TIMESTAMPING_OLD:
-            case SO_TIMESTAMPING_NEW:
-                return number != 0;
-            case SO_MAX_PACING_RATE:
-            case SO_PEEK_OFF:
-                return number != -1;
-            case SO_ATTACH_FILTER:
-            case SO_ATTACH_BPF:
-                return true;
-            default:
-                return false;
-        }
-    }
-    if (level != IPPROTO_TCP) return false;
-    switch (name) {
-        case TCP_INQ:
-        case TCP_REPAIR:
-        case TCP_FASTOPEN_CONNECT:
-            return number != 0;
-        case TCP_ULP:
-        case TCP_MD5SIG:
-        case TCP_MD5SIG_EXT:
-            return true;
-        default:
-            return false;
-    }
-}
-
-bool replaces_stream(int level, int name) {
-    return level == IPPROTO_TCP && (name == TCP_ULP || name == TCP_REPAIR);
-}
-
-bool changes_room(int level, int name) {
-    return level == SOL_SOCKET ? name == SO_SNDBUF || name == SO_SNDBUFFORCE
-                               : level == IPPROTO_TCP && name == TCP_NOTSENT_LOWAT;
-}
-
 // Not from bytes_sent, which counts twice a segment that a queue or a firewall on this host drops.
 Written written(int fd, bool is_client) {
     // Acknowledgements may arrive between the two questions. They stop when the queue is empty.
-    for (tcp_info before = info_of(fd);;) {
+    for (Info before = info_of(fd);;) {
         const std::size_t queued = queue_length(fd, SIOCOUTQ);
-        const tcp_info after = info_of(fd);
+        const Info after = info_of(fd);
         if (after.tcpi_bytes_acked == before.tcpi_bytes_acked) {
             const std::uint64_t syn = is_client && after.tcpi_bytes_acked != 0 ? 1 : 0;
             const std::uint64_t acknowledged = after.tcpi_bytes_acked - syn;
@@ -174,9 +138,9 @@ Written written(int fd, bool is_client) {
 
 Received received(int fd) {
     // Bytes may arrive between the two questions. They stop when the receive window is full.
-    for (tcp_info before = info_of(fd);;) {
+    for (Info before = info_of(fd);;) {
         const std::size_t waiting = unread(fd);
-        const tcp_info after = info_of(fd);
+        const Info after = info_of(fd);
         if (after.tcpi_bytes_received == before.tcpi_bytes_received) {
             const std::uint8_t state = after.tcpi_state;
             const bool fin = state == close_wait || state == last_ack || state == closing;

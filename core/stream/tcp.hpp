@@ -20,12 +20,6 @@ constexpr std::uint32_t ended = dead | POLLRDHUP;
 bool has_connected(int fd);
 // Why the socket, as it stands, cannot move to a lane, or Reason::none.
 status::Reason obstacle(int fd);
-// Whether setting this option asks for something that a lane does not do.
-bool needs_kernel(int level, int name, const void* value, socklen_t length);
-// Whether it changes what TCP's bytes are, so that not even our own reads may use a lane.
-bool replaces_stream(int level, int name);
-// Whether it changes how much TCP takes at once.
-bool changes_room(int level, int name);
 
 // The bytes that have been written to the socket by anyone. Nobody may write meanwhile.
 struct Written {

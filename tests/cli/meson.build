@@ -12,7 +12,7 @@ foreach name : ['run', 'stat']
   test('rsocket-' + name, find_program('/usr/bin/python3', 'python3'),
     args: ['-B', files('test_@0@.py'.format(name))],
     env: {'BUILD_DIR': meson.project_build_root()},
-    depends: [preload_library, unreachable_programs, rsocket_stat, rsocket_check],
+    depends: [preload_library, unreachable_programs, modules, rsocket_stat, rsocket_check],
     suite: 'host',
     timeout: 600,
   )

@@ -1,9 +1,12 @@
 """rsocket-run: starting programs, --stats and --check."""
 
+import glob
 import os
 import re
+import resource
 import shutil
 import signal
+import sys
 import unittest
 
 from common import BUILD, LIBRARY, PAIR, RUN, SOURCE, STAT, ToolTest
@@ -85,6 +88,127 @@ class Starting(ToolTest):
         os.chown(program, 65534, -1)
         os.chmod(program, 0o4755)
         self.assertIn("is setuid", self.call(RUN, program).stderr)
+
+
+class Neighbours(ToolTest):
+    def build(self, compiler, *flags, source=""):
+        if not shutil.which(compiler):
+            self.skipTest(f"{compiler} is not installed")
+        self.call(compiler, *flags, "-o", self.directory / "program",
+                  self.write("program.c", source + "int main(void) { return 7; }"))
+        return self.directory / "program"
+
+    def test_a_musl_program_runs_without_the_library(self):
+        program = self.build("musl-gcc")
+        for launcher in ([RUN], [RUN, RUN]):
+            self.assertIn("musl", self.call(*launcher, program, status=7).stderr)
+
+    def test_a_program_with_gccs_address_sanitizer_starts(self):
+        options = 'const char* __asan_default_options(void) { return "detect_leaks=0"; }'
+        self.call(RUN, self.build("gcc", "-fsanitize=address", source=options), status=7)
+        self.call(self.build("gcc", "-fsanitize=address"), status=7,
+                  env={"LD_PRELOAD": str(LIBRARY), "ASAN_OPTIONS": "detect_leaks=0"})
+
+    def test_time_outs_expire_under_a_stopped_clock(self):
+        fakes = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
+        if not fakes:
+            self.skipTest("libfaketime is not installed")
+        script = self.write("wait.py", """
+import select, socket
+listener = socket.create_server(("127.0.0.1", 0))
+a = socket.create_connection(listener.getsockname())
+b = listener.accept()[0]
+while b.getsockopt(0x10001, 1, 16).count(b"shm") != 2:
+    a.send(b"x"), b.recv(1), b.send(b"x"), a.recv(1)
+print(select.select([b], [], [], 0.05)[0])
+""")
+        done = self.call(RUN, sys.executable, script,
+                         env={"LD_PRELOAD": fakes[0], "FAKETIME": "2020-01-01 00:00:00"})
+        self.assertEqual(done.stdout, "[]\n")
+
+    def test_the_summary_blames_a_library_that_must_see_the_calls(self):
+        later = BUILD / "tests/conformance/libdefines-recv.so"
+        text = self.call(RUN, "--stats", "-v", *PAIR, "connect", "exchange",
+                         env={"LD_PRELOAD": f"{LIBRARY} {later}"}).stderr
+        self.assertIn("another library defines recv()", text)
+        self.assertIn("(other_library)", text)
+
+
+class Exclusions(ToolTest):
+    SERVER = "\nimport socket\nsocket.socket()\n"
+
+    def is_excluded(self, *command):
+        return "via=none excludes" in self.call(RUN, "-v", *command).stderr
+
+    def test_a_script_goes_by_its_own_name_and_its_interpreters(self):
+        python = os.path.basename(sys.executable)
+        self.environment["PATH"] = f"{self.directory}:{os.path.dirname(sys.executable)}:/bin"
+        for line in (sys.executable, f"{sys.executable} -B", f"/usr/bin/env {python}",
+                     f"/usr/bin/env -S A=1 {python} -X utf8"):
+            self.write("gunicorn", f"#!{line}{self.SERVER}", 0o755)
+            for name, excluded in (("gunicorn", True), ("python", True), ("uvicorn", False)):
+                with self.subTest(line=line, name=name):
+                    self.write("preload_config", f"{name} * * * via=none\n* * * *\n")
+                    self.assertEqual(self.is_excluded("gunicorn"), excluded)
+                    report = self.call(RUN, "--check", "gunicorn").stdout
+                    self.assertEqual(bool(re.search(r"via +none", report)), excluded)
+
+    def test_a_script_that_is_only_an_argument_lends_no_name(self):
+        self.write("preload_config", "backup * * * via=none\n* * * *\n")
+        script = self.write("backup", "#!/bin/sh\n", 0o755)
+        self.assertFalse(self.is_excluded(sys.executable, "-c", self.SERVER, script))
+
+    def test_a_flag_that_overrides_one_is_reported(self):
+        table = self.write("preload_config", "python * * * via=none\n")
+        words = f"overrides the exclusion at {table}:1"
+        self.assertIn(words, self.call(RUN, "--via=shm", sys.executable, "-c", self.SERVER).stderr)
+        self.assertIn(words, self.call(RUN, "--via=shm", "--check", sys.executable).stdout)
+
+
+class Log(ToolTest):
+    # Python itself ignores the two signals.
+    TALKER = """
+import os, signal, socket, sys
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL), signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+exec(sys.argv[1])
+for _ in range(2000):
+    socket.socket().close()
+"""
+
+    def talk(self, *flags, first="pass", **options):
+        self.write("preload_config", "* * STREAM * via=none\n* * * *\n")
+        return self.call(RUN, "-v", *flags, sys.executable, "-c", self.TALKER, first, **options)
+
+    def test_past_the_limit_on_file_size(self):
+        done = self.talk("--log-file", self.directory / "log",
+                         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (512, 512)))
+        self.assertEqual(done.stderr.count("File too large"), 1)
+
+    def test_a_fifo_that_nobody_opens_or_nobody_reads(self):
+        fifo = self.directory / "fifo"
+        os.mkfifo(fifo)
+        self.assertIn(f"cannot write to {fifo}", self.talk("--log-file", fifo).stderr)
+        idle = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
+        self.addCleanup(os.close, idle)
+        self.talk("--log-file", fifo)
+        self.assertIn(b"stays on the kernel", os.read(idle, 200))
+
+    def test_standard_error_that_is_full_or_broken(self):
+        self.write("preload_config", "* * * * via=none\n")
+        for broken in (False, True):
+            reader, writer = os.pipe()
+            self.addCleanup(os.close, writer)
+            os.close(reader) if broken else self.addCleanup(os.close, reader)
+            self.call("bash", "-c", f'exec "$@" 2>&{writer}', "bash", RUN, "-v", sys.executable,
+                      "-c", self.TALKER, "pass", pass_fds=[writer])
+
+    def test_a_worker_that_has_dropped_privileges_still_logs(self):
+        self.need_root()
+        log = self.write("log", "", 0o600)
+        done = self.talk("--log-file", log,
+                         first="os.setuid(65534); os.fork() and os._exit(os.wait()[1])")
+        self.assertEqual(done.stderr, "")
+        self.assertEqual(log.read_text().count("stays on the kernel"), 2000)
 
 
 class Stats(ToolTest):

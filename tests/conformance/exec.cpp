@@ -271,22 +271,4 @@ TEST_CASE("a process with connections can enter new namespaces", "[confined]") {
     REQUIRE(survives([] { must(unshare(CLONE_FILES), "unshare"); }));
 }
 
-TEST_CASE("a process ends with its last thread, after main's pthread_exit", "[confined]") {
-    // Catch2's frames would catch the unwinding, so the child's only thread is a plain one.
-    Listener listener;
-    Background forker([&] {
-        const pid_t pid = fork();
-        if (pid != 0) return pid;
-        const int fd = dial(listener.address).release();
-        follow_promotion(fd);
-        put(fd, "last");
-        pthread_exit(nullptr);
-    });
-    Child child(static_cast<pid_t>(forker.get()));
-    const Fd fd = listener.accept();
-    lead_promotion(fd);
-    REQUIRE(take_to_end(fd) == "last");
-    REQUIRE(child.wait() == 0);
-}
-
 }  // namespace rs::test

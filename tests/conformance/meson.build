@@ -4,18 +4,27 @@ conformance_sources = files(
   'ending.cpp',
   'epoll.cpp',
   'exec.cpp',
+  'filters.cpp',
   'fork.cpp',
+  'libraries.cpp',
   'options.cpp',
   'poll.cpp',
   'promotion.cpp',
   'resources.cpp',
   'signals.cpp',
+  'threads.cpp',
   'transfer.cpp',
   'udp.cpp',
   'underneath.cpp',
 )
 
-conformance = executable('conformance', conformance_sources,
+modules = []
+foreach name : ['deep-bound', 'defines-recv', 'defines-sigaction', 'handles-fork']
+  modules += shared_module(name, 'module.cpp', cpp_args: '-D' + name.to_upper().underscorify(),
+    dependencies: [dl, threads], override_options: ['b_sanitize=none'])
+endforeach
+
+conformance = executable('conformance', conformance_sources, link_depends: modules,
   dependencies: [support, dependency('liburing')], override_options: test_options)
 test('conformance-kernel', conformance, args: '~[library]',
   depends: support_helpers, suite: 'host', timeout: 600)

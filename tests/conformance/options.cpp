@@ -326,4 +326,80 @@ TEST_CASE("a Fast Open connection carries its first bytes and the rest", "[optio
     }
 }
 
+TEST_CASE("a negative time-out means no waiting", "[options]") {
+    const Pair p(Start::leaves_lane);
+    const timeval negative{-1, 0};
+    REQUIRE(setsockopt(p.b, SOL_SOCKET, SO_RCVTIMEO, &negative, sizeof negative) == 0);
+    REQUIRE(try_recv(p.b) == -EAGAIN);
+    REQUIRE(setsockopt(p.a, SOL_SOCKET, SO_SNDTIMEO, &negative, sizeof negative) == 0);
+    const std::string bytes = long_pattern(24 << 20);
+    REQUIRE(send(p.a, bytes.data(), bytes.size(), 0) < static_cast<long>(bytes.size()));
+}
+
+TEST_CASE("TCP_CORK and MSG_MORE hold a short write back", "[options][one-host]") {
+    const Pair p;
+    // TCP lets go after 200 ms, so a slow run may see the bytes.
+    const auto holds = [&](int flags) {
+        const std::int64_t start = now_ms();
+        expect(send(p.a, "ab", 2, flags) == 2, "a send");
+        return quiet(p.b) || now_ms() - start >= 190;
+    };
+    set_option(p.a, IPPROTO_TCP, TCP_CORK, 1);
+    REQUIRE(holds(0));
+    set_option(p.a, IPPROTO_TCP, TCP_CORK, 0);
+    REQUIRE(take(p.b, 2) == "ab");
+    promote(p.a, p.b);
+    REQUIRE(holds(MSG_MORE));
+    put(p.a, "c");
+    REQUIRE(take(p.b, 3) == "abc");
+    promote(p.a, p.b);
+}
+
+TEST_CASE("a socket that corks each header to its body keeps to the lane", "[options][one-host]") {
+    const Pair p;
+    REQUIRE(eventually([&] {
+        const std::uint64_t before = kernel_received(p.b);
+        for (int i = 0; i < 20; ++i) {
+            set_option(p.a, IPPROTO_TCP, TCP_CORK, 1);
+            put(p.a, "head");
+            put(p.a, "body");
+            set_option(p.a, IPPROTO_TCP, TCP_CORK, 0);
+            expect(take(p.b, 8) == "headbody", "the message");
+        }
+        return kernel_received(p.b) - before == (lane_expected() ? 0 : 160);
+    }));
+}
+
+TEST_CASE("TCP_ZEROCOPY_RECEIVE takes the bytes that poll has announced", "[options][one-host]") {
+    const Pair p(Start::leaves_lane);
+    put(p.a, "abcdef");
+    await_queued(p.b, 6);
+    char got[16] = {};
+    struct {
+        std::uint64_t window;
+        std::uint32_t mapped, left_for_recv, queued, error;
+        char* buffer;
+        std::uint32_t copied, flags;
+    } request{0, 0, 0, 0, 0, got, sizeof got, 0};
+    socklen_t length = sizeof request;
+    REQUIRE(getsockopt(p.b, IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE, &request, &length) == 0);
+    REQUIRE(std::string(got) == "abcdef");
+}
+
+TEST_CASE("an option or flag that the library does not know returns the socket", "[options]") {
+    const Pair p(Start::leaves_lane);
+    SECTION("an option") {
+        constexpr int receive_priority = 82;
+        const int on = 1;
+        if (setsockopt(p.a, SOL_SOCKET, receive_priority, &on, sizeof on) != 0)
+            skip("SO_RCVPRIORITY is from Linux 6.14");
+    }
+    SECTION("a flag") {
+        REQUIRE(try_send(p.a, 1 << 24) == 1);
+        REQUIRE(take(p.b, 1) == "x");
+    }
+    REQUIRE(info(p.a).send_path == "kernel");
+    REQUIRE(talks(p.a, p.b));
+}
+
 }  // namespace rs::test

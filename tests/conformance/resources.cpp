@@ -154,4 +154,44 @@ TEST_CASE("a socket that is made during the first fork reaches later children",
     }
 }
 
+TEST_CASE("a program that locks its present memory is not charged for lanes",
+          "[resources][one-host]") {
+    skip_unless_root();
+    const auto locked_kib = [] {
+        must(mlockall(MCL_CURRENT), "mlockall");
+        const std::string status = read_file("/proc/self/status");
+        munlockall();
+        return std::stol(status.substr(status.find("VmLck:") + 6));
+    };
+    pattern(0, 1);
+    const long before = locked_kib();
+    const Pair p(Start::leaves_lane);
+    REQUIRE(locked_kib() - before < 2048);  // a lane is 8.6 MiB at each end
+    promote(p.a, p.b);
+}
+
+TEST_CASE("select stops at the end of a set that holds the program's descriptors",
+          "[resources][one-host]") {
+    raise_descriptor_limit(8192);
+    const Pair p;
+    put(p.a, "x");
+    await_queued(p.b, 1);
+    const Pipe pipe;
+    REQUIRE(write(pipe.in, "x", 1) == 1);
+    // The kernel's table ends at the next power of two.
+    for (const int highest : {100, 1500}) {
+        const Fd high(must(dup2(pipe.out, highest), "dup2"));
+        for (const int count : {3000, 8000, 8192, INT_MAX}) {
+            std::vector<unsigned char> bits(8192, 0xff);
+            const int length = highest < 1024 ? 128 : 256;
+            std::fill_n(bits.begin(), length, 0);
+            for (const int fd : {+p.b, highest}) bits[fd / 8] |= 1 << fd % 8;
+            const std::vector<unsigned char> before = bits;
+            auto* readable = reinterpret_cast<fd_set*>(bits.data());
+            REQUIRE(result(select(count, readable, nullptr, nullptr, nullptr)) == 2);
+            REQUIRE(bits == before);
+        }
+    }
+}
+
 }  // namespace rs::test

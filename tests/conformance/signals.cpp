@@ -390,4 +390,38 @@ TEST_CASE("closing a socket under poll and epoll_wait harms neither", "[signals]
     REQUIRE(try_recv(p.a) == 0);
 }
 
+TEST_CASE("real-time signals reach a blocked thread in the order sent", "[signals]") {
+    static std::atomic<int> order;
+    struct sigaction action {};
+    action.sa_flags = SA_SIGINFO | SA_RESTART;
+    action.sa_sigaction = [](int, siginfo_t* info, void*) { order = order * 10 + info->si_int; };
+    REQUIRE(sigaction(SIGRTMIN, &action, nullptr) == 0);
+    const Pair p;
+    // All three are pending when the wait's mask lets them in.
+    const sigset_t blocked = only(SIGRTMIN);
+    const sigset_t none = only(0);
+    pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+    const Epoll set;
+    set.add(p.b, EPOLLIN);
+    for (const auto& wait : waits_for(p.b, set, &none)) {
+        order = 0;
+        for (int i = 1; i <= 3; ++i) pthread_sigqueue(pthread_self(), SIGRTMIN, {i});
+        REQUIRE(wait() == -EINTR);
+        pthread_sigmask(SIG_UNBLOCK, &blocked, nullptr);
+        REQUIRE(order == 123);
+        pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+    }
+}
+
+TEST_CASE("a crash handler can exit after a fault in send", "[signals][one-host]") {
+    Remote remote([](int fd) {
+        set_handler(SIGSEGV, [](int) { _exit(0); });
+        put(fd, "last");
+        void* page = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        REQUIRE(result(send(fd, page, 100, 0)) == -EFAULT);
+    });
+    REQUIRE(take_to_end(remote.fd) == "last");
+    REQUIRE(remote.child.wait() == 0);
+}
+
 }  // namespace rs::test

@@ -79,6 +79,17 @@ class Structure(unittest.TestCase):
         for page in ("docs/configuration.md", "man/librspreload.7"):
             self.assertEqual(names - set(re.findall(r"\w+", read(page))), set(), page)
 
+    def test_a_filter_is_tried_with_every_system_call_of_a_lane(self):
+        def calls(*files):
+            return {name for file in files for name in re.findall(r"\bSYS_(\w+)", read(file))}
+        # The loader makes these too, or the program's own call has just asked for them.
+        programs_own = {"openat", "newfstatat", "rt_sigprocmask", "accept", "close_range",
+                        "munlock", "recvmmsg", "sendmmsg", "sendfile",
+                        # Only for a log that has raised a signal, or might.
+                        "rt_sigpending", "rt_sigtimedwait"}
+        untried = calls(*sources("core", "config")) - calls("core/guest/filter.cpp") - programs_own
+        self.assertEqual(untried, set(), "add them to the trials in core/guest/filter.cpp")
+
     def test_links_between_pages_lead_somewhere(self):
         broken = [f"{page.name}: {target}"
                   for page in [*SOURCE.glob("*.md"), *SOURCE.glob("docs/*.md")]

@@ -1,6 +1,5 @@
 #include "tests/support/base.hpp"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -13,6 +12,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "core/base/sys.hpp"
+
 namespace rs::test {
 namespace {
 
@@ -20,10 +21,6 @@ std::string variable(const char* name, const char* otherwise) {
     const char* value = std::getenv(name);
     return value != nullptr ? value : otherwise;
 }
-
-// A look-up in libc's own handle passes over preloaded libraries.
-const auto libc_syscall = reinterpret_cast<long (*)(long, ...)>(
-    dlsym(dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD), "syscall"));
 
 // Returns whether the environment changed.
 bool apply(const std::string& change) {
@@ -99,7 +96,9 @@ int must(long value, const char* what) {
 }
 
 long unseen_call(long number, long a, long b, long c, long d, long e) {
-    return libc_syscall(number, a, b, c, d, e, 0L);
+    const long outcome = sys::invoke(number, a, b, c, d, e);
+    if (outcome < 0) errno = static_cast<int>(-outcome);
+    return std::max(outcome, -1L);
 }
 
 std::int64_t now_ms() {

@@ -1,0 +1,109 @@
+#include "core/guest/filter.hpp"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <linux/netlink.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <memory>
+
+#include "core/base/sys.hpp"
+#include "core/guest/small_file.hpp"
+#include "core/guest/thread.hpp"
+
+namespace rs::guest {
+namespace {
+
+enum class Verdict : std::uint8_t { unknown, survivable, fatal };
+constinit std::atomic<Verdict> verdict{Verdict::unknown};
+
+struct Trial {
+    long number;
+    long arguments[4] = {-1, -1, -1, -1};
+};
+
+constexpr long socket_flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+// glibc's, but for CLONE_SIGHAND, without which the call fails.
+constexpr long thread_flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_THREAD | CLONE_SYSVSEM |
+                              CLONE_SETTLS | CLONE_PARENT_SETTID | CLONE_CHILD_CLEARTID;
+
+// What the library calls, and glibc for its thread, whether or not the program does. Each fails or
+// does nothing, and has the real values of the arguments that filters look at.
+// clang-format off
+constexpr Trial trials[] = {
+    {SYS_socket, {AF_UNIX, SOCK_SEQPACKET | socket_flags, 0}},
+    {SYS_socket, {AF_UNIX, SOCK_DGRAM | socket_flags, 0}},
+    {SYS_socket, {AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG}},
+    {SYS_bind}, {SYS_listen}, {SYS_connect}, {SYS_accept4}, {SYS_shutdown},
+    {SYS_getsockname}, {SYS_getpeername}, {SYS_getsockopt}, {SYS_setsockopt},
+    {SYS_sendto}, {SYS_sendmsg}, {SYS_recvfrom}, {SYS_recvmsg},
+
+    {SYS_read}, {SYS_write}, {SYS_pread64}, {SYS_lseek}, {SYS_close}, {SYS_dup3}, {SYS_ioctl},
+    {SYS_fcntl, {-1, F_DUPFD_CLOEXEC}}, {SYS_fcntl, {-1, F_ADD_SEALS}}, {SYS_getdents64},
+    {SYS_fstat}, {SYS_fstatfs}, {SYS_ftruncate}, {SYS_memfd_create},
+    {SYS_eventfd2}, {SYS_epoll_create1}, {SYS_epoll_ctl}, {SYS_epoll_pwait}, {SYS_ppoll},
+
+    {SYS_mmap, {0, 0, PROT_READ | PROT_WRITE, MAP_SHARED}}, {SYS_munmap},
+    {SYS_mprotect, {-1, 0, PROT_READ | PROT_WRITE}},
+    {SYS_madvise, {-1, 0, MADV_DONTFORK}}, {SYS_madvise, {-1, 0, MADV_DOFORK}},
+    {SYS_madvise, {-1, 0, MADV_DONTDUMP}}, {SYS_madvise, {-1, 0, MADV_NOHUGEPAGE}},
+    {SYS_madvise, {-1, 0, MADV_REMOVE}}, {SYS_madvise, {-1, 0, MADV_DONTNEED}},
+
+    {SYS_clone3}, {SYS_clone, {thread_flags}}, {SYS_set_robust_list}, {SYS_rseq},
+    {SYS_prctl, {PR_SET_NAME}}, {SYS_futex, {0, FUTEX_WAKE_PRIVATE}}, {SYS_futex, {0, FUTEX_WAKE}},
+    {SYS_nanosleep}, {SYS_sched_yield}, {SYS_getrandom}, {SYS_geteuid}, {SYS_getpid}, {SYS_gettid},
+    {SYS_tkill}, {SYS_tgkill}, {SYS_rt_tgsigqueueinfo}, {SYS_rt_sigaction},
+};
+// clang-format on
+
+bool has_filter() {
+    constexpr std::size_t size = 16 << 10;
+    const std::unique_ptr<char[]> buffer(new (std::nothrow) char[size]);
+    const std::string_view status =
+        buffer ? read_file("/proc/thread-self/status", {buffer.get(), size}) : "";
+    constexpr std::string_view key = "\nSeccomp:\t";
+    const std::size_t at = status.find(key);
+    if (at != std::string_view::npos) return !status.substr(at + key.size()).starts_with('0');
+    return sys::call(SYS_prctl, PR_GET_SECCOMP) > 0;
+}
+
+[[noreturn]] void run_trials() {
+    // No core dump if it dies, and no descriptor in the table that it shares with the program.
+    sys::call(SYS_prctl, PR_SET_DUMPABLE, 0);
+    const rlimit none{0, 0};
+    sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, &none, nullptr);
+    for (const auto& [number, arguments] : trials) {
+        const long result =
+            sys::invoke(number, arguments[0], arguments[1], arguments[2], arguments[3]);
+        if (number == SYS_socket && result >= 0) sys::call(SYS_close, result);
+    }
+    for (;;) sys::call(SYS_exit, 0);
+}
+
+// The child has no exit signal, so the program neither hears of it nor finds it with wait(). It
+// shares the descriptor table, since a copy would hold open what the program closes.
+Verdict try_in_child() {
+    std::uint64_t outer = 0;
+    change_mask(SIG_BLOCK, ~0ULL, &outer);
+    const long child = sys::call(SYS_clone, CLONE_FILES);
+    if (child == 0) run_trials();
+    int status = 0;
+    const long result = child < 0 ? child : sys::call(SYS_wait4, child, &status, __WCLONE, nullptr);
+    change_mask(SIG_SETMASK, outer);
+    if (result == -EAGAIN || result == -ENOMEM || result == -ECHILD) return Verdict::unknown;
+    return result > 0 && status == 0 ? Verdict::survivable : Verdict::fatal;
+}
+
+}  // namespace
+
+bool lanes_are_survivable() {
+    if (verdict == Verdict::unknown) verdict = has_filter() ? try_in_child() : Verdict::survivable;
+    return verdict == Verdict::survivable;
+}
+
+}  // namespace rs::guest

@@ -1,0 +1,10 @@
+// A seccomp filter that the process started under. It cannot be read, only tried.
+#pragma once
+
+namespace rs::guest {
+
+// Whether the system calls that a lane needs would at worst fail. The first call under a filter
+// tries them in a child process. Call with neither lock of fd.hpp held.
+bool lanes_are_survivable();
+
+}  // namespace rs::guest

@@ -1,0 +1,42 @@
+// Seccomp filters that a program inherits, and so installs without the library's knowledge.
+#include <linux/seccomp.h>
+#include <sys/wait.h>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+
+TEST_CASE("an inherited filter that kills on a lane's calls keeps the program on TCP",
+          "[filters][one-host]") {
+    for (const unsigned action :
+         {SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_KILL_THREAD, SECCOMP_RET_TRAP}) {
+        for (const long call :
+             {SYS_memfd_create, SYS_clone3, SYS_socket, SYS_eventfd2, SYS_prctl}) {
+            INFO("system call " << call << ", action " << action);
+            Child child([&] {
+                catch_signal(SIGCHLD);
+                const Pair p(Start::unpromoted);
+                install_unseen_filter({call}, action, SECCOMP_RET_ALLOW);
+                for (int i = 0; i < 10; ++i) {
+                    REQUIRE(talks(p.a, p.b));
+                    sleep_ms(1);
+                }
+                if (lane_expected()) REQUIRE(info(p.a).reason == "seccomp");
+                REQUIRE(signals_caught() == 0);
+                REQUIRE(result(waitpid(-1, nullptr, WNOHANG | __WALL)) == -ECHILD);
+            });
+            REQUIRE(child.wait() == 0);
+        }
+    }
+}
+
+TEST_CASE("filters such as Docker's and systemd's leave a program its lanes",
+          "[filters][one-host]") {
+    install_unseen_filter({SYS_clone3}, SECCOMP_RET_ERRNO | ENOSYS, SECCOMP_RET_ALLOW);
+    install_unseen_filter({SYS_mount, SYS_ptrace, SYS_bpf, SYS_setrlimit, SYS_mlock, SYS_munlock},
+                          SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
+    const Pair p;
+    REQUIRE(talks(p.a, p.b));
+}
+
+}  // namespace rs::test
