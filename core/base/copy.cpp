@@ -19,7 +19,7 @@ constexpr std::size_t alias_period = 4096;
 template <typename Store>
 void copy_by_lines(std::byte* target, const std::byte* source, std::size_t size, Store store) {
     std::size_t done = std::min(size, -reinterpret_cast<std::uintptr_t>(target) % line_size);
-    std::memcpy(target, source, done);
+    throwing_memcpy(target, source, done);
     for (; size - done >= line_size; done += line_size) {
         const auto* from = reinterpret_cast<const __m128i*>(source + done);
         auto* to = reinterpret_cast<__m128i*>(target + done);
@@ -30,7 +30,7 @@ void copy_by_lines(std::byte* target, const std::byte* source, std::size_t size,
         store(to + 2, parts[2]);
         store(to + 3, parts[3]);
     }
-    std::memcpy(target + done, source + done, size - done);
+    throwing_memcpy(target + done, source + done, size - done);
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ void copy_large(std::byte* target, const std::byte* source, std::size_t size) {
         (reinterpret_cast<std::uintptr_t>(target) - reinterpret_cast<std::uintptr_t>(source)) %
         alias_period;
     if (ahead == 0 || ahead >= line_size) {
-        std::memcpy(target, source, size);
+        throwing_memcpy(target, source, size);
     } else {
         copy_by_lines(target, source, size,
                       [](__m128i* to, __m128i part) { _mm_store_si128(to, part); });
@@ -56,11 +56,11 @@ void copy_past_cache(std::byte* target, const std::byte* source, std::size_t siz
 }
 #else
 void copy_large(std::byte* target, const std::byte* source, std::size_t size) {
-    std::memcpy(target, source, size);
+    throwing_memcpy(target, source, size);
 }
 
 void copy_past_cache(std::byte* target, const std::byte* source, std::size_t size) {
-    std::memcpy(target, source, size);
+    throwing_memcpy(target, source, size);
 }
 #endif
 

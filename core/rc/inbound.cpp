@@ -55,6 +55,7 @@ std::size_t Inbound::read(Cursor& data, ReadMode mode, std::size_t skip) {
     if (mode == ReadMode::discard) {
         data.advance(total);
     } else {
+        Cursor rest = data;  // a bad buffer throws, and `data` must then not have moved
         std::size_t offset = read_offset_ + skip;
         for (std::size_t index = reading_, left = total; left != 0; ++index) {
             const Part& part = at(index);
@@ -63,10 +64,11 @@ std::size_t Inbound::read(Cursor& data, ReadMode mode, std::size_t skip) {
                 continue;
             }
             const std::size_t size = std::min<std::size_t>(left, part.filled - offset);
-            data.fill_from(part.data + offset, size);
+            rest.fill_from(part.data + offset, size);
             left -= size;
             offset = 0;
         }
+        data = rest;
     }
     if (mode != ReadMode::peek) {
         consumed_ += total;

@@ -19,8 +19,10 @@ void SendRing::set_memory(const Buffer& memory) {
 void SendRing::write(Cursor& data, std::size_t count) {
     const std::size_t position = written_ & (memory_.size - 1);
     const std::size_t first = std::min(count, memory_.size - position);
-    data.copy_to(memory_.data + position, first);
-    data.copy_to(memory_.data, count - first);
+    Cursor rest = data;  // a bad buffer throws, and `data` must then not have moved
+    rest.copy_to(memory_.data + position, first);
+    rest.copy_to(memory_.data, count - first);
+    data = rest;
     written_ += count;
 }
 

@@ -113,7 +113,7 @@ public:
     // False if the pipe is closed.
     BOOST_FORCEINLINE bool write_in_page(std::span<const std::byte> bytes, bool& wake_reader) {
         const std::span<std::byte> room = rings_.at(written_);
-        std::memcpy(room.data(), bytes.data(), bytes.size());
+        base::throwing_memcpy(room.data(), bytes.data(), bytes.size());
         return publish(room, bytes.size(), wake_reader);
     }
     // The caller looks at has_room() once more before it sleeps.

@@ -211,8 +211,8 @@ ssize_t Socket::receive(msghdr& message, int flags) {
     const ssize_t result = block(Direction::receive, flags, attempt, &done);
     if (is_stream_ && !aside && (done != 0 || result == 0)) {
         message.msg_namelen = 0;
-        message.msg_controllen = 0;
         message.msg_flags = flags & MSG_CMSG_CLOEXEC;
+        if (BOOST_UNLIKELY(message.msg_controllen != 0)) fill_control(message);
     }
     return done != 0 ? static_cast<ssize_t>(done) : result;
 }

@@ -207,6 +207,8 @@ protected:
     // return more than fitted under MSG_TRUNC.
     virtual ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) = 0;
     virtual ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) = 0;
+    // With no lock held, after a stream's receive that has room for ancillary data.
+    virtual void fill_control(msghdr& message) { message.msg_controllen = 0; }
 
     // Under the lock, once the last descriptor is closing and no call is left in block(). fd() is
     // open until it returns. Not called in a forked child that never used the socket.
