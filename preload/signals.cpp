@@ -22,10 +22,12 @@ bool wraps(int number, bool changes) {
 RS_HOOK(int, sigaction,
         (int number, const struct sigaction* action, struct sigaction* old_action)) {
     if (!wraps(number, action != nullptr)) return real::sigaction(number, action, old_action);
+    const guest::ActionChange change(number);
     return guest::change_signal_action(real::sigaction.pointer(), number, action, old_action);
 }
 
 void preload::wrap_earlier_handlers() {
+    guest::next_sigaction = real::sigaction.pointer();
     const std::uint64_t numbers = unwrapped_signals.exchange(0);
     for (int number = 1; number < NSIG; ++number) {
         if ((numbers >> (number - 1) & 1) != 0)
@@ -33,11 +35,12 @@ void preload::wrap_earlier_handlers() {
     }
 }
 
-#define RS_INSTALLS_HANDLER(name)                                                 \
-    RS_HOOK(PlainHandler, name, (int number, PlainHandler handler)) {             \
-        const PlainHandler previous = real::name(number, handler);                \
-        if (!wraps(number, true)) return previous;                                \
-        return guest::rewrap_signal(real::sigaction.pointer(), number, previous); \
+#define RS_INSTALLS_HANDLER(name)                                      \
+    RS_HOOK(PlainHandler, name, (int number, PlainHandler handler)) {  \
+        if (!wraps(number, true)) return real::name(number, handler);  \
+        const guest::ActionChange change(number);                      \
+        return guest::rewrap_signal(real::sigaction.pointer(), number, \
+                                    real::name(number, handler));      \
     }
 RS_INSTALLS_HANDLER(signal)
 RS_INSTALLS_HANDLER(bsd_signal)

@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 
+#include "core/process/ring.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
@@ -147,6 +148,8 @@ void before_process_call(long number, const Words& words) {
             return process::before_unshare(static_cast<int>(words[0]));
         case SYS_setns:
             return process::before_unshare(CLONE_NEWNET);
+        case SYS_io_uring_register:
+            return process::before_ring_registration(words[1]);
         case SYS_io_submit:
             if (words[2] == 0 || words[1] < 0) return;
             for (const iocb* request : std::span(from_word<iocb**>(words[2]), words[1])) {
@@ -180,6 +183,12 @@ long dispatch(long number, const Words& words) {
     if (process::descriptions.end() != 0) {
         if (const auto result = on_any_descriptor(number, words)) return *result;
     }
+    if (number == SYS_io_uring_enter) {
+        return to_libc([&] {
+            return process::enter_ring(first, words[1], words[3],
+                                       [&] { return sys::from_libc(pass(number, words)); });
+        });
+    }
     if (number == SYS_mlockall) return hook_mlockall(first);
 #ifdef SYS_fork
     if (number == SYS_fork) return fork_by(number, words, 0);
@@ -191,8 +200,11 @@ long dispatch(long number, const Words& words) {
     quietly([&] { before_process_call(number, words); });
     const long result = pass(number, words);
     if (number == SYS_execve || number == SYS_execveat) quietly(process::after_failed_exec);
-    if (number == SYS_io_uring_setup && result >= 0) {
-        quietly([] { process::let_go_of_everything(status::Reason::async_io); });
+    if (number == SYS_io_uring_setup && result >= 0 && takes_part()) {
+        quietly([&] {
+            process::ring_created(static_cast<int>(result),
+                                  *from_word<const io_uring_params*>(words[1]));
+        });
     }
     return result;
 }

@@ -45,9 +45,13 @@ Mapping Mapping::shared(int fd, std::size_t size) {
     return mapping;
 }
 
-Mapping Mapping::map(std::size_t size, int flags, int fd) {
+Mapping Mapping::of_device(int fd, off_t offset, std::size_t size) {
+    return map(size, MAP_SHARED, fd, offset);
+}
+
+Mapping Mapping::map(std::size_t size, int flags, int fd, off_t offset) {
     Mapping mapping;
-    std::byte* const address = mapping.data_ = base::map_pages(size, flags, fd);
+    std::byte* const address = mapping.data_ = base::map_pages(size, flags, fd, offset);
     if (address == nullptr) return mapping;
     mapping.size_ = size;
     ++census->ours;

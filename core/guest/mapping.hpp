@@ -19,18 +19,21 @@ public:
     }
     ~Mapping();
 
-    // Both are empty on failure.
+    // All are empty on failure.
     static Mapping anonymous(std::size_t size);
     static Mapping shared(int fd, std::size_t size);
+    static Mapping of_device(int fd, off_t offset, std::size_t size);
 
     void pass_to_children() const;
+    // In a forked child that has not inherited it.
+    void abandon() { data_ = nullptr; }
 
     [[nodiscard]] std::byte* data() const { return data_; }
     [[nodiscard]] std::size_t size() const { return size_; }
     explicit operator bool() const { return data_ != nullptr; }
 
 private:
-    static Mapping map(std::size_t size, int flags, int fd);
+    static Mapping map(std::size_t size, int flags, int fd, off_t offset = 0);
 
     std::byte* data_ = nullptr;
     std::size_t size_ = 0;

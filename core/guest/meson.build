@@ -1,4 +1,5 @@
 core_sources += files(
+  'bad_buffer.cpp',
   'fd.cpp',
   'filter.cpp',
   'fork.cpp',

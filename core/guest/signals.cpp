@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "core/base/sys.hpp"
+#include "core/guest/bad_buffer.hpp"
+#include "core/guest/fork.hpp"
 
 namespace rs::guest {
 namespace {
@@ -28,10 +30,22 @@ struct KernelAction {
     std::uint64_t mask;
 };
 
+constinit std::atomic<bool> catches_memory_faults{false};
+constinit PerProcess<Mutex> memory_fault_mutex;
+
+bool is_memory_fault(int signal) {
+    return signal == SIGSEGV || signal == SIGBUS;
+}
+
+long reset_action(int signal) {
+    const KernelAction by_default{};
+    return sys::call(SYS_rt_sigaction, signal, &by_default, nullptr, sizeof by_default.mask);
+}
+
 // A fault cannot wait: returning would only repeat it.
 bool is_fault(int signal) {
-    return signal == SIGSEGV || signal == SIGBUS || signal == SIGFPE || signal == SIGILL ||
-           signal == SIGTRAP || signal == SIGSYS;
+    return is_memory_fault(signal) || signal == SIGFPE || signal == SIGILL || signal == SIGTRAP ||
+           signal == SIGSYS;
 }
 
 // A real-time signal that is queued again comes behind those of its number that were waiting. So it
@@ -90,29 +104,40 @@ void defer(int signal, siginfo_t* info, ucontext_t* context) {
     if (thread.sleep_event != nullptr) sys::call(SYS_write, *thread.sleep_event, &one, sizeof one);
 }
 
+// The process dies as the trampoline returns, with the registers and the siginfo of the fault.
+void die_by_default(int signal, siginfo_t* info, ucontext_t* context) {
+    if (reset_action(signal) == 0) return queue_again(signal, info);
+    // A seccomp filter has refused. The kernel kills for a fault that is blocked.
+    sigaddset(&context->uc_sigmask, signal);
+}
+
 // Like the kernel, it passes three arguments to a handler that may take one.
 #ifdef __clang__
 [[clang::no_sanitize("function")]]
 #endif
-void trampoline(int signal, siginfo_t* info, void* context) {
-    if (this_thread.critical_depth != 0) {
-        defer(signal, info, static_cast<ucontext_t*>(context));
-        return;
+void trampoline(int signal, siginfo_t* info, void* argument) {
+    auto* context = static_cast<ucontext_t*>(argument);
+    const bool fault = is_memory_fault(signal);
+    if (fault) {
+        throw_if_bad_buffer(*info, *context);
+    } else if (this_thread.critical_depth != 0) {
+        return defer(signal, info, context);
     }
     keep_order(signal, info);
     const std::uint64_t entry = handlers[signal].load(std::memory_order_acquire);
-    if ((entry & resets) != 0) {
-        const KernelAction by_default{};
-        sys::call(SYS_rt_sigaction, signal, &by_default, nullptr, sizeof by_default.mask);
-    }
+    if (handler_of(entry) == nullptr) return die_by_default(signal, info, context);
+    if ((entry & resets) != 0) reset_action(signal);
+    // Language runtimes take faults as a matter of course, and seldom return from them.
+    if (fault) return handler_of(entry)(signal, info, context);
     const void* outer = std::exchange(this_thread.handler_frame, __builtin_frame_address(0));
     handler_of(entry)(signal, info, context);
     this_thread.handler_frame = outer;
 }
 
 bool needs_wrapping(int signal, const struct sigaction& action) {
-    return !is_fault(signal) && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN &&
-           action.sa_sigaction != trampoline;
+    if (action.sa_handler == SIG_IGN || action.sa_sigaction == trampoline) return false;
+    return is_memory_fault(signal) ? catches_memory_faults.load()
+                                   : !is_fault(signal) && action.sa_handler != SIG_DFL;
 }
 
 }  // namespace
@@ -154,6 +179,23 @@ PlainHandler rewrap_signal(SigactionCall next, int signal, PlainHandler previous
         change_signal_action(next, signal, &action, nullptr);
     }
     return previous;
+}
+
+void catch_memory_faults() {
+    const SigactionCall next = next_sigaction;
+    if (next == nullptr || catches_memory_faults) return;
+    const Foreign foreign;
+    const ActionChange change(SIGSEGV);
+    catches_memory_faults = true;
+    for (const int signal : {SIGSEGV, SIGBUS}) rewrap_signal(next, signal, SIG_DFL);
+}
+
+ActionChange::ActionChange(int signal) : locks_(is_memory_fault(signal)) {
+    if (locks_) memory_fault_mutex->lock();
+}
+
+ActionChange::~ActionChange() noexcept(false) {
+    if (locks_) memory_fault_mutex->unlock();
 }
 
 }  // namespace rs::guest

@@ -20,6 +20,23 @@ int change_signal_action(SigactionCall next, int signal, const struct sigaction*
 // wraps the new handler, and returns the program's view of the previous one.
 PlainHandler rewrap_signal(SigactionCall next, int signal, PlainHandler previous);
 
+// From now on SIGSEGV and SIGBUS come through the trampoline too, unless they are ignored, and also
+// if the program has no handler: see bad_buffer.hpp. Does nothing until `next_sigaction` is set.
+void catch_memory_faults();
+inline constinit std::atomic<SigactionCall> next_sigaction{nullptr};
+
+// Held across a change to the action of `signal`, against catch_memory_faults().
+class ActionChange {
+public:
+    explicit ActionChange(int signal);
+    ~ActionChange() noexcept(false);
+    ActionChange(const ActionChange&) = delete;
+    ActionChange& operator=(const ActionChange&) = delete;
+
+private:
+    bool locks_;
+};
+
 // The first word of a sigset_t is the kernel's mask.
 inline const std::uint64_t* kernel_mask(const sigset_t* mask) {
     return reinterpret_cast<const std::uint64_t*>(mask);

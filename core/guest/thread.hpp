@@ -1,6 +1,7 @@
 // Per-thread state, and the sections of code in which the program's signal handlers wait.
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/types.h>
 
 #include <atomic>
@@ -24,6 +25,7 @@ struct ThreadState {
     bool deferred_without_restart;   // one of their handlers lacks SA_RESTART
     const std::uint64_t* wait_mask;  // deferred signals are delivered under this mask, if set
     const void* handler_frame;       // set while one of the program's handlers runs
+    const msghdr* copying;           // see bad_buffer.hpp
     unsigned foreign_depth;
     bool may_be_vfork_child;
     bool is_service;

@@ -6,6 +6,7 @@ core_sources += files(
   'epoll_wait.cpp',
   'lifecycle.cpp',
   'poll.cpp',
+  'ring.cpp',
   'select.cpp',
   'sockets.cpp',
   'standby.cpp',

@@ -7,6 +7,7 @@
 
 #include "core/base/futex.hpp"
 #include "core/guest/filter.hpp"
+#include "core/guest/signals.hpp"
 #include "core/guest/spawn.hpp"
 #include "core/status/log.hpp"
 
@@ -38,6 +39,7 @@ constinit guest::PerProcess<Service> Service::instance;
 int Service::ensure_running() {
     if (running_) return 0;
     if (!guest::lanes_are_survivable()) return -EPERM;
+    guest::catch_memory_faults();
     guest::on_move([](int from, int to) { get().renumber(from, to); });
     int result = open_epoll(epoll_);
     if (result == 0) result = open_epoll(inbox_);

@@ -12,10 +12,10 @@
 
 namespace rs {
 
-// What stands behind one or more of the program's descriptors: a socket or an epoll set.
+// What stands behind one or more of the program's descriptors: a socket, epoll set or io_uring.
 class Description : public base::RefCounted {
 public:
-    enum class Kind : std::uint8_t { socket, epoll };
+    enum class Kind : std::uint8_t { socket, epoll, ring };
 
     // The memory is only ever reused for another Description, so a look-up that races with the
     // last close may still try_retain() it.

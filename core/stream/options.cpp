@@ -77,7 +77,6 @@ bool socket_option_needs_kernel(int name, const void* value, socklen_t length) {
 
 bool tcp_option_needs_kernel(int name, const void* value, socklen_t length) {
     switch (name) {
-        case TCP_INQ:
         case TCP_REPAIR:
         case TCP_FASTOPEN_CONNECT:
         case TCP_TX_DELAY:

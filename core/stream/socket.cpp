@@ -6,6 +6,7 @@
 
 #include "core/base/sys.hpp"
 #include "core/base/tcp.hpp"
+#include "core/guest/bad_buffer.hpp"
 #include "core/stream/create.hpp"
 #include "core/stream/options.hpp"
 #include "rspreload.h"
@@ -20,6 +21,22 @@ int copy_option(const T& option, void* value, socklen_t* length) {
     *length = std::min<socklen_t>(*length, sizeof option);
     std::memcpy(value, &option, *length);
     return 0;
+}
+
+// Runs a send or receive that may copy to or from a lane. A lane moves `data` only past the bytes
+// that it has dealt with in full. `count` is told how many those were, after a fault.
+template <typename Transfer, typename Count>
+BOOST_FORCEINLINE ssize_t minding_faults(const msghdr& message, const Cursor& data,
+                                         Transfer transfer, Count count) {
+    const std::size_t wanted = data.remaining();
+    try {
+        const guest::CopyingScope scope(message);
+        return transfer();
+    } catch (const guest::BadBuffer&) {
+        const std::size_t moved = wanted - data.remaining();
+        count(moved);
+        return moved != 0 ? static_cast<ssize_t>(moved) : -EFAULT;
+    }
 }
 
 }  // namespace
@@ -168,6 +185,8 @@ int Stream::after_call(Need need, int result) {
         if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL)) await(Occasion::request);
         if (BOOST_UNLIKELY(result == 0 && level == IPPROTO_TCP && name == TCP_CORK))
             set_cork(value);
+        if (BOOST_UNLIKELY(level == IPPROTO_TCP && name == TCP_INQ))
+            reports_queue_ = Setting::unknown;
         return after_call(need, result);
     }
     // Under the lock, so that no commit comes between.
@@ -210,7 +229,9 @@ void Stream::release_cork() {
 
 BOOST_FORCEINLINE ssize_t Stream::send_with_lane(Cursor& data, const msghdr& message, int flags,
                                                  std::size_t done) {
-    const ssize_t result = session_->send(data, message, flags, done);
+    const ssize_t result = minding_faults(
+        message, data, [&] { return session_->send(data, message, flags, done); },
+        [this](std::size_t moved) { status()->lane_sent.add(moved); });
     if (BOOST_UNLIKELY(session_->is_ending())) session_advanced();
     return result;
 }
@@ -275,7 +296,12 @@ ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_
         return sys::call(SYS_recvmsg, fd(), &message, flags | MSG_DONTWAIT);
     }
     if (BOOST_LIKELY(phase_ == Phase::lane)) {
-        const ssize_t result = session_->receive(data, flags, done);
+        const ssize_t result = minding_faults(
+            message, data, [&] { return session_->receive(data, flags, done); },
+            [this](std::size_t moved) {
+                status()->lane_received.add(moved);
+                notify(POLLIN);
+            });
         if (BOOST_UNLIKELY(session_->is_ending())) session_advanced();
         return result;
     }
@@ -283,6 +309,37 @@ ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_
     if (phase_ == Phase::behind_owner) return -EAGAIN;
     const ssize_t result = carrier_.receive(data, flags, done);
     return (flags & MSG_PEEK) != 0 && result > 0 ? result : after_tcp(result);
+}
+
+void Stream::fill_control(msghdr& message) {
+    const std::size_t room = std::exchange(message.msg_controllen, 0);
+    const guest::Lock lock(mutex());
+    if (closed()) return;
+    if (reports_queue_ == Setting::unknown) {
+        int on = 0;
+        sys::get_option(fd(), IPPROTO_TCP, TCP_INQ, on);
+        reports_queue_ = on != 0 ? Setting::on : Setting::off;
+    }
+    if (reports_queue_ == Setting::off) return;
+    constexpr std::size_t whole = CMSG_LEN(sizeof(int));
+    if (message.msg_control == nullptr || room < whole) message.msg_flags |= MSG_CTRUNC;
+    if (message.msg_control == nullptr || room < sizeof(cmsghdr)) return;
+    const cmsghdr header{std::min(room, whole), IPPROTO_TCP, TCP_CM_INQ};
+    const int queued = count_queued();
+    auto* control = static_cast<std::byte*>(message.msg_control);
+    std::memcpy(control, &header, sizeof header);
+    std::memcpy(control + sizeof header, &queued, header.cmsg_len - sizeof header);
+    message.msg_controllen = std::min(room, CMSG_SPACE(sizeof queued));
+}
+
+// As in TCP, the stream's end counts as a byte, so that a program which stops at 0 reads on.
+int Stream::count_queued() {
+    const std::uint32_t events = ready(POLLIN);
+    if ((events & POLLIN) == 0) return 0;
+    const bool by_lane = phase_ == Phase::lane && session_->receiver().on_lane();
+    const std::size_t in_tcp = by_lane ? 0 : tcp::unread(fd());
+    const std::size_t all = phase_ == Phase::lane ? session_->receiver().unread(in_tcp) : in_tcp;
+    return std::max(static_cast<int>(all), 1);
 }
 
 // A call that began on a lane may go on by TCP for the rest of the connection's life, so its bytes

@@ -61,6 +61,8 @@ private:
     // The rest runs under the lock, unless it says otherwise.
     ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
     ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
+    void fill_control(msghdr& message) override;  // with no lock held
+    int count_queued();
     ssize_t send_with_lane(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t send_corked(Cursor& data, const msghdr& message, int flags, std::size_t done);
     void release_cork();
@@ -100,6 +102,9 @@ private:
     std::unique_ptr<Details> details_;
     [[no_unique_address]] Promoter promoter_;
     std::atomic<bool> corked_{false};
+    // TCP_INQ, which may come from the listener, so the kernel is asked on first need.
+    enum class Setting : std::uint8_t { unknown, off, on };
+    std::atomic<Setting> reports_queue_{Setting::unknown};
     bool in_hold_ = false;  // Details::cork has had a write, and no release
     [[no_unique_address]] Carrier carrier_{*this};
     std::atomic<Phase> phase_{Phase::kernel};

@@ -1,5 +1,6 @@
 conformance_sources = files(
   'backlog.cpp',
+  'buffers.cpp',
   'descriptors.cpp',
   'ending.cpp',
   'epoll.cpp',
@@ -11,6 +12,7 @@ conformance_sources = files(
   'poll.cpp',
   'promotion.cpp',
   'resources.cpp',
+  'rings.cpp',
   'signals.cpp',
   'threads.cpp',
   'transfer.cpp',

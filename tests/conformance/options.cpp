@@ -248,19 +248,28 @@ TEST_CASE("SO_PEEK_OFF moves the peek along", "[options]") {
 }
 
 TEST_CASE("TCP_INQ reports what is left", "[options]") {
-    const Pair p(Start::leaves_lane);
+    const Pair p;
     set_option(p.b, IPPROTO_TCP, TCP_INQ, 1);
     put(p.a, "abcdef");
     await_queued(p.b, 6);
-    char got[2];
-    iovec piece{got, sizeof got};
-    alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-    msghdr message{nullptr, 0, &piece, 1, control, sizeof control, 0};
-    REQUIRE(recvmsg(p.b, &message, 0) == 2);
-    REQUIRE(message.msg_controllen == sizeof control);
-    int left = 0;
-    std::memcpy(&left, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof left);
-    REQUIRE(left == 4);
+    const auto left_after = [&](std::size_t count) {
+        char got[4];
+        iovec piece{got, count};
+        alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+        msghdr message{nullptr, 0, &piece, 1, control, sizeof control, 0};
+        REQUIRE(recvmsg(p.b, &message, 0) == static_cast<long>(count));
+        REQUIRE(message.msg_controllen == sizeof control);
+        int left = 0;
+        std::memcpy(&left, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof left);
+        return left;
+    };
+    REQUIRE(left_after(2) == 4);
+    REQUIRE(left_after(4) == 0);
+    REQUIRE(on_path(p.b));
+    put(p.a, "g");
+    shutdown(p.a, SHUT_WR);
+    await(p.b, POLLRDHUP);
+    REQUIRE(left_after(1) == 1);  // the EOF
 }
 
 TEST_CASE("the queue ioctls count unread and undelivered bytes", "[options]") {
@@ -340,6 +349,8 @@ TEST_CASE("TCP_CORK and MSG_MORE hold a short write back", "[options][one-host]"
     const Pair p;
     // TCP lets go after 200 ms, so a slow run may see the bytes.
     const auto holds = [&](int flags) {
+        // An acknowledgement would push them out.
+        expect(eventually([&] { return ioctl_value(p.a, SIOCOUTQ) == 0; }), "an empty queue");
         const std::int64_t start = now_ms();
         expect(send(p.a, "ab", 2, flags) == 2, "a send");
         return quiet(p.b) || now_ms() - start >= 190;

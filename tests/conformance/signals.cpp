@@ -413,15 +413,4 @@ TEST_CASE("real-time signals reach a blocked thread in the order sent", "[signal
     }
 }
 
-TEST_CASE("a crash handler can exit after a fault in send", "[signals][one-host]") {
-    Remote remote([](int fd) {
-        set_handler(SIGSEGV, [](int) { _exit(0); });
-        put(fd, "last");
-        void* page = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        REQUIRE(result(send(fd, page, 100, 0)) == -EFAULT);
-    });
-    REQUIRE(take_to_end(remote.fd) == "last");
-    REQUIRE(remote.child.wait() == 0);
-}
-
 }  // namespace rs::test

@@ -1,0 +1,20 @@
+// An io_uring that the program makes and enters through syscall(), as libuv does. Each request is
+// looked at before the kernel gets it, so a ring costs only the sockets that are named in it.
+#pragma once
+
+#include <linux/io_uring.h>
+
+#include "core/socket/socket.hpp"
+
+namespace rs::process {
+
+// After io_uring_setup has returned `fd`.
+void ring_created(int fd, const io_uring_params& parameters);
+
+// io_uring_enter. `direct` is the call, and returns its count or -errno.
+long enter_ring(int fd, unsigned to_submit, unsigned flags, Attempt direct);
+
+// Before io_uring_register.
+void before_ring_registration(unsigned operation);
+
+}  // namespace rs::process
