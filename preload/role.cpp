@@ -26,8 +26,10 @@ constexpr std::string_view answered_here[] = {
 
 // A definition after ours, and not libc's, that a lane would keep from its calls. Null if none.
 NextSymbol* find_neighbour() {
+    resolve_next_symbols();
     for (NextSymbol& symbol : next_symbols()) {
-        if (symbol.is_neighbours() && std::ranges::count(answered_here, symbol.name) != 0)
+        if (symbol.address != nullptr && symbol.is_neighbours() &&
+            std::ranges::count(answered_here, symbol.name) != 0)
             return &symbol;
     }
     return nullptr;
@@ -35,10 +37,8 @@ NextSymbol* find_neighbour() {
 
 // A library such as libfaketime changes the program's clock, but not the kernel's time-outs.
 void use_glibcs_clock() {
-    for (const guest::LoadedObject& object : guest::glibc_objects()) {
-        if (void* function = object.function("clock_gettime"))
-            base::read_clock = reinterpret_cast<base::ClockCall>(function);
-    }
+    if (void* function = guest::glibc_function("clock_gettime"))
+        base::read_clock = reinterpret_cast<base::ClockCall>(function);
 }
 
 void become_participant() {

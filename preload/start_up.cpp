@@ -68,7 +68,18 @@ std::span<NextSymbol> next_symbols() {
 }
 
 void resolve_next_symbols() {
-    for (NextSymbol& symbol : next_symbols()) symbol.get();
+    // dlsym is slow, and more so when it fails. A function that libc lacks waits until it is
+    // called.
+    for (NextSymbol& symbol : next_symbols()) {
+        void* known = symbol.address;
+        void* glibcs = known == nullptr ? guest::glibc_function(symbol.name) : nullptr;
+        if (glibcs == nullptr) continue;
+        if (guest::may_be_defined_between(symbol.name)) {
+            symbol.resolve();
+        } else {
+            symbol.address.compare_exchange_strong(known, glibcs);
+        }
+    }
 }
 
 }  // namespace rs::preload

@@ -20,6 +20,9 @@ struct Glibc {
     LoadedObject objects[std::size(glibc_names)];
     std::size_t count = 0;
     std::size_t all_tls = 0;
+    // The libraries after ours and before libc, as far as there is room.
+    LoadedObject between[8];
+    std::size_t between_count = 0;
 };
 
 constinit Glibc glibc;
@@ -38,14 +41,26 @@ void for_each_object(Visit visit) {
 
 void find_glibc(void* /*storage*/) {
     glibc = {};
-    for_each_object([](const LoadedObject& object) {
+    bool is_between = false;
+    for_each_object([&](const LoadedObject& object) {
         glibc.all_tls += object.tls_size();
-        if (glibc.count < std::size(glibc.objects) &&
-            std::ranges::count(glibc_names, object.soname()) != 0)
+        if (std::ranges::count(glibc_names, object.soname()) == 0) {
+            if (is_between && glibc.between_count++ < std::size(glibc.between))
+                glibc.between[glibc.between_count - 1] = object;
+            is_between = is_between || object.contains(&glibc);
+        } else if (glibc.count < std::size(glibc.objects)) {
             glibc.objects[glibc.count++] = object;
+            is_between = is_between && object.soname() != glibc_names[0];
+        }
         return false;
     });
     glibc_found = true;
+}
+
+std::uint32_t hash_of(std::string_view name) {
+    std::uint32_t hash = 5381;
+    for (const char letter : name) hash = hash * 33 + static_cast<unsigned char>(letter);
+    return hash;
 }
 
 int protection_of(const Elf64_Phdr& segment) {
@@ -128,11 +143,17 @@ void LoadedObject::for_each_in_bucket(std::uint32_t bucket, Visit visit) const {
 template <typename Visit>
 void LoadedObject::for_each_named(std::string_view name, Visit visit) const {
     if (hashes_ == nullptr) return;
-    std::uint32_t hash = 5381;
-    for (const char letter : name) hash = hash * 33 + static_cast<unsigned char>(letter);
-    for_each_in_bucket(hash % hashes_[0], [&](Elf64_Sym& symbol, bool is_default) {
+    for_each_in_bucket(hash_of(name) % hashes_[0], [&](Elf64_Sym& symbol, bool is_default) {
         if (name == names_ + symbol.st_name) visit(symbol, is_default);
     });
+}
+
+bool LoadedObject::may_define(std::string_view name) const {
+    if (hashes_ == nullptr) return true;
+    const std::uint32_t hash = hash_of(name);
+    const std::uint64_t word =
+        reinterpret_cast<const std::uint64_t*>(hashes_ + 4)[hash / 64 & (hashes_[2] - 1)];
+    return (word >> hash % 64 & word >> (hash >> hashes_[3]) % 64 & 1) != 0;
 }
 
 void* LoadedObject::function(std::string_view name) const {
@@ -186,6 +207,20 @@ std::span<const LoadedObject> glibc_objects() {
 
 std::size_t static_tls_size() {
     return glibc_found ? glibc.all_tls : 0;
+}
+
+void* glibc_function(std::string_view name) {
+    for (const LoadedObject& object : glibc_objects()) {
+        if (void* function = object.function(name)) return function;
+    }
+    return nullptr;
+}
+
+bool may_be_defined_between(std::string_view name) {
+    glibc_objects();
+    return glibc.between_count > std::size(glibc.between) ||
+           std::any_of(glibc.between, glibc.between + glibc.between_count,
+                       [name](const LoadedObject& object) { return object.may_define(name); });
 }
 
 const LoadedObject* glibc_object_of(const void* address) {

@@ -37,6 +37,8 @@ public:
 
     // The default version of a function. Null if it has none, or picks one as it is loaded.
     [[nodiscard]] void* function(std::string_view name) const;
+    // False only if it is sure to define nothing of that name.
+    [[nodiscard]] bool may_define(std::string_view name) const;
     [[nodiscard]] std::vector<Function> functions() const;
     // The entries for that version, and for older ones that share its code.
     [[nodiscard]] std::vector<Elf64_Sym*> symbols_of(std::string_view name) const;
@@ -64,6 +66,10 @@ private:
 std::span<const LoadedObject> glibc_objects();
 // The thread-local variables of the objects that were loaded when that was first called, if it was.
 std::size_t static_tls_size();
+// As LoadedObject::function, from the first of them that has it.
+void* glibc_function(std::string_view name);
+// Whether a library that is searched after ours and before libc may define `name`.
+bool may_be_defined_between(std::string_view name);
 // Null if `address` is in none of them.
 const LoadedObject* glibc_object_of(const void* address);
 
