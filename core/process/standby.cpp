@@ -1,6 +1,10 @@
 #include "core/process/standby.hpp"
 
+#include <netinet/in.h>
+#include <sys/select.h>
+
 #include "core/guest/resident.hpp"
+#include "core/guest/small_file.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
 #include "core/reactor/service.hpp"
@@ -22,18 +26,24 @@ private:
 
 constinit guest::PerProcess<Standby> standby;
 
+// Not only in the table: a server that reloads gets its listeners from the process before it.
+bool has_listener() {
+    const int counted = guest::end_of_programs_descriptors(0);
+    const int end = counted >= 0 ? counted : std::max(FD_SETSIZE, descriptions.end());
+    for (int fd = 0; fd < end; ++fd) {
+        int listens = 0;
+        int protocol = 0;
+        sys::get_option(fd, SOL_SOCKET, SO_ACCEPTCONN, listens);
+        if (listens != 0) sys::get_option(fd, SOL_SOCKET, SO_PROTOCOL, protocol);
+        if (protocol == IPPROTO_TCP) return true;
+    }
+    return false;
+}
+
 }  // namespace
 
 void keep_service_on_standby() {
-    bool has_listener = false;
-    for_each_description([&](int fd, const Description& description) {
-        int listens = 0;
-        if (description.kind() == Description::Kind::socket && !has_listener) {
-            has_listener =
-                sys::get_option(fd, SOL_SOCKET, SO_ACCEPTCONN, listens) == 0 && listens != 0;
-        }
-    });
-    if (has_listener && !lanes_forbidden()) standby->start();
+    if (!lanes_forbidden() && has_listener()) standby->start();
 }
 
 }  // namespace rs::process
