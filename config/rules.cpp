@@ -192,7 +192,7 @@ std::vector<Rule> parse_rules(std::string_view text, Names names, const std::str
             }
             if (!may_be_about(content, names)) continue;
             rule = {};
-            rule.options.via.emplace();
+            rule.options.via = Options::Via{};
         } else {
             ++good;
             if (!names_match(names, rule.program)) continue;

@@ -130,7 +130,7 @@ private:
                 note(option, name);
             } else if (std::string_view(option) == "via") {
                 // It may have been meant to exclude.
-                options_.via.emplace();
+                options_.via = Options::Via{};
                 note(option, name);
                 warn(name, problem + "; every socket stays on the kernel");
             } else {

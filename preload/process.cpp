@@ -27,8 +27,8 @@ RS_HOOK(int, __register_atfork,
         (ForkHandler prepare, ForkHandler parent, ForkHandler child, void* owner)) {
     const ForkHandler any = prepare != nullptr ? prepare : child != nullptr ? child : parent;
     if (role != Role::bystander &&
-        !guest::LoadedObject::containing(reinterpret_cast<void*>(std::malloc))
-             .contains(reinterpret_cast<void*>(any)) &&
+        guest::LoadedObject::containing(reinterpret_cast<void*>(any)).function("malloc") ==
+            nullptr &&
         takes_part()) {
         follow_forks();
     }
@@ -144,7 +144,7 @@ RS_HOOK(int, chroot, (const char* path)) {
 }
 
 RS_HOOK(int, unshare, (int flags)) {
-    quietly([flags] { process::before_unshare(flags); });
+    if (is_participant()) quietly([flags] { process::before_unshare(flags); });
     return real::unshare(flags);
 }
 

@@ -185,10 +185,10 @@ std::vector<Elf64_Sym*> LoadedObject::symbols_of(std::string_view name) const {
 
 int LoadedObject::redirect(std::span<const Redirection> redirections) const {
     if (redirections.empty()) return 0;
-    const auto [lowest, highest] = std::ranges::minmax(redirections, {}, &Redirection::symbol);
+    const auto [first, last] = std::ranges::minmax(redirections, {}, &Redirection::symbol);
     const std::uintptr_t start =
-        reinterpret_cast<std::uintptr_t>(lowest.symbol) & -getauxval(AT_PAGESZ);
-    const std::size_t size = reinterpret_cast<std::uintptr_t>(highest.symbol + 1) - start;
+        reinterpret_cast<std::uintptr_t>(first.symbol) & -getauxval(AT_PAGESZ);
+    const std::size_t size = reinterpret_cast<std::uintptr_t>(last.symbol + 1) - start;
     const int protection = protection_of(*segment_of(symbols_));
     if (const int result = sys::call_int(SYS_mprotect, start, size, protection | PROT_WRITE))
         return result;

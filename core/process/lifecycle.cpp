@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "core/guest/filter.hpp"
 #include "core/guest/resident.hpp"
 #include "core/guest/settings.hpp"
 #include "core/process/sockets.hpp"
@@ -185,6 +186,8 @@ void before_descriptor_limit(unsigned long limit) {
 }
 
 void before_unshare(int flags) {
+    // Later, the child that tries a filter would be the namespace's first process, and end it.
+    if ((flags & CLONE_NEWPID) != 0 && !is_filtered()) guest::lanes_are_survivable();
     // From another network namespace, a forked child could not reach its parent's door.
     if ((flags & CLONE_NEWNET) != 0) use_all();
     // Our thread would go on with the old descriptors, and a new one with the caller's.

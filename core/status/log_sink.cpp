@@ -66,8 +66,10 @@ long open_log() {
 long write_to_file(std::string_view text) {
     const long fd = open_log();
     if (fd < 0) {
-        const int held = __atomic_load_n(&held_log, __ATOMIC_RELAXED);
-        return held < 0 ? fd : write_quietly(held, text);
+        const guest::Lock lock(guest::descriptor_registry_mutex());  // so that it keeps its number
+        return guest::is_internal(__atomic_load_n(&held_log, __ATOMIC_RELAXED))
+                   ? write_quietly(held_log, text)
+                   : fd;
     }
     const long result = write_quietly(fd, text);
     sys::call(SYS_close, fd);

@@ -238,6 +238,27 @@ TEST_CASE("a connection outlives limits of zero", "[confined]") {
     REQUIRE(survives([] { set_limit(RLIMIT_NOFILE, 0); }));
 }
 
+TEST_CASE("a server that forbids itself threads has lanes, also on a listener passed to it",
+          "[confined][one-host]") {
+    skip_unless_root();
+    const UnixPair channel;
+    Child server([&] {
+        const Fd passed = receive_descriptor(channel.b);
+        become_user(nobody);
+        set_limit(RLIMIT_NPROC, 0);
+        const Fd fd(must(accept(passed, nullptr, nullptr), "accept"));
+        follow_promotion(fd);
+        echo(fd);
+    });
+    const Listener listener;
+    send_descriptor(channel.a, listener.fd);
+    Fd fd = dial(listener.address);
+    lead_promotion(fd);
+    REQUIRE(echoes(fd));
+    fd.close();
+    REQUIRE(server.wait() == 0);
+}
+
 TEST_CASE("a connection outlives a seccomp filter that allows little else", "[confined][field]") {
     REQUIRE(survives([] {
         install_filter({SYS_recvfrom, SYS_sendto, SYS_exit_group}, SECCOMP_RET_ALLOW,
