@@ -113,9 +113,13 @@ def nginx_serve(host):
         {"user nobody nogroup;" if IS_ROOT else ""}
         events {{}}
         http {{
-            {temporary} access_log off; sendfile on; keepalive_requests 100000000;
+            {temporary} access_log off; sendfile on; tcp_nopush on; keepalive_requests 100000000;
             server {{
                 listen 7040; listen 7041 ssl; root {host.dir};
+                location = /payload.php {{
+                    fastcgi_pass 127.0.0.1:7042; fastcgi_param REQUEST_METHOD GET;
+                    fastcgi_param SCRIPT_FILENAME {host.dir}/payload.php;
+                }}
                 ssl_certificate {host.prepared}/tls.crt;
                 ssl_certificate_key {host.prepared}/tls.key;
             }}
@@ -136,6 +140,16 @@ def wrk_work(host):
                       f" http://{host.address}:7040/page")
     expect("Socket errors" not in report, report)
     return 65536 * figure(r"(\d+) requests in", report)
+
+
+def php_serve(host):
+    """Behind nginx. PHP loads its extensions with RTLD_DEEPBIND."""
+    host.write("payload.php", f"<?php readfile('{host.payload}');")
+    config = host.write("php-fpm.conf", "\n".join([
+        "[global]", "error_log = /dev/stderr", "[www]", "listen = 127.0.0.1:7042", "pm = static",
+        "pm.max_children = 1", "user = nobody\ngroup = nogroup" if IS_ROOT else ""]))
+    host.serve(f"{max(Path('/usr/sbin').glob('php-fpm*'))} -F -y {config}", 7042)
+    nginx_serve(host)
 
 
 def postgres_serve(host):
@@ -273,6 +287,8 @@ SCENARIOS = {
     "nginx-tls": Scenario(nginx_serve,
                           download("curl -sSfk --noproxy '*' https://{address}:7041/payload")),
     "nginx-wrk": Scenario(nginx_serve, wrk_work),
+    "php-fpm": Scenario(php_serve, hops=2,
+                        work=download("curl -sSf --noproxy '*' http://{address}:7040/payload.php")),
     "postgresql": Scenario(postgres_serve, postgres_work),
     "node": own_program(f"node '{HERE}/echo.js'", 7070),
     "asyncio": own_program(f"/usr/bin/python3 '{HERE}/echo.py'", 7071),
