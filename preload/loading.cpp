@@ -3,6 +3,7 @@
 // symbol table is pointed at the hooks. A program that calls neither pays nothing.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <string_view>
 
 #include "core/guest/fork.hpp"
