@@ -90,8 +90,9 @@ RS_JUMPS(dlmopen, (Lmid_t space, const char* path, int flags)) {
     return real::dlmopen.get();
 }
 
-// A sanitizer calls it before libc is ready.
 RS_JUMPS(dlvsym, ()) {
+    // A sanitizer calls it while its own versions of libc's functions, which we call, lead nowhere.
+    if (role == Role::undecided) return dlsym(RTLD_NEXT, "dlvsym");
     if (is_participant() && guest::this_thread.critical_depth == 0) quietly(redirect_glibc);
     return real::dlvsym.get();
 }

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/sys.hpp"
 #include "core/guest/fork.hpp"
@@ -201,7 +202,13 @@ int LoadedObject::redirect(std::span<const Redirection> redirections) const {
 }
 
 std::span<const LoadedObject> glibc_objects() {
-    if (!glibc_found) build_once(glibc_epoch, nullptr, find_glibc);
+    [[gnu::tls_model("initial-exec")]] static constinit thread_local bool finding = false;
+    if (!glibc_found) {
+        // A sanitizer may start up inside the first libc call of the search, and call our hooks.
+        if (std::exchange(finding, true)) return {};
+        build_once(glibc_epoch, nullptr, find_glibc);
+        finding = false;
+    }
     return {glibc.objects, glibc.count};
 }
 

@@ -109,6 +109,13 @@ class Neighbours(ToolTest):
         self.call(self.build("gcc", "-fsanitize=address"), status=7,
                   env={"LD_PRELOAD": str(LIBRARY), "ASAN_OPTIONS": "detect_leaks=0"})
 
+    def test_sanitizers_that_start_inside_our_own_start_up(self):
+        # Their runtimes predate the wider address randomisation of current kernels.
+        launcher = ["setarch", "--addr-no-randomize", RUN]
+        self.call(*launcher, self.build("gcc", "-fsanitize=thread"), status=7)
+        runtime = self.call("gcc", "-print-file-name=libtsan.so").stdout.strip()
+        self.call(*launcher[:2], "env", f"LD_PRELOAD={runtime} {LIBRARY}", "true")
+
     def test_time_outs_expire_under_a_stopped_clock(self):
         fakes = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
         if not fakes:
