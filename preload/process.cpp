@@ -5,17 +5,47 @@
 #include <unistd.h>
 
 #include <cstdarg>
+#include <cstdlib>
 
 #include "core/base/pages.hpp"
 #include "core/guest/fork.hpp"
+#include "core/guest/loaded_object.hpp"
 #include "core/process/standby.hpp"
+#include "core/status/log_sink.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
+#include "preload/jump.hpp"
 
 using namespace rs;
 using namespace rs::preload;
 
+using ForkHandler = void (*)();
+
+// Fork takes our locks after every handler that may call our hooks, and before the allocator's,
+// which the holders of our locks may call. So we register after the allocator and before the rest.
+RS_HOOK(int, __register_atfork,
+        (ForkHandler prepare, ForkHandler parent, ForkHandler child, void* owner)) {
+    const ForkHandler any = prepare != nullptr ? prepare : child != nullptr ? child : parent;
+    if (role != Role::bystander &&
+        guest::LoadedObject::containing(reinterpret_cast<void*>(any)).function("malloc") ==
+            nullptr &&
+        takes_part()) {
+        follow_forks();
+    }
+    return real::__register_atfork(prepare, parent, child, owner);
+}
+
+void rs::preload::follow_forks() {
+    static constinit std::atomic<bool> following{false};
+    if (following.exchange(true)) return;
+    void* volatile first_allocation = std::malloc(1);
+    std::free(first_allocation);
+    real::__register_atfork(process::before_fork, process::after_fork_in_parent,
+                            process::after_fork_in_child, nullptr);
+}
+
 RS_HOOK(pid_t, _Fork, ()) {
+    if (!is_participant()) return real::_Fork();
     process::before_fork();
     const pid_t child = real::_Fork();
     quietly(child == 0 ? process::after_fork_in_child : process::after_fork_in_parent);
@@ -24,42 +54,14 @@ RS_HOOK(pid_t, _Fork, ()) {
 
 RS_NEXT(pid_t, vfork, ())
 
-// vfork returns twice on one stack, so its hook cannot have a frame: it jumps to libc's.
-extern "C" [[gnu::used]] void* rs_before_vfork() {
-    guest::process_id();
-    quietly(process::before_vfork);
-    guest::this_thread.may_be_vfork_child = true;
+// It returns twice on one stack.
+RS_JUMPS(vfork, ()) {
+    if (is_participant()) {
+        quietly(process::before_vfork);
+        guest::this_thread.may_be_vfork_child = true;
+    }
     return real::vfork.get();
 }
-
-asm(R"(
-    .pushsection .text
-    .globl vfork
-    .type vfork, %function
-vfork:
-)"
-#if defined(__x86_64__)
-    R"(
-    endbr64
-    sub $8, %rsp
-    call rs_before_vfork
-    add $8, %rsp
-    jmp *%rax
-)"
-#else
-    R"(
-    hint 34
-    stp x29, x30, [sp, -16]!
-    bl rs_before_vfork
-    ldp x29, x30, [sp], 16
-    mov x16, x0
-    br x16
-)"
-#endif
-    R"(
-    .size vfork, . - vfork
-    .popsection
-)");
 
 namespace {
 
@@ -77,7 +79,7 @@ int start_forked_clone(void* copy) {
 }
 
 void need_single_thread() {
-    quietly([] { process::vacate(status::Reason::single_thread); });
+    if (is_participant()) quietly(process::before_losing_rights);
 }
 
 }  // namespace
@@ -89,7 +91,7 @@ RS_HOOK(int, clone, (int (*function)(void*), void* stack, int flags, void* argum
     void* tls = va_arg(arguments, void*);
     void* child_id = va_arg(arguments, void*);
     va_end(arguments);
-    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || function == nullptr) {
+    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || function == nullptr || !is_participant()) {
         if ((flags & CLONE_VFORK) != 0) rs_before_vfork();
         return real::clone(function, stack, flags, argument, parent_id, tls, child_id);
     }
@@ -117,15 +119,6 @@ RS_EXITS(_exit)
 RS_EXITS(_Exit)
 RS_EXITS(quick_exit)
 
-// After the main thread has gone, ours would keep the process alive.
-RS_HOOK(void, pthread_exit, (void* result)) {
-    if (sys::call(SYS_gettid) == guest::process_id()) {
-        quietly([] { process::let_go_of_everything(status::Reason::single_thread); });
-    }
-    real::pthread_exit(result);
-    __builtin_unreachable();
-}
-
 // The kernel refuses these in a threaded process, or applies them to one thread only, or has libc
 // abort when our thread's capabilities differ from the caller's.
 #define RS_NEEDS_SINGLE_THREAD(name, parameters, arguments) \
@@ -145,8 +138,13 @@ RS_NEEDS_SINGLE_THREAD(setgroups, (size_t count, const gid_t* groups), (count, g
 RS_NEEDS_SINGLE_THREAD(initgroups, (const char* user, gid_t group), (user, group))
 RS_NEEDS_SINGLE_THREAD(capset, (void* header, const void* data), (header, data))
 
+RS_HOOK(int, chroot, (const char* path)) {
+    if (is_participant()) quietly(status::hold_log_open);
+    return real::chroot(path);
+}
+
 RS_HOOK(int, unshare, (int flags)) {
-    quietly([flags] { process::before_unshare(flags); });
+    if (is_participant()) quietly([flags] { process::before_unshare(flags); });
     return real::unshare(flags);
 }
 
@@ -156,8 +154,16 @@ RS_HOOK(int, setns, (int fd, int type)) {
 }
 
 RS_HOOK(int, mlockall, (int flags)) {
+    if (!takes_part()) return real::mlockall(flags);
+    // Lanes come back by themselves, unlocked.
+    if ((flags & MCL_CURRENT) != 0) quietly([] { process::vacate(status::Reason::requested); });
     base::program_locks_memory = true;
-    return real::mlockall(flags);
+    const int result = real::mlockall(flags);
+    if (result == 0 && (flags & MCL_CURRENT) != 0) {
+        const std::span<std::byte> ours = guest::LoadedObject::containing(&role).data();
+        sys::call(SYS_munlock, ours.data(), ours.size());
+    }
+    return result;
 }
 
 void rs::preload::before_prctl(long option) {
@@ -183,7 +189,7 @@ RS_HOOK(int, prctl, (int option, ...)) {
 namespace {
 
 void before_limit(int resource, const rlimit* limit) {
-    if (limit == nullptr) return;
+    if (limit == nullptr || !is_participant()) return;
     if (resource == RLIMIT_NPROC && limit->rlim_cur == 0) quietly(process::keep_service_on_standby);
     if (resource == RLIMIT_NOFILE)
         quietly([=] { process::before_descriptor_limit(limit->rlim_cur); });

@@ -9,7 +9,7 @@
 #include <span>
 #include <utility>
 
-#include "core/base/pages.hpp"
+#include "core/process/ring.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
@@ -116,7 +116,7 @@ std::optional<long> on_any_descriptor(long number, const Words& words) {
 }
 
 long fork_by(long number, const Words& words, std::uint64_t flags) {
-    if ((flags & (CLONE_VM | CLONE_FILES)) != 0) return pass(number, words);
+    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || !is_participant()) return pass(number, words);
     process::before_fork();
     const long child = pass(number, words);
     quietly(child == 0 ? process::after_fork_in_child : process::after_fork_in_parent);
@@ -130,8 +130,8 @@ void before_process_call(long number, const Words& words) {
             return process::before_exec();
         case SYS_exit_group:
             return process::before_exit();
-        case SYS_mlockall:
-            base::program_locks_memory = true;
+        case SYS_exit:
+            if (sys::call(SYS_gettid) == guest::process_id()) process::before_leader_ends();
             return;
         case SYS_prctl:
             return before_prctl(words[0]);
@@ -148,6 +148,8 @@ void before_process_call(long number, const Words& words) {
             return process::before_unshare(static_cast<int>(words[0]));
         case SYS_setns:
             return process::before_unshare(CLONE_NEWNET);
+        case SYS_io_uring_register:
+            return process::before_ring_registration(words[1]);
         case SYS_io_submit:
             if (words[2] == 0 || words[1] < 0) return;
             for (const iocb* request : std::span(from_word<iocb**>(words[2]), words[1])) {
@@ -165,14 +167,15 @@ void before_process_call(long number, const Words& words) {
         case SYS_setgroups:
         case SYS_capset:
         case SYS_landlock_restrict_self:
-            return process::vacate(status::Reason::single_thread);
+            return process::before_losing_rights();
         default:
             return;
     }
 }
 
 long dispatch(long number, const Words& words) {
-    if (number == SYS_futex || guest::this_thread.critical_depth != 0) return pass(number, words);
+    if (number == SYS_futex || guest::this_thread.critical_depth != 0 || role == Role::bystander)
+        return pass(number, words);
     const auto first = static_cast<int>(words[0]);
     if (process::is_ours(first) || (number == SYS_close && guest::is_internal(first))) {
         if (const auto result = on_our_descriptor(number, words)) return *result;
@@ -180,6 +183,13 @@ long dispatch(long number, const Words& words) {
     if (process::descriptions.end() != 0) {
         if (const auto result = on_any_descriptor(number, words)) return *result;
     }
+    if (number == SYS_io_uring_enter) {
+        return to_libc([&] {
+            return process::enter_ring(first, words[1], words[3],
+                                       [&] { return sys::from_libc(pass(number, words)); });
+        });
+    }
+    if (number == SYS_mlockall) return hook_mlockall(first);
 #ifdef SYS_fork
     if (number == SYS_fork) return fork_by(number, words, 0);
 #endif
@@ -190,8 +200,11 @@ long dispatch(long number, const Words& words) {
     quietly([&] { before_process_call(number, words); });
     const long result = pass(number, words);
     if (number == SYS_execve || number == SYS_execveat) quietly(process::after_failed_exec);
-    if (number == SYS_io_uring_setup && result >= 0) {
-        quietly([] { process::let_go_of_everything(status::Reason::async_io); });
+    if (number == SYS_io_uring_setup && result >= 0 && takes_part()) {
+        quietly([&] {
+            process::ring_created(static_cast<int>(result),
+                                  *from_word<const io_uring_params*>(words[1]));
+        });
     }
     return result;
 }

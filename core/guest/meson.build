@@ -1,7 +1,10 @@
 core_sources += files(
+  'bad_buffer.cpp',
   'fd.cpp',
+  'filter.cpp',
   'fork.cpp',
   'heap.cpp',
+  'loaded_object.cpp',
   'mapping.cpp',
   'mutex.cpp',
   'resident.cpp',

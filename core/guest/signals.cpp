@@ -2,9 +2,12 @@
 
 #include <ucontext.h>
 
+#include <cstring>
 #include <utility>
 
 #include "core/base/sys.hpp"
+#include "core/guest/bad_buffer.hpp"
+#include "core/guest/fork.hpp"
 
 namespace rs::guest {
 namespace {
@@ -27,17 +30,63 @@ struct KernelAction {
     std::uint64_t mask;
 };
 
+constinit std::atomic<bool> catches_memory_faults{false};
+constinit PerProcess<Mutex> memory_fault_mutex;
+
+bool is_memory_fault(int signal) {
+    return signal == SIGSEGV || signal == SIGBUS;
+}
+
+long reset_action(int signal) {
+    const KernelAction by_default{};
+    return sys::call(SYS_rt_sigaction, signal, &by_default, nullptr, sizeof by_default.mask);
+}
+
 // A fault cannot wait: returning would only repeat it.
 bool is_fault(int signal) {
-    return signal == SIGSEGV || signal == SIGBUS || signal == SIGFPE || signal == SIGILL ||
-           signal == SIGTRAP || signal == SIGSYS;
+    return is_memory_fault(signal) || signal == SIGFPE || signal == SIGILL || signal == SIGTRAP ||
+           signal == SIGSYS;
+}
+
+// A real-time signal that is queued again comes behind those of its number that were waiting. So it
+// is also held here, and each delivery swaps with the one that is held, until the marked copy
+// comes.
+constexpr int copy_mark = 0x72737072;  // as si_errno
+constexpr int first_queued_signal = 32;
+
+HeldSignal* find_held(int number) {
+    for (HeldSignal& held : this_thread.held_signals) {
+        if (held.number == number) return &held;
+    }
+    return nullptr;
+}
+
+void queue_again(int signal, siginfo_t* info) {
+    HeldSignal* held =
+        signal >= first_queued_signal && find_held(signal) == nullptr ? find_held(0) : nullptr;
+    if (held != nullptr) {
+        std::memcpy(held, info, sizeof *held);
+        info->si_errno = copy_mark;
+    }
+    const long result = sys::call(SYS_rt_tgsigqueueinfo, sys::call(SYS_getpid),
+                                  sys::call(SYS_gettid), signal, info);
+    if (result < 0 && held != nullptr) held->number = 0;
+}
+
+void keep_order(int signal, siginfo_t* info) {
+    HeldSignal* held = find_held(signal);
+    if (held == nullptr) return;
+    const HeldSignal due = *held;
+    std::memcpy(held, info, sizeof *held);
+    if (info->si_errno == copy_mark) held->number = 0;
+    std::memcpy(info, &due, sizeof due);
 }
 
 void defer(int signal, siginfo_t* info, ucontext_t* context) {
     ThreadState& thread = this_thread;
     const std::uint64_t bit = 1ULL << (signal - 1);
     change_mask(SIG_BLOCK, ~0ULL);  // until this trampoline returns
-    sys::call(SYS_rt_tgsigqueueinfo, sys::call(SYS_getpid), sys::call(SYS_gettid), signal, info);
+    queue_again(signal, info);
 
     // Inside ppoll, the context holds the mask from before the call, which may block it already.
     auto& saved_mask = *reinterpret_cast<std::uint64_t*>(&context->uc_sigmask);
@@ -55,28 +104,40 @@ void defer(int signal, siginfo_t* info, ucontext_t* context) {
     if (thread.sleep_event != nullptr) sys::call(SYS_write, *thread.sleep_event, &one, sizeof one);
 }
 
+// The process dies as the trampoline returns, with the registers and the siginfo of the fault.
+void die_by_default(int signal, siginfo_t* info, ucontext_t* context) {
+    if (reset_action(signal) == 0) return queue_again(signal, info);
+    // A seccomp filter has refused. The kernel kills for a fault that is blocked.
+    sigaddset(&context->uc_sigmask, signal);
+}
+
 // Like the kernel, it passes three arguments to a handler that may take one.
 #ifdef __clang__
 [[clang::no_sanitize("function")]]
 #endif
-void trampoline(int signal, siginfo_t* info, void* context) {
-    if (this_thread.critical_depth != 0) {
-        defer(signal, info, static_cast<ucontext_t*>(context));
-        return;
+void trampoline(int signal, siginfo_t* info, void* argument) {
+    auto* context = static_cast<ucontext_t*>(argument);
+    const bool fault = is_memory_fault(signal);
+    if (fault) {
+        throw_if_bad_buffer(*info, *context);
+    } else if (this_thread.critical_depth != 0) {
+        return defer(signal, info, context);
     }
+    keep_order(signal, info);
     const std::uint64_t entry = handlers[signal].load(std::memory_order_acquire);
-    if ((entry & resets) != 0) {
-        const KernelAction by_default{};
-        sys::call(SYS_rt_sigaction, signal, &by_default, nullptr, sizeof by_default.mask);
-    }
+    if (handler_of(entry) == nullptr) return die_by_default(signal, info, context);
+    if ((entry & resets) != 0) reset_action(signal);
+    // Language runtimes take faults as a matter of course, and seldom return from them.
+    if (fault) return handler_of(entry)(signal, info, context);
     const void* outer = std::exchange(this_thread.handler_frame, __builtin_frame_address(0));
     handler_of(entry)(signal, info, context);
     this_thread.handler_frame = outer;
 }
 
 bool needs_wrapping(int signal, const struct sigaction& action) {
-    return !is_fault(signal) && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN &&
-           action.sa_sigaction != trampoline;
+    if (action.sa_handler == SIG_IGN || action.sa_sigaction == trampoline) return false;
+    return is_memory_fault(signal) ? catches_memory_faults.load()
+                                   : !is_fault(signal) && action.sa_handler != SIG_DFL;
 }
 
 }  // namespace
@@ -118,6 +179,23 @@ PlainHandler rewrap_signal(SigactionCall next, int signal, PlainHandler previous
         change_signal_action(next, signal, &action, nullptr);
     }
     return previous;
+}
+
+void catch_memory_faults() {
+    const SigactionCall next = next_sigaction;
+    if (next == nullptr || catches_memory_faults) return;
+    const Foreign foreign;
+    const ActionChange change(SIGSEGV);
+    catches_memory_faults = true;
+    for (const int signal : {SIGSEGV, SIGBUS}) rewrap_signal(next, signal, SIG_DFL);
+}
+
+ActionChange::ActionChange(int signal) : locks_(is_memory_fault(signal)) {
+    if (locks_) memory_fault_mutex->lock();
+}
+
+ActionChange::~ActionChange() noexcept(false) {
+    if (locks_) memory_fault_mutex->unlock();
 }
 
 }  // namespace rs::guest

@@ -1,14 +1,22 @@
 // Per-thread state, and the sections of code in which the program's signal handlers wait.
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/types.h>
 
 #include <atomic>
 #include <boost/config.hpp>
+#include <cstddef>
 #include <cstdint>
 #include <ctime>
 
 namespace rs::guest {
+
+// As much of a siginfo_t as the kernel keeps. Unused while `number` is 0.
+struct HeldSignal {
+    int number;
+    std::byte rest[44];
+};
 
 struct ThreadState {
     unsigned critical_depth;
@@ -17,13 +25,16 @@ struct ThreadState {
     bool deferred_without_restart;   // one of their handlers lacks SA_RESTART
     const std::uint64_t* wait_mask;  // deferred signals are delivered under this mask, if set
     const void* handler_frame;       // set while one of the program's handlers runs
+    const msghdr* copying;           // see bad_buffer.hpp
     unsigned foreign_depth;
     bool may_be_vfork_child;
     bool is_service;
+    bool cancels_at_once;  // the program has chosen asynchronous cancellation
     // A deferred signal overwrites or rings these, so that a sleep about to start ends at once.
     timespec sleep_time;
     std::atomic<std::uint32_t>* sleep_word;
-    const int* sleep_event;  // an eventfd
+    const int* sleep_event;      // an eventfd
+    HeldSignal held_signals[4];  // see keep_order() in signals.cpp
 };
 
 extern constinit thread_local ThreadState this_thread __attribute__((tls_model("initial-exec")));

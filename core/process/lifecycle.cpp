@@ -4,16 +4,16 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <cstdlib>
 #include <cstring>
 
+#include "core/guest/filter.hpp"
 #include "core/guest/resident.hpp"
 #include "core/guest/settings.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
 #include "core/reactor/service.hpp"
 #include "core/status/board.hpp"
-#include "core/status/log.hpp"
+#include "core/status/log_sink.hpp"
 #include "core/status/status_summary.hpp"
 
 namespace rs::process {
@@ -22,6 +22,15 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr base::Duration join_limit = 2s;
+
+// Its destructor runs however the thread ends: pthread_exit, thrd_exit, cancellation, or a return
+// in the child of another thread's fork.
+constinit pthread_key_t leader_key = 0;
+constinit bool has_leader_key = false;
+
+void follow_leader() {
+    if (has_leader_key) pthread_setspecific(leader_key, &leader_key);
+}
 
 void answer_knock() {
     for_each_description([](int /*fd*/, Description& description) {
@@ -47,17 +56,20 @@ bool leave(Description& description, status::Reason reason) {
 }  // namespace
 
 void start_up() {
-    guest::settings();
     guest::process_id();
     set_knock_handler(answer_knock);
     next_descriptor = find_descriptor;
-    // Fork must take our locks before the allocator's, so the allocator has to register first.
-    void* volatile first_allocation = std::malloc(1);
-    std::free(first_allocation);
-    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    has_leader_key =
+        pthread_key_create(&leader_key, [](void* /*value*/) { before_leader_ends(); }) == 0;
+    if (sys::call(SYS_gettid) == guest::process_id()) follow_leader();
+}
+
+void before_leader_ends() {
+    let_go_of_everything(status::Reason::single_thread);
 }
 
 void before_vfork() {
+    guest::process_id();
     if (guest::in_vfork_child()) return;
     for_each_own_socket([](Socket& socket) {
         if (socket.managed()) socket.process_forking();
@@ -81,6 +93,7 @@ void after_fork_in_parent() {
 
 void after_fork_in_child() {
     guest::after_fork_in_child();
+    follow_leader();
 }
 
 bool let_go(int fd, status::Reason reason) {
@@ -142,6 +155,8 @@ void after_failed_exec() {
 }
 
 void before_exit() {
+    // A crash handler, on top of our locks. The peers see what they see of a killed process.
+    if (guest::this_thread.critical_depth != 0) return;
     // Also guards against a child made by an inline clone, which we never heard of.
     if (descriptions.end() != 0 && !is_filtered() && sys::call(SYS_getpid) != guest::process_id())
         return;
@@ -153,7 +168,7 @@ void before_exit() {
     });
     guest::settle_residents(guest::Resident::Occasion::exit);
     for_each_description([](int /*fd*/, Description& description) { description.quit(); });
-    if (!is_filtered()) status::print_summary();
+    if (!is_filtered()) status::print_summary(refusal_of_program());
 }
 
 void before_daemon() {
@@ -171,10 +186,17 @@ void before_descriptor_limit(unsigned long limit) {
 }
 
 void before_unshare(int flags) {
+    // Later, the child that tries a filter would be the namespace's first process, and end it.
+    if ((flags & CLONE_NEWPID) != 0 && !is_filtered()) guest::lanes_are_survivable();
     // From another network namespace, a forked child could not reach its parent's door.
     if ((flags & CLONE_NEWNET) != 0) use_all();
     // Our thread would go on with the old descriptors, and a new one with the caller's.
     if ((flags & CLONE_FILES) != 0) let_go_of_everything(status::Reason::single_thread);
+    vacate(status::Reason::single_thread);
+}
+
+void before_losing_rights() {
+    status::hold_log_open();
     vacate(status::Reason::single_thread);
 }
 
@@ -193,6 +215,7 @@ void vacate(status::Reason reason) {
 bool make_room() {
     if (!guest::internal_within_limit()) return false;
     vacate(status::Reason::no_descriptors);
+    status::let_log_go();
     return true;
 }
 

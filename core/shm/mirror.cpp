@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 
 #include "core/base/sys.hpp"
 #include "core/base/tcp.hpp"
@@ -39,11 +40,13 @@ struct DiagRequest {
 // The kernel has answered, or begun to, by the time the send returns.
 int ask(int fd, const DiagRequest& request, bool v4, Mirror& mirror) {
     const inet_diag_sockid& wanted = request.body.id;
-    alignas(nlmsghdr) char reply[4096];
+    constexpr std::size_t room = 4096;  // too much for a program thread's stack
+    const std::unique_ptr<char[]> reply(new (std::nothrow) char[room]);
+    if (!reply) return -ENOMEM;
     long left = sys::call(SYS_sendto, fd, &request, sizeof request, 0);
     while (left >= 0 &&
-           (left = sys::call(SYS_recvfrom, fd, +reply, sizeof reply, MSG_DONTWAIT)) > 0) {
-        for (auto* part = reinterpret_cast<nlmsghdr*>(reply); NLMSG_OK(part, left);
+           (left = sys::call(SYS_recvfrom, fd, reply.get(), room, MSG_DONTWAIT)) > 0) {
+        for (auto* part = reinterpret_cast<nlmsghdr*>(reply.get()); NLMSG_OK(part, left);
              part = NLMSG_NEXT(part, left)) {
             if (part->nlmsg_type != SOCK_DIAG_BY_FAMILY) return -ENOENT;
             const auto& found = *static_cast<inet_diag_msg*>(NLMSG_DATA(part));

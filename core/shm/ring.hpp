@@ -115,7 +115,7 @@ public:
     // False if the pipe is closed.
     BOOST_FORCEINLINE bool write_in_page(std::span<const std::byte> bytes, Alarms& alarms) {
         const std::span<std::byte> room = rings_.at(written_);
-        std::memcpy(room.data(), bytes.data(), bytes.size());
+        base::throwing_memcpy(room.data(), bytes.data(), bytes.size());
         return publish(room, bytes.size(), alarms);
     }
     // Has the reader sound the writer's alarms when there is room. Look at has_room() afterwards.

@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 
 #include "core/base/random.hpp"
+#include "core/guest/filter.hpp"
 #include "core/guest/fork.hpp"
 #include "core/shm/lane.hpp"
 #include "core/shm/links.hpp"
@@ -322,6 +323,7 @@ bool peer_is_local(const Endpoints& endpoints) {
 
 // Not by dialling, which the peer would take for the real thing.
 bool peer_is_searching(const Endpoints& endpoints) {
+    if (!guest::lanes_are_survivable()) return false;
     const guest::Lock lock(guest::descriptor_creation_mutex());
     const int fd = static_cast<int>(base::open_local_socket(SOCK_SEQPACKET));
     if (fd < 0) return false;

@@ -6,10 +6,11 @@
 #include <cstdarg>
 #include <cstdio>
 
+#include "core/base/deep_stack.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/fork.hpp"
 #include "core/guest/settings.hpp"
-#include "core/status/log.hpp"
+#include "core/status/log_sink.hpp"
 
 namespace rs::status {
 namespace {
@@ -65,37 +66,14 @@ void add_heading(Text& text) {
     text.add("rspreload: summary of %s[%d]: ", name, guest::process_id());
 }
 
-}  // namespace
-
-[[gnu::hot]] void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes) {
-    if (!guest::settings().print_stats) return;
-    const std::uint64_t lane_bytes = figures.lane_sent.get() + figures.lane_received.get();
-    // Listeners and unused sockets would only hide the ones that matter.
-    if (lane_bytes == 0 && kernel_bytes == 0) return;
-    Totals& sum = totals.get();
-    ++sum.sockets;
-    sum.dropped += figures.dropped.get();
-    sum.bytes[static_cast<unsigned>(Path::kernel)] += kernel_bytes;
-    sum.bytes[static_cast<unsigned>(lane)] += lane_bytes;
-    ++(lane_bytes != 0 ? sum.accelerated
-                       : sum.reasons[static_cast<unsigned>(figures.reason.load())]);
-}
-
-void print_summary() {
-    const config::Settings& wanted = guest::settings();
-    if (!wanted.print_stats) return;
-    if (!totals.exists() && wanted.stats_pid != guest::process_id()) return;
+void write_summary(Reason refusal) {
     const Totals& sum = totals.get();
 
     Text text;
     add_heading(text);
     if (sum.sockets == 0) {
-        const bool excluded = std::ranges::none_of(wanted.matches, [](const config::Match& match) {
-            return match.policy.via_shm || match.policy.via_rdma;
-        });
-        const Reason reason = wanted.matches.empty() ? Reason::no_rule : Reason::excluded;
-        if (excluded) {
-            text.add("%s (%s)\n", text_of(reason), name_of(reason));
+        if (refusal != Reason::none) {
+            text.add("%s (%s)\n", text_of(refusal), name_of(refusal));
         } else {
             text.add("no socket that a rule matches carried data in this process\n");
         }
@@ -119,6 +97,30 @@ void print_summary() {
         text.add("  %lu malformed datagram%s dropped\n", sum.dropped.load(), plural(sum.dropped));
     }
     text.write();
+}
+
+}  // namespace
+
+[[gnu::hot]] void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes) {
+    if (!guest::settings().print_stats) return;
+    const std::uint64_t lane_bytes = figures.lane_sent.get() + figures.lane_received.get();
+    // Listeners and unused sockets would only hide the ones that matter.
+    if (lane_bytes == 0 && kernel_bytes == 0) return;
+    Totals& sum = totals.get();
+    ++sum.sockets;
+    sum.dropped += figures.dropped.get();
+    sum.bytes[static_cast<unsigned>(Path::kernel)] += kernel_bytes;
+    sum.bytes[static_cast<unsigned>(lane)] += lane_bytes;
+    ++(lane_bytes != 0 ? sum.accelerated
+                       : sum.reasons[static_cast<unsigned>(figures.reason.load())]);
+}
+
+void print_summary(Reason refusal) {
+    const config::Settings& wanted = guest::settings();
+    if (!wanted.print_stats) return;
+    if (!totals.exists() && wanted.stats_pid != sys::call(SYS_getpid)) return;
+    const guest::Critical critical;
+    base::on_deep_stack([refusal] { write_summary(refusal); });
 }
 
 }  // namespace rs::status

@@ -3,6 +3,7 @@ core_sources += files(
   'departure.cpp',
   'early.cpp',
   'handover.cpp',
+  'options.cpp',
   'phases.cpp',
   'promoter.cpp',
   'promotion.cpp',

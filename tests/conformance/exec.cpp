@@ -238,6 +238,27 @@ TEST_CASE("a connection outlives limits of zero", "[confined]") {
     REQUIRE(survives([] { set_limit(RLIMIT_NOFILE, 0); }));
 }
 
+TEST_CASE("a server that forbids itself threads has lanes, also on a listener passed to it",
+          "[confined][one-host]") {
+    skip_unless_root();
+    const UnixPair channel;
+    Child server([&] {
+        const Fd passed = receive_descriptor(channel.b);
+        become_user(nobody);
+        set_limit(RLIMIT_NPROC, 0);
+        const Fd fd(must(accept(passed, nullptr, nullptr), "accept"));
+        follow_promotion(fd);
+        echo(fd);
+    });
+    const Listener listener;
+    send_descriptor(channel.a, listener.fd);
+    Fd fd = dial(listener.address);
+    lead_promotion(fd);
+    REQUIRE(echoes(fd));
+    fd.close();
+    REQUIRE(server.wait() == 0);
+}
+
 TEST_CASE("a connection outlives a seccomp filter that allows little else", "[confined][field]") {
     REQUIRE(survives([] {
         install_filter({SYS_recvfrom, SYS_sendto, SYS_exit_group}, SECCOMP_RET_ALLOW,
@@ -269,24 +290,6 @@ TEST_CASE("a process with connections can enter new namespaces", "[confined]") {
     REQUIRE(survives([] { must(unshare(CLONE_NEWUSER | CLONE_NEWNET), "unshare"); }));
     REQUIRE(survives([] { must(syscall(SYS_unshare, CLONE_NEWUSER), "unshare"); }));
     REQUIRE(survives([] { must(unshare(CLONE_FILES), "unshare"); }));
-}
-
-TEST_CASE("a process ends with its last thread, after main's pthread_exit", "[confined]") {
-    // Catch2's frames would catch the unwinding, so the child's only thread is a plain one.
-    Listener listener;
-    Background forker([&] {
-        const pid_t pid = fork();
-        if (pid != 0) return pid;
-        const int fd = dial(listener.address).release();
-        follow_promotion(fd);
-        put(fd, "last");
-        pthread_exit(nullptr);
-    });
-    Child child(static_cast<pid_t>(forker.get()));
-    const Fd fd = listener.accept();
-    lead_promotion(fd);
-    REQUIRE(take_to_end(fd) == "last");
-    REQUIRE(child.wait() == 0);
 }
 
 }  // namespace rs::test

@@ -248,19 +248,28 @@ TEST_CASE("SO_PEEK_OFF moves the peek along", "[options]") {
 }
 
 TEST_CASE("TCP_INQ reports what is left", "[options]") {
-    const Pair p(Start::leaves_lane);
+    const Pair p;
     set_option(p.b, IPPROTO_TCP, TCP_INQ, 1);
     put(p.a, "abcdef");
     await_queued(p.b, 6);
-    char got[2];
-    iovec piece{got, sizeof got};
-    alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-    msghdr message{nullptr, 0, &piece, 1, control, sizeof control, 0};
-    REQUIRE(recvmsg(p.b, &message, 0) == 2);
-    REQUIRE(message.msg_controllen == sizeof control);
-    int left = 0;
-    std::memcpy(&left, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof left);
-    REQUIRE(left == 4);
+    const auto left_after = [&](std::size_t count) {
+        char got[4];
+        iovec piece{got, count};
+        alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+        msghdr message{nullptr, 0, &piece, 1, control, sizeof control, 0};
+        REQUIRE(recvmsg(p.b, &message, 0) == static_cast<long>(count));
+        REQUIRE(message.msg_controllen == sizeof control);
+        int left = 0;
+        std::memcpy(&left, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof left);
+        return left;
+    };
+    REQUIRE(left_after(2) == 4);
+    REQUIRE(left_after(4) == 0);
+    REQUIRE(on_path(p.b));
+    put(p.a, "g");
+    shutdown(p.a, SHUT_WR);
+    await(p.b, POLLRDHUP);
+    REQUIRE(left_after(1) == 1);  // the EOF
 }
 
 TEST_CASE("the queue ioctls count unread and undelivered bytes", "[options]") {
@@ -324,6 +333,84 @@ TEST_CASE("a Fast Open connection carries its first bytes and the rest", "[optio
         REQUIRE(talks(a, b));
         sleep_ms(1);
     }
+}
+
+TEST_CASE("a negative time-out means no waiting", "[options]") {
+    const Pair p(Start::leaves_lane);
+    const timeval negative{-1, 0};
+    REQUIRE(setsockopt(p.b, SOL_SOCKET, SO_RCVTIMEO, &negative, sizeof negative) == 0);
+    REQUIRE(try_recv(p.b) == -EAGAIN);
+    REQUIRE(setsockopt(p.a, SOL_SOCKET, SO_SNDTIMEO, &negative, sizeof negative) == 0);
+    const std::string bytes = long_pattern(24 << 20);
+    REQUIRE(send(p.a, bytes.data(), bytes.size(), 0) < static_cast<long>(bytes.size()));
+}
+
+TEST_CASE("TCP_CORK and MSG_MORE hold a short write back", "[options][one-host]") {
+    const Pair p;
+    // TCP lets go after 200 ms, so a slow run may see the bytes.
+    const auto holds = [&](int flags) {
+        // An acknowledgement would push them out.
+        expect(eventually([&] { return ioctl_value(p.a, SIOCOUTQ) == 0; }), "an empty queue");
+        const std::int64_t start = now_ms();
+        expect(send(p.a, "ab", 2, flags) == 2, "a send");
+        return quiet(p.b) || now_ms() - start >= 190;
+    };
+    set_option(p.a, IPPROTO_TCP, TCP_CORK, 1);
+    REQUIRE(holds(0));
+    set_option(p.a, IPPROTO_TCP, TCP_CORK, 0);
+    REQUIRE(take(p.b, 2) == "ab");
+    promote(p.a, p.b);
+    REQUIRE(holds(MSG_MORE));
+    put(p.a, "c");
+    REQUIRE(take(p.b, 3) == "abc");
+    promote(p.a, p.b);
+}
+
+TEST_CASE("a socket that corks each header to its body keeps to the lane", "[options][one-host]") {
+    const Pair p;
+    REQUIRE(eventually([&] {
+        const std::uint64_t before = kernel_received(p.b);
+        for (int i = 0; i < 20; ++i) {
+            set_option(p.a, IPPROTO_TCP, TCP_CORK, 1);
+            put(p.a, "head");
+            put(p.a, "body");
+            set_option(p.a, IPPROTO_TCP, TCP_CORK, 0);
+            expect(take(p.b, 8) == "headbody", "the message");
+        }
+        return kernel_received(p.b) - before == (lane_expected() ? 0 : 160);
+    }));
+}
+
+TEST_CASE("TCP_ZEROCOPY_RECEIVE takes the bytes that poll has announced", "[options][one-host]") {
+    const Pair p(Start::leaves_lane);
+    put(p.a, "abcdef");
+    await_queued(p.b, 6);
+    char got[16] = {};
+    struct {
+        std::uint64_t window;
+        std::uint32_t mapped, left_for_recv, queued, error;
+        char* buffer;
+        std::uint32_t copied, flags;
+    } request{0, 0, 0, 0, 0, got, sizeof got, 0};
+    socklen_t length = sizeof request;
+    REQUIRE(getsockopt(p.b, IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE, &request, &length) == 0);
+    REQUIRE(std::string(got) == "abcdef");
+}
+
+TEST_CASE("an option or flag that the library does not know returns the socket", "[options]") {
+    const Pair p(Start::leaves_lane);
+    SECTION("an option") {
+        constexpr int receive_priority = 82;
+        const int on = 1;
+        if (setsockopt(p.a, SOL_SOCKET, receive_priority, &on, sizeof on) != 0)
+            skip("SO_RCVPRIORITY is from Linux 6.14");
+    }
+    SECTION("a flag") {
+        REQUIRE(try_send(p.a, 1 << 24) == 1);
+        REQUIRE(take(p.b, 1) == "x");
+    }
+    REQUIRE(info(p.a).send_path == "kernel");
+    REQUIRE(talks(p.a, p.b));
 }
 
 }  // namespace rs::test
