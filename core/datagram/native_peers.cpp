@@ -5,6 +5,7 @@
 #include "core/base/sys.hpp"
 #include "core/datagram/native_socket.hpp"
 #include "core/datagram/source_address.hpp"
+#include "core/verbs/interfaces.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -70,6 +71,9 @@ ud::QueuePair* NativeSocket::port_for(const Peer& peer) {
 
 Reason NativeSocket::add_port(const base::Address& local) {
     if (ports().size() == Ports::capacity) return Reason::no_memory;
+    int v6_only = 0;
+    if (local.family() != domain()) sys::get_option(fd(), IPPROTO_IPV6, IPV6_V6ONLY, v6_only);
+    if (v6_only != 0 || !verbs::Interface::of(fd()).has(local)) return Reason::socket_option;
     if (const Reason reason = share().claim(false); reason != Reason::none) return reason;
     base::Ref<ud::QueuePair> port;
     if (const int error = open_port(local, next_depths(), port)) return ud::reason_for(error);

@@ -51,7 +51,11 @@ int NativeSocket::set_option(int fd, int level, int name, const void* value, soc
         (level == SOL_SOCKET && name == SO_PEEK_OFF)) {
         return -ENOPROTOOPT;
     }
-    return DatagramSocket::set_option(fd, level, name, value, length);
+    const int result = DatagramSocket::set_option(fd, level, name, value, length);
+    // Its queue pairs may be on other interfaces.
+    if (result == 0 && level == SOL_SOCKET && (name == SO_BINDTODEVICE || name == SO_BINDTOIFINDEX))
+        evict(status::Reason::socket_option);
+    return result;
 }
 
 ssize_t NativeSocket::try_send(Cursor& data, const msghdr& message, int flags,
@@ -200,7 +204,10 @@ bool NativeSocket::admit(ud::Message& message) {
             }
         });
     }
-    if (!header || (source.family() == AF_INET6 && domain() == AF_INET)) {
+    // The header is only a claim. The kernel takes no other family, nor loopback from outside.
+    const base::Address& local = message.owner->local();
+    if (!header || source.family() != local.family() ||
+        (source.is_loopback() && !local.is_loopback())) {
         count_malformed();
         return false;
     }

@@ -59,6 +59,24 @@ int start_tcp(int fd, const sockaddr* address, socklen_t length) {
     return result;
 }
 
+// The CM would send from any interface, and takes a loopback source for no source. False if it
+// cannot leave the host as the kernel would.
+bool confine(int fd, rc::DialRequest& request) {
+    const base::Address source = to_ip(request.source);
+    const base::Address target = to_ip(request.target);
+    if (source.is_loopback() && !target.is_loopback()) return false;
+    const verbs::Interface interface = verbs::Interface::of(fd);
+    if (!target || interface.is_any()) return true;
+    if (source && !source.is_any()) return interface.has(source);
+    std::vector<base::Address> own;
+    interface.addresses(own);
+    const auto found = std::find_if(own.begin(), own.end(), [&](const base::Address& address) {
+        return address.family() == target.family() && address.is_loopback() == target.is_loopback();
+    });
+    if (found != own.end()) request.source = to_storage(found->with_port(source.port()));
+    return found != own.end();
+}
+
 // What start_connect returns when the call is the kernel's to answer.
 constexpr int ask_kernel = 1;
 
@@ -108,6 +126,8 @@ int Socket::start_connect(const sockaddr* address, socklen_t length) {
 
     status::Reason reason = obstacle();
     int error = -ENODEV;
+    if (reason == status::Reason::none && !confine(fd(), request))
+        reason = status::Reason::no_rdma_device;
     if (reason == status::Reason::none && !rdma_only() && silent_targets->contains(to_ip(peer_))) {
         reason = status::Reason::rdma_timeout;
     }

@@ -126,6 +126,7 @@ int Socket::listen_at(base::Ref<rc::Acceptor>& acceptor, const sockaddr_storage&
         if (address.ss_family == AF_INET6) how.v6_only = domain_ != AF_IB;
         if (const int error = rc::bind(address, how, acceptor)) return error;
     }
+    acceptor->tie_to(verbs::Interface::of(fd()));
     const bool lent = lend_port(fd());
     const int error =
         acceptor->listen(queue_limit(), options_.sizes(),
@@ -144,7 +145,9 @@ int Socket::queue_limit() const {
 
 void Socket::resize_listener() {
     for (rc::Acceptor* acceptor : {acceptor_.get(), v4_acceptor_.get()}) {
-        if (acceptor != nullptr) acceptor->listen(queue_limit(), options_.sizes(), {});
+        if (acceptor == nullptr) continue;
+        acceptor->tie_to(verbs::Interface::of(fd()));
+        acceptor->listen(queue_limit(), options_.sizes(), {});
     }
 }
 

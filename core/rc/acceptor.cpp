@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/rc/admission.hpp"
 #include "core/rc/handshake.hpp"
 #include "core/rc/native_connection.hpp"
 #include "core/status/log.hpp"
@@ -40,6 +41,11 @@ public:
         if (const int error = cm_ ? cm_.listen(kernel_backlog) : 0) return error;
         callback_ = std::move(shared);
         return 0;
+    }
+
+    void tie_to(const verbs::Interface& interface) override {
+        const guest::Lock lock(mutex_);
+        interface_ = interface;
     }
 
     void taken() override { --outstanding_; }
@@ -95,6 +101,8 @@ private:
         const std::optional<Hello> peer = decode_hello(event.data(), address_.ss_family == AF_IB);
         if (!peer || peer->lane)
             return status::log_debug("refused an RDMA request with a bad hello");
+        if (!admits(address_, options_.v6_only.value_or(false), interface_, *event.request))
+            return status::log_debug("refused an RDMA request that the listener's bind excludes");
         // As in TCP, a backlog of n holds n + 1.
         if (outstanding_ > backlog_)
             return status::log_debug("refused an RDMA request: backlog full");
@@ -122,6 +130,7 @@ private:
     mutable guest::Mutex mutex_;  // after the socket's lock, before the CM's
     sockaddr_storage address_;
     BindOptions options_;
+    verbs::Interface interface_;
     Sizes sizes_;
     std::shared_ptr<Callback> callback_;
     int backlog_ = 0;

@@ -6,6 +6,7 @@
 
 #include "core/base/ref.hpp"
 #include "core/rc/connection.hpp"
+#include "core/verbs/interfaces.hpp"
 
 namespace rs::rc {
 
@@ -21,6 +22,8 @@ public:
     // Requests are refused while `backlog` connections are being set up or have not been taken().
     // A second call keeps the callback. 0 or -errno.
     virtual int listen(int backlog, const Sizes& sizes, Callback callback) = 0;
+    // From now on, only requests for one of its addresses are answered.
+    virtual void tie_to(const verbs::Interface& interface) = 0;
     // The program has accepted one, or it has been dropped.
     virtual void taken() = 0;
     // Frees the port before it returns. Must be called.

@@ -1,5 +1,6 @@
 core_sources += files(
   'acceptor.cpp',
+  'admission.cpp',
   'buffers.cpp',
   'dial.cpp',
   'epochs.cpp',

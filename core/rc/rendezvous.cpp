@@ -1,11 +1,8 @@
 #include "core/rc/rendezvous.hpp"
 
-#include <ifaddrs.h>
-
 #include <algorithm>
-#include <memory>
 
-#include "core/verbs/library.hpp"
+#include "core/verbs/interfaces.hpp"
 
 namespace rs::rc {
 namespace {
@@ -33,17 +30,10 @@ int bind_exactly(verbs::CmId& cm, const base::Address& address, bool shared) {
 
 int bind_to_device(verbs::CmId& cm, base::Address& address, bool shared) {
     if (!address.is_loopback()) return bind_exactly(cm, address, shared);
-    ifaddrs* list = nullptr;
-    {
-        const verbs::ForeignCall call;
-        if (getifaddrs(&list) != 0) return verbs::last_error();
-    }
-    const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
-    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-        if (entry->ifa_addr == nullptr) continue;
-        const bool v4 = entry->ifa_addr->sa_family == AF_INET;
-        const base::Address found(entry->ifa_addr, v4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
-        if (!found || found.is_loopback()) continue;
+    std::vector<base::Address> own;
+    if (const int error = verbs::Interface().addresses(own)) return error;
+    for (const base::Address& found : own) {
+        if (found.is_loopback()) continue;
         const int error = bind_exactly(cm, found.with_port(address.port()), shared);
         if (error == -ENODEV) continue;
         address = found.with_port(address.port());

@@ -127,6 +127,7 @@ private:
     int send(Route::Handle& handle, std::uint32_t remote, Bytes header, Cursor payload,
              bool signal);
     void post_receives();
+    [[nodiscard]] bool is_for_us(const std::byte* header) const;
     void on_completion(const ibv_wc& completion) override;
     void after_completions() override;
     void on_failure() override;

@@ -2,6 +2,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/base/sys.hpp"
 #include "core/ud/queue_pair.hpp"
@@ -118,6 +119,15 @@ void QueuePair::arm() {
     device_->poll();  // what came before the arming raises no event, and may be anyone's
 }
 
+// A queue pair hears every address of its port. On RoCE the buffer starts with the IP header,
+// placed so that the destination comes last in either version.
+bool QueuePair::is_for_us(const std::byte* header) const {
+    if (port_.link_layer != IBV_LINK_LAYER_ETHERNET) return true;
+    const in6_addr own = local_.as_v6();
+    const std::size_t size = local_.family() == AF_INET ? sizeof(in_addr) : sizeof own;
+    return std::memcmp(header + grh_size - size, &own.s6_addr[sizeof own - size], size) == 0;
+}
+
 void QueuePair::on_completion(const ibv_wc& completion) {
     if (completion.status != IBV_WC_SUCCESS) return on_failure();
     if ((completion.wr_id & send_bit) != 0) {
@@ -129,6 +139,7 @@ void QueuePair::on_completion(const ibv_wc& completion) {
     const std::size_t size =
         std::clamp<std::size_t>(completion.byte_len, grh_size, grh_size + mtu_);
     message.bytes = {receive_buffer(completion.wr_id) + grh_size, size - grh_size};
+    if (!is_for_us(receive_buffer(completion.wr_id))) message.bytes = {};
     message.source_queue_pair = completion.src_qp;
     arrived_.push_back(message);
     edges_ |= POLLIN;

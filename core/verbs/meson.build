@@ -2,6 +2,7 @@ core_sources += files(
   'cm.cpp',
   'completions.cpp',
   'device.cpp',
+  'interfaces.cpp',
   'library.cpp',
   'memory.cpp',
   'owner.cpp',

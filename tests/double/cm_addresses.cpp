@@ -86,7 +86,9 @@ Card* card_with(const sockaddr_storage& address) {
 
 bool covers(const Id& id, const sockaddr_storage& address) {
     const sockaddr_storage& own = id.route.addr.src_storage;
-    if (!is_any(own)) return same_host(own, address);
+    // The kernel takes a loopback address for the wildcard.
+    const bool loopback = id.card == nullptr && as_ip(own).is_loopback();
+    if (!is_any(own) && !loopback) return same_host(own, address);
     return own.ss_family == address.ss_family ||
            (own.ss_family == AF_INET6 && address.ss_family == AF_INET && !id.one_family);
 }
@@ -138,7 +140,12 @@ bool choose_source(Id& id, Card& remote) {
     });
     Card& card = other != cards.end() ? **other : remote;
     if (card.spec.silent) return false;
-    id.route.addr.src_storage = addresses_of(card, family).front();
+    const std::vector<sockaddr_storage> own = addresses_of(card, family);
+    const bool loopback = as_ip(id.route.addr.dst_storage).is_loopback();
+    const auto alike = std::find_if(own.begin(), own.end(), [loopback](const auto& address) {
+        return as_ip(address).is_loopback() == loopback;
+    });
+    id.route.addr.src_storage = alike != own.end() ? *alike : own.front();
     set_port(id, id.port);
     attach(id, card);
     return true;

@@ -54,6 +54,26 @@ ends_in_reset() {
 }
 more_octets_than() { (($(kernel_counter IpExt OutOctets) > $1)); }
 
+# Listeners that TCP would not let the other host reach, and one that it would.
+serve_confined() {
+	local port=7020 how
+	for how in 4-LISTEN:%s,bind=127.0.0.1 '6-LISTEN:%s,bind=[::1]' 6-LISTEN:%s,ipv6only=1 \
+		4-LISTEN:%s,so-bindtodevice=lo "4-LISTEN:%s,so-bindtodevice=$LAB_NETDEV"; do
+		ours socat -u OPEN:/etc/passwd "TCP${how/\%s/$port}" &
+		await_port rdma $((port++))
+	done
+}
+
+dial_confined() {
+	local target
+	for target in "$LAB_B:7020" "[$LAB_B6]:7021" "$LAB_B:7022" "$LAB_B:7023"; do
+		check "a bind keeps $target from another host" grep 'Connection refused' \
+			<(ours socat -u "TCP:$target" - 2>&1)
+	done
+	check "a bind to the device admits it" grep root \
+		<(ours socat -u "TCP:$LAB_B:7024,so-bindtodevice=$LAB_NETDEV" -)
+}
+
 host_b() {
 	ours "$transfer" serve :: 7001 2 &
 	debian "$transfer" serve 0.0.0.0 7002 1 &
@@ -61,6 +81,7 @@ host_b() {
 		{ ours "$transfer" serve 0.0.0.0 $port 1 2>"$LAB_OUT/receiver-$port" || lab_signal ended-$port; } &
 	done
 	for port in 7001 7002 7003 7004; do await_port rdma $port; done
+	serve_confined
 	[[ $LAB_FABRIC == siw ]] || serve_programs
 	lab_signal ready
 	wait
@@ -68,6 +89,7 @@ host_b() {
 
 host_a() {
 	lab_await ready
+	dial_confined
 	check_native "ours to ours, IPv6" 1000 ours "$transfer" bulk "$LAB_B6" 7001 6000000
 	check_native "debian to ours" 1000 debian "$transfer" bulk "$LAB_B" 7001 3000000
 	check_native "ours to debian" 1000 ours "$transfer" bulk "$LAB_B" 7002 3000000

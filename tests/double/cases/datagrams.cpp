@@ -225,6 +225,9 @@ TEST_CASE("a native socket meets a peer that behaves as rdma-core does", "[ud]")
 
         // Its unbound sockets leave their port out.
         peer.send(control->queue_pair, bytes_of("\x05\x08 bad"), "version");
+        sockaddr_in6 v6{AF_INET6, 9, 0, in6addr_loopback, 0};
+        const base::Address other_family(reinterpret_cast<sockaddr*>(&v6), sizeof v6);
+        peer.send(control->queue_pair, ud::SourceHeader{other_family}.encode().bytes(), "IPv6");
         peer.send(control->queue_pair, ud::SourceHeader{address(host_a)}.encode().bytes(), "by UD");
         CHECK(ours.receive() == "by UD");
         CHECK(ours.source == theirs.name());
@@ -243,6 +246,25 @@ TEST_CASE("a native socket meets a peer that behaves as rdma-core does", "[ud]")
                   "back");
         CHECK(ours.send(theirs.name(), std::string(2032, 'x')) == 2032);
         CHECK(ours.send(theirs.name(), std::string(2033, 'x')) == -EMSGSIZE);
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a queue pair gives only what was sent to its own address", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Bell bell;
+        HandPeer peer(address(host_b, 9));  // the card's other address is far_b
+        for (const char* host : {host_b, far_b}) {
+            const auto port = base::make_ref<ud::QueuePair>(bell, address(host));
+            REQUIRE(port->open({16, 16, 0}) == 0);
+            peer.send(port->number(), {}, "text");
+            ud::Messages arrived;
+            REQUIRE(eventually([&] { return port->collect(arrived), !arrived.empty(); }));
+            CHECK(arrived.front()->bytes.empty() == (host == far_b));
+            ud::QueuePair::recycle(*arrived.pop_front());
+            port->close();
+        }
     }
     CHECK(rig.faults() == "");
 }

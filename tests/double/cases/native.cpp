@@ -1,4 +1,4 @@
-// Native sockets with AF_IB addresses, on an InfiniBand link, which the lab does not have.
+// Native sockets: whom a listener admits, and AF_IB on an InfiniBand link, which the lab lacks.
 #include <rdma/rsocket.h>
 
 #include <cstring>
@@ -10,12 +10,13 @@
 namespace rs::test_double {
 namespace {
 
-constexpr config::Policy policy;
+constexpr config::Policy policy{.require = true, .promote_after = {}};
 
 // What the hooks would do for a program.
 class Program {
 public:
-    Program() : fd_(socket(AF_INET, SOCK_STREAM, 0)), socket_(native::create(fd_, AF_IB, policy)) {
+    explicit Program(int domain = AF_IB)
+        : fd_(socket(AF_INET, SOCK_STREAM, 0)), socket_(native::create(fd_, domain, policy)) {
         socket_->use();
     }
     explicit Program(Accepted accepted) : fd_(accepted.fd), socket_(std::move(accepted.socket)) {}
@@ -28,6 +29,14 @@ public:
 
     int bind(const sockaddr_ib& name) { return socket_->bind(fd_, any(name), sizeof name); }
     int connect(const sockaddr_ib& name) { return socket_->connect(fd_, any(name), sizeof name); }
+    int bind(const base::Address& name) { return socket_->bind(fd_, name.get(), name.length()); }
+    int connect(const base::Address& name) {
+        return socket_->connect(fd_, name.get(), name.length());
+    }
+    int tie_to(const std::string& name) {
+        return socket_->set_option(fd_, SOL_SOCKET, SO_BINDTODEVICE, name.data(), name.size());
+    }
+    [[nodiscard]] std::uint16_t port() const { return base::Address::local_of(fd_).port(); }
     int listen() { return socket_->listen(fd_, 1); }
     Accepted accept() { return socket_->accept(fd_, nullptr, nullptr, 0); }
     sockaddr_ib name(decltype(&Socket::local_name) call) {
@@ -68,6 +77,39 @@ private:
 
 bool has_gid(const sockaddr_ib& name, const ibv_gid& gid) {
     return std::memcmp(&name.sib_addr, &gid, sizeof gid) == 0;
+}
+
+TEST_CASE("a listener admits from another host only whom the kernel would", "[native]") {
+    Rig rig(GENERATE(Link::roce, Link::iwarp, Link::infiniband), 0);
+    const auto dial = [](const Program& listener) {
+        return Program(AF_INET).connect(address(far_b, listener.port()));
+    };
+    {
+        Program local(AF_INET);
+        REQUIRE((local.bind(address("127.0.0.1")) == 0 && local.listen() == 0));
+        CHECK(dial(local) == -ECONNREFUSED);
+
+        Program open(AF_INET);
+        REQUIRE((open.bind(address("0.0.0.0")) == 0 && open.listen() == 0));
+        CHECK(dial(open) == 0);
+        Program confined(AF_INET);
+        REQUIRE(confined.bind(address("127.0.0.1")) == 0);
+        CHECK(confined.connect(address(far_b, open.port())) < 0);
+        // Before Linux 5.7 this needs a privilege.
+        if (open.tie_to("lo") == 0) CHECK(dial(open) == -ECONNREFUSED);
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a request from another host cannot claim a loopback address", "[native]") {
+    Rig rig(GENERATE(Link::roce, Link::infiniband), 0);
+    {
+        Program listener(AF_INET);
+        REQUIRE((listener.bind(address("0.0.0.0")) == 0 && listener.listen() == 0));
+        // The rig's two cards have these two addresses.
+        CHECK(Program(AF_INET).connect(address(host_b, listener.port())) == -ECONNREFUSED);
+    }
+    CHECK(rig.faults() == "");
 }
 
 TEST_CASE("AF_IB sockets connect on InfiniBand, by resolved and by given routes", "[native]") {

@@ -212,7 +212,7 @@ TEST_CASE("a connection carries exact bytes under every schedule", "[rc][concurr
         CAPTURE(link, seed);
         Rig rig(link, seed);
         {
-            Ends ends = connect(stored(address(host_b)), sizes_for(seed));
+            Ends ends = connect(stored(address(far_b)), sizes_for(seed));
             REQUIRE(ends);
             REQUIRE(duplex(ends, seed, 600'000) == Outcome::complete);
             ends.a.reset();
@@ -245,7 +245,7 @@ TEST_CASE("a window that its sender keeps filling grows to 4 MiB", "[rc]") {
     const Link link = GENERATE(Link::roce, Link::iwarp);
     Rig rig(link, 0);
     {
-        Ends ends = connect(stored(address(host_b)), {});
+        Ends ends = connect(stored(address(far_b)), {});
         REQUIRE(ends);
         CHECK(ends.b->counters().largest_window == 128 << 10);
         std::vector<std::byte> buffer(wanted);
@@ -294,8 +294,7 @@ TEST_CASE("a stream leaks nothing and never hangs, whichever verbs call fails", 
         const auto use = [nth](auto ends) {
             return ends ? duplex(ends, nth, 100'000) : Outcome::broken;
         };
-        const Outcome outcome =
-            as_lane ? use(meet(rig)) : use(connect(stored(address(host_b)), {}));
+        const Outcome outcome = as_lane ? use(meet(rig)) : use(connect(stored(address(far_b)), {}));
         CAPTURE(link, as_lane, nth, rig.failed_call());
         REQUIRE(outcome <= Outcome::broken);
         REQUIRE(rig.faults() == "");
@@ -313,7 +312,7 @@ TEST_CASE("a stream works or is refused under any limit on pinned memory", "[rc]
         Rig rig(Link::roce, 0);
         rig.limit_pinned_memory(limit);
         {
-            Ends ends = connect(stored(address(host_b)), {});
+            Ends ends = connect(stored(address(far_b)), {});
             (ends ? worked : refused) = true;
             REQUIRE((!ends || duplex(ends, 0, 1'000'000) == Outcome::complete));
         }
@@ -343,10 +342,10 @@ TEST_CASE("both ends of a lane learn of a lost card or cable", "[rc][concurrent]
 TEST_CASE("a forked child makes connections with none of its parent's objects", "[rc]") {
     Rig rig(Link::infiniband, 0);
     {
-        Ends ends = connect(stored(address(host_b)), {});
+        Ends ends = connect(stored(address(far_b)), {});
         REQUIRE(ends);
         CHECK(in_child([&rig] {
-            Ends own = connect(stored(address(host_b)), {});
+            Ends own = connect(stored(address(far_b)), {});
             return own && duplex(own, 1, 100'000) == Outcome::complete && rig.violations().empty();
         }));
         CHECK(duplex(ends, 0, 100'000) == Outcome::complete);
