@@ -88,7 +88,8 @@ private:
     void on_event(verbs::CmEvent& event) {
         const guest::Lock lock(mutex_);
         if (closed_) return;
-        if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
+        // After a bond's failover, the address is another device's.
+        if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL || event.type == RDMA_CM_EVENT_ADDR_CHANGE) {
             status::log_info("an RDMA listener has lost its device, and waits for it to come back");
             cm_.reset();
             task_.post_after(rebind_period);

@@ -114,7 +114,7 @@ std::size_t Buffers::ring_wanted(const SendRing& ring, std::size_t waiting) {
 
 verbs::Memory Buffers::allocate(verbs::Domain& domain, Use use, std::size_t size) {
     verbs::Memory memory;
-    if (size <= least_window || verbs::can_spare_pinned(size)) {
+    if (size <= least_window || verbs::api().pinning().can_spare(size)) {
         memory.open(domain, size,
                     use == Use::window ? verbs::Access::remote_write : verbs::Access::local_read);
     }

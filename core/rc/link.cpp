@@ -6,13 +6,13 @@
 namespace rs::rc {
 
 void Link::attach(Listener& listener) {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     listener_ = &listener;
     announce();
 }
 
 Link::Status Link::poll() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     take_completions();
     return status();
 }
@@ -33,7 +33,7 @@ Link::Status Link::status() const {
 }
 
 void Link::arm(std::uint32_t events) {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     if (phase_ == Phase::ended) return;
     armed_ |= events & POLLIN;
     if ((events & POLLOUT) != 0) {
@@ -42,14 +42,16 @@ void Link::arm(std::uint32_t events) {
     }
     if (armed_ == 0) return;
     poster_.queue_pair().set_awaited(true);
-    take_completions();  // what came before the arming raises no event, and may be anyone's
+    take_completions();  // what came before the arming raises no event
 }
 
 std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip) {
     std::size_t count = 0;
     std::size_t larger = 0;
     {
-        const guest::Lock lock(lock_->mutex);
+        const guest::Lock lock(mutex());
+        const verbs::QueuePair::Copying copying(
+            queue_pair(), std::min(data.remaining(), protocol_.inbound().readable()));
         count = protocol_.read(data, mode, skip);
         if (count == 0 || mode == ReadMode::peek || phase_ == Phase::ended) return count;
         larger = buffers_.window_wanted(protocol_.inbound(), was_starved_);
@@ -70,7 +72,7 @@ bool Link::has_room() const {
 }
 
 bool Link::writable() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     if (has_room()) return true;
     wants_room_ = true;
     return false;
@@ -81,7 +83,8 @@ std::size_t Link::write(Cursor& data) {
     for (;;) {
         std::size_t larger = 0;
         {
-            const guest::Lock lock(lock_->mutex);
+            const guest::Lock lock(mutex());
+            const verbs::QueuePair::Copying copying(queue_pair(), data.remaining());
             for (bool polled = false; phase_ != Phase::ended && !data.empty();) {
                 const bool first = data.remaining() == wanted;
                 const bool took = protocol_.write(data) != 0;
@@ -109,7 +112,7 @@ std::size_t Link::write(Cursor& data) {
 }
 
 ssize_t Link::place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source) {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     if (!protocol_.can_place() || protocol_.ring().room() == 0) {
         protocol_.push();
         send();
@@ -145,7 +148,7 @@ ssize_t Link::place(Cursor& data, std::uint64_t offset, const Buffer& mapped_sou
 }
 
 RemoteLane::Stopped Link::stop_sending() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     wants_room_ = false;
     protocol_.stop_sending();
     send();
@@ -156,13 +159,13 @@ RemoteLane::Stopped Link::stop_sending() {
 }
 
 bool Link::source_in_use() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     if (source_free_at_ != 0) take_completions();
     return phase_ != Phase::ended && protocol_.queue().completed() < source_free_at_;
 }
 
 void Link::take_completions() {
-    if (phase_ != Phase::ended) device_->poll();
+    if (phase_ != Phase::ended) queue_pair().poll();
 }
 
 void Link::send() {
@@ -198,7 +201,7 @@ void Link::post(std::span<const Action> actions) {
 // Registering is slow and calls malloc: not under the lock, and not in a signal handler.
 void Link::grow(Buffers::Use use, std::size_t size) {
     if (guest::in_signal_handler()) {
-        const guest::Lock lock(lock_->mutex);
+        const guest::Lock lock(mutex());
         wanted_[static_cast<unsigned>(use)] = size;
         if (phase_ != Phase::ended) chore_.post();
         return;
@@ -206,7 +209,7 @@ void Link::grow(Buffers::Use use, std::size_t size) {
     const base::Ref<verbs::Domain> domain = live_domain();
     if (!domain) return;
     verbs::Memory memory = Buffers::allocate(*domain, use, size);
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     if (phase_ == Phase::ended) return;
     buffers_.install(protocol_, use, memory);
     std::size_t& largest = poster_.counters().largest_window;

@@ -1,7 +1,7 @@
 // The protocol on a queue pair: what a native connection and a lane have in common.
 //
-// The device's lock guards all of it. Data moves on any thread; the CM identifier, the queue pair
-// and the timers belong to the service thread, which keeps a link alive until it has ended.
+// The queue pair's lock guards all of it. Data moves on any thread; the CM identifier, the queue
+// pair and the timers belong to the service thread, which keeps a link alive until it has ended.
 #pragma once
 
 #include <functional>
@@ -49,12 +49,12 @@ public:
     // Both call `function(protocol)` under the lock. change() then posts what has become due.
     template <typename Function>
     auto inspect(Function function) {
-        const guest::Lock lock(lock_->mutex);
+        const guest::Lock lock(mutex());
         return function(protocol_);
     }
     template <typename Function>
     void change(Function function) {
-        const guest::Lock lock(lock_->mutex);
+        const guest::Lock lock(mutex());
         function(protocol_);
         send();
     }
@@ -80,6 +80,8 @@ private:
         open,
         ended,  // nothing is posted or delivered; the service thread releases the device
     };
+
+    guest::Mutex& mutex() { return queue_pair().mutex(); }
 
     // link.cpp
     [[nodiscard]] bool has_room() const;
@@ -108,7 +110,6 @@ private:
     void on_keepalive();
     void on_chore();
 
-    base::Ref<verbs::DeviceLock> lock_;
     base::Ref<verbs::Device> device_;
     base::Ref<verbs::Domain> domain_;
     Phase phase_ = Phase::opening;

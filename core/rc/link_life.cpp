@@ -33,7 +33,6 @@ Link::Link()
 
 int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& hello) {
     if (const int error = cm_.device(device_)) return error;
-    lock_ = device_->lock();
     is_lane_ = lane.has_value();
     iwarp_ = device_->is_iwarp();
     iomap_entries_ = round_iomap_entries(sizes.iomap_entries);
@@ -54,7 +53,7 @@ int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& h
     if (const int error = buffers_.open(*domain_, sizes, setup, words)) return error;
     if (const int error = cm_.advance(queue_pair(), IBV_QPS_INIT)) return error;
 
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     hello = protocol_.open(setup);
     poster_.counters().largest_window = setup.window.size;
     poster_.set_words(words);
@@ -62,7 +61,7 @@ int Link::open(const Sizes& sizes, const std::optional<LaneName>& lane, Hello& h
 }
 
 bool Link::start(const Hello& peer, bool accepted) {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     if (!protocol_.start(peer)) return false;
     accepted_ = accepted;
     for (; early_messages_ != 0; --early_messages_) receive(0);
@@ -72,7 +71,7 @@ bool Link::start(const Hello& peer, bool accepted) {
 
 void Link::establish() {
     handshake_ = nullptr;
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     if (phase_ == Phase::ended) {
         chore_.post();
         return;
@@ -88,8 +87,8 @@ void Link::establish() {
 
 void Link::abandon() {
     handshake_ = nullptr;
-    if (lock_) {
-        const guest::Lock lock(lock_->mutex);
+    {
+        const guest::Lock lock(mutex());
         phase_ = Phase::ended;
     }
     release_device();
@@ -106,18 +105,18 @@ void Link::on_cm_event(verbs::CmEvent& event) {
         event.type != RDMA_CM_EVENT_REJECTED) {
         return;
     }
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     take_completions();
     end(removed ? "the device has gone" : "the peer has hung up");
 }
 
 void Link::abort() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     end("it was aborted");
 }
 
 void Link::close() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     listener_ = nullptr;
     if (std::exchange(closed_, true) || phase_ == Phase::ended) return;
     poster_.queue_pair().set_awaited(true);
@@ -173,8 +172,8 @@ void Link::release_device() {
     base::Ref<verbs::Device> device;
     base::Ref<verbs::Domain> domain;
     bool was_flushing = false;
-    if (lock_) {
-        const guest::Lock lock(lock_->mutex);
+    {
+        const guest::Lock lock(mutex());
         std::swap(device, device_);
         std::swap(domain, domain_);
         was_flushing = std::exchange(flushing_, false);
@@ -184,19 +183,19 @@ void Link::release_device() {
 }
 
 base::Ref<verbs::Domain> Link::live_domain() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     return phase_ != Phase::ended ? domain_ : base::Ref<verbs::Domain>();
 }
 
 Sizes Link::sizes() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     return {poster_.capacity().max_send_wr,     poster_.credits(),
             poster_.capacity().max_inline_data, iomap_entries_,
             buffers_.limit(Buffers::Use::ring), buffers_.limit(Buffers::Use::window)};
 }
 
 Counters Link::counters() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     return poster_.counters();
 }
 

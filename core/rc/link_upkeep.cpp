@@ -23,7 +23,7 @@ void Link::keep_ticking() {
 void Link::on_tick() {
     for (;;) {
         verbs::Memory unused;
-        const guest::Lock lock(lock_->mutex);
+        const guest::Lock lock(mutex());
         if (phase_ == Phase::ended) return;
         unused = buffers_.take_unused(protocol_);
         if (unused) continue;
@@ -69,7 +69,7 @@ bool Link::review() {
 }
 
 void Link::set_keepalive(base::Duration interval) {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     keepalive_ = interval;
     if (phase_ == Phase::ended) return;
     keepalive_task_.cancel();
@@ -77,7 +77,7 @@ void Link::set_keepalive(base::Duration interval) {
 }
 
 void Link::on_keepalive() {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     if (phase_ == Phase::ended || keepalive_ == base::Duration::zero()) return;
     if (!protocol_.queue().expects_completion()) protocol_.probe();
     send();
@@ -85,7 +85,7 @@ void Link::on_keepalive() {
 }
 
 void Link::follow_tcp(std::size_t send_bytes, std::size_t receive_bytes) {
-    const guest::Lock lock(lock_->mutex);
+    const guest::Lock lock(mutex());
     buffers_.follow_tcp(send_bytes, receive_bytes);
     if (phase_ != Phase::ended && buffers_.window_needed(protocol_.inbound()) != 0) chore_.post();
     announce();
@@ -96,7 +96,7 @@ void Link::on_chore() {
     std::size_t ring = 0;
     bool ended = false;
     {
-        const guest::Lock lock(lock_->mutex);
+        const guest::Lock lock(mutex());
         if (fault_ != nullptr) {
             take_completions();
             end(fault_);

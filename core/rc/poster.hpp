@@ -1,5 +1,5 @@
 // Turns actions into work requests and completions into messages, for both kinds of device.
-// Everything but open() and close() is called under the device's lock.
+// Everything but open() and close() is called under the queue pair's lock.
 #pragma once
 
 #include <optional>

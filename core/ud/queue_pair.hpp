@@ -123,7 +123,7 @@ private:
     [[nodiscard]] std::byte* receive_buffer(std::size_t slot) const {
         return receive_memory_.data() + slot * (grh_size + mtu_);
     }
-    // Under the device's lock.
+    // Under the queue pair's lock.
     int send(Route::Handle& handle, std::uint32_t remote, Bytes header, Cursor payload,
              bool signal);
     void post_receives();
@@ -150,7 +150,7 @@ private:
     Messages recycled_;  // under the socket's lock
     std::size_t recycled_count_ = 0;
 
-    // Under the device's lock.
+    // Under the queue pair's lock.
     Handles handles_;  // it owns them
     Messages arrived_;
     std::uint32_t edges_ = 0;

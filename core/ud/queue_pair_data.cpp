@@ -23,7 +23,7 @@ bool Route::usable() const {
 int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload) const {
     if (!usable()) return -EIO;
     QueuePair& sender = *queue_pair_;
-    const guest::Lock lock(sender.device_->mutex());
+    const guest::Lock lock(sender.queue_pair_.mutex());
     // The last entry is kept for flush().
     if (sender.posted_ - sender.completed_ + 1 >= sender.queue_pair_.capacity().max_send_wr) {
         if (!sender.full_.exchange(true)) sender.full_since_ = base::now();
@@ -66,8 +66,8 @@ void QueuePair::flush() {
     for (const base::Time deadline = base::now() + longest_flush;
          usable() && base::now() < deadline;) {
         {
-            const guest::Lock lock(device_->mutex());
-            device_->poll();
+            const guest::Lock lock(queue_pair_.mutex());
+            queue_pair_.poll();
             if (completed_ == posted_) return;
             // Only a signalled send tells. Every receiver ignores an empty one.
             if (signalled_ != posted_) send(*last_handle_, last_remote_, {}, {nullptr, 0}, true);
@@ -77,8 +77,8 @@ void QueuePair::flush() {
 }
 
 void QueuePair::collect(Messages& messages) {
-    const guest::Lock lock(device_->mutex());
-    device_->poll();
+    const guest::Lock lock(queue_pair_.mutex());
+    queue_pair_.poll();
     while (Message* message = arrived_.pop_front()) {
         retain();
         messages.push_back(*message);
@@ -90,7 +90,7 @@ void QueuePair::recycle(Message& message) {
     if (!self->usable()) return;
     self->recycled_.push_back(message);
     if (++self->recycled_count_ < std::min(receive_batch, self->slots_.size() / 8)) return;
-    const guest::Lock lock(self->device_->mutex());
+    const guest::Lock lock(self->queue_pair_.mutex());
     self->post_receives();
 }
 
@@ -114,9 +114,9 @@ void QueuePair::post_receives() {
 }
 
 void QueuePair::arm() {
-    const guest::Lock lock(device_->mutex());
+    const guest::Lock lock(queue_pair_.mutex());
     queue_pair_.set_awaited(true);
-    device_->poll();  // what came before the arming raises no event, and may be anyone's
+    queue_pair_.poll();  // what came before the arming raises no event
 }
 
 // A queue pair hears every address of its port. On RoCE the buffer starts with the IP header,

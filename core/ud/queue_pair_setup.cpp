@@ -31,7 +31,8 @@ status::Reason reason_for(int error) {
 
 QueuePair::QueuePair(Listener& listener, const base::Address& local)
     : listener_(listener), local_(local.with_port(0)), id_(*this, [this](verbs::CmEvent& event) {
-          if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) on_failure();
+          if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL || event.type == RDMA_CM_EVENT_ADDR_CHANGE)
+              on_failure();
       }) {}
 
 int QueuePair::open(Depths depths) {
@@ -66,7 +67,7 @@ int QueuePair::open_buffers(Depths& depths) {
     for (depths.receive = std::min(depths.receive, most);; depths.receive /= 2) {
         const std::size_t size = depths.receive * (grh_size + mtu_);
         const bool last_try = depths.receive / 2 < fewest_receives;
-        if (!last_try && !verbs::can_spare_pinned(size)) continue;
+        if (!last_try && !verbs::api().pinning().can_spare(size)) continue;
         const int result = receive_memory_.open(*device_, size, verbs::Access::local_write);
         if (result != -ENOBUFS || last_try) return result;
     }
@@ -81,7 +82,7 @@ int QueuePair::start() {
     attributes.qp_state = IBV_QPS_RTS;
     if (const int error = queue_pair_.modify(attributes, IBV_QP_STATE | IBV_QP_SQ_PSN))
         return error;
-    const guest::Lock lock(device_->mutex());
+    const guest::Lock lock(queue_pair_.mutex());
     usable_ = true;
     post_receives();
     return usable() ? 0 : -EIO;
@@ -93,11 +94,15 @@ int QueuePair::find_gid(const ibv_gid& gid) {
     const int count = std::min(port_.gid_tbl_len, 256);  // a GRH's index is one byte
     for (int index = 0; index < count; ++index) {
         ibv_gid_entry entry{};
-        if (verbs::api()._ibv_query_gid_ex(device_->context(), id_.get()->port_num, index, &entry,
-                                           0, sizeof entry) != 0 ||
-            std::memcmp(&entry.gid, &gid, sizeof gid) != 0) {
-            continue;
-        }
+        // An old library does not tell the version, but the kernel adds v2 after v1.
+        entry.gid_type = IBV_GID_TYPE_ROCE_V1;
+        const verbs::Api& api = verbs::api();
+        const std::uint8_t port = id_.get()->port_num;
+        const int error =
+            api.query_gid_ex != nullptr
+                ? api.query_gid_ex(device_->context(), port, index, &entry, 0, sizeof entry)
+                : api.ibv_query_gid(device_->context(), port, index, &entry.gid);
+        if (error != 0 || std::memcmp(&entry.gid, &gid, sizeof gid) != 0) continue;
         gid_index_ = static_cast<std::uint8_t>(index);
         if (entry.gid_type != IBV_GID_TYPE_ROCE_V1) break;
     }
@@ -138,7 +143,7 @@ int QueuePair::make_route(const Path& path, Route& route) {
     made.queue_pair_ = base::Ref<QueuePair>(this);
     made.max_message_ = std::min(mtu_, bytes_of(path.record.mtu));
     {
-        const guest::Lock lock(device_->mutex());
+        const guest::Lock lock(queue_pair_.mutex());
         made.handle_ = handle.release();
         handles_.push_back(*made.handle_);
     }
@@ -149,7 +154,7 @@ int QueuePair::make_route(const Path& path, Route& route) {
 void QueuePair::sweep() {
     Handles finished;
     {
-        const guest::Lock lock(device_->mutex());
+        const guest::Lock lock(queue_pair_.mutex());
         for (Route::Handle& handle : handles_) {
             if (!handle.dropped || handle.last_send > completed_) continue;
             Handles::remove(handle);

@@ -16,7 +16,8 @@ int Responder::open() {
 }
 
 void Responder::on_event(verbs::CmEvent& event) {
-    if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) close();
+    if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL || event.type == RDMA_CM_EVENT_ADDR_CHANGE)
+        close();
     if (event.request == nullptr || !is_open()) return;
 
     const rdma_addr& addresses = event.request->route.addr;

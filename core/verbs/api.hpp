@@ -8,6 +8,7 @@
 #include <rdma/rdma_cma.h>
 
 #include "core/status/reason.hpp"
+#include "core/verbs/pinning.hpp"
 
 namespace rs::verbs {
 
@@ -30,7 +31,8 @@ namespace rs::verbs {
     X(ibv_modify_qp)            \
     X(ibv_destroy_qp)           \
     X(ibv_create_ah)            \
-    X(_ibv_query_gid_ex)        \
+    X(ibv_query_gid)            \
+    X(ibv_fork_init)            \
     X(ibv_destroy_ah)
 
 #define RS_CM_FUNCTIONS(X)        \
@@ -48,6 +50,7 @@ namespace rs::verbs {
     X(rdma_init_qp_attr)          \
     X(rdma_connect)               \
     X(rdma_establish)             \
+    X(rdma_notify)                \
     X(rdma_accept)                \
     X(rdma_reject)                \
     X(rdma_disconnect)
@@ -61,6 +64,10 @@ struct Api {
     // ibv_reg_mr and ibv_query_port, whose names are macros.
     ibv_mr* (*reg_mr)(ibv_pd* pd, void* address, size_t length, int access);
     int (*query_port)(ibv_context* context, uint8_t port, ibv_port_attr* attributes);
+    // Null before rdma-core 32 and 35.
+    decltype(&::_ibv_query_gid_ex) query_gid_ex;
+    decltype(&::ibv_is_fork_initialized) is_fork_initialized;
+    Pinning (*pinning)() = read_pinning;
 };
 
 // Valid while a CmId is open or a Device exists.

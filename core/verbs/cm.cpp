@@ -100,6 +100,10 @@ int CmId::establish() {
     return call([&] { return api().rdma_establish(id_); });
 }
 
+int CmId::notify_established() {
+    return call([&] { return api().rdma_notify(id_, IBV_EVENT_COMM_EST); });
+}
+
 int CmId::accept(rdma_conn_param parameters) {
     return call([&] { return api().rdma_accept(id_, &parameters); });
 }

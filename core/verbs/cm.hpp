@@ -35,9 +35,9 @@ struct CmEvent {
 
 // Like reactor::Watch, it keeps its owner alive while open, and its callback runs on the service
 // thread with no lock held, perhaps once more after reset(). Methods return 0 or -errno. They may
-// be called on any thread, one at a time, but not under a device's lock. They call malloc. After
-// DEVICE_REMOVAL the owner must reset it. That event also comes, with status -EACCES, when a change
-// of credentials has cut the process off from it. A forked child must abandon it.
+// be called on any thread, one at a time, but not under a queue pair's lock. They call malloc.
+// After DEVICE_REMOVAL the owner must reset it. That event also comes, with status -EACCES, when a
+// change of credentials has cut the process off from it. A forked child must abandon it.
 class CmId : public base::ListNode<CmId> {
 public:
     using Callback = std::function<void(CmEvent& event)>;
@@ -72,6 +72,8 @@ public:
     // by CONNECT_RESPONSE, after which the caller advances its queue pair and calls establish().
     int connect(rdma_conn_param parameters);
     int establish();
+    // Data has come on an accepted connection, so ESTABLISHED need not wait for a lost message.
+    int notify_established();
     int accept(rdma_conn_param parameters);
     int reject(std::span<const std::byte> data);
     int disconnect();

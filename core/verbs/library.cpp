@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 #include <vector>
 
 #include "core/base/clock.hpp"
@@ -73,6 +74,10 @@ bool find(void* handle, const char* name, Function& function) {
 }
 
 bool find_verbs_functions(void* handle) {
+    loaded.query_gid_ex =
+        reinterpret_cast<decltype(loaded.query_gid_ex)>(dlsym(handle, "_ibv_query_gid_ex"));
+    loaded.is_fork_initialized = reinterpret_cast<decltype(loaded.is_fork_initialized)>(
+        dlsym(handle, "ibv_is_fork_initialized"));
 #define RS_FIND(name) &&find(handle, #name, loaded.name)
     return find(handle, "ibv_reg_mr", loaded.reg_mr) &&
            find(handle, "ibv_query_port", loaded.query_port) RS_VERBS_FUNCTIONS(RS_FIND);
@@ -81,6 +86,25 @@ bool find_verbs_functions(void* handle) {
 bool find_cm_functions(void* handle) {
     return handle != nullptr RS_CM_FUNCTIONS(RS_FIND);
 #undef RS_FIND
+}
+
+// A distribution's libibverbs without its providers, as in a slim container, would say so on the
+// program's stderr. Another build looks for them where we cannot know.
+bool lacks_providers() {
+    Dl_info library{};
+    if (dladdr(reinterpret_cast<void*>(loaded.ibv_open_device), &library) == 0) return false;
+    const std::string_view path = library.dli_fname;
+    return (path.starts_with("/lib") || path.starts_with("/usr/lib")) &&
+           sys::call(SYS_faccessat, AT_FDCWD, "/etc/libibverbs.d", F_OK) == -ENOENT;
+}
+
+// A card's queues are the provider's private memory. Before Linux 5.12 a fork can leave the card
+// with the child's copy of them, unless libibverbs keeps them from children.
+void survive_forks() {
+    if (api().is_fork_initialized != nullptr && api().is_fork_initialized() != IBV_FORK_DISABLED)
+        return;
+    if (api().ibv_fork_init() != 0)
+        status::log_info("the program has registered memory, so RDMA may not survive a fork");
 }
 
 bool cm_is_loaded() {
@@ -96,7 +120,7 @@ void close_cm() {
 bool open_libraries() {
     if (verbs_handle == nullptr) {
         void* handle = dlopen(verbs_name, RTLD_NOW | RTLD_LOCAL);
-        if (handle == nullptr || !find_verbs_functions(handle)) return false;
+        if (handle == nullptr || !find_verbs_functions(handle) || lacks_providers()) return false;
         verbs_handle = handle;
     }
     close_cm();  // the parent's, in a forked child
@@ -146,6 +170,8 @@ status::Reason reason_for(int error) {
         case ETIMEDOUT:
         case EHOSTUNREACH:
             return status::Reason::rdma_timeout;
+        case EMSGSIZE:
+            return status::Reason::lane_failed;
         case EPROTO:
             return status::Reason::peer_misbehaved;
         case EADDRINUSE:
@@ -165,7 +191,7 @@ int load_library() {
             return -ELIBACC;
         }
     }
-    ++use->count;
+    if (use->count++ == 0) survive_forks();
     return 0;
 }
 

@@ -1,15 +1,9 @@
 #include "core/verbs/memory.hpp"
 
-#include <sys/resource.h>
-
-#include "core/base/sys.hpp"
-#include "core/guest/fork.hpp"
 #include "core/verbs/library.hpp"
 
 namespace rs::verbs {
 namespace {
-
-constinit guest::PerProcess<std::atomic<std::size_t>> pinned;
 
 int flags_for(Access access) {
     if (access == Access::local_read) return 0;
@@ -33,7 +27,6 @@ int Domain::open(Device& device, base::Ref<Domain>& opened) {
 Region& Region::operator=(Region&& other) noexcept {
     std::swap(scope_, other.scope_);
     std::swap(region_, other.region_);
-    std::swap(length_, other.length_);
     return *this;
 }
 
@@ -44,15 +37,12 @@ int Region::open(Scope scope, void* address, std::size_t length, Access access) 
     // EPERM is what a limit of zero gives.
     if (!region_) return errno == ENOMEM || errno == EPERM ? -ENOBUFS : last_error();
     scope_ = base::Ref<base::RefCounted>(&scope.owner);
-    length_ = length;
-    pinned.get() += length;
     return 0;
 }
 
 void Region::reset() {
     if (!region_) return;
     region_.reset();
-    pinned.get() -= length_;
     scope_ = {};
 }
 
@@ -63,13 +53,6 @@ int Memory::open(Scope scope, std::size_t size, Access access) {
     const int error = region_.open(scope, mapping_.data(), size, access);
     if (error != 0) mapping_ = {};
     return error;
-}
-
-bool can_spare_pinned(std::size_t size) {
-    rlimit limit{};
-    if (sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &limit) != 0) return false;
-    // Root is exempt, by CAP_IPC_LOCK. If it lacks that, registering fails, which is also handled.
-    return pinned.get() + size <= limit.rlim_cur / 2 || sys::call(SYS_geteuid) == 0;
 }
 
 }  // namespace rs::verbs

@@ -52,7 +52,6 @@ public:
 private:
     base::Ref<base::RefCounted> scope_;
     Owner<ibv_mr> region_;
-    std::size_t length_ = 0;
 };
 
 // Fresh, zeroed pages with a registration of their own, which a forked child does not inherit.
@@ -73,8 +72,5 @@ private:
     guest::Mapping mapping_;
     Region region_;
 };
-
-// Whether pinning `size` more bytes leaves half of RLIMIT_MEMLOCK for those who need it more.
-bool can_spare_pinned(std::size_t size);
 
 }  // namespace rs::verbs

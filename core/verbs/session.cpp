@@ -177,8 +177,7 @@ int Session::find_device(ibv_context* cm_context, base::Ref<Device>& found) {
         found = device;
         return 0;
     }
-    const base::Ref<DeviceLock> lock = base::make_ref<DeviceLock>();
-    const base::Ref<Device> device = lock ? base::make_ref<Device>(lock) : base::Ref<Device>();
+    const base::Ref<Device> device = base::make_ref<Device>();
     if (!device) return -ENOMEM;
     devices_.push_back(device);
     const int error = device->open(cm_context);

@@ -8,8 +8,8 @@
 
 namespace rs::test_double {
 
-// Fills core/verbs' function table with them.
-void install();
+// Fills core/verbs' function table with them, or with those that rdma-core 28 has.
+void install(bool old);
 
 namespace ibv {
 
@@ -19,6 +19,8 @@ int query_device(ibv_context* context, ibv_device_attr* attributes);
 int query_port(ibv_context* context, std::uint8_t port, ibv_port_attr* attributes);
 int query_gid_ex(ibv_context* context, std::uint32_t port, std::uint32_t index,
                  ibv_gid_entry* entry, std::uint32_t flags, std::size_t entry_size);
+int query_gid(ibv_context* context, std::uint8_t port, int index, ibv_gid* gid);
+int fork_init();
 int get_async_event(ibv_context* context, ibv_async_event* event);
 void ack_async_event(ibv_async_event* event);
 
@@ -59,6 +61,7 @@ int resolve_route(rdma_cm_id* id, int timeout_ms);
 
 int init_qp_attr(rdma_cm_id* id, ibv_qp_attr* attributes, int* mask);
 int establish(rdma_cm_id* id);
+int notify(rdma_cm_id* id, ibv_event_type event);
 int connect(rdma_cm_id* id, rdma_conn_param* parameters);
 int accept(rdma_cm_id* id, rdma_conn_param* parameters);
 int reject(rdma_cm_id* id, const void* data, std::uint8_t length);

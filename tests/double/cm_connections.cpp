@@ -232,6 +232,16 @@ int establish(rdma_cm_id* id) {
     return 0;
 }
 
+int notify(rdma_cm_id* id, ibv_event_type event) {
+    const Call call("rdma_notify");
+    Id* found = call.live(world().ids, id);
+    if (found == nullptr || !call.require(event == IBV_EVENT_COMM_EST, "an unknown event"))
+        return -1;
+    if (found->state != State::accepted) return fail(EISCONN);
+    establish_accepted(*found);
+    return 0;
+}
+
 int connect(rdma_cm_id* id, rdma_conn_param* parameters) {
     const Call call("rdma_connect");
     Id* found = call.live(world().ids, id);

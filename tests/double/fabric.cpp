@@ -60,13 +60,14 @@ void remove(Card& card) {
 }  // namespace
 
 Fabric::Fabric(std::uint64_t seed) {
-    install();
+    install(false);
     const Call call("Fabric");
     World& w = world();
     w.random.seed(seed);
     w.failed_call.clear();
     w.violations.clear();
     w.counts = {};
+    w.needs_fork_init = false;
 }
 
 Fabric::~Fabric() {
@@ -121,6 +122,12 @@ void Fabric::pause(bool paused) {
     const Call call("pause");
     world().paused = paused;
     wake_cards();
+}
+
+void Fabric::use_old_system() {
+    install(true);
+    const Call call("use_old_system");
+    world().needs_fork_init = true;
 }
 
 void Fabric::limit_pinned_memory(std::size_t bytes) {

@@ -24,7 +24,8 @@ struct CardSpec {
     int max_queue_depth = 4096;
     int max_cq_depth = 1 << 16;
     ibv_mtu mtu = IBV_MTU_1024;
-    bool silent = false;  // a host without RDMA: its addresses resolve, and it never answers
+    int most_sends = 1 << 16;  // fewer than it reports, where a send takes several entries
+    bool silent = false;       // a host without RDMA: its addresses resolve, and it never answers
 };
 
 struct Counts {
@@ -36,6 +37,9 @@ struct Counts {
     std::uint64_t route_queries = 0;       // calls of rdma_resolve_route
     std::uint64_t paths_given = 0;         // accepted RDMA_OPTION_IB_PATH
     std::uint64_t fallible_calls = 0;
+    std::uint64_t queue_pairs = 0;  // ever made
+    std::uint64_t polls = 0;
+    std::uint64_t vectors = 0;  // a bit for each completion vector that has been used
 };
 
 // Plugs the double into core/verbs, and gives it cards. One exists at a time.
@@ -58,7 +62,9 @@ public:
 
     // Stops the cards from carrying out work requests, or lets them go on.
     void pause(bool paused);
-    // As RLIMIT_MEMLOCK does.
+    // Stands for rdma-core 28 on a kernel that does not copy pinned pages at a fork.
+    void use_old_system();
+    // As RLIMIT_MEMLOCK does. Queues count too, at the sizes that mlx5 gives them.
     void limit_pinned_memory(std::size_t bytes);
     // The nth call from now that allocates something fails with ENOMEM. 0 fails none.
     void fail_call(std::uint64_t nth);

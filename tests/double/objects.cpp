@@ -20,7 +20,7 @@ ibv_context* open_device(ibv_device* device) {
     context.device = &card;
     context.cmd_fd = -1;
     context.async_fd = fd;
-    context.num_comp_vectors = 1;
+    context.num_comp_vectors = 4;
     set_queue_operations(context.ops);
     return &context;
 }
@@ -46,6 +46,7 @@ int query_device(ibv_context* context, ibv_device_attr* attributes) {
     const Card& card = card_of(context);
     if (!call.may_allocate(&card)) return errno;
     *attributes = {};
+    attributes->vendor_id = card.is(Link::iwarp) ? 0 : 0x02c9;
     attributes->node_guid = htobe64(card.lid);
     attributes->max_mr_size = std::numeric_limits<std::uint64_t>::max();
     attributes->max_qp = attributes->max_cq = attributes->max_mr = attributes->max_pd = 1 << 16;
@@ -83,6 +84,19 @@ int query_gid_ex(ibv_context* context, std::uint32_t port, std::uint32_t index,
     if (port != 1 || index >= gids.size()) return EINVAL;
     if (gids[index].port_num == 0) return ENODATA;
     *entry = gids[index];
+    return 0;
+}
+
+int query_gid(ibv_context* context, std::uint8_t port, int index, ibv_gid* gid) {
+    ibv_gid_entry entry{};
+    const int error = query_gid_ex(context, port, index, &entry, 0, sizeof entry);
+    *gid = entry.gid;
+    return error == 0 || error == ENODATA ? 0 : -1;
+}
+
+int fork_init() {
+    const Call call("ibv_fork_init");
+    world().needs_fork_init = false;
     return 0;
 }
 
@@ -139,7 +153,7 @@ ibv_mr* reg_mr(ibv_pd* pd, void* address, std::size_t length, int access) {
     const std::size_t pinned = (lead + length + page - 1) / page * page;
     if (msync(static_cast<char*>(address) - lead, pinned, MS_ASYNC) != 0) return fail_null(EFAULT);
     if (!call.may_allocate(&card_of(pd->context))) return nullptr;
-    if (w.pinned + pinned > w.pinned_limit) return fail_null(ENOMEM);
+    if (w.pin(pinned) == 0) return nullptr;
 
     Mr& mr = w.mrs.make();
     mr.context = pd->context;
@@ -150,7 +164,6 @@ ibv_mr* reg_mr(ibv_pd* pd, void* address, std::size_t length, int access) {
     mr.rkey = w.next_number++;
     mr.access = static_cast<unsigned>(access);
     mr.pinned = pinned;
-    w.pinned += pinned;
     return &mr;
 }
 

@@ -1,5 +1,6 @@
 // Making queue pairs, and their states.
 #include <algorithm>
+#include <bit>
 
 #include "tests/double/calls.hpp"
 #include "tests/double/world.hpp"
@@ -51,9 +52,16 @@ ibv_qp* create_qp(ibv_pd* pd, ibv_qp_init_attr* attributes) {
     // No query tells the inline limit, so asking for too much is a fair way to find it.
     if (wanted.max_inline_data > card.spec.max_inline) return fail_null(EINVAL);
     if (attributes->qp_type == IBV_QPT_UD && card.is(Link::iwarp)) return fail_null(EOPNOTSUPP);
+    if (static_cast<int>(wanted.max_send_wr) > card.spec.most_sends) return fail_null(EINVAL);
     if (!call.may_allocate(&card)) return nullptr;
+    const std::size_t send_size = (196 + wanted.max_inline_data + 63) / 64 * 64;
+    const std::size_t pinned = w.pin(std::bit_ceil(wanted.max_send_wr * send_size) +
+                                     std::bit_ceil(wanted.max_recv_wr) * std::size_t{16});
+    if (pinned == 0) return nullptr;
 
+    ++w.counts.queue_pairs;
     Qp& qp = w.qps.make();
+    qp.pinned = pinned;
     qp.context = pd->context;
     qp.qp_context = attributes->qp_context;
     qp.pd = pd;
@@ -110,6 +118,7 @@ int destroy_qp(ibv_qp* qp) {
         }
     }
     on_connection_broken(*found);
+    w.pinned -= found->pinned;
     w.qps.destroy(found);
     wake_cards();
     return 0;

@@ -1,6 +1,8 @@
 // Posting work, and completion queues with their channels.
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <thread>
 
 #include "tests/double/calls.hpp"
 #include "tests/double/world.hpp"
@@ -121,6 +123,7 @@ int poll_cq(ibv_cq* cq, int limit, ibv_wc* out) {
     World& w = world();
     Cq* found = call.live(w.cqs, cq);
     if (found == nullptr || found->overrun) return -1;
+    ++w.counts.polls;
     // A card works while the program polls, even when they share one core.
     if (!w.paused && w.qps.size() != 0) {
         Qp& qp = w.qps[w.below(w.qps.size())];
@@ -208,13 +211,18 @@ ibv_cq* create_cq(ibv_context* context, int depth, void* cq_context, ibv_comp_ch
     World& w = world();
     if (call.live(w.contexts, context) == nullptr) return nullptr;
     if (channel != nullptr && call.live(w.comp_channels, channel) == nullptr) return nullptr;
-    if (!within_limit(call, context, depth) || !call.require(vector == 0, "no such vector") ||
+    if (!within_limit(call, context, depth) ||
+        !call.require(vector < context->num_comp_vectors, "no such vector") ||
         !call.require(channel == nullptr || channel->context == context,
                       "the channel belongs to another context")) {
         return fail_null(EINVAL);
     }
     if (!call.may_allocate(&card_of(context))) return nullptr;
+    const std::size_t pinned = w.pin(std::bit_ceil(depth + 1U) * std::size_t{64});
+    if (pinned == 0) return nullptr;
+    w.counts.vectors |= 1U << vector;
     Cq& cq = w.cqs.make();
+    cq.pinned = pinned;
     cq.context = context;
     cq.channel = channel;
     cq.cq_context = cq_context;
@@ -223,6 +231,17 @@ ibv_cq* create_cq(ibv_context* context, int depth, void* cq_context, ibv_comp_ch
 }
 
 int destroy_cq(ibv_cq* cq) {
+    // The real call waits for another thread to acknowledge an event that it has just taken.
+    const auto must_wait = [cq] {
+        const Call call("ibv_destroy_cq");
+        Cq* found = world().cqs.find(cq);
+        auto* channel = found != nullptr ? static_cast<CompChannel*>(cq->channel) : nullptr;
+        if (channel == nullptr) return false;
+        for (auto n = std::erase(channel->events, found); n != 0; --n) silence(channel->fd);
+        return found->unacknowledged != 0;
+    };
+    for (int tries = 0; must_wait() && tries < 10'000; ++tries)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
     const Call call("ibv_destroy_cq");
     World& w = world();
     Cq* found = call.live(w.cqs, cq);
@@ -230,9 +249,7 @@ int destroy_cq(ibv_cq* cq) {
     const auto uses = [cq](const Qp& qp) { return qp.send_cq == cq || qp.recv_cq == cq; };
     if (!call.require(w.qps.find_if(uses) == nullptr, "a queue pair still uses it")) return EBUSY;
     call.require(found->unacknowledged == 0, "it would wait forever for an acknowledgement");
-    if (auto* channel = static_cast<CompChannel*>(cq->channel)) {
-        for (auto n = std::erase(channel->events, found); n != 0; --n) silence(channel->fd);
-    }
+    w.pinned -= found->pinned;
     w.cqs.destroy(found);
     return 0;
 }

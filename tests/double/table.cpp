@@ -1,9 +1,10 @@
 #include "core/verbs/api.hpp"
 #include "tests/double/calls.hpp"
+#include "tests/double/world.hpp"
 
 namespace rs::test_double {
 
-void install() {
+void install(bool old) {
     static verbs::Api api{};
     api.ibv_open_device = ibv::open_device;
     api.ibv_close_device = ibv::close_device;
@@ -23,7 +24,16 @@ void install() {
     api.ibv_modify_qp = ibv::modify_qp;
     api.ibv_destroy_qp = ibv::destroy_qp;
     api.ibv_create_ah = ibv::create_ah;
-    api._ibv_query_gid_ex = ibv::query_gid_ex;
+    api.ibv_query_gid = ibv::query_gid;
+    api.ibv_fork_init = ibv::fork_init;
+    api.query_gid_ex = old ? nullptr : ibv::query_gid_ex;
+    api.is_fork_initialized = [] { return IBV_FORK_UNNEEDED; };
+    if (old) api.is_fork_initialized = nullptr;
+    api.pinning = [] {
+        const Call call("pinning");
+        return verbs::Pinning{world().pinned_limit, world().pinned};
+    };
+    api.rdma_notify = rdma::notify;
     api.ibv_destroy_ah = ibv::destroy_ah;
     api.rdma_create_event_channel = rdma::create_event_channel;
     api.rdma_destroy_event_channel = rdma::destroy_event_channel;

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
@@ -69,6 +70,16 @@ void World::violate(const std::string& rule) {
     if (violations.find(rule) != std::string::npos) return;
     violations += rule + '\n';
     std::fprintf(stderr, "verbs double: %s\n", rule.c_str());
+}
+
+std::size_t World::pin(std::size_t bytes) {
+    if (needs_fork_init) violate("pinned memory would be lost at a fork, without ibv_fork_init");
+    const auto page = static_cast<std::size_t>(getpagesize());
+    bytes = (bytes + page - 1) / page * page;
+    errno = ENOMEM;
+    if (pinned + bytes > pinned_limit) return 0;
+    pinned += bytes;
+    return bytes;
 }
 
 bool Call::may_allocate(const Card* card) const {

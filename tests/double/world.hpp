@@ -77,6 +77,7 @@ struct Cq : ibv_cq {
 
     std::deque<Completion> entries;
     Armed armed = Armed::no;
+    std::size_t pinned = 0;
     unsigned unacknowledged = 0;
     bool overrun = false;
 };
@@ -95,6 +96,7 @@ struct Receive {
 
 struct Qp : ibv_qp {
     ibv_qp_cap capacity{};
+    std::size_t pinned = 0;
     bool signal_all = false;
     std::deque<Send> sends;
     std::deque<Receive> receives;
@@ -207,6 +209,7 @@ struct World {
     std::uint32_t next_number = 0x100;
 
     bool paused = false;
+    bool needs_fork_init = false;
     std::size_t pinned = 0;
     std::size_t pinned_limit = std::numeric_limits<std::size_t>::max();
     std::uint64_t calls_until_failure = 0;
@@ -216,6 +219,8 @@ struct World {
 
     std::size_t below(std::size_t limit) { return random() % limit; }
     void violate(const std::string& rule);
+    // Charges whole pages. 0, with errno set, if they are over the limit.
+    std::size_t pin(std::size_t bytes);
 };
 
 World& world();

@@ -1,0 +1,22 @@
+// RLIMIT_MEMLOCK. The kernel's own count is used, because it includes what a card pins for its
+// queues, whole pages of any size, and whatever the program has pinned itself.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace rs::verbs {
+
+// At one moment. Get one from api().pinning(), which needs no library.
+struct Pinning {
+    [[nodiscard]] bool has_room(std::size_t size) const { return used + size <= limit; }
+    // Whether `size` more bytes leave half of the limit for those who need it more.
+    [[nodiscard]] bool can_spare(std::size_t size) const { return used + size <= limit / 2; }
+
+    std::size_t limit = SIZE_MAX;
+    std::size_t used = 0;
+};
+
+Pinning read_pinning();
+
+}  // namespace rs::verbs
