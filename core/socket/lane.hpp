@@ -41,9 +41,10 @@ struct PeerState {
     std::uint32_t changes = 0;  // grows with every piece of news but bytes and room
     std::uint32_t grants = 0;   // each allows one commit
     std::uint32_t granted_at = 0;
-    bool wants_return = false;  // our sending direction must go back to TCP, for good
-    bool gone = false;          // lane failed or peer left; bytes that arrived stay readable
-    bool corrupt = false;       // it broke the protocol
+    bool wants_return = false;     // our sending direction must go back to TCP, for good
+    bool gone = false;             // lane failed or peer left; bytes that arrived stay readable
+    bool corrupt = false;          // it broke the protocol
+    bool short_of_memory = false;  // this end cannot pin enough, and wants both directions back
 };
 
 enum class ReadMode : std::uint8_t { consume, peek, discard };
@@ -107,7 +108,8 @@ struct Endpoints {
     base::Address peer;
     bool is_client = false;  // this end called connect
     config::Policy policy;
-    std::uint64_t inode = 0;  // of our socket
+    std::uint64_t inode = 0;         // of our socket
+    std::uint8_t traffic_class = 0;  // its DSCP, as IP_TOS has it
 };
 
 // One attempt to meet the peer. It starts and ends on the service thread, within a bounded time.

@@ -45,6 +45,10 @@ Action Handover::on(const PeerState& peer) {
     }
     grants_ = peer.grants;
     attempt_due_ = true;
+    if (peer.short_of_memory) {
+        want(Plan::Send::end, Reason::no_pinned_memory);
+        want(Plan::Receive::end, Reason::no_pinned_memory);
+    }
     if (peer.wants_return) want(Plan::Send::end, Reason::peer_returned);
     if (peer.gone) want(Plan::Send::end, when_gone_);
     if (peer.gone && !peer.wants_return && when_gone_ == Reason::lane_failed) lane_failed_ = true;

@@ -111,6 +111,10 @@ void Lookup::serve() {
         sys::call(SYS_fstat, fd, &status);
         endpoints_.inode = status.st_ino;
         acknowledged_ = carrier_.written().acknowledged;
+        const bool v4 = endpoints_.peer.family() == AF_INET;
+        int tos = 0;
+        sys::get_option(fd, v4 ? IPPROTO_IP : IPPROTO_IPV6, v4 ? IP_TOS : IPV6_TCLASS, tos);
+        endpoints_.traffic_class = tos & 0xfc;
         int reuses = 1;
         if (finder_.shares_port && endpoints_.is_client)
             sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuses);

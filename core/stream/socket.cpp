@@ -5,6 +5,7 @@
 #include <sys/ioctl.h>
 
 #include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
 #include "core/stream/create.hpp"
 #include "rspreload.h"
 
@@ -154,6 +155,10 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
     if (BOOST_LIKELY(!lingers && !tcp::changes_room(level, name))) {
         const int result = Socket::set_option(fd, level, name, value, length);
         if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL)) await(Occasion::request);
+        if (level == IPPROTO_TCP && name == TCP_NODELAY && managed()) {
+            const guest::Lock lock(mutex());
+            if (phase_ == Phase::lane) session_->resume().fit_buffers();
+        }
         return result;
     }
     // Under the lock, so that no commit comes between.
