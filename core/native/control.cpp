@@ -47,6 +47,7 @@ int Socket::set_option(int fd, int level, int name, const void* value, socklen_t
     if (stream_.connection() != nullptr && options_.probe_interval() != interval) {
         stream_.connection()->set_keepalive(options_.probe_interval());
     }
+    if (stream_.connection() != nullptr) stream_.connection()->set_no_delay(options_.no_delay());
     if (state_ == State::listening) resize_listener();
     if (level == SOL_SOCKET && name == SO_RCVLOWAT) wake();
     return 0;

@@ -32,6 +32,7 @@ public:
     [[nodiscard]] const rc::Sizes& sizes() const { return sizes_; }
     [[nodiscard]] const std::vector<ibv_path_data>& route() const { return route_; }
     [[nodiscard]] std::size_t low_water() const { return low_water_; }
+    [[nodiscard]] bool no_delay() const { return no_delay_; }
     [[nodiscard]] bool resets_on_close() const { return resets_on_close_; }
     [[nodiscard]] base::Duration probe_interval() const;
 
@@ -50,6 +51,7 @@ private:
     std::size_t low_water_ = 1;
     int keepalive_seconds_ = 0;
     bool keepalive_ = false;
+    bool no_delay_ = false;
     bool resets_on_close_ = false;
 };
 

@@ -1,6 +1,9 @@
 // The native socket's states, and what happens to it at close, fork and exec.
 #include "core/native/socket.hpp"
 
+#include <fcntl.h>
+
+#include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"
@@ -45,6 +48,7 @@ void Socket::use_connection(std::unique_ptr<rc::Connection> connection) {
     local_ = connection->local_address();
     peer_ = connection->peer_address();
     connection->set_keepalive(options_.probe_interval());
+    connection->set_no_delay(options_.no_delay());
     stream_.open(std::move(connection), *this);
     enter(State::stream);
     report(path, path, status::Reason::none);
@@ -131,6 +135,41 @@ bool Socket::leave(status::Reason reason) {
     }
     refuse(status::text_of(reason));
     return false;
+}
+
+// A socket that the next program inherits is not closed, so its stream has no clean end.
+void Socket::process_execing() {
+    const guest::Lock lock(mutex());
+    if (state_ == State::stream && !closed() && stream_.connection() != nullptr &&
+        sys::call(SYS_fcntl, fd(), F_GETFD) == FD_CLOEXEC && stream_.unread() == 0 &&
+        !options_.resets_on_close()) {
+        execing_since_ = base::now();
+    }
+}
+
+// Neither wait needs the peer's program. A stopped peer's device takes the word without an answer.
+void Socket::await_return() {
+    using namespace std::chrono_literals;
+    const auto await = [this](base::Duration limit, auto waits) {
+        for (;; base::nap(200us)) {
+            const guest::Lock lock(mutex());
+            if (!execing_since_ || stream_.connection() == nullptr) return false;
+            if (stream_.unsent() == 0 && (stream_.broken() || !waits())) return true;
+            if (base::now() > *execing_since_ + limit) return false;
+        }
+    };
+    const auto part = [this] {
+        stream_.connection()->set_parting(true);
+        execing_since_ = base::now();
+        return false;
+    };
+    if (await(10s, part)) await(1s, [this] { return stream_.connection()->parting_unheard(); });
+}
+
+void Socket::exec_failed() {
+    const guest::Lock lock(mutex());
+    if (std::exchange(execing_since_, std::nullopt) && stream_.connection() != nullptr)
+        stream_.connection()->set_parting(false);
 }
 
 void Socket::on_close() {

@@ -41,6 +41,9 @@ public:
     }
     bool leave(status::Reason reason) override;
     void evict(status::Reason reason) override;
+    void process_execing() override;
+    void await_return() override;
+    void exec_failed() override;
 
     // riomap, riounmap and riowrite. They return -errno on failure.
     off_t iomap(void* buffer, std::size_t length, int protection, off_t offset);
@@ -135,6 +138,7 @@ private:
     bool connect_unreported_ = false;  // the next connect() returns the outcome of the last
     bool lent_port_ = false;           // SO_REUSEADDR is set for the dial's sake
     bool refusal_logged_ = false;
+    std::optional<base::Time> execing_since_;  // if that is to end the stream cleanly
     std::uint32_t dials_ = 0;
     // As the CM knows them. An IP socket has a local one only while connected.
     sockaddr_storage local_{};

@@ -1,16 +1,22 @@
 #include "core/rc/buffers.hpp"
 
+#include <sys/auxv.h>
+
 #include <bit>
 
 namespace rs::rc {
 namespace {
 
-constexpr std::size_t page = 4096;
-constexpr std::size_t small_ring_size = page;
+// It is also the source and the target of a trial, which is of the largest MTU.
+constexpr std::size_t small_ring_size = 4096;
 constexpr std::size_t least_small_window = 2048;
 constexpr std::size_t default_limit = 4U << 20;
 constexpr std::size_t largest_limit = 256U << 20;
-constexpr std::size_t growth = 4;
+constexpr std::size_t growth_factor = 4;
+// Below this size, a buffer that is used up this often between two reviews holds a lane to less
+// than TCP's rate.
+constexpr std::size_t least_useful = 65536;
+constexpr std::size_t cramped_laps = 8;
 // A buffer that limits the rate is used up once a round trip, which is well below this.
 constexpr auto quick_lap = std::chrono::milliseconds(20);
 
@@ -23,16 +29,11 @@ Buffer buffer_of(const verbs::Memory& memory) {
 }
 
 std::size_t window_limit(std::size_t wanted) {
-    return round_up(std::min(wanted, largest_limit), page);
+    return round_up(std::min(wanted, largest_limit), small_ring_size);
 }
 
 std::size_t ring_limit(std::size_t wanted) {
     return std::bit_ceil(std::min(wanted, largest_limit));
-}
-
-// Growth stops at the least size on its way, in case no more can be pinned.
-std::size_t next_size(std::size_t size, std::size_t wanted, std::size_t limit) {
-    return std::min({wanted, size < Buffers::least_window ? Buffers::least_window : wanted, limit});
 }
 
 }  // namespace
@@ -45,19 +46,22 @@ int Buffers::open(verbs::Domain& domain, const Sizes& sizes, Protocol::Setup& se
     ring_.usual_limit = ring_.limit;
 
     const std::size_t table_bytes = Protocol::table_bytes(setup.iomap_entries);
-    const std::size_t fixed = round_up(small_ring_size + table_bytes + words.size, 128);
-    const std::size_t size = round_up(fixed + least_small_window, page);
+    const std::size_t ring_at = round_up(table_bytes + words.size, 128);
+    const std::size_t fixed = ring_at + small_ring_size;
+    // Whole pages are pinned, so the window may as well have the rest.
+    const std::size_t size = round_up(fixed + least_small_window, getauxval(AT_PAGESZ));
     if (const int error = first_.open(domain, size, verbs::Access::remote_write)) return error;
     const Buffer all = buffer_of(first_);
-    setup.ring = small_ring_ = all.part(0, small_ring_size);
-    setup.tables = all.part(small_ring_size, table_bytes);
-    words = all.part(small_ring_size + table_bytes, words.size);
+    setup.tables = all.part(0, table_bytes);
+    words = all.part(table_bytes, words.size);
+    setup.ring = small_ring_ = all.part(ring_at, small_ring_size);
     setup.window = setup.small_window = small_window_ = all.part(fixed, size - fixed);
+    is_lane_ = setup.lane.has_value();
 
     // A native stream has no sender's buffer to make up for a small start.
     const std::size_t start = std::min(least_window, window_.limit);
-    if (!setup.lane && start > small_window_.size) {
-        if (verbs::Memory memory = allocate(domain, Use::window, start)) {
+    if (!is_lane_ && start > small_window_.size) {
+        if (verbs::Memory memory = allocate(domain, Use::window, {start, false})) {
             setup.window = buffer_of(grown_.emplace_back(std::move(memory)));
         }
     }
@@ -82,46 +86,65 @@ std::optional<bool> Buffers::Side::lap(std::uint64_t offset, std::size_t size) {
     return now - std::exchange(lap_time, now) < quick_lap;
 }
 
+// Growth stops at the least size on its way, in case no more can be pinned.
+Buffers::Growth Buffers::Side::step(std::size_t size, std::size_t wanted, bool waited) const {
+    const bool needed = waited && size < least_window;
+    if (size >= limit || refused >= (needed ? Refused::everything : Refused::comfort)) return {};
+    return {std::min({wanted, size < least_window ? least_window : wanted, limit}), needed};
+}
+
+bool Buffers::Side::was_cramped(std::uint64_t offset, std::size_t size) {
+    const std::uint64_t from = std::exchange(reviewed_at, offset);
+    return refused == Refused::everything && size < least_useful &&
+           offset >= from + cramped_laps * size;
+}
+
+bool Buffers::was_cramped(const Protocol& protocol) {
+    const Inbound& inbound = protocol.inbound();
+    const bool window = window_.was_cramped(inbound.consumed(), inbound.window().size);
+    return ring_.was_cramped(protocol.ring().posted(), protocol.ring().memory().size) || window;
+}
+
 bool Buffers::can_grow(Use use, std::size_t size) const {
-    return !side(use).stuck && size < side(use).limit;
+    return static_cast<bool>(side(use).step(size, 2 * size, true));
 }
 
-std::size_t Buffers::window_wanted(const Inbound& inbound, bool was_starved) {
+Buffers::Growth Buffers::window_wanted(const Inbound& inbound, bool was_starved) {
     const std::size_t size = inbound.window().size;
-    if (!can_grow(Use::window, size)) return 0;
+    if (size >= window_.limit) return {};
     const std::optional<bool> quick = window_.lap(inbound.consumed(), size);
-    if (!quick || !(*quick || was_starved)) return 0;
-    return next_size(size, std::bit_ceil(size) * growth, window_.limit);
+    if (!quick || !(*quick || was_starved)) return {};
+    return window_.step(size, std::bit_ceil(size) * growth_factor, was_starved);
 }
 
-std::size_t Buffers::window_needed(const Inbound& inbound) const {
-    const std::size_t needed = std::min(unread_window_, window_.limit);
+// A lane's sender can give TCP what its reader leaves unread. A native one has only this.
+Buffers::Growth Buffers::window_for_unread(const Inbound& inbound) const {
     const std::size_t size = inbound.window().size;
-    if (!inbound.starved() || window_.stuck || size >= needed) return 0;
-    return next_size(size, std::max(size * growth, least_window), needed);
+    if (!inbound.starved() || size >= unread_window_) return {};
+    const std::size_t wanted = std::max(size * growth_factor, least_window);
+    return window_.step(size, std::min(wanted, unread_window_), !is_lane_);
 }
 
-std::size_t Buffers::ring_wanted(const SendRing& ring, std::size_t waiting) {
+Buffers::Growth Buffers::ring_wanted(const SendRing& ring, std::size_t waiting) {
     const std::size_t size = ring.memory().size;
-    if (!can_grow(Use::ring, size)) return 0;
     // A small ring costs completions and reports even when it is never full.
     if (waiting == 0 && (size >= least_lane_ring / 2 || ring_.lap(ring.written(), size) != true)) {
-        return 0;
+        return {};
     }
-    const std::size_t wanted = std::max(size * growth, std::bit_ceil(ring.used() + waiting));
-    return next_size(size, wanted, ring_.limit);
+    const std::size_t wanted = std::max(size * growth_factor, std::bit_ceil(ring.used() + waiting));
+    return ring_.step(size, wanted, waiting != 0);
 }
 
-verbs::Memory Buffers::allocate(verbs::Domain& domain, Use use, std::size_t size) {
+verbs::Memory Buffers::allocate(verbs::Domain& domain, Use use, Growth growth) {
     verbs::Memory memory;
-    if (size <= least_window || verbs::api().pinning().can_spare(size)) {
-        memory.open(domain, size,
+    if (growth.needed || verbs::api().pinning().can_spare(growth.size)) {
+        memory.open(domain, growth.size,
                     use == Use::window ? verbs::Access::remote_write : verbs::Access::local_read);
     }
     return memory;
 }
 
-void Buffers::install(Protocol& protocol, Use use, verbs::Memory& memory) {
+void Buffers::install(Protocol& protocol, Use use, Growth growth, verbs::Memory& memory) {
     const Buffer& current =
         use == Use::window ? protocol.inbound().window() : protocol.ring().memory();
     if (memory && memory.size() <= current.size) return;
@@ -133,7 +156,8 @@ void Buffers::install(Protocol& protocol, Use use, verbs::Memory& memory) {
         }
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): as when it is empty
     }
-    (use == Use::window ? window_ : ring_).stuck = true;
+    Refused& refused = (use == Use::window ? window_ : ring_).refused;
+    refused = std::max(refused, growth.needed ? Refused::everything : Refused::comfort);
 }
 
 void Buffers::shrink(Protocol& protocol) {

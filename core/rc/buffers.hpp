@@ -18,8 +18,16 @@ public:
 
     // What a reader that is not reading takes in, as TCP does by default.
     static constexpr std::size_t least_window = 131072;
-    // A lane that cannot pin a ring of this size would block programs that TCP does not.
     static constexpr std::size_t least_lane_ring = least_window;
+
+    // Growth that is `needed`, because bytes have had to wait, stops at those two sizes. It may use
+    // all of the limit on pinned memory, and other growth only what can be spared.
+    struct Growth {
+        std::size_t size = 0;
+        bool needed = false;
+
+        explicit operator bool() const { return size != 0; }
+    };
 
     // Fills in the buffers of `setup`, and `words`. 0 or -errno.
     int open(verbs::Domain& domain, const Sizes& sizes, Protocol::Setup& setup, Buffer& words);
@@ -27,19 +35,25 @@ public:
     void follow_tcp(std::size_t send_bytes, std::size_t receive_bytes);
     [[nodiscard]] std::size_t limit(Use use) const { return side(use).limit; }
 
-    // The size that each should grow to, or 0. `waiting` bytes did not fit in the ring.
-    std::size_t window_wanted(const Inbound& inbound, bool was_starved);
-    [[nodiscard]] std::size_t window_needed(const Inbound& inbound) const;
-    std::size_t ring_wanted(const SendRing& ring, std::size_t waiting);
+    // How each should grow, if at all. `waiting` bytes did not fit in the ring.
+    Growth window_wanted(const Inbound& inbound, bool was_starved);
+    [[nodiscard]] Growth window_for_unread(const Inbound& inbound) const;
+    Growth ring_wanted(const SendRing& ring, std::size_t waiting);
     [[nodiscard]] bool can_grow(Use use, std::size_t size) const;
 
     // With no lock held. Empty if memory cannot be pinned.
-    static verbs::Memory allocate(verbs::Domain& domain, Use use, std::size_t size);
+    static verbs::Memory allocate(verbs::Domain& domain, Use use, Growth growth);
     // Puts `memory` to use, unless it is empty or has been overtaken. That leaves it in `memory`.
-    void install(Protocol& protocol, Use use, verbs::Memory& memory);
+    void install(Protocol& protocol, Use use, Growth growth, verbs::Memory& memory);
     // After a failure, growth is not tried until this is called.
-    void allow_growth() { window_.stuck = ring_.stuck = false; }
-    [[nodiscard]] bool stuck(Use use) const { return side(use).stuck; }
+    void allow_growth() { window_.refused = ring_.refused = Refused::nothing; }
+    // Whether needed growth has been refused.
+    [[nodiscard]] bool stuck() const {
+        return window_.refused == Refused::everything || ring_.refused == Refused::everything;
+    }
+    // Whether, since the last call, so small a buffer has been used up so often that TCP would
+    // have been faster.
+    bool was_cramped(const Protocol& protocol);
 
     void shrink(Protocol& protocol);
     // Takes out a piece that is no longer used, to be freed with no lock held.
@@ -49,15 +63,20 @@ public:
     void deregister();
 
 private:
+    enum class Refused : std::uint8_t { nothing, comfort, everything };
     struct Side {
         std::size_t limit = 0;
         std::size_t usual_limit = 0;
-        bool stuck = false;
+        Refused refused = Refused::nothing;
+        std::uint64_t reviewed_at = 0;
         std::uint64_t lap_start = 0;
         base::Time lap_time{};
 
         // Whether `size` bytes have gone by since the last lap, and if so whether quickly.
         std::optional<bool> lap(std::uint64_t offset, std::size_t size);
+        // The step from `size` towards `wanted`, unless its like has been refused.
+        [[nodiscard]] Growth step(std::size_t size, std::size_t wanted, bool waited) const;
+        bool was_cramped(std::uint64_t offset, std::size_t size);
     };
 
     [[nodiscard]] const Side& side(Use use) const { return use == Use::window ? window_ : ring_; }
@@ -66,6 +85,7 @@ private:
     std::vector<verbs::Memory> grown_;
     Buffer small_ring_;
     Buffer small_window_;
+    bool is_lane_ = false;
     Side window_;
     Side ring_;
     std::size_t unread_window_ = least_window;

@@ -18,7 +18,7 @@
 
 namespace rs::rc {
 
-// The SOL_RDMA options and buffer sizes. A buffer size that is set is the most that it grows to.
+// The options that are fixed at set-up. A buffer size that is set is the most that it grows to.
 struct Sizes {
     std::uint32_t send_queue = 384;
     std::uint32_t receive_queue = 384;
@@ -26,6 +26,7 @@ struct Sizes {
     std::uint32_t iomap_entries = 0;
     std::optional<std::uint32_t> send_bytes;
     std::optional<std::uint32_t> receive_bytes;
+    std::uint8_t traffic_class = 0;  // IP_TOS; 0 leaves the host's default for RDMA
 };
 
 // What the tunable files and variables ask for.
@@ -80,6 +81,12 @@ public:
     virtual void abort() = 0;
     // Probes an idle peer this often. Zero stops it.
     virtual void set_keepalive(base::Duration interval) = 0;
+
+    virtual void set_no_delay(bool no_delay) = 0;
+    // Around an exec, which closes the connection without a DISCONNECT, unless it fails. Set it
+    // once backlog() is 0, and the peer will take that for the stream's end.
+    virtual void set_parting(bool parting) = 0;
+    [[nodiscard]] virtual bool parting_unheard() = 0;
 
     // riomap: the offset (-1 selects the buffer's address), or -errno. Only a `writable` buffer is
     // shown to the peer; either kind is a source that iowrite need not copy.

@@ -16,10 +16,12 @@ struct DialRequest {
     sockaddr_storage source{};
     sockaddr_storage target{};
     bool shares_port = false;  // other dials may use the source's port at the same time
+    bool knock = false;        // see Hello; not on iWARP, where a request needs a queue pair
     Sizes sizes;
     std::vector<ibv_path_data> route;  // RDMA_ROUTE: used in place of route resolution
-    base::Duration timeout =
-        std::chrono::seconds(2);  // to find the route, and again for the answer
+    // To find the route, and again for the answer. If it is too short for the CM to repeat a lost
+    // packet, a first try with half of it comes before.
+    base::Duration timeout = std::chrono::seconds(2);
 };
 
 class Dial : public base::RefCounted {

@@ -11,8 +11,10 @@ namespace rs::rc {
 
 class Epochs {
 public:
-    // Whether a lane's message of this kind costs a credit.
-    static bool is_charged(Control control) { return control < Control::resend_coming; }
+    // Whether a message of this kind costs a credit.
+    static bool is_charged(Control control) {
+        return control < Control::resend_coming || control > Control::stop;
+    }
 
     // False if the peer has broken the protocol.
     [[nodiscard]] bool on_message(Message message, Inbound& inbound);

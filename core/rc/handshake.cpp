@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/guest/fork.hpp"
+#include "core/rc/history.hpp"
 #include "core/status/log.hpp"
 
 namespace rs::rc {
@@ -16,6 +18,23 @@ constexpr std::uint8_t rnr_retries = 7;
 constexpr std::uint8_t ack_timeout = 17;
 // 0.64 ms. The CM's own choice is 655 ms.
 constexpr std::uint8_t rnr_delay = 12;
+// The CM repeats a lost packet after this, at the soonest.
+constexpr auto cm_resend_time = std::chrono::milliseconds(4300);
+// No RC queue pair has this number. The CM would take a real one's second use for a stale one.
+constexpr std::uint32_t no_queue_pair = 1;
+// The largest that fits in an Ethernet frame of the usual size.
+constexpr std::uint8_t safe_mtu = IBV_MTU_1024;
+
+// Hosts whose path has lost a larger packet. The service thread's.
+struct NarrowHosts : Hosts {
+    NarrowHosts() : Hosts(std::chrono::minutes(10)) {}
+};
+constinit guest::PerProcess<NarrowHosts> narrow_hosts;
+
+bool carries(const verbs::CmEvent& event, const Refusal& refusal) {
+    return event.length >= refusal.size() &&
+           std::equal(refusal.begin(), refusal.end(), event.bytes.begin());
+}
 
 const sockaddr* as_address(const sockaddr_storage& storage) {
     return reinterpret_cast<const sockaddr*>(&storage);
@@ -24,11 +43,8 @@ const sockaddr* as_address(const sockaddr_storage& storage) {
 int error_of(const verbs::CmEvent& event) {
     switch (event.type) {
         case RDMA_CM_EVENT_REJECTED:
-            return event.length >= version_refusal.size() &&
-                           std::equal(version_refusal.begin(), version_refusal.end(),
-                                      event.bytes.begin())
-                       ? -EPROTONOSUPPORT
-                       : -ECONNREFUSED;
+            if (carries(event, knock_answer)) return -EISCONN;
+            return carries(event, version_refusal) ? -EPROTONOSUPPORT : -ECONNREFUSED;
         case RDMA_CM_EVENT_ADDR_ERROR:
             return event.status == -ENODEV ? -ENODEV : -EHOSTUNREACH;
         case RDMA_CM_EVENT_ROUTE_ERROR:
@@ -53,6 +69,8 @@ int Handshake::dial(DialRequest request, const std::optional<LaneName>& lane, Do
     auto handshake =
         link ? base::make_ref<Handshake>(link, std::move(done)) : base::Ref<Handshake>();
     if (!handshake) return -ENOMEM;
+    handshake->peer_ = {as_address(request.target), sizeof request.target};
+    handshake->first_of_two_ = request.timeout < cm_resend_time;
     handshake->request_ = std::move(request);
     handshake->lane_ = lane;
     const int error = handshake->task_.post();
@@ -67,6 +85,9 @@ base::Ref<Handshake> Handshake::accept(verbs::CmEvent& event, const Hello& peer,
         link ? base::make_ref<Handshake>(link, std::move(done)) : base::Ref<Handshake>();
     if (!handshake) return {};
     handshake->step_ = Step::accepting;
+    handshake->peer_ = {&event.request->route.addr.dst_addr, sizeof(sockaddr_storage)};
+    handshake->request_.sizes = sizes;
+    handshake->lane_ = peer.lane;
     handshake->task_.post_after(accept_timeout);
     handshake->divert_events();
     link->cm().adopt(event);
@@ -95,7 +116,7 @@ void Handshake::divert_events() {
 
 void Handshake::on_task() {
     if (step_ == Step::done) return;
-    if (step_ != Step::starting || cancelled_) return finish(error_);
+    if (cancelled_ || (step_ != Step::starting && !start_again())) return finish(error_);
     step_ = Step::resolving_address;
     task_.post_after(request_.timeout);
     divert_events();
@@ -103,10 +124,17 @@ void Handshake::on_task() {
     restart_timer();
 }
 
+bool Handshake::start_again() {
+    if (step_ != Step::connecting || !std::exchange(first_of_two_, false)) return false;
+    const base::Ref<Link> fresh = base::make_ref<Link>();
+    if (fresh) std::exchange(link_, fresh)->abandon();
+    return static_cast<bool>(fresh);
+}
+
 // Loading rdma-core and opening the device must not use up the time that the peer is given.
 void Handshake::restart_timer() {
     task_.cancel();
-    task_.post_after(request_.timeout);
+    task_.post_after(request_.timeout / (first_of_two_ && step_ == Step::connecting ? 2 : 1));
     if (cancelled_) task_.post();
 }
 
@@ -127,13 +155,46 @@ int Handshake::advance(verbs::CmEvent& event) {
         return connect();
     }
     const bool established = type == RDMA_CM_EVENT_ESTABLISHED;
-    if (step_ == Step::connecting && (established || type == RDMA_CM_EVENT_CONNECT_RESPONSE)) {
+    if (step_ == Step::connecting && !request_.knock &&
+        (established || type == RDMA_CM_EVENT_CONNECT_RESPONSE)) {
         if (const int error = on_reply(event)) return error;
     } else if (step_ != Step::accepting || !established) {
         status::log_debug("RDMA CM event %d, status %d, ends a handshake", type, event.status);
         return error_of(event);
     }
-    finish(0);
+    // On iWARP, TCP finds the size that the path takes. A native listener leaves it to the dialler.
+    link_->device().is_iwarp() || (step_ == Step::accepting && !lane_) ? finish(0) : prove();
+    return 0;
+}
+
+// The timer is for a card that takes longer than it should to give up.
+void Handshake::prove() {
+    step_ = Step::proving;
+    task_.cancel();
+    task_.post_after(cancelled_ ? base::Duration::zero() : 2 * accept_timeout);
+    link_->try_path(std::size_t{128} << mtu_,
+                    [self = base::Ref<Handshake>(this)](bool failed) { self->on_trial(failed); });
+    link_->establish();
+}
+
+void Handshake::on_trial(bool failed) {
+    if (step_ != Step::proving) return;
+    if (!failed) {
+        // The peer hangs up when its own trial fails.
+        return finish(lane_ && link_->poll().ending.reset ? -ECONNRESET : 0);
+    }
+    status::log_info("the RDMA path to %s loses packets of %d bytes", peer_.text().data(),
+                     128 << mtu_);
+    if (mtu_ > safe_mtu && peer_) narrow_hosts->add(peer_, base::now());
+    finish(mtu_ > safe_mtu ? -EMSGSIZE : -ECOMM);
+}
+
+// On RoCE the CM's MTU is that of the dialler's interface alone.
+int Handshake::largest_mtu(std::uint8_t& mtu) {
+    ibv_port_attr port{};
+    if (const int error = link_->device().query_port(link_->cm().get()->port_num, port))
+        return error;
+    mtu = std::clamp(port.active_mtu, IBV_MTU_256, IBV_MTU_4096);
     return 0;
 }
 
@@ -142,6 +203,8 @@ int Handshake::resolve_address() {
     if (const int error = cm.open(RDMA_PS_TCP)) return error;
     if (const int error = request_.shares_port ? cm.set_flag(RDMA_OPTION_ID_REUSEADDR, true) : 0)
         return error;
+    const std::uint8_t& traffic_class = request_.sizes.traffic_class;
+    if (traffic_class != 0) cm.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class, 1);
     const bool has_source = request_.source.ss_family != AF_UNSPEC;
     return cm.resolve_address(has_source ? as_address(request_.source) : nullptr,
                               as_address(request_.target), request_.timeout);
@@ -160,17 +223,32 @@ rdma_conn_param Handshake::parameters(const HelloBytes& hello) {
     parameters.flow_control = 1;
     parameters.retry_count = retries;
     parameters.rnr_retry_count = rnr_retries;
-    parameters.qp_num = link_->queue_pair().get()->qp_num;
+    parameters.qp_num = request_.knock ? no_queue_pair : link_->queue_pair().get()->qp_num;
     return parameters;
 }
 
 int Handshake::connect() {
     Hello hello;
-    if (const int error = link_->open(request_.sizes, lane_, hello)) return error;
+    bool iwarp = false;
+    if (request_.knock) {
+        // Enough for any version to read it.
+        hello = {.extension = extension_version,
+                 .knock = true,
+                 .credits = 1,
+                 .table = {0, 0, 2},
+                 .buffer = {0, 0, 1},
+                 .lane = lane_};
+    } else {
+        if (const int error = link_->open(request_.sizes, lane_, hello)) return error;
+        iwarp = link_->device().is_iwarp();
+        if (const int error = iwarp ? 0 : largest_mtu(hello.mtu)) return error;
+        if (narrow_hosts->contains(peer_, base::now())) hello.mtu = std::min(hello.mtu, safe_mtu);
+    }
     const HelloBytes bytes = encode(hello, request_.target.ss_family == AF_IB);
     rdma_conn_param request = parameters(bytes);
-    // The driver's opening message on iWARP may be an RDMA read.
-    request.initiator_depth = link_->device().is_iwarp() ? 1 : 0;
+    // The driver's opening message on iWARP may be an RDMA read, and its TCP repeats what is lost.
+    request.initiator_depth = iwarp ? 1 : 0;
+    first_of_two_ = first_of_two_ && !iwarp;
     restart_timer();
     return link_->cm().connect(request);
 }
@@ -179,6 +257,7 @@ int Handshake::on_reply(verbs::CmEvent& event) {
     const std::optional<Hello> peer = decode_hello(event.data(), false);
     if (!peer || !link_->start(*peer, false)) return -EPROTO;
     if (event.type == RDMA_CM_EVENT_ESTABLISHED) return 0;  // iWARP: the kernel has done the rest
+    mtu_ = peer->mtu;
     const int error = make_ready();
     return error != 0 ? error : link_->cm().establish();
 }
@@ -187,7 +266,14 @@ int Handshake::answer(const rdma_conn_param& asked, const Hello& peer, const Siz
     Hello hello;
     if (const int error = link_->open(sizes, peer.lane, hello)) return error;
     if (!link_->start(peer, true)) return -EPROTO;
+    std::uint8_t most = 0;
+    if (const int error = link_->device().is_iwarp() ? 0 : largest_mtu(most)) return error;
+    mtu_ = std::min(peer.mtu,
+                    narrow_hosts->contains(peer_, base::now()) ? std::min(most, safe_mtu) : most);
     if (const int error = make_ready()) return error;
+    // rdma-core cannot be told of a smaller one.
+    if (most != 0 && mtu_ > most) return -EMSGSIZE;
+    hello.mtu = mtu_;
     const HelloBytes bytes = encode(hello, false);
     const ibv_device_attr& limits = link_->device().limits();
     rdma_conn_param reply = parameters(bytes);
@@ -204,6 +290,13 @@ int Handshake::make_ready() {
         int mask = 0;
         if (const int error = link_->cm().attributes_for(state, wanted, mask)) return error;
         // Each counts only where the mask names it.
+        if ((mask & IBV_QP_PATH_MTU) != 0) {
+            if (mtu_ == 0 || mtu_ > wanted.path_mtu)
+                mtu_ = std::clamp(wanted.path_mtu, IBV_MTU_256, IBV_MTU_4096);
+            wanted.path_mtu = static_cast<ibv_mtu>(mtu_);
+        }
+        if (const std::uint8_t own = request_.sizes.traffic_class)
+            wanted.ah_attr.grh.traffic_class = own;
         wanted.timeout = ack_timeout;
         wanted.min_rnr_timer = rnr_delay;
         wanted.retry_cnt = retries;
@@ -216,14 +309,14 @@ int Handshake::make_ready() {
 }
 
 void Handshake::finish(int error) {
-    step_ = Step::done;
+    const bool established = std::exchange(step_, Step::done) == Step::proving;
     task_.cancel();
     const base::Ref<Link> link = std::move(link_);
     const Done done = std::exchange(done_, nullptr);
     const bool cancelled = cancelled_;
     if (error != 0 || cancelled) {
-        link->abandon();
-    } else {
+        established ? link->abort() : link->abandon();
+    } else if (!established) {
         link->establish();
     }
     if (!cancelled) done(error == 0 ? link : base::Ref<Link>(), error);

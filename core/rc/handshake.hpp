@@ -12,7 +12,9 @@ namespace rs::rc {
 class Handshake final : public Dial {
 public:
     // Called once, from a later callback, unless cancelled. Whoever gets a link must close() it.
-    // -EPROTONOSUPPORT means that the peer has another lane version.
+    // -EPROTONOSUPPORT means that the peer has another lane version, and -EISCONN answers a knock.
+    // If the path loses a full packet it is -EMSGSIZE, after which the next handshake with that
+    // host uses small ones; and -ECOMM if it loses those too.
     using Done = std::function<void(const base::Ref<Link>& link, int error)>;
 
     // 0 or -errno.
@@ -32,6 +34,7 @@ private:
         resolving_route,
         connecting,
         accepting,
+        proving,
         done,
     };
 
@@ -44,6 +47,10 @@ private:
     int on_reply(verbs::CmEvent& event);
     int answer(const rdma_conn_param& asked, const Hello& peer, const Sizes& sizes);
     int make_ready();
+    int largest_mtu(std::uint8_t& mtu);
+    void prove();
+    void on_trial(bool failed);
+    bool start_again();
     rdma_conn_param parameters(const HelloBytes& hello);
     void divert_events();
     void restart_timer();
@@ -53,6 +60,9 @@ private:
     Done done_;
     DialRequest request_;
     std::optional<LaneName> lane_;
+    base::Address peer_;
+    std::uint8_t mtu_ = 0;  // an ibv_mtu
+    bool first_of_two_ = false;
     Step step_ = Step::starting;
     int error_ = -ETIMEDOUT;
     std::atomic<bool> cancelled_{false};

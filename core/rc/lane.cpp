@@ -27,6 +27,10 @@ public:
         link_->follow_tcp(send_bytes, receive_bytes);
     }
 
+    void set_no_delay(bool no_delay) override {
+        link_->change([no_delay](Protocol& protocol) { protocol.set_no_delay(no_delay); });
+    }
+
     void grant(std::uint64_t received) override {
         link_->change([received](Protocol& protocol) { protocol.grant(received); });
     }
@@ -85,7 +89,7 @@ private:
 }  // namespace
 
 Sizes lane_sizes() {
-    constexpr std::uint32_t depth = 31;  // drivers add one, and round up to a power of two
+    constexpr std::uint32_t depth = 25;  // on mlx5, the most that fit in 8 KiB
     Sizes sizes = default_sizes();
     sizes.send_queue = std::min(sizes.send_queue, depth);
     sizes.receive_queue = std::min<std::uint32_t>(sizes.receive_queue, Protocol::extended_credits);

@@ -21,14 +21,16 @@ Link::Status Link::status() const {
     Status status{protocol_.ending(), protocol_.peer_state(), protocol_.inbound().readable()};
     if (phase_ == Phase::ended && !status.ending.peer_disconnected) {
         // A peer may hang up on our DISCONNECT.
-        const bool orderly = protocol_.sent_disconnect() && !corrupt_;
+        const bool orderly =
+            (protocol_.sent_disconnect() || protocol_.peer_is_parting()) && !corrupt_;
         status.ending.reset = !orderly;
         status.ending.peer_shut_down |= orderly;
         status.ending.peer_disconnected = orderly;
     }
     status.peer.gone = phase_ == Phase::ended || status.ending.peer_shut_down;
     status.peer.corrupt = corrupt_;
-    status.peer.changes += status.peer.gone + status.peer.corrupt;
+    status.peer.short_of_memory = gives_up_;
+    status.peer.changes += status.peer.gone + status.peer.corrupt + gives_up_;
     return status;
 }
 
@@ -47,7 +49,7 @@ void Link::arm(std::uint32_t events) {
 
 std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip) {
     std::size_t count = 0;
-    std::size_t larger = 0;
+    Buffers::Growth larger;
     {
         const guest::Lock lock(mutex());
         const verbs::QueuePair::Copying copying(
@@ -55,11 +57,11 @@ std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip) {
         count = protocol_.read(data, mode, skip);
         if (count == 0 || mode == ReadMode::peek || phase_ == Phase::ended) return count;
         larger = buffers_.window_wanted(protocol_.inbound(), was_starved_);
-        if (larger != 0) was_starved_ = false;
+        if (larger) was_starved_ = false;
         send();
         keep_ticking();
     }
-    if (BOOST_UNLIKELY(larger != 0)) grow(Buffers::Use::window, larger);
+    if (BOOST_UNLIKELY(larger.size != 0)) grow(Buffers::Use::window, larger);
     return count;
 }
 
@@ -81,7 +83,7 @@ bool Link::writable() {
 std::size_t Link::write(Cursor& data) {
     const std::size_t wanted = data.remaining();
     for (;;) {
-        std::size_t larger = 0;
+        Buffers::Growth larger;
         {
             const guest::Lock lock(mutex());
             const verbs::QueuePair::Copying copying(queue_pair(), data.remaining());
@@ -102,9 +104,9 @@ std::size_t Link::write(Cursor& data) {
             keep_ticking();
             const std::size_t waiting = std::min(data.remaining(), protocol_.allowance());
             larger = buffers_.ring_wanted(protocol_.ring(), waiting);
-            wants_room_ |= !data.empty() && (larger == 0 || guest::in_signal_handler());
+            wants_room_ |= !data.empty() && (!larger || guest::in_signal_handler());
         }
-        if (BOOST_LIKELY(larger == 0)) break;
+        if (BOOST_LIKELY(!larger)) break;
         grow(Buffers::Use::ring, larger);
         if (data.empty() || guest::in_signal_handler()) break;
     }
@@ -136,7 +138,7 @@ ssize_t Link::place(Cursor& data, std::uint64_t offset, const Buffer& mapped_sou
     } else {
         action = protocol_.place(data, target);
         const std::size_t waiting = action.source.size < target.length ? data.remaining() : 0;
-        if (const std::size_t larger = buffers_.ring_wanted(protocol_.ring(), waiting)) {
+        if (const Buffers::Growth larger = buffers_.ring_wanted(protocol_.ring(), waiting)) {
             wanted_[static_cast<unsigned>(Buffers::Use::ring)] = larger;
             chore_.post();
         }
@@ -199,19 +201,19 @@ void Link::post(std::span<const Action> actions) {
 }
 
 // Registering is slow and calls malloc: not under the lock, and not in a signal handler.
-void Link::grow(Buffers::Use use, std::size_t size) {
+void Link::grow(Buffers::Use use, Buffers::Growth growth) {
     if (guest::in_signal_handler()) {
         const guest::Lock lock(mutex());
-        wanted_[static_cast<unsigned>(use)] = size;
+        wanted_[static_cast<unsigned>(use)] = growth;
         if (phase_ != Phase::ended) chore_.post();
         return;
     }
     const base::Ref<verbs::Domain> domain = live_domain();
     if (!domain) return;
-    verbs::Memory memory = Buffers::allocate(*domain, use, size);
+    verbs::Memory memory = Buffers::allocate(*domain, use, growth);
     const guest::Lock lock(mutex());
     if (phase_ == Phase::ended) return;
-    buffers_.install(protocol_, use, memory);
+    buffers_.install(protocol_, use, growth, memory);
     std::size_t& largest = poster_.counters().largest_window;
     largest = std::max(largest, protocol_.inbound().window().size);
     send();
@@ -222,9 +224,9 @@ void Link::grow(Buffers::Use use, std::size_t size) {
 void Link::on_completion(const ibv_wc& completion) {
     if (phase_ == Phase::ended || corrupt_) return;
     if (BOOST_UNLIKELY(completion.status != IBV_WC_SUCCESS)) {
+        timed_out_ = timed_out_ || completion.status == IBV_WC_RETRY_EXC_ERR;
         if (fault_ != nullptr) return;
-        fault_ = completion.status == IBV_WC_RETRY_EXC_ERR ? "the peer does not acknowledge"
-                                                           : "the queue pair failed";
+        fault_ = timed_out_ ? "the peer does not acknowledge" : "the queue pair failed";
     } else if (!Poster::is_receive(completion)) {
         ++poster_.counters().signalled;
         if (completion.wr_id != Poster::unwanted_id) protocol_.on_completed(completion.wr_id);
@@ -238,7 +240,9 @@ void Link::on_completion(const ibv_wc& completion) {
 }
 
 void Link::receive(std::uint32_t immediate) {
-    heard_ = true;
+    // The last message of the CM's handshake may have been lost.
+    if (!std::exchange(heard_, true) && accepted_ && !iwarp_ && phase_ == Phase::connecting)
+        chore_.post();
     corrupt_ |= !protocol_.on_message(poster_.take_message(immediate, protocol_.swaps()));
     was_starved_ |= protocol_.inbound().starved();
 }
@@ -253,7 +257,7 @@ void Link::after_completions() {
     }
     if (phase_ == Phase::listening && heard_) phase_ = Phase::open;
     send();
-    if (BOOST_UNLIKELY(buffers_.window_needed(protocol_.inbound()) != 0)) chore_.post();
+    if (BOOST_UNLIKELY(trying_ || buffers_.window_for_unread(protocol_.inbound()))) chore_.post();
     if (protocol_.inbound().received() != announced_bytes_) keep_ticking();
     announce();
     if (BOOST_UNLIKELY(closed_ || protocol_.got_disconnect())) end_if_finished();

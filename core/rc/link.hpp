@@ -14,7 +14,7 @@
 
 namespace rs::rc {
 
-class Link final : public base::RefCounted, private verbs::Consumer {
+class Link final : public base::RefCounted, public base::ListNode<Link>, private verbs::Consumer {
 public:
     Link();
 
@@ -29,6 +29,13 @@ public:
     [[nodiscard]] bool start(const Hello& peer, bool accepted);
     void establish();
     void abandon();
+    // Just before establish(): writes `size` bytes to the peer, and calls `done` once, later, with
+    // whether the path has failed to carry them.
+    void try_path(std::size_t size, std::function<void(bool failed)> done);
+
+    // On the service thread: asks idle lanes back to TCP, to free about `bytes` of pinned memory.
+    // False if there are none.
+    static bool give_way(std::size_t bytes);
 
     // For its owner, under the socket's lock. Lane and Connection say what they do.
     void attach(Listener& listener);
@@ -89,7 +96,7 @@ private:
     void send();
     void send_batches(std::span<const Action> first);
     void post(std::span<const Action> actions);
-    void grow(Buffers::Use use, std::size_t size);
+    void grow(Buffers::Use use, Buffers::Growth growth);
     void on_completion(const ibv_wc& completion) override;
     void after_completions() override;
     void on_failure() override;
@@ -107,6 +114,7 @@ private:
     void keep_ticking();
     void on_tick();
     bool review();
+    void review_memory();
     void on_keepalive();
     void on_chore();
 
@@ -122,13 +130,18 @@ private:
     const char* fault_ = nullptr;  // met in this batch of completions
     unsigned early_messages_ = 0;
     bool heard_ = false;
+    bool timed_out_ = false;  // a send has used up its retries
+    bool trying_ = false;
+    std::function<void(bool)> tried_;
 
     Protocol protocol_;
     Buffers buffers_;
     Poster poster_;
     std::uint32_t iomap_entries_ = 0;
     bool was_starved_ = false;
-    std::size_t wanted_[2]{};  // growth left to the service thread, by Use
+    Buffers::Growth wanted_[2];  // left to the service thread, by Use
+    unsigned cramped_ticks_ = 0;
+    bool gives_up_ = false;  // the lane asks to be returned, for want of pinned memory
 
     Listener* listener_ = nullptr;
     std::uint32_t armed_ = 0;

@@ -3,8 +3,8 @@
 #include <cinttypes>
 
 #include "core/rc/flushing.hpp"
+#include "core/rc/history.hpp"
 #include "core/rc/link.hpp"
-#include "core/rc/rendezvous.hpp"
 #include "core/status/log.hpp"
 
 namespace rs::rc {
@@ -94,6 +94,14 @@ void Link::abandon() {
     release_device();
 }
 
+void Link::try_path(std::size_t size, std::function<void(bool failed)> done) {
+    tried_ = std::move(done);
+    const guest::Lock lock(mutex());
+    trying_ = true;
+    const Action trial = protocol_.trial(size);
+    post({&trial, 1});
+}
+
 void Link::on_cm_event(verbs::CmEvent& event) {
     if (handshake_) {
         const verbs::CmId::Callback handler = handshake_;  // it may clear handshake_
@@ -150,7 +158,13 @@ void Link::end_if_finished() {
 void Link::end(const char* why) {
     if (phase_ == Phase::ended) return;
     phase_ = Phase::ended;
-    if (const auto& lane = protocol_.lane(); lane && !protocol_.finished()) outages::add(*lane);
+    if (const auto& lane = protocol_.lane()) {
+        if (gives_up_ && cramped_ticks_ != 0) {
+            history::starved(*lane);
+        } else if (!protocol_.finished()) {
+            history::failed(*lane, timed_out_ && !trying_ && !closed_);
+        }
+    }
     const Counters& counts = poster_.counters();
     status::log_debug("RDMA connection ended, because %s: writes=%" PRIu64 " work_requests=%" PRIu64
                       " doorbells=%" PRIu64 " signalled=%" PRIu64 " receive_posts=%" PRIu64
@@ -164,6 +178,7 @@ void Link::end(const char* why) {
 
 void Link::release_device() {
     const base::Ref<Link> self(this);
+    base::List<Link, Link>::remove(*this);
     tick_.cancel();
     keepalive_task_.cancel();
     if (poster_.queue_pair()) cm_.disconnect();

@@ -1,6 +1,7 @@
 // What the service thread does for a link: reports, probes, growing and shrinking.
 //
 // The tick runs while there is traffic, or something to wait for. Then the link is silent.
+#include "core/guest/fork.hpp"
 #include "core/rc/flushing.hpp"
 #include "core/rc/link.hpp"
 
@@ -10,6 +11,13 @@ namespace {
 constexpr auto tick_period = std::chrono::milliseconds(500);
 constexpr unsigned ticks_to_shrink = 2;
 constexpr unsigned ticks_to_orphan = 120;
+// The first gives idle lanes time to make way.
+constexpr unsigned cramped_ticks_to_return = 2;
+// Between what an idle lane pins on a soft device and on a card.
+constexpr std::size_t pinned_by_idle_lane = 16384;
+
+// Those whose tick has stopped, longest ago first. Some have woken since. The service thread's.
+constinit guest::PerProcess<base::List<Link, Link>> idle_lanes;
 
 }  // namespace
 
@@ -20,17 +28,47 @@ void Link::keep_ticking() {
     tick_.post_after(tick_period);
 }
 
+bool Link::give_way(std::size_t bytes) {
+    std::size_t freed = 0;
+    while (freed < bytes && !idle_lanes->empty()) {
+        Link& lane = *idle_lanes->pop_front();
+        const guest::Lock lock(lane.mutex());
+        if (lane.ticking_ || lane.closed_ || std::exchange(lane.gives_up_, true)) continue;
+        lane.announce();
+        freed += pinned_by_idle_lane;
+    }
+    return freed != 0;
+}
+
 void Link::on_tick() {
+    bool stuck = false;
     for (;;) {
         verbs::Memory unused;
         const guest::Lock lock(mutex());
         if (phase_ == Phase::ended) return;
         unused = buffers_.take_unused(protocol_);
         if (unused) continue;
+        stuck = buffers_.stuck();
         ticking_ = review();
-        if (ticking_) tick_.post_after(tick_period);
-        return;
+        stuck = stuck && idle_ticks_ == 0;
+        idle_lanes->remove(*this);
+        if (ticking_) {
+            tick_.post_after(tick_period);
+        } else if (is_lane_ && phase_ != Phase::ended) {
+            idle_lanes->push_back(*this);
+        }
+        break;
     }
+    if (stuck) give_way(2 * Buffers::least_window);
+}
+
+// A reader that pauses is no reason to give up: the stream then moves the backlog to TCP.
+void Link::review_memory() {
+    if (!gives_up_) cramped_ticks_ = buffers_.was_cramped(protocol_) ? cramped_ticks_ + 1 : 0;
+    if (is_lane_ && cramped_ticks_ >= cramped_ticks_to_return) gives_up_ = true;
+    if (idle_ticks_ >= ticks_to_shrink) buffers_.shrink(protocol_);
+    // A blocked writer would be woken only to fail again.
+    if (!wants_room_ || idle_ticks_ == 0) buffers_.allow_growth();
 }
 
 // Returns whether another tick is needed.
@@ -42,10 +80,6 @@ bool Link::review() {
     idle_ticks_ = std::exchange(activity_, activity) == activity ? idle_ticks_ + 1 : 0;
     if (flushing_ && idle_ticks_ == 0) flushing::made_progress();
     if (closed_ && idle_ticks_ >= ticks_to_orphan) end("the peer takes no more bytes");
-    // TCP would take more, and the program may be counting on that.
-    if (is_lane_ && idle_ticks_ != 0 && wants_room_ && buffers_.stuck(Buffers::Use::ring)) {
-        end("too little memory can be pinned");
-    }
     if (phase_ == Phase::ended) return false;
 
     protocol_.propose_checkpoint();
@@ -56,9 +90,7 @@ bool Link::review() {
         !protocol_.queue().expects_completion()) {
         protocol_.probe();
     }
-    if (idle_ticks_ >= ticks_to_shrink) buffers_.shrink(protocol_);
-    // A blocked writer would be woken only to fail again.
-    if (!wants_room_) buffers_.allow_growth();
+    review_memory();
     send();
     announce();
 
@@ -87,14 +119,16 @@ void Link::on_keepalive() {
 void Link::follow_tcp(std::size_t send_bytes, std::size_t receive_bytes) {
     const guest::Lock lock(mutex());
     buffers_.follow_tcp(send_bytes, receive_bytes);
-    if (phase_ != Phase::ended && buffers_.window_needed(protocol_.inbound()) != 0) chore_.post();
+    if (phase_ != Phase::ended && buffers_.window_for_unread(protocol_.inbound())) chore_.post();
     announce();
 }
 
 void Link::on_chore() {
-    std::size_t window = 0;
-    std::size_t ring = 0;
+    Buffers::Growth window;
+    Buffers::Growth ring;
     bool ended = false;
+    bool heard_early = false;
+    std::optional<bool> trial_failed;
     {
         const guest::Lock lock(mutex());
         if (fault_ != nullptr) {
@@ -110,16 +144,25 @@ void Link::on_chore() {
         if (base::now() >= end_at_) end("it was closed");
         ended = phase_ == Phase::ended;
         if (!ended && end_at_ != base::never) chore_.post_at(end_at_);
-        window = std::max(std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::window)], 0),
-                          buffers_.window_needed(protocol_.inbound()));
-        ring = std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::ring)], 0);
+        window = std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::window)], {});
+        if (!window) window = buffers_.window_for_unread(protocol_.inbound());
+        ring = std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::ring)], {});
+        heard_early = heard_ && accepted_ && !iwarp_ && phase_ == Phase::connecting;
+        // A native peer that has spoken may have closed already, and its bytes must not be lost.
+        const bool passed = protocol_.queue().completed() != 0 || (heard_ && !is_lane_);
+        if (trying_ && (passed || ended)) {
+            trying_ = false;
+            trial_failed = !passed && fault_ != nullptr;
+        }
     }
+    if (heard_early) cm_.notify_established();
+    if (trial_failed) std::exchange(tried_, nullptr)(*trial_failed);
     if (ended) {
         if (!handshake_) release_device();
         return;
     }
-    if (window != 0) grow(Buffers::Use::window, window);
-    if (ring != 0) grow(Buffers::Use::ring, ring);
+    if (window) grow(Buffers::Use::window, window);
+    if (ring) grow(Buffers::Use::ring, ring);
 }
 
 }  // namespace rs::rc

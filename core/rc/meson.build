@@ -6,6 +6,7 @@ core_sources += files(
   'epochs.cpp',
   'flushing.cpp',
   'handshake.cpp',
+  'history.cpp',
   'inbound.cpp',
   'iomap.cpp',
   'lane.cpp',

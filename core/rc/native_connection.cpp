@@ -51,6 +51,16 @@ public:
     void abort() override { link_->abort(); }
     void set_keepalive(base::Duration interval) override { link_->set_keepalive(interval); }
 
+    void set_no_delay(bool no_delay) override {
+        link_->change([no_delay](Protocol& protocol) { protocol.set_no_delay(no_delay); });
+    }
+    void set_parting(bool parting) override {
+        link_->change([parting](Protocol& protocol) { protocol.set_parting(parting); });
+    }
+    bool parting_unheard() override {
+        return link_->inspect([](Protocol& protocol) { return protocol.parting_unheard(); });
+    }
+
     off_t iomap(void* buffer, std::size_t length, bool writable, off_t offset) override {
         return iomaps_.map(*link_, buffer, length, writable, offset);
     }

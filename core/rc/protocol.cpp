@@ -58,6 +58,19 @@ bool Protocol::start(const Hello& peer) {
     return true;
 }
 
+// It ends where the peer's first buffer does. A lane's may be shorter than a packet, but then its
+// send ring lies before it, and is unused until our GRANT has followed this.
+Action Protocol::trial(std::size_t size) {
+    if (!setup_.lane) size = std::min<std::size_t>(size, peer_.buffer.length);
+    Action action;
+    action.source = setup_.ring.part(0, size);
+    action.address = peer_.buffer.address + peer_.buffer.length - size;
+    action.key = peer_.buffer.key;
+    action.signalled = true;
+    queue_.add(action, ring_.posted());
+    return action;
+}
+
 void Protocol::set_window(const Buffer& window) {
     const std::size_t largest_half = setup_.soft_device ? soft_piece_size : overdraft;
     const bool quarters =
@@ -104,6 +117,12 @@ bool Protocol::awaits_peer() const {
 void Protocol::finish(std::uint32_t last) {
     if (last == Message::shutdown && sending_ == Sending::open) sending_ = Sending::shutdown_due;
     if (last == Message::disconnect && !sent_disconnect()) sending_ = Sending::disconnect_due;
+}
+
+void Protocol::set_parting(bool parting) {
+    if (!extended_) return;
+    parting_ = parting_unheard_ = parting;
+    request(Control::parting);
 }
 
 bool Protocol::finished() const {

@@ -44,6 +44,9 @@ public:
     [[nodiscard]] bool is_soft() const { return setup_.soft_device; }
     [[nodiscard]] bool swaps() const { return swaps_; }
 
+    // A signalled write of `size` bytes that mean nothing, to be posted before anything else.
+    Action trial(std::size_t size);
+
     // Events. False means that the peer has broken the protocol.
     [[nodiscard]] bool on_message(Message message);
     [[nodiscard]] bool needs_repost() const { return receive_credits_.half_used(); }
@@ -71,9 +74,11 @@ public:
     [[nodiscard]] std::size_t allowance() const;
     std::size_t write(Cursor& data);
     [[nodiscard]] bool gathering() const {
-        return sending_ == Sending::open && gatherer_.holds(ring_.unsent(), queue_) &&
+        return sending_ == Sending::open && gathers_ && gatherer_.holds(ring_.unsent(), queue_) &&
                allowance() != 0 && ring_.room() != 0;
     }
+    // TCP_NODELAY. A soft device's doorbell costs more than the wait for a completion does.
+    void set_no_delay(bool no_delay) { gathers_ = !no_delay || setup_.soft_device; }
     [[nodiscard]] std::uint64_t peer_consumed() const { return peer_consumed_; }
     // Whether bytes wait for the peer to make room for them or, if it reports that, to read them.
     [[nodiscard]] bool awaits_peer() const;
@@ -89,6 +94,11 @@ public:
     [[nodiscard]] bool sent_disconnect() const { return sending_ == Sending::disconnected; }
     [[nodiscard]] bool got_disconnect() const { return got_disconnect_; }
     [[nodiscard]] const Ending& ending() const { return ending_; }
+
+    // All that was written has been delivered, and a hang-up from now on is the stream's end.
+    void set_parting(bool parting);
+    [[nodiscard]] bool parting_unheard() const { return parting_unheard_; }
+    [[nodiscard]] bool peer_is_parting() const { return peer_is_parting_; }
 
     // Lanes.
     [[nodiscard]] const std::optional<LaneName>& lane() const { return setup_.lane; }
@@ -167,6 +177,9 @@ private:
     Sending sending_ = Sending::open;
     Ending ending_;
     bool got_disconnect_ = false;
+    bool parting_ = false;
+    bool peer_is_parting_ = false;
+    bool parting_unheard_ = false;
     Epochs epochs_;
     std::optional<std::uint64_t> stop_done_at_;  // in queue entries
 
@@ -183,6 +196,7 @@ private:
     Targets targets_;
     SendCredits send_credits_;
     Gatherer gatherer_;
+    bool gathers_ = true;
     std::uint64_t sent_ = 0;  // stream bytes: the ring's offsets count placements too
     std::uint64_t signalled_offset_ = 0;
     std::uint64_t peer_consumed_ = 0;

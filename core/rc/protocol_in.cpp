@@ -82,6 +82,13 @@ bool Protocol::on_extended_control(Message message) {
         case Control::report_every:
             report_every_ = message.operand();
             return report_every_ != 0;
+        case Control::parting:
+            peer_is_parting_ = message.operand() != 0;
+            if (peer_is_parting_) request(Control::parting_heard);
+            return !setup_.lane;
+        case Control::parting_heard:
+            parting_unheard_ = false;
+            return !setup_.lane;
         default:
             return setup_.lane && on_lane_control(message);
     }

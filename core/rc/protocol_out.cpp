@@ -70,7 +70,7 @@ bool Protocol::next_request(Action& action) {
     if (requests_ == 0) return false;
     const auto control = static_cast<Control>(std::countr_zero(requests_));
     requests_ &= requests_ - 1;
-    std::uint64_t operand = 0;
+    std::uint64_t operand = control == Control::parting && parting_ ? 1 : 0;
     if (control == Control::report_every) {
         operand =
             std::min<std::size_t>(std::min(ring_.memory().size, limit_) / 4, Message::max_operand);
@@ -118,7 +118,7 @@ bool Protocol::next_data(Action& action) {
     if (gathering()) return false;
     action.source = ring_.take(std::min<std::size_t>(targets_.current().length, largest_message));
     const auto count = static_cast<std::uint32_t>(action.source.size);
-    action.signalled = gatherer_.on_data_posted(count, queue_);
+    action.signalled = gathers_ && gatherer_.on_data_posted(count, queue_);
     aim(action, targets_.current());
     targets_.use(count);
     sent_ += count;

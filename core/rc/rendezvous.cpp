@@ -1,7 +1,5 @@
 #include "core/rc/rendezvous.hpp"
 
-#include <algorithm>
-
 #include "core/verbs/interfaces.hpp"
 
 namespace rs::rc {
@@ -42,12 +40,6 @@ int bind_to_device(verbs::CmId& cm, base::Address& address, bool shared) {
     return -ENODEV;
 }
 
-constinit std::array<std::atomic<std::uint32_t>, 4096> failed_digests{};
-
-std::atomic<std::uint32_t>& place_of(const LaneName& name) {
-    return failed_digests[name.digest % failed_digests.size()];
-}
-
 }  // namespace
 
 LaneName name_of(const Endpoints& endpoints) {
@@ -60,7 +52,7 @@ LaneName name_of(const Endpoints& endpoints) {
 }
 
 bool allows_iwarp(const config::Policy& policy) {
-    return policy.require || (policy.via_given && !policy.via_shm);
+    return policy.require || policy.via_given;
 }
 
 int bind_listener(verbs::CmId& cm, base::Address& address) {
@@ -78,42 +70,6 @@ int bind_dialler(verbs::CmId& cm, base::Address& address) {
 
 bool is_iwarp(const verbs::CmId& bound) {
     return bound.get()->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
-}
-
-void SilentHosts::add(const base::Address& host, base::Time now) {
-    Entry* chosen = entries_.data();
-    for (Entry& entry : entries_) {
-        if (entry.until < chosen->until) chosen = &entry;
-        if (entry.host.same_host(host)) {
-            chosen = &entry;
-            break;
-        }
-    }
-    *chosen = {host, now + memory};
-}
-
-bool SilentHosts::contains(const base::Address& host, base::Time now) const {
-    return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
-        return entry.until > now && entry.host.same_host(host);
-    });
-}
-
-void SilentHosts::remove(const base::Address& host) {
-    for (Entry& entry : entries_) {
-        if (entry.host.same_host(host)) entry = {};
-    }
-}
-
-void outages::add(const LaneName& name) {
-    place_of(name) = name.digest;
-}
-
-void outages::remove(const LaneName& name) {
-    if (contains(name)) place_of(name) = 0;
-}
-
-bool outages::contains(const LaneName& name) {
-    return place_of(name) == name.digest;
 }
 
 }  // namespace rs::rc

@@ -7,6 +7,7 @@
 #include "core/base/random.hpp"
 #include "core/guest/fork.hpp"
 #include "core/rc/handshake.hpp"
+#include "core/rc/history.hpp"
 #include "core/rc/lane.hpp"
 #include "core/rc/rendezvous.hpp"
 #include "core/status/log.hpp"
@@ -26,14 +27,17 @@ constexpr milliseconds retry_period{500};
 constexpr milliseconds dial_timeout{3000};
 constexpr int listen_backlog = 4;
 constexpr unsigned most_accepts = 4;
-// A dial holds a queue pair; a search that waits, only an identifier.
+// What a lane pins on a card at first, and once it carries bulk.
+constexpr std::size_t pinned_by_new_lane = 32768;
+constexpr std::size_t pinned_by_busy_lane = pinned_by_new_lane + 2 * Buffers::least_window;
+// A dial may hold a queue pair; a search that waits, only an identifier.
 constexpr unsigned most_dials = 64;
 constexpr unsigned most_searches = 1024;
 
 struct Searches {
     unsigned running = 0;
     unsigned dials = 0;
-    SilentHosts silent;
+    Hosts silent{std::chrono::seconds(30)};  // they did not answer
 };
 constinit guest::PerProcess<Searches> searches;
 
@@ -72,7 +76,7 @@ private:
         }
     }
 
-    [[nodiscard]] bool recovering() const { return outages::contains(name_); }
+    [[nodiscard]] bool recovering() const { return history::of(name_).failed; }
     [[nodiscard]] bool expired() const {
         return base::now() - started_ >= (recovering() ? recovery_time : search_time);
     }
@@ -83,11 +87,16 @@ private:
             searches->silent.contains(endpoints_.peer, base::now())) {
             return refuse(Reason::rdma_timeout);
         }
+        const history::Past past = history::of(name_);
+        if (past.starved && !verbs::api().pinning().has_room(pinned_by_busy_lane) &&
+            !Link::give_way(pinned_by_busy_lane)) {
+            return refuse(Reason::no_pinned_memory);
+        }
         if (searches->running == most_searches) return refuse(Reason::searching, false);
         ++searches->running;
         step_ = Step::waiting_for_device;
-        started_ = base::now();
-        bind();
+        started_ = std::max(base::now(), past.rests_until);
+        task_.post_at(started_);
     }
 
     void bind() {
@@ -129,6 +138,13 @@ private:
         };
     }
 
+    [[nodiscard]] Sizes sizes() const {
+        Sizes sizes = lane_sizes();
+        sizes.traffic_class = endpoints_.traffic_class;
+        return sizes;
+    }
+
+    // It knocks first, so that a peer without the library costs no queue pair.
     void dial() {
         if (searches->dials == most_dials) {
             return expired() ? refuse(Reason::searching, false) : redial();
@@ -137,7 +153,8 @@ private:
         request.source = storage_of(local_);
         request.target = storage_of(peer_);
         request.shares_port = local_.port() != 0;
-        request.sizes = lane_sizes();
+        request.knock = !std::exchange(knocked_, false) && !is_iwarp(cm_);
+        request.sizes = sizes();
         request.timeout = dial_timeout;
         if (const int error = Handshake::dial(request, name_, on_done(), handshake_))
             return fail(error);
@@ -160,18 +177,32 @@ private:
             event.refusal = version_refusal;
             return refuse(Reason::peer_version);
         }
+        if (hello->knock) {
+            event.refusal = knock_answer;
+            // The dialler has yet to open its device.
+            if (!std::exchange(knocked_, true) && !recovering()) started_ = base::now();
+            return;
+        }
         name_.token = hello->lane->token;
         ++accepts_;
-        handshake_ = Handshake::accept(event, *hello, lane_sizes(), on_done());
+        handshake_ = Handshake::accept(event, *hello, sizes(), on_done());
         if (!handshake_) refuse(Reason::no_memory);
     }
 
     void on_handshake_failed(int error) {
         if (error == -ENODEV) return on_no_device();
+        if (error == -EISCONN && step_ == Step::dialling) {
+            knocked_ = true;
+            return dial();
+        }
+        const bool freeing = error == -ENOBUFS && Link::give_way(pinned_by_new_lane);
+        if (freeing && accepts_ != 0) --accepts_;
         const bool silent = error == -ETIMEDOUT || error == -EHOSTUNREACH;
         // On iWARP the CM may pick a source port that TCP is using.
-        const bool passing =
-            error == -ECONNREFUSED || error == -EADDRINUSE || (silent && recovering());
+        const bool passing = error == -ECONNREFUSED || error == -ECONNRESET ||
+                             error == -EADDRINUSE || error == -EMSGSIZE || freeing ||
+                             (silent && recovering());
+        if (error == -ECONNRESET && step_ == Step::dialling) ++accepts_;
         if (passing && !expired() && accepts_ < most_accepts) {
             if (step_ == Step::dialling) redial();
             return;
@@ -195,7 +226,7 @@ private:
     }
 
     void found(const base::Ref<Link>& link) {
-        outages::remove(name_);
+        history::recovered(name_);
         searches->silent.remove(endpoints_.peer);
         std::unique_ptr<Lane> lane = make_lane(link, name_.token);
         if (!lane) return refuse(Reason::no_memory);
@@ -205,6 +236,7 @@ private:
     void fail(int error) {
         status::log_debug("no RDMA lane to %s: %s", endpoints_.peer.text().data(),
                           status::error_text(-error));
+        if (error == -ECONNRESET) return refuse(Reason::lane_failed);
         refuse(error == -EPROTONOSUPPORT ? Reason::peer_version : verbs::reason_for(error));
     }
 
@@ -231,6 +263,7 @@ private:
     base::Time started_{};
     milliseconds redial_delay_ = first_redial;
     unsigned accepts_ = 0;
+    bool knocked_ = false;  // a knock has been answered
     base::Ref<Dial> handshake_;
     verbs::CmId cm_;  // the listener; for the dialler, only a probe for the device
     reactor::Task task_;

@@ -10,6 +10,9 @@ constexpr std::uint8_t lane_version = 0x4C;
 constexpr std::uint8_t flag_big_endian = 0x01;
 constexpr std::uint8_t flag_iomap = 0x02;
 constexpr std::uint8_t flag_extended = 0x04;
+constexpr std::uint8_t flag_knock = 0x08;
+constexpr unsigned mtu_shift = 4;
+constexpr unsigned largest_mtu = 5;
 constexpr std::uint16_t magic = 0x7273;  // "rs"
 constexpr std::size_t native_size = 40;
 constexpr std::size_t lane_size = 56;
@@ -79,7 +82,8 @@ HelloBytes encode(const Hello& hello, bool ib_prefix) {
     std::byte* at = out.bytes.data() + start;
     put(at, hello.lane ? lane_version : native_version);
     put<std::uint8_t>(at + 1, flag_iomap | (hello.big_endian ? flag_big_endian : 0) |
-                                  (hello.extension != 0 ? flag_extended : 0));
+                                  (hello.extension != 0 ? flag_extended : 0) |
+                                  (hello.knock ? flag_knock : 0) | hello.mtu << mtu_shift);
     put(at + 2, hello.credits);
     if (hello.extension != 0) put(at + 4, magic);
     put(at + 6, hello.extension);
@@ -107,6 +111,11 @@ std::optional<Hello> decode_hello(std::span<const std::byte> data, bool ib_prefi
     hello.credits = get<std::uint16_t>(at + 2);
     if ((flags & flag_extended) != 0 && get<std::uint16_t>(at + 4) == magic) {
         hello.extension = get<std::uint8_t>(at + 6);
+    }
+    if (hello.extension == extension_version) {
+        hello.knock = (flags & flag_knock) != 0;
+        hello.mtu = flags >> mtu_shift;
+        if (hello.mtu > largest_mtu) return {};
     }
     if ((flags & flag_iomap) != 0) hello.iomap_entries = unscale(get<std::uint8_t>(at + 7));
     hello.table = get_slot(at + 8);

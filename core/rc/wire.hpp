@@ -41,6 +41,9 @@ enum class Control : std::uint8_t {
     resend_plain,
     ask,
     stop,
+    // Native, and charged.
+    parting,
+    parting_heard,
 };
 
 class Message {
@@ -113,6 +116,9 @@ inline constexpr std::size_t ib_prefix_size = 36;
 struct Hello {
     bool big_endian = host_is_big_endian;
     std::uint8_t extension = 0;  // the version of our extensions; 0 from rdma-core
+    // An ibv_mtu, or 0: the most that the dialler's port takes, and in the reply what both use.
+    std::uint8_t mtu = 0;
+    bool knock = false;  // it names no queue pair, and only asks whether the listener is there
     std::uint16_t credits = 0;
     std::uint32_t iomap_entries = 0;
     Slot table;  // its length counts slots
@@ -129,8 +135,9 @@ HelloBytes encode(const Hello& hello, bool ib_prefix);
 // Empty unless it is a whole hello, of either kind, whose values can work.
 std::optional<Hello> decode_hello(std::span<const std::byte> data, bool ib_prefix);
 
-// The private data of a refusal that means "another lane version".
-inline constexpr std::array<std::byte, 4> version_refusal = {std::byte{'r'}, std::byte{'s'},
-                                                             std::byte{'v'}, std::byte{0}};
+// The private data of a refusal: "another lane version", and "I am here" to a knock.
+using Refusal = std::array<std::byte, 4>;
+inline constexpr Refusal version_refusal = {std::byte{'r'}, std::byte{'s'}, std::byte{'v'}, {}};
+inline constexpr Refusal knock_answer = {std::byte{'r'}, std::byte{'s'}, std::byte{'k'}, {}};
 
 }  // namespace rs::rc

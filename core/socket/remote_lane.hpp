@@ -43,6 +43,7 @@ public:
     [[nodiscard]] virtual bool is_soft() const = 0;
     // The TCP socket's buffer sizes, which bound what is pinned.
     virtual void set_buffers(std::size_t send_bytes, std::size_t receive_bytes) = 0;
+    virtual void set_no_delay(bool no_delay) = 0;
 
     [[nodiscard]] virtual Incoming incoming() = 0;
     // Drops what is unread, and what comes before the next commit.

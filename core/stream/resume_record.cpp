@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
 #include "core/socket/remote_lane.hpp"
 #include "core/stream/record.hpp"
 #include "core/stream/resume.hpp"
@@ -24,6 +25,9 @@ public:
     void fit_buffers() override {
         lane_->set_buffers(tcp::buffer_size(carrier_.fd(), SO_SNDBUF),
                            tcp::buffer_size(carrier_.fd(), SO_RCVBUF));
+        int no_delay = 0;
+        sys::get_option(carrier_.fd(), IPPROTO_TCP, TCP_NODELAY, no_delay);
+        lane_->set_no_delay(no_delay != 0);
         lane_->set_limit(carrier_.room(true));
     }
 

@@ -14,18 +14,20 @@ class DoorbellCost {
 public:
     // Whether to time this doorbell.
     bool wants_sample() {
-        const unsigned rung = rung_.fetch_add(1, std::memory_order_relaxed);
+        const unsigned rung = std::atomic_ref(rung_).fetch_add(1, std::memory_order_relaxed);
         return rung < first_samples || rung % sample_interval == 0;
     }
 
     // Steps towards the median, because a doorbell may include a whole transfer or a preemption.
     void add(base::Duration sample) {
-        const base::Duration typical = typical_;
-        typical_ =
-            std::clamp(typical + (sample > typical ? typical / 4 : -typical / 5), least, most);
+        const base::Duration typical = std::atomic_ref(typical_);
+        std::atomic_ref(typical_).store(
+            std::clamp(typical + (sample > typical ? typical / 4 : -typical / 5), least, most));
     }
 
-    [[nodiscard]] base::Duration patience() const { return typical_.load() * doorbells_per_wait; }
+    [[nodiscard]] base::Duration patience() const {
+        return std::atomic_ref(typical_).load() * doorbells_per_wait;
+    }
 
 private:
     static constexpr unsigned first_samples = 32;
@@ -34,8 +36,8 @@ private:
     static constexpr base::Duration least = std::chrono::microseconds(1);
     static constexpr base::Duration most = std::chrono::microseconds(50);
 
-    std::atomic<unsigned> rung_{0};
-    std::atomic<base::Duration> typical_{least};
+    unsigned rung_ = 0;
+    mutable base::Duration typical_ = least;
 };
 
 }  // namespace rs::verbs

@@ -171,6 +171,7 @@ status::Reason reason_for(int error) {
         case EHOSTUNREACH:
             return status::Reason::rdma_timeout;
         case EMSGSIZE:
+        case ECOMM:
             return status::Reason::lane_failed;
         case EPROTO:
             return status::Reason::peer_misbehaved;

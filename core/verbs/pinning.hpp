@@ -10,8 +10,9 @@ namespace rs::verbs {
 // At one moment. Get one from api().pinning(), which needs no library.
 struct Pinning {
     [[nodiscard]] bool has_room(std::size_t size) const { return used + size <= limit; }
-    // Whether `size` more bytes leave half of the limit for those who need it more.
-    [[nodiscard]] bool can_spare(std::size_t size) const { return used + size <= limit / 2; }
+    // Whether `size` more bytes leave enough for those who need it more. Of 8 MiB, that is what
+    // 180 lanes start with on a card.
+    [[nodiscard]] bool can_spare(std::size_t size) const { return used + size <= limit / 8 * 3; }
 
     std::size_t limit = SIZE_MAX;
     std::size_t used = 0;

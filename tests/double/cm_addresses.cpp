@@ -245,6 +245,8 @@ int set_option(rdma_cm_id* id, int level, int name, void* value, std::size_t len
         return fail(EINVAL);
     }
     if (name == RDMA_OPTION_ID_REUSEADDR) found->reuse_address = *static_cast<int*>(value) != 0;
+    if (name == RDMA_OPTION_ID_TOS && found->state < State::route_resolved)
+        found->traffic_class = *static_cast<std::uint8_t*>(value);
     if (name == RDMA_OPTION_ID_AFONLY) found->one_family = *static_cast<int*>(value) != 0;
     return 0;
 }

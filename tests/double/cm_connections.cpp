@@ -49,9 +49,15 @@ Qp* qp_of(const Id& id) {
     return find_qp(id.offered.qp_num);
 }
 
+// The CM would repeat it only after seconds, which the double leaves out.
+bool is_lost() {
+    std::uint64_t& left = world().messages_until_loss;
+    return left != 0 && --left == 0;
+}
+
 // Sends a CM message, which is lost unless both cards are up.
 void tell_peer(const Id& id, std::function<void(Id&)> action) {
-    if (id.card->up() && id.remote_card->up()) send_to(id.peer, std::move(action));
+    if (id.card->up() && id.remote_card->up() && !is_lost()) send_to(id.peer, std::move(action));
 }
 
 void refuse(Id& client, bool by_program, const Data& data) {
@@ -81,7 +87,7 @@ void tell_disconnected(Id& id) {
 void deliver_request(Id& client, const Data& data) {
     Card& card = *client.remote_card;
     const bool misrouted = card.is(Link::infiniband) && client.path.dlid != htons(card.lid);
-    if (card.spec.silent || !card.up() || !client.card->up()) return;
+    if (card.spec.silent || !card.up() || !client.card->up() || is_lost()) return;
     if (misrouted) {
         client.state = State::finished;
         post_event(client, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
@@ -94,6 +100,8 @@ void deliver_request(Id& client, const Data& data) {
     attach(id, card);
     id.remote_card = client.card;
     set_path(id);
+    id.path.mtu = client.path.mtu;
+    id.traffic_class = client.traffic_class;
     id.route.addr.src_storage = client.route.addr.dst_storage;
     id.route.addr.dst_storage = client.route.addr.src_storage;
     id.state = State::requested;
@@ -214,6 +222,8 @@ int init_qp_attr(rdma_cm_id* id, ibv_qp_attr* attributes, int* mask) {
     attributes->dest_qp_num = found->heard.qp_num;
     attributes->rnr_retry = found->heard.rnr_retry_count;
     attributes->ah_attr = path_to(*found->card, *found->remote_card);
+    attributes->ah_attr.grh.traffic_class = found->traffic_class;
+    attributes->path_mtu = static_cast<ibv_mtu>(found->path.mtu);
     return 0;
 }
 
@@ -254,10 +264,11 @@ int connect(rdma_cm_id* id, rdma_conn_param* parameters) {
     }
     if (!call.may_allocate(found->card)) return -1;
     found->offered = *parameters;
-    if (!call.require(id->ps == RDMA_PS_UDP || qp_of(*found) != nullptr,
-                      "it names no queue pair")) {
+    if (!call.require(!found->card->is(Link::iwarp) || qp_of(*found) != nullptr,
+                      "it names no queue pair, on iWARP")) {
         return fail(EINVAL);
     }
+    ++world().counts.requests;
     found->state = State::connecting;
     send_to(found->serial, [data](Id& client) { deliver_request(client, *data); });
     return 0;

@@ -68,6 +68,8 @@ Fabric::Fabric(std::uint64_t seed) {
     w.violations.clear();
     w.counts = {};
     w.needs_fork_init = false;
+    w.largest_packet = SIZE_MAX;
+    w.messages_until_loss = 0;
 }
 
 Fabric::~Fabric() {
@@ -111,6 +113,16 @@ void Fabric::set_cable(std::size_t card, bool plugged) {
     const Call call("set_cable");
     world().cards.at(card)->plugged = plugged;
     wake_cards();
+}
+
+void Fabric::limit_packets(std::size_t bytes) {
+    const Call call("limit_packets");
+    world().largest_packet = bytes;
+}
+
+void Fabric::lose_cm_message(std::uint64_t nth) {
+    const Call call("lose_cm_message");
+    world().messages_until_loss = nth;
 }
 
 ibv_gid Fabric::gid(std::size_t card) const {

@@ -19,7 +19,7 @@ enum class Link : std::uint8_t { roce, iwarp, infiniband };
 // One card with one port. Cards of one link type reach each other.
 struct CardSpec {
     Link link = Link::roce;
-    std::vector<std::string> addresses;  // IPv4 or IPv6; the kernel need not know them
+    std::vector<std::string> addresses{};  // IPv4 or IPv6; the kernel need not know them
     std::uint32_t max_inline = 32;
     int max_queue_depth = 4096;
     int max_cq_depth = 1 << 16;
@@ -39,7 +39,9 @@ struct Counts {
     std::uint64_t fallible_calls = 0;
     std::uint64_t queue_pairs = 0;  // ever made
     std::uint64_t polls = 0;
-    std::uint64_t vectors = 0;  // a bit for each completion vector that has been used
+    std::uint64_t requests = 0;      // calls of rdma_connect
+    std::uint64_t marked_bytes = 0;  // of `bytes`, those with a traffic class
+    std::uint64_t vectors = 0;       // a bit for each completion vector that has been used
 };
 
 // Plugs the double into core/verbs, and gives it cards. One exists at a time.
@@ -57,6 +59,10 @@ public:
     void remove_card(std::size_t card);
     // While its cable is out, a card's connections run out of retries and its datagrams vanish.
     void set_cable(std::size_t card, bool plugged);
+    // RoCE packets with more payload than this vanish, as at a switch with a small MTU.
+    void limit_packets(std::size_t bytes);
+    // Loses the nth message from now that one CM sends to another.
+    void lose_cm_message(std::uint64_t nth);
     // An InfiniBand card has one GID. A RoCE card's first is its first IP address.
     [[nodiscard]] ibv_gid gid(std::size_t card) const;
 

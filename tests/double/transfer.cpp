@@ -125,6 +125,16 @@ std::optional<ibv_wc_status> send_connected(Qp& qp, const Send& send) {
     }
     Data data;
     if (!gather(qp, send, data)) return IBV_WC_LOC_PROT_ERR;
+    if (card_of(qp.context).is(Link::roce)) {
+        const std::size_t room = std::min({world().largest_packet, card_of(qp.context).mtu_bytes(),
+                                           card_of(peer->context).mtu_bytes()});
+        if (std::min(data.size(), qp.mtu) > room) return IBV_WC_RETRY_EXC_ERR;
+        if (qp.mtu != peer->mtu && data.size() > std::min(qp.mtu, peer->mtu)) {
+            world().violate("the two queue pairs have different MTUs");
+            return IBV_WC_REM_INV_REQ_ERR;
+        }
+    }
+    if (qp.traffic_class != 0) world().counts.marked_bytes += data.size();
     peer->must_hear_first = false;
     if (is_write(send) && (peer->access & IBV_ACCESS_REMOTE_WRITE) == 0) {
         world().violate("a write to a queue pair that does not allow remote writes");
@@ -169,7 +179,7 @@ ibv_wc_status send_datagram(Qp& qp, const Send& send) {
     if (peer == nullptr || peer->qp_type != IBV_QPT_UD || peer->state < IBV_QPS_RTR ||
         peer->state == IBV_QPS_ERR || send.request.wr.ud.remote_qkey != peer->qkey ||
         peer->receives.empty() || !reaches(card, path, card_of(peer->context)) ||
-        data.size() > card_of(peer->context).mtu_bytes()) {
+        data.size() > std::min(world().largest_packet, card_of(peer->context).mtu_bytes())) {
         ++counts.datagrams_dropped;
         return IBV_WC_SUCCESS;
     }

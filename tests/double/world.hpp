@@ -112,6 +112,8 @@ struct Qp : ibv_qp {
     std::uint32_t qkey = 0;
     std::uint32_t peer = 0;
     std::uint8_t rnr_retries = 0;
+    std::uint8_t traffic_class = 0;
+    std::size_t mtu = SIZE_MAX;
     bool must_hear_first = false;  // the accepting end on iWARP
 };
 
@@ -149,6 +151,7 @@ struct Id : rdma_cm_id {
     bool owns_port = false;
     bool reuse_address = false;
     bool one_family = false;
+    std::uint8_t traffic_class = 0;  // the dialler's
     bool told_disconnected = false;
     rdma_conn_param offered{};  // by this end
     rdma_conn_param heard{};    // from the other
@@ -210,6 +213,8 @@ struct World {
 
     bool paused = false;
     bool needs_fork_init = false;
+    std::size_t largest_packet = SIZE_MAX;
+    std::uint64_t messages_until_loss = 0;
     std::size_t pinned = 0;
     std::size_t pinned_limit = std::numeric_limits<std::size_t>::max();
     std::uint64_t calls_until_failure = 0;

@@ -75,6 +75,15 @@ public:
         }
     }
 
+    // Two cards that differ only in their addresses, but that the second may have another MTU.
+    explicit Rig(CardSpec spec, std::optional<ibv_mtu> second_mtu = {}) : Fabric(0) {
+        spec.addresses = {host_a, far_a};
+        add_card(spec);
+        spec.addresses = {host_b, far_b};
+        spec.mtu = second_mtu.value_or(spec.mtu);
+        add_card(spec);
+    }
+
     // Once everything has been closed: the rules that were broken, and whatever is left.
     std::string faults() {
         const bool clean = eventually([this] {

@@ -1,6 +1,7 @@
 // Hellos and messages, byte for byte, and the rendezvous rules.
 #include <arpa/inet.h>
 
+#include "core/rc/history.hpp"
 #include "core/rc/rendezvous.hpp"
 #include "tests/unit/catch.hpp"
 #include "tests/unit/rc/end.hpp"
@@ -127,21 +128,44 @@ TEST_CASE("iWARP is dialled only when asked for", "[rc]") {
     CHECK_FALSE(allows_iwarp({}));
     config::Policy policy;
     policy.via_given = true;
-    CHECK_FALSE(allows_iwarp(policy));
-    policy.via_shm = false;
     CHECK(allows_iwarp(policy));
     policy = {};
     policy.require = true;
     CHECK(allows_iwarp(policy));
 }
 
+TEST_CASE("a hello carries an MTU and a knock in flags that rdma-core ignores", "[rc]") {
+    Hello hello = extended_hello(true);
+    hello.mtu = 3;
+    hello.knock = true;
+    CHECK((std::to_integer<int>(bytes_of(hello)[1]) & 0xf8) == 0x38);
+    const Hello read = decode_hello(bytes_of(hello), false).value();
+    CHECK((read.mtu == 3 && read.knock));
+    hello.mtu = 6;
+    CHECK_FALSE(decode_hello(bytes_of(hello), false));
+}
+
+TEST_CASE("a connection whose lanes keep stalling rests for longer each time", "[rc]") {
+    const LaneName name{1, 0x5eed, 0};
+    history::failed(name, false);
+    for (const int seconds : {0, 4, 16, 48, 48}) {
+        const base::Time before = base::now();
+        history::failed(name, true);
+        const base::Time start = history::of(name).rests_until - std::chrono::seconds(seconds);
+        CHECK((history::of(name).failed && start >= before && start <= base::now()));
+        history::recovered(name);
+        CHECK_FALSE(history::of(name).failed);
+    }
+}
+
 TEST_CASE("a silent host is remembered for a while, and the oldest makes way", "[rc]") {
-    SilentHosts silent;
+    constexpr auto memory = std::chrono::seconds(30);
+    Hosts silent(memory);
     const base::Time start = base::now();
     silent.add(address("10.0.0.1", 1), start);
     CHECK(silent.contains(address("10.0.0.1", 2), start));
     CHECK_FALSE(silent.contains(address("10.0.0.2", 1), start));
-    CHECK_FALSE(silent.contains(address("10.0.0.1", 1), start + SilentHosts::memory));
+    CHECK_FALSE(silent.contains(address("10.0.0.1", 1), start + memory));
     for (int host = 1; host <= 64; ++host) {
         silent.add(address(("10.0.1." + std::to_string(host)).c_str(), 1),
                    start + std::chrono::milliseconds(host));
