@@ -40,6 +40,7 @@ class Work:
     burst: int  # messages one way before the other end answers with as many
     turns: int
     unit: str
+    polls: bool = False  # as rstream does by default
 
     def figure(self, microseconds: float) -> float:
         """The headline figure, from the time that one message takes."""
@@ -49,6 +50,7 @@ class Work:
 
 WORKS = (
     Work("64 B ping-pong", 64, 1, 1000, "us"),
+    Work("64 B ping-pong, polling", 64, 1, 1000, "us", polls=True),
     Work("64 B streaming", 64, 100_000, 1, "k/s"),
     Work("1 MiB transfers", 1 << 20, 100, 1, "MB/s"),
 )
@@ -58,7 +60,7 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
     """One run. Gives the client's totals, and the microseconds for each message."""
     options.port += 1
     rstream = ["rstream", "-p", str(options.port), "-S", str(work.size), "-C", str(work.burst),
-               "-I", str(turns), *([] if options.spin else ["-T", "b"])]
+               "-I", str(turns), *([] if options.spin or work.polls else ["-T", "b"])]
     build = {"ours": options.build, "baseline": options.baseline}.get(core)
     library = f"{build}/preload/librspreload.so" if build else ""
     server_command = ["env", "RS_REQUIRE=1", f"LD_PRELOAD={library}", "timeout", "300", *rstream]

@@ -27,23 +27,27 @@ AutoSocket::Peer* AutoSocket::count(const base::Address& address) {
 
 void AutoSocket::count_sent(Peer& peer) {
     peer.sent_since_asking = true;
+    peer.lease.after_kernel = peer.lease.sequence;
     if (++peer.sends == peer_threshold()) schedule();
 }
 
 ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std::size_t /*done*/) {
     collect();  // a revocation may have come
     Peer* peer = phase() == Phase::active ? activity_->peers.find(destination(message)) : nullptr;
-    if (peer == nullptr || !peer->lease.route.usable()) return send_to_kernel(message, flags);
+    if (peer == nullptr || !peer->lease.held || !peer->lease.route.usable())
+        return send_to_kernel(message, flags);
 
     Lease& lease = peer->lease;
     const std::size_t size = data.remaining();
     const base::Time now = base::now();
-    if (size <= lease.max_payload && now < lease.expires_at && !corked_ && !lease.probe.due(now) &&
-        suits_ud(message, flags)) {
-        const ud::LeaseHeader header{.kernel_before = lease.kernel_before, .ticket = lease.ticket};
+    if (ud::LeaseHeader::size + size <= lease.max_message && now < lease.expires_at && !corked_ &&
+        !lease.probe.due(now) && suits_ud(message, flags)) {
+        const ud::LeaseHeader header{Kind::data, lease.kernel_before, lease.ticket, lease.sequence};
         const int error = lease.route.send(lease.queue_pair, header.encode().bytes(), data);
         if (error == -EAGAIN) return error;
         if (error == 0) {
+            activity_->retained.add(lease.ticket, lease.sequence++, data);
+            lease.used_at = now;
             lease.kernel_before = 0;
             peer->sent_since_asking = true;
             peer->seen_at = activity_->used_at = since_last_tend;
@@ -75,8 +79,8 @@ ssize_t AutoSocket::send_to_kernel(const msghdr& message, int flags) {
 
 bool AutoSocket::admit(ud::Message& message) {
     const std::optional<ud::LeaseHeader> header = ud::LeaseHeader::parse(message.bytes);
-    if (header && header->kind == ud::LeaseHeader::Kind::revoke) {
-        on_revoked(header->ticket);
+    if (header && header->kind >= Kind::passed) {
+        on_granters_word(*header);
         return false;
     }
     Peer& peer = activity_->peers[header ? header->ticket : 0];
@@ -86,10 +90,16 @@ bool AutoSocket::admit(ud::Message& message) {
         count_malformed();
         return false;
     }
+    if (header->kind != Kind::data) {
+        on_holders_word(grant, *header, message.bytes.size());
+        return false;
+    }
+    message.ticket = header->ticket;
+    message.sequence = header->sequence;
+    grant.sequence = header->sequence + 1;
     const std::uint16_t seen = std::exchange(grant.kernel_seen, 0);
-    const bool counted = header->kernel_before != ud::LeaseHeader::uncounted;
-    message.kernel_before =
-        header->kernel_before - (counted ? std::min(seen, header->kernel_before) : 0);
+    const bool counted = header->count != ud::LeaseHeader::uncounted;
+    message.kernel_before = header->count - (counted ? std::min(seen, header->count) : 0);
     message.bytes = message.bytes.subspan(ud::LeaseHeader::size);
     message.source = peer.address;
     peer.seen_at = activity_->used_at = since_last_tend;
@@ -118,6 +128,7 @@ void AutoSocket::learn_sources() {
 
 bool AutoSocket::heard(const base::Address& source, bool awaited) {
     Peer* peer = count(source);
+    if (activity_) activity_->stalled = false;
     if (!source && phase() == Phase::active) learn_sources();
     if (peer == nullptr) return false;
     peer->heard_at = activity_->clock;

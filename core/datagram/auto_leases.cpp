@@ -19,6 +19,8 @@ constexpr auto grant_life = 3s;
 constexpr auto just_heard = 2500ms;
 // A peer that says "not yet" is getting ready, and stays so for only a few seconds.
 constexpr int not_yet_pause_ms = 250;
+// The largest RDMA MTU that fits in an Ethernet frame of the usual size.
+constexpr std::size_t safe_message = 1024;
 
 Reason reason_of(const ud::Lookup::Result& result, const std::optional<ud::LeaseReply>& reply) {
     if (result.error != 0 && result.error != -ECONNREFUSED) return ud::reason_for(result.error);
@@ -40,7 +42,8 @@ Reason reason_of(const ud::Lookup::Result& result, const std::optional<ud::Lease
 void AutoSocket::ask(Peer& peer) {
     const ud::QueuePair* port = ports().find(peer.local);
     const ud::LeaseRequest request{.source_port = bound().port(),
-                                   .queue_pair = port != nullptr ? port->number() : 0};
+                                   .queue_pair = port != nullptr ? port->number() : 0,
+                                   .target_port = peer.address.port()};
     peer.sent_since_asking = false;
     peer.asked_at = base::now();
     peer.lookup =
@@ -67,9 +70,9 @@ void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result)
     if (peer == nullptr || peer->lookup.get() != &lookup) return;
     peer->lookup = {};
     schedule();
-    Lease& lease = peer->lease;
+    if (reason == Reason::none && !activity_->retained.open()) reason = Reason::no_memory;
     if (reason != Reason::none || !reply) {
-        lease = {};
+        peer->lease.end();
         if (reason == Reason::searching) {
             peer->asking.failed(base::now(), not_yet_pause_ms);
         } else {
@@ -81,24 +84,32 @@ void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result)
         return;
     }
     peer->asking.succeeded();
-    if (lease.ticket != reply->ticket) lease = {};
-    lease.ticket = reply->ticket;
-    lease.queue_pair = result.queue_pair;
-    lease.max_payload =
-        std::min<std::size_t>(route.max_message(), reply->max_message) - ud::LeaseHeader::size;
-    lease.route = std::move(route);
-    lease.expires_at = peer->asked_at + lease_life;
+    take_lease(*peer, *reply, result.queue_pair, std::move(route));
 }
 
-void AutoSocket::on_revoked(std::uint64_t ticket) {
-    activity_->peers.for_each([&](Peer& peer) {
-        if (ticket == 0 || peer.lease.ticket != ticket) return;
-        // The answer to a renewal may have crossed it.
-        if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
-        peer.lease = {};
-        activity_->reason = Reason::peer_returned;
-        schedule();
-    });
+// The CM's packets are small, and UD reports no loss. So each answer is followed by trials, and
+// only a size that has just passed is used.
+void AutoSocket::take_lease(Peer& peer, const ud::LeaseReply& reply, std::uint32_t queue_pair,
+                            ud::Route route) {
+    static constinit std::array<std::byte, 4096> padding{};
+    Lease& lease = peer.lease;
+    if (lease.ticket != reply.ticket) lease = {};
+    if (lease.passed == 0) activity_->reason = lease.held ? Reason::lane_failed : Reason::searching;
+    lease.ticket = reply.ticket;
+    lease.queue_pair = queue_pair;
+    lease.route = std::move(route);
+    lease.held = true;
+    lease.expires_at = peer.asked_at + lease_life;
+    const std::size_t most = std::min<std::size_t>(lease.route.max_message(), reply.max_message);
+    lease.max_message = std::min(std::exchange(lease.passed, 0), most);
+
+    const ud::Encoded header = ud::LeaseHeader{Kind::trial, 0, lease.ticket}.encode();
+    const iovec piece{padding.data(), padding.size()};
+    const auto try_size = [&](std::size_t size) {
+        lease.route.send(queue_pair, header.bytes(), {&piece, size - header.size}, true);
+    };
+    if (most > safe_message) try_size(safe_message);
+    try_size(most);
 }
 
 ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const base::Address& host,
@@ -110,7 +121,7 @@ ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const 
     if (!request) return {};
     if (request->version != ud::lease_version) return refuse(Verdict::wrong_version);
     const base::Address source = host.with_port(request->source_port);
-    if (const Verdict verdict = consider(source); verdict != Verdict::granted)
+    if (const Verdict verdict = consider(source, request->target_port); verdict != Verdict::granted)
         return refuse(verdict);
 
     base::Ref<ud::QueuePair> port;
@@ -126,9 +137,9 @@ ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const 
 }
 
 // A firewall stands between a source and the kernel socket, so only what has passed it gets by.
-Verdict AutoSocket::consider(const base::Address& source) {
+Verdict AutoSocket::consider(const base::Address& source, std::uint16_t target_port) {
     const guest::Lock lock(mutex());
-    if (phase() != Phase::active) return Verdict::unavailable;
+    if (phase() != Phase::active || target_port != bound().port()) return Verdict::unavailable;
     const Peer* peer = activity_->peers.find(source);
     if (peer != nullptr && base::now() - peer->heard_at < just_heard) return Verdict::granted;
     if (activity_->anonymous) manage();
@@ -137,6 +148,9 @@ Verdict AutoSocket::consider(const base::Address& source) {
 
 bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queue_pair) {
     Grant& grant = peer.grant;
+    // It is another socket now, perhaps on another port.
+    if (grant.ticket != 0 && !grant.lookup && (grant.left || grant.queue_pair != queue_pair))
+        grant = {};
     grant.expires_at = base::now() + grant_life;
     if (!grant.route.usable() && !grant.lookup) {
         grant.lookup = ud::Lookup::start(
@@ -145,7 +159,9 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
     }
     // A thread that still waits in the kernel would sleep through UD's datagrams.
     if (!grant.route.usable() || queue_pair == 0 || kernel_in_use(Direction::receive)) return false;
-    if (grant.ticket == 0 || grant.queue_pair != queue_pair) {
+    if (activity_->stalled || grant.recalled_at) return false;
+    grant.revoked = false;
+    if (grant.ticket == 0) {
         // A ticket is random, but for its low bits, which name the peer's entry.
         constexpr std::uint64_t entries = PeerTable<Peer>::capacity;
         grant.ticket =
@@ -167,18 +183,6 @@ void AutoSocket::on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& resul
     if (peer == nullptr || peer->grant.lookup.get() != &lookup) return;
     peer->grant.lookup = {};
     peer->grant.route = std::move(route);
-}
-
-// The ticket stays good for what is already on its way. If this is lost, the lease runs out.
-void AutoSocket::revoke(Peer& peer) {
-    Grant& grant = peer.grant;
-    if (grant.lookup) std::exchange(grant.lookup, {})->cancel();
-    if (grant.ticket == 0) return;
-    const ud::Encoded message =
-        ud::LeaseHeader{ud::LeaseHeader::Kind::revoke, 0, grant.ticket}.encode();
-    if (grant.route.send(grant.queue_pair, message.bytes(), {nullptr, 0}) != -EAGAIN) return;
-    grant.route.queue_pair().flush();
-    grant.route.send(grant.queue_pair, message.bytes(), {nullptr, 0});
 }
 
 }  // namespace rs::datagram

@@ -36,7 +36,7 @@ std::vector<base::Address> AutoSocket::tend_peers() {
     unsigned lookups = 0;
     activity_->peers.for_each([&](Peer& peer) {
         expire(peer);
-        if (peer.lookup && peer.lease.ticket == 0) ++lookups;
+        if (peer.lookup && !peer.lease.held) ++lookups;
     });
     activity_->peers.for_each([&](Peer& peer) {
         if (peer.calls < peer_threshold()) return;
@@ -45,7 +45,7 @@ std::vector<base::Address> AutoSocket::tend_peers() {
             unplaced.push_back(peer.address);
         }
         if (!peer.local || peer.lookup || peer.sends < peer_threshold()) return;
-        const bool renews = peer.lease.ticket != 0;
+        const bool renews = peer.lease.held;
         const base::Time due =
             std::max(peer.asking.next(), renews ? peer.asked_at + renewal_age : base::Time());
         if (now < due) {
@@ -54,14 +54,15 @@ std::vector<base::Address> AutoSocket::tend_peers() {
             ask(peer);
         }
     });
+    review_backlog();
     return unplaced;
 }
 
 void AutoSocket::expire(Peer& peer) {
     const base::Time now = activity_->clock;
-    if (peer.lease.ticket != 0 && (now >= peer.lease.expires_at || !peer.lease.route.usable())) {
+    if (peer.lease.held && (now >= peer.lease.expires_at || !peer.lease.route.usable())) {
         activity_->reason = peer.lease.route.usable() ? Reason::lease_lapsed : Reason::lane_failed;
-        peer.lease = {};
+        peer.lease.end();
     }
     Grant& grant = peer.grant;
     if (now >= grant.expires_at || (grant.ticket != 0 && !grant.route.usable())) {
@@ -81,13 +82,15 @@ void AutoSocket::conclude() {
     activity_->reachable = !activity_->responders.empty();
     bool sends = false;
     bool receives = false;
+    bool leased = false;
     bool served = false;
     activity_->peers.for_each([&](const Peer& peer) {
-        sends = sends || peer.lease.ticket != 0;
-        receives = receives || peer.grant.ticket != 0;
+        sends = sends || peer.lease.max_message != 0;
+        receives = receives || (peer.grant.ticket != 0 && !peer.grant.revoked);
+        leased = leased || peer.lease.held || peer.grant.ticket != 0;
         served = served || peer.local;
     });
-    if (sends || receives) {
+    if (leased) {
         starting_.succeeded();
     } else if (now - activity_->used_at > idle_time) {
         starting_.succeeded();

@@ -116,7 +116,7 @@ void AutoSocket::bar(Reason reason) {
 }
 
 void AutoSocket::evict(Reason reason) {
-    // Each return may strand datagrams in this process, so a second user is not risked twice.
+    // Each return may reorder datagrams, so a second user is not risked twice.
     if (reason == Reason::shared_by_fork) return bar(reason);
     DatagramSocket::evict(reason);
 }
@@ -144,14 +144,6 @@ void AutoSocket::unmanage() {
     if (has_unread()) return;
     set_managed(false);
     unwatch_kernel();
-}
-
-void AutoSocket::dismiss_peers() {
-    activity_->peers.for_each([](Peer& peer) {
-        if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
-        peer.lease = {};
-        revoke(peer);
-    });
 }
 
 void AutoSocket::on_dormant() {

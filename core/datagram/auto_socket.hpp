@@ -9,6 +9,7 @@
 #include "core/datagram/datagram_socket.hpp"
 #include "core/datagram/peer_table.hpp"
 #include "core/datagram/probe.hpp"
+#include "core/datagram/retained.hpp"
 #include "core/ud/lookup.hpp"
 #include "core/ud/responder.hpp"
 
@@ -33,15 +34,31 @@ private:
     // late tend() does not make a busy socket look idle.
     static constexpr base::Time since_last_tend = base::never;
 
-    // Our right to send to a peer's queue pair.
+    using Kind = ud::LeaseHeader::Kind;
+
+    // Our right to send to a peer's queue pair. When it ends, what answers a recall stays.
     struct Lease {
+        void end() {
+            held = false;
+            max_message = passed = 0;
+            kernel_before = ud::LeaseHeader::uncounted;
+            probe = {};
+        }
+
         ud::Route route;
         std::uint64_t ticket = 0;
         std::uint32_t queue_pair = 0;
-        std::size_t max_payload = 0;
+        bool held = false;
         base::Time expires_at{};
+        std::size_t passed = 0;       // the largest trial to pass since the last answer
+        std::size_t max_message = 0;  // or since the one before
         std::uint16_t kernel_before = ud::LeaseHeader::uncounted;
         Probe probe;
+        std::uint32_t sequence = 0;      // of the next datagram
+        std::uint32_t after_kernel = 0;  // of the first since one went through the kernel
+        base::Time used_at{};
+        bool leaving = false;                   // and not yet answered
+        std::optional<std::uint32_t> recalled;  // from where to resend, after this batch
     };
     // A peer's right to send to ours.
     struct Grant {
@@ -51,10 +68,14 @@ private:
         std::uint32_t queue_pair = 0;
         base::Time expires_at{};
         std::uint16_t kernel_seen = 0;  // since its last UD message
+        std::uint32_t sequence = 0;     // of the next datagram
+        bool revoked = false;
+        bool left = false;                      // its holder's next request is a new socket's
+        std::optional<base::Time> recalled_at;  // until it is answered
     };
     struct Peer {
         [[nodiscard]] bool in_use() const {
-            return lookup || lease.ticket != 0 || grant.expires_at != base::Time();
+            return lookup || lease.held || grant.expires_at != base::Time();
         }
 
         base::Address address;
@@ -88,6 +109,10 @@ private:
         bool anonymous = false;    // the program reads without asking for the source
         bool reachable = false;    // it offers the datagram service, so a peer can ask for a lease
         Backoff<500, 30'000> learning_sources;
+        Retained retained;
+        base::Time reviewed_at{};
+        bool stalled = false;   // the program has not read since its backlog was recalled
+        bool recalled = false;  // some lease is
     };
 
     // auto_socket.cpp: when to start and stop.
@@ -98,7 +123,6 @@ private:
     void bar(status::Reason reason);
     status::Reason manage();
     void unmanage();
-    void dismiss_peers() override;
     void on_dormant() override;
     void on_connected() override;
     void forget_parent() override;
@@ -129,13 +153,25 @@ private:
     // auto_leases.cpp: likewise.
     void ask(Peer& peer);
     void on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result);
-    void on_revoked(std::uint64_t ticket);
     ud::Responder::Answer on_question(const base::Address& local, const base::Address& host,
                                       ud::Bytes question);
-    ud::LeaseReply::Verdict consider(const base::Address& source);
+    ud::LeaseReply::Verdict consider(const base::Address& source, std::uint16_t target_port);
     bool grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queue_pair);
     void on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result);
-    static void revoke(Peer& peer);
+    void take_lease(Peer& peer, const ud::LeaseReply& reply, std::uint32_t queue_pair,
+                    ud::Route route);
+
+    // auto_recalls.cpp: under the lock, but for before_close().
+    void before_close() override;
+    void dismiss_peers(status::Reason reason) override;
+    bool awaits_peers() override;
+    void review_backlog();
+    void revoke(Grant& grant, Kind how);
+    void thaw();
+    void on_holders_word(Grant& grant, const ud::LeaseHeader& header, std::size_t size);
+    void on_granters_word(const ud::LeaseHeader& header);
+    void after_admitting() override;
+    void resend(Peer& peer, std::uint32_t from);
 
     // Dormant, these two are all that a call touches, and a lost count does no harm.
     std::atomic<std::uint32_t> calls_until_review_;

@@ -20,6 +20,7 @@ void DatagramSocket::collect() {
     if (!lanes_) return;
     ud::Messages arrived;
     for (const base::Ref<ud::QueuePair>& port : ports()) port->collect(arrived);
+    if (arrived.empty()) return;
     while (ud::Message* message = arrived.pop_front()) {
         // An empty one is a peer's flush. The kernel's filter for a connected socket is ours too.
         if (!message->bytes.empty() && !closed() && admit(*message) &&
@@ -29,6 +30,7 @@ void DatagramSocket::collect() {
             ud::QueuePair::recycle(*message);
         }
     }
+    after_admitting();
 }
 
 void DatagramSocket::discard_unread() {
@@ -38,7 +40,8 @@ void DatagramSocket::discard_unread() {
 
 Turn DatagramSocket::next_turn(bool kernel_readable) {
     if (!lanes_) return kernel_readable ? Turn::kernel : Turn::nobody;
-    Inbox& inbox = lanes_->inbox;
+    Inbox& inbox = this->inbox();
+    if (inbox.frozen()) return Turn::nobody;
     if (inbox.waits() && !kernel_readable) {
         kernel_changed();
         kernel_readable = (kernel_state() & POLLIN) != 0;
@@ -53,11 +56,15 @@ Turn DatagramSocket::next_turn(bool kernel_readable) {
     return turn;
 }
 
-std::uint32_t DatagramSocket::ready(std::uint32_t /*wanted*/) {
+std::uint32_t DatagramSocket::ready(std::uint32_t wanted) {
     std::uint32_t events = kernel_state();
     if (!lanes_) return events;
     collect();
-    if (has_unread() && next_turn((events & POLLIN) != 0) != Turn::nobody) events |= readable;
+    if (inbox().frozen() && (events & POLLRDHUP) == 0) events &= ~readable;
+    if (has_unread() && next_turn((events & POLLIN) != 0) != Turn::nobody) {
+        events |= readable;
+        if ((wanted & readable) != 0) inbox().promise();
+    }
     for (const base::Ref<ud::QueuePair>& port : ports()) {
         if (!port->writable()) events &= ~writable;
     }
@@ -120,7 +127,7 @@ ssize_t DatagramSocket::take_from_kernel(Cursor& data, msghdr& message, int flag
 }
 
 ssize_t DatagramSocket::receive_from_lane(Cursor& data, msghdr& message, int flags) {
-    Inbox& inbox = lanes_->inbox;
+    Inbox& inbox = this->inbox();
     const ud::Message& next = inbox.front();
     if (message.msg_name != nullptr) {
         next.source.copy_out(domain_, static_cast<sockaddr*>(message.msg_name),

@@ -172,7 +172,7 @@ bool DatagramSocket::activate() {
 void DatagramSocket::withdraw(status::Reason reason) {
     if (phase_ != Phase::active) return;
     phase_ = Phase::withdrawing;
-    dismiss_peers();
+    dismiss_peers(reason);
     if (!closed()) report_paths(false, false, reason);
     lanes_->withdrawn_at = base::now() + (closed() || ports().size() == 0 ? 0ms : grace);
     // With no thread to be had, nothing has been made that needs one.
@@ -204,8 +204,9 @@ void DatagramSocket::on_task() {
         collect();
         if (lanes_->holding) next_turn((kernel_state() & POLLIN) != 0);
         if (phase_ == Phase::withdrawing) {
-            finished = base::now() >= lanes_->withdrawn_at;
-            if (!finished) schedule(lanes_->withdrawn_at);
+            const base::Time end = lanes_->withdrawn_at + (awaits_peers() ? answer_time : 0ms);
+            finished = base::now() >= end;
+            if (!finished) schedule(end);
         }
         for (const base::Ref<ud::QueuePair>& port : ports()) {
             if (finished) port->flush();
@@ -216,6 +217,8 @@ void DatagramSocket::on_task() {
     if (!finished) return tend();
     const guest::Lock lock(mutex());
     phase_ = Phase::dormant;
+    inbox().freeze(false);
+    if (has_unread()) notify(POLLIN);
     on_dormant();
     share().release();
     wake();

@@ -33,6 +33,8 @@ protected:
     enum class Phase : std::uint8_t { dormant, active, withdrawing };
 
     static constexpr auto tick_period = std::chrono::milliseconds(250);
+    // A peer that takes longer to answer is stopped, or has gone.
+    static constexpr auto answer_time = std::chrono::milliseconds(250);
     // How many peers a socket may be looking for at once.
     static constexpr unsigned most_lookups = 16;
 
@@ -55,7 +57,11 @@ protected:
     // Looks after the peers while active, on the service thread.
     virtual void tend() = 0;
     // Tells the peers to stop using UD, and stops using it towards them.
-    virtual void dismiss_peers() = 0;
+    virtual void dismiss_peers(status::Reason reason) = 0;
+    // Whether a peer has yet to answer that.
+    virtual bool awaits_peers() { return false; }
+    // After a batch of admit() calls.
+    virtual void after_admitting() {}
     // The queue pairs are gone, and the phase is dormant. Called again when the last datagram that
     // they brought has been read.
     virtual void on_dormant() = 0;
@@ -76,6 +82,7 @@ protected:
     void collect();
     [[nodiscard]] Phase phase() const { return phase_; }
     [[nodiscard]] bool has_unread() const { return lanes_ && !lanes_->inbox.empty(); }
+    Inbox& inbox() { return lanes_->inbox; }
     Ports& ports() { return lanes_->ports; }
     // The sizes for one more queue pair.
     ud::Depths next_depths();

@@ -5,12 +5,16 @@ namespace {
 
 // How many of other sources' datagrams the kernel may give in a row while one here is waiting.
 constexpr unsigned longest_streak = 64;
+// A lease's first datagram waits until the kernel's queue is empty. It must be recalled before the
+// lease's next probe joins that queue.
+constexpr auto longest_wait = std::chrono::milliseconds(300);
 
 }  // namespace
 
 void Inbox::push(ud::Message& message) {
     messages_.push_back(message);
     ++size_;
+    arrived_ = true;
     if (message.kernel_before == 0) return;
     ++waiting_;
     message.hold_until = base::now() + longest_hold;
@@ -18,6 +22,7 @@ void Inbox::push(ud::Message& message) {
 
 Inbox::Turn Inbox::turn(bool kernel_readable) {
     if (pinned_ != Turn::nobody) return pinned_;
+    if (frozen()) return Turn::nobody;
     if (!kernel_readable) ahead_of_kernel_.reset();
     if (empty()) return kernel_readable ? Turn::kernel : Turn::nobody;
     if (waits()) {
@@ -35,11 +40,16 @@ ud::Message& Inbox::pop() {
     kernel_streak_ = 0;
     if (ahead_of_kernel_ && *ahead_of_kernel_ != 0) --*ahead_of_kernel_;
     --size_;
+    if (left_over_ != 0) --left_over_;
+    read_ = true;
+    promised_ = false;
     return *messages_.pop_front();
 }
 
 bool Inbox::kernel_read(const base::Address& source) {
     pinned_ = Turn::nobody;
+    read_ = true;
+    promised_ = false;
     kernel_streak_ = empty() ? 0 : kernel_streak_ + 1;
     if (waiting_ == 0) return false;
     for (ud::Message& message : messages_) {
@@ -49,6 +59,35 @@ bool Inbox::kernel_read(const base::Address& source) {
         return true;
     }
     return false;
+}
+
+bool Inbox::has_backlog(base::Time now) {
+    const bool flows = std::exchange(read_, false) && arrived_;
+    arrived_ = false;
+    if (std::exchange(left_over_, size_) == 0) return false;
+    return (!flows && !promised_) || (waits() && now > front().hold_until + longest_wait);
+}
+
+std::optional<std::uint32_t> Inbox::first_unread(std::uint64_t ticket) {
+    for (const ud::Message& message : messages_) {
+        if (message.ticket == ticket && !is_peeked(message)) return message.sequence;
+    }
+    return {};
+}
+
+void Inbox::take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t count,
+                 ud::Messages& taken) {
+    for (ud::Message& message : messages_) {
+        if (message.ticket != ticket || message.sequence - sequence >= count || is_peeked(message))
+            continue;
+        if (message.kernel_before != 0) stop_waiting(message);
+        ud::Messages::remove(message);
+        taken.push_back(message);
+        --size_;
+    }
+    left_over_ = 0;
+    promised_ = false;
+    ahead_of_kernel_.reset();
 }
 
 void Inbox::stop_waiting(ud::Message& message) {

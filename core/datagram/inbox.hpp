@@ -38,7 +38,25 @@ public:
     // The kernel's next datagram may be newer than any that is here now.
     void end_kernel_turn() { ahead_of_kernel_.reset(); }
 
+    // Called at intervals. Whether a datagram that was here at the last call still is, while the
+    // program has stopped reading, the senders have stopped, or it is far behind the kernel's
+    // queue.
+    bool has_backlog(base::Time now);
+    // The program has been told that it can read, and that must stay so until it does.
+    void promise() { promised_ = true; }
+    // The oldest of a lease's datagrams that the program has not peeked at.
+    std::optional<std::uint32_t> first_unread(std::uint64_t ticket);
+    // While it is frozen and not empty, it is nobody's turn.
+    void freeze(bool frozen) { frozen_ = frozen; }
+    [[nodiscard]] bool frozen() const { return frozen_ && !empty() && pinned_ == Turn::nobody; }
+    // Moves to `taken` those of a lease's `count` from `sequence` on that are here.
+    void take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t count,
+              ud::Messages& taken);
+
 private:
+    [[nodiscard]] bool is_peeked(const ud::Message& message) {
+        return pinned_ == Turn::lane && &message == &front();
+    }
     void stop_waiting(ud::Message& message);
 
     ud::Messages messages_;
@@ -47,6 +65,12 @@ private:
     std::optional<std::size_t> ahead_of_kernel_;
     unsigned kernel_streak_ = 0;
     Turn pinned_ = Turn::nobody;
+    bool frozen_ = false;
+    bool promised_ = false;
+    // Since has_backlog().
+    std::size_t left_over_ = 0;
+    bool arrived_ = false;
+    bool read_ = false;
 };
 
 }  // namespace rs::datagram

@@ -2,6 +2,7 @@ core_sources += files(
   'auto_data.cpp',
   'auto_leases.cpp',
   'auto_peers.cpp',
+  'auto_recalls.cpp',
   'auto_socket.cpp',
   'create.cpp',
   'datagram_receive.cpp',

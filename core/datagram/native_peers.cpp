@@ -163,7 +163,7 @@ void NativeSocket::tend() {
     if (any || receives) schedule(now + tick_period);
 }
 
-void NativeSocket::dismiss_peers() {
+void NativeSocket::dismiss_peers(Reason /*reason*/) {
     activity_->peers.for_each([this](Peer& peer) {
         if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
         peer.route = {};

@@ -80,7 +80,7 @@ private:
     void resolve(Peer& peer);
     void on_path(ud::Lookup& lookup, const ud::Lookup::Result& result);
     void tend() override;
-    void dismiss_peers() override;
+    void dismiss_peers(status::Reason reason) override;
     void on_dormant() override;
     void on_connected() override;
 

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// By the number of recent stalls. The peer waits a minute for a lane that has failed.
+// By the number of recent stalls. The peer waits much longer for a lane that has failed.
 constexpr std::array<base::Duration, 4> rests = {0s, 4s, 16s, 48s};
 constexpr base::Duration stall_memory = 5min;
 

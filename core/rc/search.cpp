@@ -21,7 +21,8 @@ using std::chrono::milliseconds;
 // The two ends reach their thresholds at slightly different moments.
 constexpr milliseconds search_time{3000};
 // After a failure each is known to have the library, so it is worth waiting for the fabric.
-constexpr milliseconds recovery_time{60000};
+constexpr std::chrono::minutes recovery_time{10};
+constexpr std::chrono::minutes eager_time{1};
 constexpr milliseconds first_redial{5};
 constexpr milliseconds retry_period{500};
 constexpr milliseconds dial_timeout{3000};
@@ -78,7 +79,7 @@ private:
 
     [[nodiscard]] bool recovering() const { return history::of(name_).failed; }
     [[nodiscard]] bool expired() const {
-        return base::now() - started_ >= (recovering() ? recovery_time : search_time);
+        return base::now() - started_ >= (recovering() ? milliseconds(recovery_time) : search_time);
     }
 
     void begin() {
@@ -213,7 +214,8 @@ private:
 
     void redial() {
         task_.post_after(redial_delay_);
-        redial_delay_ = std::min(4 * redial_delay_, 2 * retry_period);
+        redial_delay_ = std::min(4 * redial_delay_,
+                                 (base::now() - started_ < eager_time ? 2 : 10) * retry_period);
     }
 
     base::Ref<Dial> take_handshake() {

@@ -13,7 +13,7 @@ constexpr std::uint32_t queue_pair_mask = 0xffffff;
 constexpr std::uint32_t lease_marker = 0x52535544;  // "RSUD"
 // Never 4 or 6, so neither handshake can take the other's message for its own.
 constexpr std::uint8_t lease_first_byte = 0xa0 | lease_version;
-constexpr std::size_t request_size = 12;
+constexpr std::size_t request_size = 14;
 constexpr std::size_t reply_size = 16;
 
 // Appends big-endian fields.
@@ -112,16 +112,18 @@ std::optional<LeaseHeader> LeaseHeader::parse(Bytes message) {
         return std::nullopt;
     }
     const auto what = static_cast<Kind>(field<std::uint8_t>(message, 1));
-    if (what > Kind::revoke) return std::nullopt;
-    return LeaseHeader{what, field<std::uint16_t>(message, 2), field<std::uint64_t>(message, 4)};
+    if (what > Kind::surrender) return std::nullopt;
+    return LeaseHeader{what, field<std::uint16_t>(message, 2), field<std::uint64_t>(message, 4),
+                       field<std::uint32_t>(message, 12)};
 }
 
 Encoded LeaseHeader::encode() const {
     return Writer()
         .number(1, lease_first_byte)
         .number(1, static_cast<std::uint8_t>(kind))
-        .number(2, kernel_before)
+        .number(2, count)
         .number(8, ticket)
+        .number(4, sequence)
         .done();
 }
 
@@ -130,7 +132,8 @@ std::optional<LeaseRequest> LeaseRequest::parse(Bytes data) {
         return std::nullopt;
     }
     return LeaseRequest{field<std::uint8_t>(data, 4), field<std::uint16_t>(data, 6),
-                        field<std::uint32_t>(data, 8) & queue_pair_mask};
+                        field<std::uint32_t>(data, 8) & queue_pair_mask,
+                        field<std::uint16_t>(data, 12)};
 }
 
 Encoded LeaseRequest::encode() const {
@@ -140,6 +143,7 @@ Encoded LeaseRequest::encode() const {
         .number(1, 0)
         .number(2, source_port)
         .number(4, queue_pair)
+        .number(2, target_port)
         .done();
 }
 

@@ -51,21 +51,35 @@ struct SourceHeader {
 };
 
 // auto: the version of the three formats below. Two releases that differ in it stay on UDP.
-inline constexpr std::uint8_t lease_version = 1;
+inline constexpr std::uint8_t lease_version = 2;
 
 // auto: on every UD message.
 struct LeaseHeader {
-    enum class Kind : std::uint8_t { data, revoke };
-    static constexpr std::size_t size = 12;
+    enum class Kind : std::uint8_t {
+        // From the lease's holder.
+        data,
+        trial,    // padded to a size that the holder wants to use
+        leaving,  // it is about to go, so this is the last chance to recall
+        resent,   // `count` datagrams from `sequence` on have gone again by UDP
+        // From the granter. The last three end the lease.
+        passed,  // a trial of `count` bytes has come
+        kept,    // it has stopped waiting for the answer to a recall
+        revoke,
+        recall,     // resend from `sequence` on, but none that would then follow a later one
+        surrender,  // resend them all: another process is to read them
+    };
+    static constexpr std::size_t size = 16;
     static constexpr std::uint16_t uncounted = 0xffff;
 
     static std::optional<LeaseHeader> parse(Bytes message);
     [[nodiscard]] Encoded encode() const;
 
     Kind kind = Kind::data;
-    // How many datagrams went to this destination through the kernel since the last UD message.
-    std::uint16_t kernel_before = 0;
+    // In data: how many datagrams went to this destination through the kernel since the last UD
+    // message.
+    std::uint16_t count = 0;
     std::uint64_t ticket = 0;
+    std::uint32_t sequence = 0;  // counts the ticket's data, and wraps
 };
 
 // auto: the private data of a request to the CM's datagram service.
@@ -77,6 +91,7 @@ struct LeaseRequest {
     std::uint16_t source_port = 0;
     // 0 until the peer has answered once: a plain one should cost us no queue pair.
     std::uint32_t queue_pair = 0;
+    std::uint16_t target_port = 0;  // two ports can share a service: see service_address()
 };
 
 // auto: the private data of the answer.

@@ -23,6 +23,8 @@ struct Message : base::ListNode<Message> {
     std::uint32_t source_queue_pair = 0;
     // For the socket.
     base::Address source;
+    std::uint64_t ticket = 0;
+    std::uint32_t sequence = 0;
     std::uint16_t kernel_before = 0;
     base::Time hold_until{};
 };
@@ -32,6 +34,7 @@ using Messages = base::List<Message, Message>;
 struct Path {
     ibv_sa_path_rec record{};
     std::optional<ibv_ah_attr> attributes;  // the datagram service gives these ready-made
+    std::size_t ip_mtu = SIZE_MAX;          // of the kernel's route
 };
 
 struct Depths {
@@ -54,8 +57,10 @@ public:
     [[nodiscard]] QueuePair& queue_pair() const { return *queue_pair_; }
     [[nodiscard]] std::size_t max_message() const { return max_message_; }
     // Sends `header`, then all of `payload`, which fit max_message(). Returns 0, -EIO, or -EAGAIN,
-    // after which notify(POLLOUT) follows.
-    int send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload) const;
+    // after which notify(POLLOUT) follows. An `urgent` one gets its receiver's attention(), in
+    // place of a notify().
+    int send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload,
+             bool urgent = false) const;
 
 private:
     friend class QueuePair;
@@ -71,7 +76,8 @@ private:
     std::size_t max_message_ = 0;
 };
 
-// The listener gets notify() for arrivals and for room, and attention() when it fails.
+// The listener gets notify() for arrivals and for room, and attention() when it fails or an urgent
+// message has come.
 class QueuePair : public base::RefCounted, private verbs::Consumer {
 public:
     QueuePair(Listener& listener, const base::Address& local);
@@ -124,8 +130,8 @@ private:
         return receive_memory_.data() + slot * (grh_size + mtu_);
     }
     // Under the queue pair's lock.
-    int send(Route::Handle& handle, std::uint32_t remote, Bytes header, Cursor payload,
-             bool signal);
+    int send(Route::Handle& handle, std::uint32_t remote, Bytes header, Cursor payload, bool signal,
+             bool urgent);
     void post_receives();
     [[nodiscard]] bool is_for_us(const std::byte* header) const;
     void on_completion(const ibv_wc& completion) override;
@@ -154,6 +160,7 @@ private:
     Handles handles_;  // it owns them
     Messages arrived_;
     std::uint32_t edges_ = 0;
+    bool urgent_ = false;
     std::uint64_t posted_ = 0;
     std::uint64_t signalled_ = 0;
     std::uint64_t completed_ = 0;
@@ -164,6 +171,12 @@ private:
 
 // Binds `id` in the CM's datagram port space, on a device that has UD. 0 or -errno.
 int bind_datagram_id(verbs::CmId& id, const base::Address& local);
+
+// Where the datagram service for a UDP address is. The CM wants a privilege for a port below 1024,
+// which a server has dropped by the time it is busy.
+inline base::Address service_address(const base::Address& address) {
+    return address.port() < 1024 ? address.with_port(address.port() + 64512) : address;
+}
 
 // The reason to give for a -errno from this layer.
 status::Reason reason_for(int error);

@@ -20,7 +20,7 @@ bool Route::usable() const {
     return handle_ != nullptr && queue_pair_->usable();
 }
 
-int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload) const {
+int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload, bool urgent) const {
     if (!usable()) return -EIO;
     QueuePair& sender = *queue_pair_;
     const guest::Lock lock(sender.queue_pair_.mutex());
@@ -31,11 +31,11 @@ int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload) c
     }
     const std::uint64_t unsignalled = sender.posted_ - sender.signalled_;
     return sender.send(*handle_, remote_queue_pair, header, payload,
-                       unsignalled >= sender.queue_pair_.capacity().max_send_wr / 4);
+                       unsignalled >= sender.queue_pair_.capacity().max_send_wr / 4, urgent);
 }
 
 int QueuePair::send(Route::Handle& handle, std::uint32_t remote, Bytes header, Cursor payload,
-                    bool signal) {
+                    bool signal, bool urgent) {
     const ibv_qp_cap& capacity = queue_pair_.capacity();
     const std::size_t size = header.size() + payload.remaining();
     std::byte* buffer = send_memory_.data() + posted_ % capacity.max_send_wr * mtu_;
@@ -47,7 +47,7 @@ int QueuePair::send(Route::Handle& handle, std::uint32_t remote, Bytes header, C
     request.wr_id = send_bit | (posted_ + 1);
     request.sg_list = &piece;
     request.num_sge = size != 0 ? 1 : 0;
-    request.opcode = IBV_WR_SEND;
+    request.opcode = urgent ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND;
     if (signal) request.send_flags |= IBV_SEND_SIGNALED;
     if (size != 0 && size <= capacity.max_inline_data) request.send_flags |= IBV_SEND_INLINE;
     request.wr.ud = {handle.handle.get(), remote, RDMA_UDP_QKEY};
@@ -70,7 +70,8 @@ void QueuePair::flush() {
             queue_pair_.poll();
             if (completed_ == posted_) return;
             // Only a signalled send tells. Every receiver ignores an empty one.
-            if (signalled_ != posted_) send(*last_handle_, last_remote_, {}, {nullptr, 0}, true);
+            if (signalled_ != posted_)
+                send(*last_handle_, last_remote_, {}, {nullptr, 0}, true, false);
         }
         sys::call(SYS_sched_yield);  // a soft device needs the processor
     }
@@ -142,10 +143,15 @@ void QueuePair::on_completion(const ibv_wc& completion) {
     if (!is_for_us(receive_buffer(completion.wr_id))) message.bytes = {};
     message.source_queue_pair = completion.src_qp;
     arrived_.push_back(message);
-    edges_ |= POLLIN;
+    if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
+        urgent_ = true;
+    } else {
+        edges_ |= POLLIN;
+    }
 }
 
 void QueuePair::after_completions() {
+    if (std::exchange(urgent_, false)) listener_.attention();
     if (edges_ == 0) return;
     queue_pair_.set_awaited(false);
     listener_.notify(std::exchange(edges_, 0));

@@ -9,7 +9,7 @@ constexpr int backlog = 64;
 }  // namespace
 
 int Responder::open() {
-    int error = bind_datagram_id(id_, local_);
+    int error = bind_datagram_id(id_, service_address(local_));
     if (error == 0) error = id_.listen(backlog);
     if (error != 0) close();
     return error;

@@ -11,7 +11,7 @@ TEST_CASE("datagrams keep their boundaries and their source", "[udp]") {
     const std::string host = GENERATE(host4(), host6());
     const UdpPair p(host);
     // The larger ones are above every MTU.
-    for (const std::size_t size : {0, 1, 64, 1012, 1013, 4084, 4085, 9000, 65507}) {
+    for (const std::size_t size : {0, 1, 64, 1008, 1009, 4080, 4081, 9000, 65507}) {
         std::string text(size, 'a');
         for (std::size_t i = 0; i < size; ++i) text[i] = static_cast<char>(i * 7 + size);
         REQUIRE(send_to(p.a, p.to_b, text) == static_cast<long>(size));
@@ -249,11 +249,29 @@ TEST_CASE("a forked child may use a datagram socket, or leave it alone", "[udp]"
 TEST_CASE("a datagram socket works where it has been passed to", "[udp]") {
     UdpPair p;
     const UnixPair channel;
+    send_to(p.a, p.to_b, "queued");
     send_descriptor(channel.a, p.b);
     p.b.close();
     const Fd passed = receive_descriptor(channel.b);
+    REQUIRE(receive(passed) == "queued");
     send_to(p.a, p.to_b, "passed");
     REQUIRE(receive(passed) == "passed");
+}
+
+TEST_CASE("queued datagrams reach a forked child, also when their sender has closed", "[udp]") {
+    for (const bool sender_closes : {false, true}) {
+        UdpPair p;
+        // Too large for UD. The next ones then need no probe among them.
+        send_to(p.a, p.to_b, std::string(5000, 'x'));
+        REQUIRE(receive(p.b).size() == 5000);
+        for (int i = 0; i < 10; ++i) send_to(p.a, p.to_b, std::to_string(i));
+        if (sender_closes) p.a.close();
+        Child child([&] {
+            for (int i = 0; i < 10; ++i) REQUIRE(receive(p.b) == std::to_string(i));
+        });
+        REQUIRE(child.wait() == 0);
+        REQUIRE(try_recv(p.b, MSG_DONTWAIT) == -EAGAIN);
+    }
 }
 
 TEST_CASE("a datagram sent just before exit arrives", "[udp]") {

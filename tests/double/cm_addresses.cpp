@@ -115,6 +115,7 @@ int bind(const Call& call, Id& id, const sockaddr_storage& address) {
     }
     id.route.addr.src_storage = address;
     std::uint16_t port = port_of(address);
+    if (port != 0 && port < 1024) return fail(EACCES);
     if (port != 0 && port_taken(id, port, id.reuse_address)) return fail(EADDRINUSE);
     // Below the kernel's ephemeral ports, which tests go on to listen at.
     while (port == 0 || (port_of(address) == 0 && port_taken(id, port, false))) {

@@ -14,3 +14,5 @@ double_library = static_library('double',
   override_options: ['optimization=0'],
 )
 verbs_double = declare_dependency(link_with: double_library, dependencies: core)
+
+executable('rdma-cost', '../../bench/rdma_cost.cpp', dependencies: verbs_double)

@@ -83,6 +83,9 @@ handshake() {
 	check_rdma "$1, one socket on two devices" 400 on_ud "$peer" talk "$port" 300 64 "$LAB_B" 10.78.0.2
 	check_at_least "$1, the second device's packets" 400 $(($(LAB_DEVICE=rxe1 rdma_packets) - before))
 	check "$1, datagrams above the path MTU" on_ud "$peer" talk "$port" 20 2000 10.78.0.2
+	ip route add "$LAB_B" dev "$LAB_NETDEV" mtu 1500
+	check "$1, datagrams above the route's MTU" on_ud "$peer" talk "$port" 20 2000 "$LAB_B"
+	ip route del "$LAB_B"
 	check_equal "$1, iWARP" "kernel kernel no_ud" "$(preloaded "$peer" talk "$port" 700 64 10.79.0.2)"
 	check "$1, device removed and added again" on_ud "$peer" outage "$port" 10.78.0.2 \
 		"timeout 20 rdma link del rxe1" "rdma link add rxe1 type rxe netdev extra1"

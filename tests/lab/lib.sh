@@ -121,11 +121,12 @@ kernel_counter() {
 	}' /proc/net/snmp /proc/net/netstat
 }
 
+# drop_roce [NFT_MATCH...]
 # Drops the RoCE packets that reach this host. Dropping those that leave would give Soft-RoCE a send
 # error, which no lost cable does, and which kills the CM's own queue pair.
 drop_roce() {
 	nft 'add table inet lab; add chain inet lab in { type filter hook input priority 0; }
-		add rule inet lab in udp dport 4791 drop'
+		add rule inet lab in udp dport 4791' "$@" drop
 }
 pass_roce() { nft delete table inet lab; }
 

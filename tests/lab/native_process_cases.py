@@ -44,6 +44,21 @@ class Processes(Case):
         self.assertEqual(len(read_all(self.accept(listener))), 3_000_000)
         self.assert_succeeds(child)
 
+    def test_an_exec_closes_cleanly_and_a_failed_one_does_not(self):
+        listener = self.listener()
+
+        def send():
+            client = socket.create_connection(address)
+            client.sendall(bytes(500_000))
+            self.assertRaises(OSError, os.execv, "/nonexistent", ["nonexistent"])
+            client.sendall(bytes(500_000))
+            os.execv("/bin/true", ["true"])
+
+        address = listener.getsockname()
+        child = in_child(send)
+        self.assertEqual(len(read_all(self.accept(listener))), 1_000_000)
+        self.assert_succeeds(child)
+
     @native_only
     def test_a_killed_peer_resets_a_blocked_reader(self):
         listener = self.listener()

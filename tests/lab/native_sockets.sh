@@ -3,7 +3,7 @@
 # usage: native_sockets.sh rxe|siw [FUNCTION...]
 # shellcheck source=tests/lab/native_lib.sh
 source "$(dirname "$0")/native_lib.sh"
-need rstream riostream rcopy rdma
+need rstream riostream rcopy rdma socat
 port=7000
 
 cases() {
@@ -90,6 +90,22 @@ fork_mode() {
 		"ours RDMAV_FORK_SAFE=1 $transfer bulk $LAB_A PORT 1000"
 }
 
+# A stand-in for it, which notes a call and hangs up. rdma-core's own rsockets make one.
+ibacm() {
+	local client called=/tmp/ibacm-called-$$ daemon
+	[[ $LAB_FABRIC == rxe && -z ${RDMA_TEST_DEVICE:-} ]] || return 0
+	socat -t 0 UNIX-LISTEN:/run/ibacm.sock,fork "SYSTEM:touch $called" &
+	daemon=$!
+	await test -e /run/ibacm.sock
+	for client in ours debian; do
+		check "ibacm has no call before $client dials" test ! -e $called
+		both_ends "$client dials beside ibacm" 2 "ours $transfer serve $LAB_A PORT 1" \
+			"$client $transfer bulk $LAB_A PORT 1000"
+	done
+	check "ibacm would have noticed" test -e $called
+	kill $daemon
+}
+
 run_all() {
 	for part; do
 		"$part"
@@ -99,5 +115,5 @@ run_all() {
 
 fabric=$1
 shift
-(($#)) || set -- cases transfers credits tools fork_mode
+(($#)) || set -- cases transfers credits tools fork_mode ibacm
 lab_run --fabric "$fabric" run_all "$@"

@@ -139,6 +139,7 @@ one_host() {
 	fi
 	[[ $LAB_FABRIC == rxe ]] || return 0
 	short_of_pinned_memory 0 7002 kernel
+	short_of_pinned_memory 64 7009 kernel
 	short_of_pinned_memory 512 7003 rc
 	bad_peers
 }
@@ -146,7 +147,7 @@ one_host() {
 # Soft-iWARP is TCP, and has no counters; there the lane's own count has to do.
 forking_server() {
 	local asked=()
-	[[ $LAB_FABRIC == rxe ]] || asked=(RS_VIA=rdma)
+	[[ $LAB_FABRIC == rxe ]] || asked=('RS_VIA=shm,rdma')
 	duplex plain serve "$LAB_B" 7006
 	duplex worker serve-forked "$LAB_B" 7005 "${asked[@]}"
 	await_port 7005
@@ -160,8 +161,10 @@ forking_server() {
 
 client() {
 	local asked=() packets segments pid
-	[[ $LAB_FABRIC == rxe ]] || asked=(RS_VIA=rdma)
+	[[ $LAB_FABRIC == rxe ]] || asked=('RS_VIA=shm,rdma')
 	meet listening
+	# As at a switch whose MTU is below the interfaces'.
+	[[ $LAB_FABRIC != rxe || -n ${RDMA_TEST_DEVICE:-} ]] || drop_roce meta length '>' 1500
 	duplex worker dial "$LAB_B" 7005 "${asked[@]}"
 	pid=$!
 	flows "a stream between two hosts is promoted" worker "$(lane_name)"

@@ -179,12 +179,13 @@ TEST_CASE("a lease needs the right version, a source just heard, and its ticket"
         Udp heard(plain, host_a);
         const Udp unheard(plain, host_a);
         HandPeer peer(b.name());
-        const auto ask = [&peer](const Udp& source, std::uint8_t version = ud::lease_version) {
-            return peer.look_up(
-                ud::LeaseRequest{version, source.name().port(), peer.port->number()}.encode());
+        const auto ask = [&](const Udp& source, std::uint8_t version = ud::lease_version) {
+            return peer.look_up(ud::LeaseRequest{version, source.name().port(), peer.port->number(),
+                                                 b.name().port()}
+                                    .encode());
         };
         REQUIRE(eventually([&] { return passes(heard, b) && ask(unheard).second; }));
-        CHECK(ask(heard, 2).second->verdict == Verdict::wrong_version);
+        CHECK(ask(heard, 1).second->verdict == Verdict::wrong_version);
         CHECK(!b->managed());
         REQUIRE(eventually([&] { return passes(heard, b) && ask(heard).first.error == 0; }));
         CHECK(ask(unheard).second->verdict == Verdict::not_yet);

@@ -36,6 +36,7 @@ public:
     }
 
     [[nodiscard]] base::Address name() const { return base::Address::local_of(fd_); }
+    [[nodiscard]] int fd() const { return fd_; }
     Socket* operator->() const { return socket_.get(); }
 
     ssize_t send(const base::Address& to, std::string text) {

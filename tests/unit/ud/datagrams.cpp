@@ -9,6 +9,7 @@
 #include "core/datagram/inbox.hpp"
 #include "core/datagram/peer_table.hpp"
 #include "core/datagram/probe.hpp"
+#include "core/datagram/retained.hpp"
 #include "core/ud/headers.hpp"
 #include "tests/unit/catch.hpp"
 
@@ -131,29 +132,29 @@ TEST_CASE("the UD header is rdma-core's", "[ud]") {
 
 TEST_CASE("the lease formats are fixed, and carry their version", "[ud]") {
     using Verdict = LeaseReply::Verdict;
-    const Data header = hex("a1 01 0203 1122334455667788");
-    CHECK(bytes(LeaseHeader{LeaseHeader::Kind::revoke, 0x203, 0x1122334455667788}.encode()) ==
-          header);
+    const Data header = hex("a2 03 0203 1122334455667788 0a0b0c0d");
+    CHECK(bytes(LeaseHeader{LeaseHeader::Kind::resent, 0x203, 0x1122334455667788, 0x0a0b0c0d}
+                    .encode()) == header);
     CHECK(bytes(LeaseHeader::parse(header)->encode()) == header);
-    CHECK(!LeaseHeader::parse(hex("a2 00 0000 1122334455667788")));
-    CHECK(!LeaseHeader::parse(hex("a1 02 0000 1122334455667788")));
-    CHECK(!LeaseHeader::parse(hex("a1 00 0000 11223344556677")));
+    CHECK(!LeaseHeader::parse(hex("a1 00 0000 1122334455667788 00000000")));
+    CHECK(!LeaseHeader::parse(hex("a2 09 0000 1122334455667788 00000000")));
+    CHECK(!LeaseHeader::parse(hex("a2 00 0000 1122334455667788 000000")));
     CHECK(!SourceHeader::parse(header));
 
-    const Data request = hex("52535544 01 00 1c06 00123456");
-    CHECK(bytes(LeaseRequest{1, 0x1c06, 0x123456}.encode()) == request);
+    const Data request = hex("52535544 02 00 1c06 00123456 0035");
+    CHECK(bytes(LeaseRequest{2, 0x1c06, 0x123456, 53}.encode()) == request);
     CHECK(bytes(LeaseRequest::parse(request)->encode()) == request);
-    CHECK(LeaseRequest::parse(hex("52535544 02 00 0000 00000000"))->version == 2);
+    CHECK(LeaseRequest::parse(hex("52535544 01 00 0000 00000000 0000"))->version == 1);
     CHECK(!LeaseRequest::parse(Data(180)));
 
-    const Data reply = hex("52535544 01 00 0400 1122334455667788");
+    const Data reply = hex("52535544 02 00 0400 1122334455667788");
     CHECK(bytes(LeaseReply{Verdict::granted, 1024, 0x1122334455667788}.encode()) == reply);
     CHECK(bytes(LeaseReply::parse(reply)->encode()) == reply);
-    CHECK(LeaseReply::parse(hex("52535544 02 00 0400 1122334455667788"))->verdict ==
+    CHECK(LeaseReply::parse(hex("52535544 01 00 0400 1122334455667788"))->verdict ==
           Verdict::wrong_version);
-    CHECK(!LeaseReply::parse(hex("52535544 01 00 000b 1122334455667788")));
-    CHECK(!LeaseReply::parse(hex("52535544 01 00 0400 0000000000000000")));
-    CHECK(!LeaseReply::parse(hex("52535544 01 04 0400 1122334455667788")));
+    CHECK(!LeaseReply::parse(hex("52535544 02 00 000f 1122334455667788")));
+    CHECK(!LeaseReply::parse(hex("52535544 02 00 0400 0000000000000000")));
+    CHECK(!LeaseReply::parse(hex("52535544 02 04 0400 1122334455667788")));
     CHECK(!LeaseReply::parse(Data(136)));
 }
 
@@ -230,6 +231,27 @@ TEST_CASE("what has been peeked at is read next", "[ud]") {
     reader.inbox.end_kernel_turn();
     reader.lane('B');
     CHECK(reader.read() == "aB");
+}
+
+TEST_CASE("the latest datagrams are retained, in order and with no gap", "[ud]") {
+    Retained retained;
+    REQUIRE(retained.open());
+    std::string text(1000, 0);
+    const iovec whole{text.data(), text.size()};
+    for (std::uint32_t sequence = 0; sequence < 5000; ++sequence) {
+        text[0] = static_cast<char>(sequence);
+        retained.add(7, sequence, {&whole, 1 + sequence % 1000});
+    }
+    std::size_t bytes = 0;
+    std::optional<std::uint32_t> next;
+    retained.for_each([&](const Retained::Entry& entry) {
+        bytes += entry.size;
+        return entry.size == 1 + entry.sequence % 1000 &&
+               *static_cast<const char*>(entry.payload()) == static_cast<char>(entry.sequence) &&
+               std::exchange(next, entry.sequence + 1).value_or(entry.sequence) == entry.sequence;
+    });
+    CHECK(next == 5000);
+    CHECK(bytes > Retained::half * 9 / 10);
 }
 
 TEST_CASE("a probe waits for a pause, for up to half a second", "[ud]") {

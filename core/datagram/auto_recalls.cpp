@@ -1,0 +1,213 @@
+// A backlog belongs to the kernel, where any holder of the socket can read it. Only the sender can
+// put a datagram there with its own address, so the receiver recalls what it has not read, the
+// sender resends it by UDP, and the receiver then drops its copy.
+#include "core/base/sys.hpp"
+#include "core/datagram/auto_socket.hpp"
+
+namespace rs::datagram {
+namespace {
+
+using status::Reason;
+using std::chrono::milliseconds;
+
+// Longer than a time slice. A probe that is sent within it keeps earlier datagrams from a recall.
+constexpr milliseconds review_period{25};
+// By then the receiver has read or recalled all that it can.
+constexpr milliseconds recall_time{1000};
+
+// Sequence numbers wrap.
+bool precedes(std::uint32_t first, std::uint32_t second) {
+    return static_cast<std::int32_t>(first - second) < 0;
+}
+
+// `to` is a lease or a grant. If this is lost, the lease runs out.
+void tell(const auto& to, ud::LeaseHeader header) {
+    header.ticket = to.ticket;
+    const ud::Encoded word = header.encode();
+    if (to.route.send(to.queue_pair, word.bytes(), {nullptr, 0}, true) != -EAGAIN) return;
+    to.route.queue_pair().flush();
+    to.route.send(to.queue_pair, word.bytes(), {nullptr, 0}, true);
+}
+
+}  // namespace
+
+void AutoSocket::before_close() {
+    {
+        const guest::Lock lock(mutex());
+        if (closed() || phase() == Phase::dormant) return;
+        collect();
+        if (phase() == Phase::active)
+            dismiss_peers(may_have_other_holders() ? Reason::shared_by_fork
+                                                   : Reason::below_threshold);
+        if (!awaits_peers()) return;
+    }
+    block_until(base::now() + answer_time, [this]() -> ssize_t {
+        collect();
+        return phase() != Phase::dormant && awaits_peers() ? -EAGAIN : 0;
+    });
+}
+
+void AutoSocket::dismiss_peers(Reason reason) {
+    Kind how = Kind::surrender;
+    if (reason == Reason::socket_option || reason == Reason::no_descriptors ||
+        reason == Reason::single_thread) {
+        how = Kind::recall;
+    }
+    // After a connect, the kernel would refuse other sources' datagrams.
+    if (reason == Reason::below_threshold || closed()) how = Kind::revoke;
+    const base::Time now = base::now();
+    activity_->peers.for_each([&](Peer& peer) {
+        if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
+        if (peer.grant.lookup) std::exchange(peer.grant.lookup, {})->cancel();
+        Lease& lease = peer.lease;
+        lease.end();
+        const bool recent =
+            lease.route.usable() && now - std::exchange(lease.used_at, {}) < recall_time;
+        lease.leaving = !closed() && (lease.leaving || recent);
+        if (recent && lease.leaving) tell(lease, {Kind::leaving});
+        revoke(peer.grant, how);
+    });
+}
+
+bool AutoSocket::awaits_peers() {
+    bool awaits = false;
+    activity_->peers.for_each(
+        [&](const Peer& peer) { awaits = awaits || peer.lease.leaving || peer.grant.recalled_at; });
+    return awaits && !closed();
+}
+
+void AutoSocket::review_backlog() {
+    const base::Time now = activity_->clock;
+    const bool due = now >= activity_->reviewed_at + review_period;
+    if (due) activity_->reviewed_at = now;
+    const bool backlog = due && inbox().has_backlog(now);
+    activity_->peers.for_each([&](Peer& peer) {
+        Grant& grant = peer.grant;
+        if (grant.recalled_at && now > *grant.recalled_at + answer_time) {
+            grant.recalled_at.reset();
+            tell(grant, {Kind::kept});
+        }
+        if (grant.ticket == 0) return;
+        if (backlog && !grant.revoked && inbox().first_unread(grant.ticket)) {
+            revoke(grant, Kind::recall);
+            activity_->stalled = true;
+            activity_->reason = Reason::paused;
+        }
+        if (!grant.revoked || grant.recalled_at) schedule(activity_->reviewed_at + review_period);
+    });
+    thaw();
+}
+
+// The ticket stays good for what is already on its way.
+void AutoSocket::revoke(Grant& grant, Kind how) {
+    if (grant.ticket == 0 || !grant.route.usable()) return;
+    const std::optional<std::uint32_t> unread = inbox().first_unread(grant.ticket);
+    // An earlier recall may have left some here.
+    if (std::exchange(grant.revoked, true) && (how != Kind::surrender || !unread || grant.left))
+        return;
+    tell(grant, {how, 0, 0, unread.value_or(grant.sequence)});
+    if (how == Kind::revoke) return;
+    grant.recalled_at = base::now();
+    inbox().freeze(true);
+}
+
+// The program must not read a datagram that may be on its way again.
+void AutoSocket::thaw() {
+    bool awaits = false;
+    activity_->peers.for_each([&](const Peer& peer) { awaits = awaits || peer.grant.recalled_at; });
+    const bool was_frozen = inbox().frozen();
+    inbox().freeze(awaits);
+    if (was_frozen && !awaits) notify(POLLIN);
+}
+
+void AutoSocket::on_holders_word(Grant& grant, const ud::LeaseHeader& header, std::size_t size) {
+    if (header.kind == Kind::trial)
+        return tell(grant, {Kind::passed, static_cast<std::uint16_t>(size)});
+    if (header.kind == Kind::leaving) {
+        // It waits for one answer, and a recall that is on its way will do.
+        if (!grant.recalled_at) {
+            grant.revoked = false;
+            revoke(grant, inbox().first_unread(grant.ticket) ? Kind::recall : Kind::revoke);
+        }
+        grant.left = true;
+        return;
+    }
+    const bool was_hidden = inbox().frozen();
+    ud::Messages resent;
+    inbox().take(grant.ticket, header.sequence, header.count, resent);
+    while (ud::Message* message = resent.pop_front()) ud::QueuePair::recycle(*message);
+    grant.recalled_at.reset();
+    thaw();
+    kernel_changed();
+    was_hidden ? notify(POLLIN) : wake();
+}
+
+void AutoSocket::on_granters_word(const ud::LeaseHeader& header) {
+    activity_->peers.for_each([&](Peer& peer) {
+        Lease& lease = peer.lease;
+        if (header.ticket == 0 || lease.ticket != header.ticket) return;
+        if (header.kind == Kind::kept) return lease.recalled.reset();
+        if (header.kind == Kind::passed) {
+            if (!lease.held || header.count > lease.route.max_message()) return;
+            lease.passed = std::max<std::size_t>(lease.passed, header.count);
+            lease.max_message = std::max(lease.max_message, lease.passed);
+            return;
+        }
+        // The answer to a renewal may have crossed it.
+        if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
+        lease.end();
+        if (std::exchange(lease.leaving, false)) wake();
+        lease.used_at = {};
+        activity_->reason = Reason::peer_returned;
+        if (header.kind == Kind::revoke) return;
+        const bool would_follow =
+            header.kind == Kind::recall && precedes(header.sequence, lease.after_kernel);
+        const std::uint32_t from = would_follow ? lease.after_kernel : header.sequence;
+        if (!lease.recalled || precedes(from, *lease.recalled)) lease.recalled = from;
+        activity_->recalled = true;
+    });
+}
+
+// If this process was stopped, the same batch may take a recall back.
+void AutoSocket::after_admitting() {
+    if (!activity_ || !std::exchange(activity_->recalled, false)) return;
+    activity_->peers.for_each([this](Peer& peer) {
+        if (const auto from = std::exchange(peer.lease.recalled, std::nullopt)) resend(peer, *from);
+    });
+}
+
+void AutoSocket::resend(Peer& peer, std::uint32_t from) {
+    sockaddr_in6 name{};
+    socklen_t length = sizeof name;
+    peer.address.copy_out(domain(), reinterpret_cast<sockaddr*>(&name), &length);
+    const auto send = [&](const Retained::Entry& entry) {
+        for (int tries = 0; tries < 3; ++tries) {
+            if (sys::call(SYS_sendto, fd(), entry.payload(), entry.size,
+                          MSG_DONTWAIT | MSG_NOSIGNAL, &name, length) >= 0) {
+                return true;
+            }
+            pollfd room{fd(), POLLOUT, 0};
+            timespec limit = base::to_timespec(review_period);
+            sys::call(SYS_ppoll, &room, 1, &limit, nullptr, 0);
+        }
+        return false;
+    };
+    Lease& lease = peer.lease;
+    ud::LeaseHeader done{Kind::resent};
+    activity_->retained.for_each([&](Retained::Entry& entry) {
+        if (entry.ticket != lease.ticket || precedes(entry.sequence, from)) return true;
+        if (done.count == 0) done.sequence = entry.sequence;
+        // Behind a cork it would become part of the program's next datagram.
+        if (corked_ || entry.sequence - done.sequence >= UINT16_MAX || !send(entry)) return false;
+        done.count = entry.sequence - done.sequence + 1;
+        entry.ticket = 0;
+        status()->lane_sent.subtract(entry.size);
+        add_kernel_bytes(entry.size);
+        return true;
+    });
+    lease.after_kernel = lease.sequence;
+    kernel_changed();
+    tell(lease, done);
+}
+
+}  // namespace rs::datagram

@@ -1,0 +1,136 @@
+// Datagrams that wait for their reader, and paths that lose them.
+#include "core/ud/responder.hpp"
+#include "tests/double/cases/udp.hpp"
+
+namespace rs::test_double {
+namespace {
+
+std::vector<int> send_numbers(Udp& from, Udp& to, int count, base::Duration gap = {}) {
+    std::vector<int> numbers;
+    for (int i = 0; i < count; ++i, std::this_thread::sleep_for(gap)) {
+        if (from.send(to.name(), std::to_string(i)) > 0) numbers.push_back(i);
+    }
+    return numbers;
+}
+
+// As a program without the library would.
+std::vector<int> read_from_kernel(int fd, std::size_t count) {
+    std::vector<int> numbers;
+    for (char text[16]{}; numbers.size() < count && recv(fd, text, sizeof text - 1, 0) > 0;) {
+        numbers.push_back(std::stoi(text));
+        std::fill_n(text, sizeof text, 0);
+    }
+    return numbers;
+}
+
+}  // namespace
+
+TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
+    using status::Reason;
+    const Reason reason =
+        GENERATE(Reason::exec, Reason::passed, Reason::shared_by_fork, Reason::requested);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(a, b));
+        const std::uint64_t before = rig.counts().datagrams;
+        const std::vector<int> sent = send_numbers(a, b, 100);
+        b->evict(reason);
+        b->await_return();
+        CHECK(rig.counts().datagrams > before + 50);
+        std::vector<int> read = read_from_kernel(b.fd(), sent.size());
+        std::ranges::sort(read);  // one may have been a probe
+        CHECK(read == sent);
+        CHECK(b.receive(MSG_DONTWAIT).empty());
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a backlog moves to the kernel, also when its sender is about to close", "[ud]") {
+    const bool sender_closes = GENERATE(false, true);
+    Rig rig(Link::infiniband, 0);
+    {
+        std::optional<Udp> a(std::in_place, automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(*a, b));
+        // Too large for UD, so that no probe is due.
+        REQUIRE((a->send(b.name(), std::string(2000, 'x')) > 0 && !b.receive().empty()));
+        const std::vector<int> sent = send_numbers(*a, b, 100);
+        if (sender_closes) a.reset();
+        CHECK(read_from_kernel(b.fd(), sent.size()) == sent);
+        CHECK(b.receive(MSG_DONTWAIT).empty());
+        if (a) CHECK(promote(*a, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a slow reader gets each datagram once, in order", "[ud][concurrent]") {
+    using std::chrono::milliseconds;
+    // How often it pauses, and for how long.
+    const auto [every, pause] =
+        GENERATE(std::pair{1, 12}, std::pair{20, 150}, std::pair{150, 1200});
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(a, b));
+        auto sent = std::async(std::launch::async,
+                               [&] { return send_numbers(a, b, 200, milliseconds(8)); });
+        std::vector<int> read;
+        while (read.size() < 200) {
+            if (read.size() % every == 0) std::this_thread::sleep_for(milliseconds(pause));
+            read.push_back(std::stoi(b.receive()));
+        }
+        CHECK(read == sent.get());
+        CHECK(b.receive(MSG_DONTWAIT).empty());
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("only sizes that the path has carried go by UD", "[ud][cards]") {
+    const std::size_t largest = GENERATE(4096, 1024, 512);
+    Rig rig({.mtu = IBV_MTU_4096});
+    rig.limit_packets(largest);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        const auto tried = [&] { return rig.counts().datagrams_dropped >= 8; };
+        REQUIRE((largest == 512 ? talk_until(a, b, tried) : promote(a, b)));
+        for (const std::size_t size : {900, 3000}) {
+            const std::uint64_t before = b.info().lane_bytes_received;
+            for (int i = 0; i < 20; ++i) {
+                a.send(b.name(), payload(i, size));
+                REQUIRE(b.receive() == payload(i, size));
+            }
+            CHECK((b.info().lane_bytes_received != before) == (size < largest));
+        }
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("the datagram service of a port below 1024 needs no privilege", "[ud][cards]") {
+    Rig rig(Link::roce, 0);
+    {
+        const auto responder = base::make_ref<ud::Responder>(address(host_b, 53), [](auto&&...) {
+            return ud::Responder::Answer{ud::LeaseReply{ud::LeaseReply::Verdict::not_yet}.encode()};
+        });
+        REQUIRE(responder->open() == 0);
+        CHECK(HandPeer(address(host_b, 53)).look_up(ud::LeaseRequest{}.encode()).second);
+        responder->close();
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("an old rdma-core on an old kernel is enough", "[ud][cards]") {
+    Rig rig(Link::roce, 0);
+    rig.use_old_system();
+    {
+        Udp a(native, host_a);
+        Udp b(native, host_b);
+        CHECK(promote(a, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
+}  // namespace rs::test_double
