@@ -191,6 +191,8 @@ void Stream::end_session() {
         promoter_.back_off(policy(), reason);
     } else if (promoter_.pinned() == Reason::none) {
         promoter_.restart(policy());
+        // The two ends of a one-way stream would reach their thresholds at different times.
+        if (reason == Reason::lane_failed) promoter_.resume(policy());
         set_review_every_call(Promoter::is_eager(policy()));
     }
     report(status::Path::kernel, status::Path::kernel,

@@ -64,6 +64,8 @@ public:
     status::Reason start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup);
 
     void restart(const config::Policy& policy);
+    // After restart(): the connection has shown that a lane pays, so its next call searches.
+    void resume(const config::Policy& policy) { threshold_.count(limits(policy).bytes); }
     // After a search that came to nothing.
     void back_off(const config::Policy& policy, status::Reason reason);
     void retry_soon() { threshold_.retry_soon(); }
