@@ -57,6 +57,9 @@ RS_HOOK(int, listen, (int fd, int backlog)) {
 }
 
 RS_HOOK(int, connect, (int fd, const sockaddr* address, socklen_t length)) {
+    // librdmacm, called by us, wants ibacm. It would never close that socket, and wait on it with
+    // no time-out. Refused, it asks the kernel, which has ibacm's cache too.
+    if (BOOST_UNLIKELY(guest::this_thread.foreign_depth != 0)) return errno = ECONNREFUSED, -1;
     return route<&Socket::connect>(real::connect, fd, address, length);
 }
 
