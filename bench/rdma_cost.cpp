@@ -150,15 +150,16 @@ void pass_bare(ibv_qp& from, ibv_qp& to) {
     ibv_post_recv(&to, &receive, nullptr);
 }
 
-// Messages a second: the median of several laps, in each of which `threads` run round trips.
+// Messages a second, in the best of many short laps: other programs can only slow one down.
 template <typename RoundTrip>
 double rate(unsigned threads, double seconds, RoundTrip round_trip) {
-    std::array<double, 5> laps{};
+    std::array<double, 100> laps{};
     const std::chrono::duration<double> lap_time(seconds / laps.size());
     for (double& lap : laps) {
         std::atomic<std::uint64_t> messages{0};
         std::vector<std::jthread> running;
-        const auto end = base::now() + lap_time;
+        const base::Time start = base::now();
+        const auto end = start + lap_time;
         for (unsigned index = 0; index < threads; ++index) {
             running.emplace_back([&, index] {
                 for (; base::now() < end; messages += 2000) {
@@ -167,10 +168,10 @@ double rate(unsigned threads, double seconds, RoundTrip round_trip) {
             });
         }
         running.clear();
-        lap = static_cast<double>(messages) / lap_time.count();
+        lap = static_cast<double>(messages) /
+              std::chrono::duration<double>(base::now() - start).count();
     }
-    std::ranges::sort(laps);
-    return laps[laps.size() / 2];
+    return std::ranges::max(laps);
 }
 
 }  // namespace
@@ -185,8 +186,8 @@ int main(int argc, char** argv) {
     std::deque<FreeQueuePair> free_queue_pairs;
     make_the_double_free(free_queue_pairs);
 
-    std::array<ibv_qp, 2> bare{};
-    std::array<ibv_cq, 2> queues{};
+    std::array<ibv_qp, 4> bare{};
+    std::array<ibv_cq, 4> queues{};
     for (std::size_t i = 0; i < bare.size(); ++i) {
         bare[i].context = queues[i].context = test_double::world().qps[0].context;
         bare[i].qp_context = queues[i].cq_context = &free_queue_pairs.emplace_back();
@@ -194,21 +195,23 @@ int main(int argc, char** argv) {
     }
     for (std::size_t i = 0; i < bare.size(); ++i)
         static_cast<FreeQueuePair*>(bare[i].qp_context)->peer =
-            static_cast<FreeQueuePair*>(bare[1 - i].qp_context);
+            static_cast<FreeQueuePair*>(bare[i ^ 1].qp_context);
 
     const auto ours = [&connections](unsigned index) {
         pass(*connections[index].client, *connections[index].server);
         pass(*connections[index].server, *connections[index].client);
     };
-    const double verbs = rate(1, seconds, [&bare](unsigned /*index*/) {
-        pass_bare(bare[0], bare[1]);
-        pass_bare(bare[1], bare[0]);
-    });
-    const double one = rate(1, seconds, ours);
-    const double two = rate(2, seconds, ours);
-    std::printf("a send and a receive: %.0f ns on bare verbs, %.0f ns on a socket\n", 1e9 / verbs,
-                1e9 / one);
-    std::printf("two threads: %.2f times one thread's rate\n", two / one);
+    const auto verbs = [&bare](std::size_t index) {
+        pass_bare(bare[2 * index], bare[2 * index + 1]);
+        pass_bare(bare[2 * index + 1], bare[2 * index]);
+    };
+    const auto report = [seconds](const char* name, auto round_trip) {
+        const double one = rate(1, seconds, round_trip);
+        std::printf("%s: %.0f ns for a send and a receive; two threads reach %.2f times one\n",
+                    name, 1e9 / one, rate(2, seconds, round_trip) / one);
+    };
+    report("bare verbs", verbs);
+    report("a socket", ours);
     std::fflush(stdout);
     _exit(0);
 }

@@ -129,7 +129,7 @@ ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const 
     const guest::Lock lock(mutex());
     Peer* peer = phase() == Phase::active ? activity_->peers.find(source) : nullptr;
     if (peer == nullptr || reason != Reason::none) return refuse(Verdict::unavailable);
-    activity_->reason = Reason::searching;
+    activity_->reason = activity_->stalled ? Reason::paused : Reason::searching;
     if (!grant(*peer, *port, request->queue_pair)) return refuse(Verdict::not_yet);
     const ud::LeaseReply reply{Verdict::granted, static_cast<std::uint16_t>(port->max_message()),
                                peer->grant.ticket};

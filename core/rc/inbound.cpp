@@ -8,6 +8,7 @@ void Inbound::set_window(const Buffer& window, unsigned parts) {
     window_ = window;
     part_size_ = window.size / parts;
     next_offset_ = 0;
+    failed_at_ = UINT64_MAX;
 }
 
 bool Inbound::uses(const std::byte* memory, std::size_t size) const {
@@ -19,6 +20,7 @@ bool Inbound::uses(const std::byte* memory, std::size_t size) const {
 }
 
 std::optional<Slot> Inbound::publish(unsigned slots) {
+    failed_at_ = state();
     if (end_ - filling_ >= std::min(slots, max_unfilled)) return {};
     const Buffer part = window_.part(next_offset_, part_size_);
     if (end_ - reading_ == parts_.size() || uses(part.data, part.size)) return {};
@@ -45,6 +47,7 @@ void Inbound::drop_unfilled() {
         part.size = part.filled;
     }
     end_ = filling_;
+    failed_at_ = UINT64_MAX;
     free_bytes(0);
 }
 

@@ -24,6 +24,8 @@ public:
 
     // The next buffer for the peer, if one is free and it holds fewer than `slots`.
     std::optional<Slot> publish(unsigned slots);
+    // False only if publish() has already failed, and nothing has changed since.
+    [[nodiscard]] bool may_publish() const { return failed_at_ != state(); }
     // False if the count is 0 or more than the buffer being filled has left.
     [[nodiscard]] bool on_data(std::uint32_t count);
     // The peer has given up the space that it had not filled.
@@ -50,6 +52,8 @@ private:
     };
 
     Part& at(unsigned index) { return parts_[index % parts_.size()]; }
+    // All but the window that publish() depends on. Its three terms only grow, until a recall.
+    [[nodiscard]] std::uint64_t state() const { return std::uint64_t{reading_} + filling_ + end_; }
     void free_bytes(std::size_t count);
     void discard_excess();
 
@@ -62,6 +66,7 @@ private:
     unsigned filling_ = 0;
     unsigned end_ = 0;
     std::uint32_t read_offset_ = 0;
+    std::uint64_t failed_at_ = UINT64_MAX;
 
     std::uint64_t received_ = 0;
     std::uint64_t consumed_ = 0;

@@ -171,21 +171,22 @@ void Link::take_completions() {
 }
 
 void Link::send() {
-    // Setting up a batch costs more than finding that there is no use for one.
-    if (Action pair[2]; phase_ == Phase::open && protocol_.next(pair[0])) {
-        if (protocol_.next(pair[1])) {
-            send_batches(pair);
-        } else {
-            post({pair, 1});
-        }
-    }
+    if (phase_ == Phase::open && protocol_.may_have_next()) send_due();
     if (phase_ == Phase::open) poster_.queue_pair().set_pressing(protocol_.ring().unsent() != 0);
 }
 
-BOOST_NOINLINE void Link::send_batches(std::span<const Action> first) {
+// Setting up a batch costs more than finding that there is no use for one.
+void Link::send_due() {
+    Action first;
+    if (!protocol_.next(first)) return;
+    if (protocol_.may_have_next()) return send_batches(first);
+    post({&first, 1});
+}
+
+BOOST_NOINLINE void Link::send_batches(const Action& first) {
     Action actions[Poster::batch_size];
-    std::ranges::copy(first, actions);
-    for (std::size_t count = first.size(); phase_ == Phase::open; count = 0) {
+    actions[0] = first;
+    for (std::size_t count = 1; phase_ == Phase::open; count = 0) {
         while (count < Poster::batch_size && protocol_.next(actions[count])) ++count;
         if (count != 0) post({actions, count});
         if (count < Poster::batch_size) return;

@@ -94,7 +94,8 @@ private:
     [[nodiscard]] bool has_room() const;
     void take_completions();
     void send();
-    void send_batches(std::span<const Action> first);
+    void send_due();
+    void send_batches(const Action& first);
     void post(std::span<const Action> actions);
     void grow(Buffers::Use use, Buffers::Growth growth);
     void on_completion(const ibv_wc& completion) override;

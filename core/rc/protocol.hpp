@@ -54,6 +54,13 @@ public:
     void on_completed(std::uint64_t id);
     // Call until it is false, after every event or request, and post the actions in order.
     bool next(Action& action);
+    // False only if next() would be, and much quicker.
+    [[nodiscard]] bool may_have_next() const {
+        return ring_.unsent() != 0 || requests_ != 0 || epochs_.has_requests() || probe_due_ ||
+               report_due_ || inbound_.consumed() - reported_ >= report_every_ ||
+               receive_credits_.due() || inbound_.may_publish() || !announcements_.empty() ||
+               sending_ != Sending::open;
+    }
 
     [[nodiscard]] const Inbound& inbound() const { return inbound_; }
     Inbound& inbound() { return inbound_; }

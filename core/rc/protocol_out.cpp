@@ -40,7 +40,7 @@ bool Protocol::choose(Action& action) {
 }
 
 bool Protocol::next_credit(Action& action) {
-    const bool receiving = !recalled_at_ && !epochs_.stopped();
+    const bool receiving = inbound_.may_publish() && !recalled_at_ && !epochs_.stopped();
     if (std::optional<Slot> slot =
             receiving ? inbound_.publish(peer_.table.length) : std::nullopt) {
         if (swaps_) slot = swapped(*slot);

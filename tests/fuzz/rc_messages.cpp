@@ -58,6 +58,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
         std::uint32_t word = 0;
         std::memcpy(&word, data + at + 1, sizeof word);
         if (!step(end, data[at], word)) break;
+        if (Action action; !end.protocol.may_have_next() && end.protocol.next(action)) std::abort();
         for (Action action; end.protocol.next(action);) {
             const Buffer& source = action.source;
             const auto address = reinterpret_cast<std::uintptr_t>(source.data);

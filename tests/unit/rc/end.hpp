@@ -74,14 +74,15 @@ public:
 
     std::vector<Action> actions() {
         std::vector<Action> all;
-        for (Action action; protocol.next(action);) all.push_back(action);
+        for (Action action; protocol.may_have_next() && protocol.next(action);)
+            all.push_back(action);
         return all;
     }
 
     // The messages that are due, with every send completed at once.
     std::vector<std::uint32_t> messages() {
         std::vector<std::uint32_t> words;
-        for (Action action; protocol.next(action);) {
+        for (Action action; protocol.may_have_next() && protocol.next(action);) {
             if (action.message) words.push_back(action.message->word());
             if (action.signalled) protocol.on_completed(action.id);
         }
