@@ -19,6 +19,8 @@ void copy_large(std::byte* target, const std::byte* source, std::size_t size);
 BOOST_FORCEINLINE void copy(std::byte* target, const std::byte* source, std::size_t size) {
     constexpr std::size_t large = 2048;
     if (BOOST_LIKELY(size < large)) {
+        // Knowing the bound, GCC would use `rep movs`, which takes 15 ns to start.
+        if (!__builtin_constant_p(size)) asm("" : "+r"(size));
         std::memcpy(target, source, size);
     } else {
         copy_large(target, source, size);
