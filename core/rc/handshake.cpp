@@ -169,11 +169,12 @@ int Handshake::advance(verbs::CmEvent& event) {
 
 // The timer is for a card that takes longer than it should to give up.
 void Handshake::prove() {
-    step_ = Step::proving;
-    task_.cancel();
-    task_.post_after(cancelled_ ? base::Duration::zero() : 2 * accept_timeout);
     link_->try_path(std::size_t{128} << mtu_,
                     [self = base::Ref<Handshake>(this)](bool failed) { self->on_trial(failed); });
+    step_ = Step::proving;
+    task_.cancel();
+    task_.post_after(2 * accept_timeout);
+    if (cancelled_) task_.post();
     link_->establish();
 }
 
@@ -315,7 +316,7 @@ void Handshake::finish(int error) {
     const Done done = std::exchange(done_, nullptr);
     const bool cancelled = cancelled_;
     if (error != 0 || cancelled) {
-        established ? link->abort() : link->abandon();
+        established ? link->close() : link->abandon();
     } else if (!established) {
         link->establish();
     }

@@ -194,7 +194,8 @@ private:
         if (error == -ENODEV) return on_no_device();
         if (error == -EISCONN && step_ == Step::dialling) {
             knocked_ = true;
-            return dial();
+            task_.post();
+            return;
         }
         const bool freeing = error == -ENOBUFS && Link::give_way(pinned_by_new_lane);
         if (freeing && accepts_ != 0) --accepts_;
