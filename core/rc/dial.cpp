@@ -13,7 +13,8 @@ int dial(DialRequest request, Dial::Callback callback, base::Ref<Dial>& started)
     const auto done = [callback = std::move(callback)](const base::Ref<Link>& link, int error) {
         std::unique_ptr<Connection> connection = link ? make_connection(link) : nullptr;
         if (link && !connection) error = -ENOMEM;
-        if (error == -EPROTONOSUPPORT || error == -EISCONN) error = -ECONNREFUSED;
+        if (error == -EPROTONOSUPPORT || error == -EISCONN || error == -ECONNRESET)
+            error = -ECONNREFUSED;
         callback(std::move(connection), error == -EMSGSIZE || error == -ECOMM ? -ETIMEDOUT : error);
     };
     return Handshake::dial(std::move(request), {}, done, started);

@@ -162,15 +162,15 @@ int Handshake::advance(verbs::CmEvent& event) {
         status::log_debug("RDMA CM event %d, status %d, ends a handshake", type, event.status);
         return error_of(event);
     }
-    // On iWARP, TCP finds the size that the path takes. A native listener leaves it to the dialler.
-    link_->device().is_iwarp() || (step_ == Step::accepting && !lane_) ? finish(0) : prove();
+    // On iWARP, TCP finds the size that the path takes. A dialler on rdma-core could not fall back.
+    link_->device().is_iwarp() || (step_ == Step::accepting && !peer_proves_) ? finish(0) : prove();
     return 0;
 }
 
 // The timer is for a card that takes longer than it should to give up.
 void Handshake::prove() {
-    link_->try_path(std::size_t{128} << mtu_,
-                    [self = base::Ref<Handshake>(this)](bool failed) { self->on_trial(failed); });
+    link_->try_path(std::size_t{128} << mtu_, [self = base::Ref<Handshake>(this)](
+                                                  Link::Trial trial) { self->on_trial(trial); });
     step_ = Step::proving;
     task_.cancel();
     task_.post_after(2 * accept_timeout);
@@ -178,11 +178,12 @@ void Handshake::prove() {
     link_->establish();
 }
 
-void Handshake::on_trial(bool failed) {
+void Handshake::on_trial(Link::Trial trial) {
     if (step_ != Step::proving) return;
-    if (!failed) {
-        // The peer hangs up when its own trial fails.
-        return finish(lane_ && link_->poll().ending.reset ? -ECONNRESET : 0);
+    if (trial != Link::Trial::lost) {
+        // The peer hangs up when its own trial is lost.
+        const bool gave_up = peer_proves_ && (lane_ || trial == Link::Trial::cut_short);
+        return finish(gave_up && link_->poll().ending.reset ? -ECONNRESET : 0);
     }
     status::log_info("the RDMA path to %s loses packets of %d bytes", peer_.text().data(),
                      128 << mtu_);
@@ -191,11 +192,18 @@ void Handshake::on_trial(bool failed) {
 }
 
 // On RoCE the CM's MTU is that of the dialler's interface alone.
-int Handshake::largest_mtu(std::uint8_t& mtu) {
+int Handshake::find_mtus(Mtus& mtus) {
+    if (link_->device().is_iwarp()) return 0;
+    const rdma_cm_id& id = *link_->cm().get();
     ibv_port_attr port{};
-    if (const int error = link_->device().query_port(link_->cm().get()->port_num, port))
-        return error;
-    mtu = std::clamp(port.active_mtu, IBV_MTU_256, IBV_MTU_4096);
+    if (const int error = link_->device().query_port(id.port_num, port)) return error;
+    mtus.port = mtus.path = std::clamp(port.active_mtu, IBV_MTU_256, IBV_MTU_4096);
+    if (!peer_) return 0;
+    if (narrow_hosts->contains(peer_, base::now())) mtus.path = std::min(mtus.path, safe_mtu);
+    if (port.link_layer != IBV_LINK_LAYER_ETHERNET) return 0;
+    const std::size_t room =
+        verbs::api().roce_room({&id.route.addr.src_addr, sizeof(sockaddr_storage)}, peer_);
+    while (mtus.path > IBV_MTU_256 && std::size_t{128} << mtus.path > room) --mtus.path;
     return 0;
 }
 
@@ -242,8 +250,9 @@ int Handshake::connect() {
     } else {
         if (const int error = link_->open(request_.sizes, lane_, hello)) return error;
         iwarp = link_->device().is_iwarp();
-        if (const int error = iwarp ? 0 : largest_mtu(hello.mtu)) return error;
-        if (narrow_hosts->contains(peer_, base::now())) hello.mtu = std::min(hello.mtu, safe_mtu);
+        Mtus mtus;
+        if (const int error = find_mtus(mtus)) return error;
+        hello.mtu = mtus.path;
     }
     const HelloBytes bytes = encode(hello, request_.target.ss_family == AF_IB);
     rdma_conn_param request = parameters(bytes);
@@ -259,6 +268,7 @@ int Handshake::on_reply(verbs::CmEvent& event) {
     if (!peer || !link_->start(*peer, false)) return -EPROTO;
     if (event.type == RDMA_CM_EVENT_ESTABLISHED) return 0;  // iWARP: the kernel has done the rest
     mtu_ = peer->mtu;
+    peer_proves_ = peer->mtu != 0;
     const int error = make_ready();
     return error != 0 ? error : link_->cm().establish();
 }
@@ -267,14 +277,14 @@ int Handshake::answer(const rdma_conn_param& asked, const Hello& peer, const Siz
     Hello hello;
     if (const int error = link_->open(sizes, peer.lane, hello)) return error;
     if (!link_->start(peer, true)) return -EPROTO;
-    std::uint8_t most = 0;
-    if (const int error = link_->device().is_iwarp() ? 0 : largest_mtu(most)) return error;
-    mtu_ = std::min(peer.mtu,
-                    narrow_hosts->contains(peer_, base::now()) ? std::min(most, safe_mtu) : most);
+    Mtus mtus;
+    if (const int error = find_mtus(mtus)) return error;
+    mtu_ = std::min(peer.mtu, mtus.path);
+    peer_proves_ = peer.mtu != 0;
     if (const int error = make_ready()) return error;
     // rdma-core cannot be told of a smaller one.
-    if (most != 0 && mtu_ > most) return -EMSGSIZE;
-    hello.mtu = mtu_;
+    if (mtus.port != 0 && mtu_ > mtus.port) return -EMSGSIZE;
+    if (peer_proves_) hello.mtu = mtu_;
     const HelloBytes bytes = encode(hello, false);
     const ibv_device_attr& limits = link_->device().limits();
     rdma_conn_param reply = parameters(bytes);

@@ -38,6 +38,12 @@ private:
         done,
     };
 
+    // Each an ibv_mtu, or 0 on iWARP.
+    struct Mtus {
+        std::uint8_t port = 0;
+        std::uint8_t path = 0;  // as far as this host knows
+    };
+
     void on_task();
     void on_event(verbs::CmEvent& event);
     int advance(verbs::CmEvent& event);
@@ -47,9 +53,9 @@ private:
     int on_reply(verbs::CmEvent& event);
     int answer(const rdma_conn_param& asked, const Hello& peer, const Sizes& sizes);
     int make_ready();
-    int largest_mtu(std::uint8_t& mtu);
+    int find_mtus(Mtus& mtus);
     void prove();
-    void on_trial(bool failed);
+    void on_trial(Link::Trial trial);
     bool start_again();
     rdma_conn_param parameters(const HelloBytes& hello);
     void divert_events();
@@ -61,7 +67,8 @@ private:
     DialRequest request_;
     std::optional<LaneName> lane_;
     base::Address peer_;
-    std::uint8_t mtu_ = 0;  // an ibv_mtu
+    std::uint8_t mtu_ = 0;      // an ibv_mtu
+    bool peer_proves_ = false;  // it is this library, and sends a trial too
     bool first_of_two_ = false;
     Step step_ = Step::starting;
     int error_ = -ETIMEDOUT;

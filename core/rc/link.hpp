@@ -29,9 +29,9 @@ public:
     [[nodiscard]] bool start(const Hello& peer, bool accepted);
     void establish();
     void abandon();
-    // Just before establish(): writes `size` bytes to the peer, and calls `done` once, later, with
-    // whether the path has failed to carry them.
-    void try_path(std::size_t size, std::function<void(bool failed)> done);
+    // Just before establish(): writes `size` bytes to the peer, and calls `done` once, later.
+    enum class Trial : std::uint8_t { passed, lost, cut_short };
+    void try_path(std::size_t size, std::function<void(Trial)> done);
 
     // On the service thread: asks idle lanes back to TCP, to free about `bytes` of pinned memory.
     // False if there are none.
@@ -133,7 +133,7 @@ private:
     bool heard_ = false;
     bool timed_out_ = false;  // a send has used up its retries
     bool trying_ = false;
-    std::function<void(bool)> tried_;
+    std::function<void(Trial)> tried_;
 
     Protocol protocol_;
     Buffers buffers_;

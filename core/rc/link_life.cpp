@@ -94,7 +94,7 @@ void Link::abandon() {
     release_device();
 }
 
-void Link::try_path(std::size_t size, std::function<void(bool failed)> done) {
+void Link::try_path(std::size_t size, std::function<void(Trial)> done) {
     tried_ = std::move(done);
     const guest::Lock lock(mutex());
     trying_ = true;

@@ -128,7 +128,7 @@ void Link::on_chore() {
     Buffers::Growth ring;
     bool ended = false;
     bool heard_early = false;
-    std::optional<bool> trial_failed;
+    std::optional<Trial> trial;
     {
         const guest::Lock lock(mutex());
         if (fault_ != nullptr) {
@@ -152,11 +152,12 @@ void Link::on_chore() {
         const bool passed = protocol_.queue().completed() != 0 || (heard_ && !is_lane_);
         if (trying_ && (passed || ended)) {
             trying_ = false;
-            trial_failed = !passed && fault_ != nullptr;
+            trial = fault_ != nullptr ? Trial::lost : Trial::cut_short;
+            if (passed) trial = Trial::passed;
         }
     }
     if (heard_early) cm_.notify_established();
-    if (trial_failed) std::exchange(tried_, nullptr)(*trial_failed);
+    if (trial) std::exchange(tried_, nullptr)(*trial);
     if (ended) {
         if (!handshake_) release_device();
         return;

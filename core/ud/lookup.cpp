@@ -1,8 +1,5 @@
 #include "core/ud/lookup.hpp"
 
-#include "core/base/sys.hpp"
-#include "core/guest/fd.hpp"
-
 namespace rs::ud {
 namespace {
 
@@ -10,19 +7,6 @@ namespace {
 constexpr auto time_limit = std::chrono::seconds(2);
 // What advance() returns when there is nothing more to wait for.
 constexpr int complete = 1;
-
-// The CM knows only the interface's. Connecting sends nothing.
-std::size_t route_mtu(const base::Address& local, const base::Address& peer) {
-    const bool v4 = peer.family() == AF_INET;
-    guest::Fd probe;
-    probe.open([&] { return sys::call(SYS_socket, peer.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0); });
-    int mtu = 0;
-    if (sys::call(SYS_bind, probe.get(), local.get(), local.length()) == 0 &&
-        sys::call(SYS_connect, probe.get(), peer.get(), peer.length()) == 0) {
-        sys::get_option(probe.get(), v4 ? IPPROTO_IP : IPPROTO_IPV6, v4 ? IP_MTU : IPV6_MTU, mtu);
-    }
-    return mtu > 0 ? static_cast<std::size_t>(mtu) : SIZE_MAX;
-}
 
 }  // namespace
 
@@ -74,7 +58,7 @@ int Lookup::advance(const verbs::CmEvent& event) {
             const rdma_route& route = id_.get()->route;
             if (route.num_paths < 1) return -EHOSTUNREACH;
             result_.path.record = *route.path_rec;
-            result_.path.ip_mtu = route_mtu(local_, peer_);
+            result_.path.roce_room = verbs::api().roce_room(local_, peer_);
             if (!question_) return complete;
             rdma_conn_param parameters{};
             parameters.private_data = question_->data.data();

@@ -34,7 +34,7 @@ using Messages = base::List<Message, Message>;
 struct Path {
     ibv_sa_path_rec record{};
     std::optional<ibv_ah_attr> attributes;  // the datagram service gives these ready-made
-    std::size_t ip_mtu = SIZE_MAX;          // of the kernel's route
+    std::size_t roce_room = SIZE_MAX;
 };
 
 struct Depths {

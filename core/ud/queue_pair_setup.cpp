@@ -142,12 +142,8 @@ int QueuePair::make_route(const Path& path, Route& route) {
     Route made;
     made.queue_pair_ = base::Ref<QueuePair>(this);
     made.max_message_ = std::min(mtu_, bytes_of(path.record.mtu));
-    if (port_.link_layer == IBV_LINK_LAYER_ETHERNET) {
-        // IP, then UDP and RoCE's own, with padding. A RoCE packet is never fragmented.
-        const std::size_t headers = (local_.family() == AF_INET ? 20 : 40) + 40;
-        made.max_message_ =
-            std::min(made.max_message_, std::max(path.ip_mtu, 2 * headers) - headers);
-    }
+    if (port_.link_layer == IBV_LINK_LAYER_ETHERNET)
+        made.max_message_ = std::min(made.max_message_, path.roce_room);
     {
         const guest::Lock lock(queue_pair_.mutex());
         made.handle_ = handle.release();

@@ -8,6 +8,7 @@
 #include <rdma/rdma_cma.h>
 
 #include "core/status/reason.hpp"
+#include "core/verbs/interfaces.hpp"
 #include "core/verbs/pinning.hpp"
 
 namespace rs::verbs {
@@ -67,7 +68,9 @@ struct Api {
     // Null before rdma-core 32 and 35.
     decltype(&::_ibv_query_gid_ex) query_gid_ex;
     decltype(&::ibv_is_fork_initialized) is_fork_initialized;
+    // What the host itself says.
     Pinning (*pinning)() = read_pinning;
+    decltype(&read_roce_room) roce_room = read_roce_room;
 };
 
 // Valid while a CmId is open or a Device exists.

@@ -1,4 +1,4 @@
-// The host's network interfaces, which the CM does not know by name.
+// The host's network interfaces and routes, as far as the CM does not know them.
 #pragma once
 
 #include <net/if.h>
@@ -23,5 +23,10 @@ public:
 private:
     std::array<char, IFNAMSIZ> name_{};
 };
+
+// The payload of a RoCE packet that fits the kernel's route, or SIZE_MAX if that is not known. The
+// CM looks only at the interface, and such a packet is never fragmented. Call it as
+// api().roce_room.
+std::size_t read_roce_room(const base::Address& local, const base::Address& peer);
 
 }  // namespace rs::verbs

@@ -115,9 +115,10 @@ void Fabric::set_cable(std::size_t card, bool plugged) {
     wake_cards();
 }
 
-void Fabric::limit_packets(std::size_t bytes) {
+void Fabric::limit_packets(std::size_t bytes, bool route_knows) {
     const Call call("limit_packets");
     world().largest_packet = bytes;
+    world().route_knows = route_knows;
 }
 
 void Fabric::lose_cm_message(std::uint64_t nth) {

@@ -60,7 +60,7 @@ public:
     // While its cable is out, a card's connections run out of retries and its datagrams vanish.
     void set_cable(std::size_t card, bool plugged);
     // RoCE packets with more payload than this vanish, as at a switch with a small MTU.
-    void limit_packets(std::size_t bytes);
+    void limit_packets(std::size_t bytes, bool route_knows = false);
     // Loses the nth message from now that one CM sends to another.
     void lose_cm_message(std::uint64_t nth);
     // An InfiniBand card has one GID. A RoCE card's first is its first IP address.

@@ -33,6 +33,10 @@ void install(bool old) {
         const Call call("pinning");
         return verbs::Pinning{world().pinned_limit, world().pinned};
     };
+    api.roce_room = [](const base::Address& /*local*/, const base::Address& /*peer*/) {
+        const Call call("roce_room");
+        return world().route_knows ? world().largest_packet : SIZE_MAX;
+    };
     api.rdma_notify = rdma::notify;
     api.ibv_destroy_ah = ibv::destroy_ah;
     api.rdma_create_event_channel = rdma::create_event_channel;

@@ -214,6 +214,7 @@ struct World {
     bool paused = false;
     bool needs_fork_init = false;
     std::size_t largest_packet = SIZE_MAX;
+    bool route_knows = false;
     std::uint64_t messages_until_loss = 0;
     std::size_t pinned = 0;
     std::size_t pinned_limit = std::numeric_limits<std::size_t>::max();

@@ -28,6 +28,17 @@ TEST_CASE("ports with different MTUs agree on the smaller", "[rc][cards]") {
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a route's MTU is kept to from the first dial", "[rc][cards]") {
+    Rig rig({.mtu = IBV_MTU_4096});
+    rig.limit_packets(600, true);
+    {
+        Ends ends = connect(stored(address(far_b)), {});
+        REQUIRE(ends);
+        CHECK(duplex(ends, 0, 200'000) == Outcome::complete);
+    }
+    CHECK(rig.faults() == "");
+}
+
 // In a child, because the process remembers the path.
 TEST_CASE("a path that loses full packets is used with small ones, or not at all", "[rc][cards]") {
     Rig rig({.mtu = IBV_MTU_4096});
@@ -44,8 +55,13 @@ TEST_CASE("a path that loses full packets is used with small ones, or not at all
                    return client->reason == status::Reason::lane_failed ||
                           server->reason == status::Reason::lane_failed;
                }) &&
-               !client->found.take() && !server->found.take() &&
-               !connect(stored(address(far_b)), {}).a;
+               !client->found.take() && !server->found.take();
+    }));
+    CHECK(in_child([&] {
+        rig.limit_packets(1024);
+        const Ends first = connect(stored(address(far_b)), {});
+        Ends second = connect(stored(address(far_b)), {});
+        return !first.a && !first.b && second && duplex(second, 0, 200'000) == Outcome::complete;
     }));
 }
 
