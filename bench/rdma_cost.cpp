@@ -3,6 +3,7 @@
 // Native sockets connect on the verbs double, whose data path is then replaced by one that only
 // copies the bytes and queues a completion. Each thread drives both ends of its own connection.
 #include <arpa/inet.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -150,6 +151,16 @@ void pass_bare(ibv_qp& from, ibv_qp& to) {
     ibv_post_recv(&to, &receive, nullptr);
 }
 
+// A new thread would stay on its parent's for much of a lap.
+void pin_to_nth_processor(unsigned nth) {
+    cpu_set_t set;
+    sched_getaffinity(0, sizeof set, &set);
+    for (unsigned cpu = 0, seen = 0; cpu < CPU_SETSIZE; ++cpu) {
+        if (CPU_ISSET(cpu, &set) && seen++ != nth) CPU_CLR(cpu, &set);
+    }
+    sched_setaffinity(0, sizeof set, &set);
+}
+
 // Messages a second, in the best of many short laps: other programs can only slow one down.
 template <typename RoundTrip>
 double rate(unsigned threads, double seconds, RoundTrip round_trip) {
@@ -162,6 +173,7 @@ double rate(unsigned threads, double seconds, RoundTrip round_trip) {
         const auto end = start + lap_time;
         for (unsigned index = 0; index < threads; ++index) {
             running.emplace_back([&, index] {
+                pin_to_nth_processor(index);
                 for (; base::now() < end; messages += 2000) {
                     for (int i = 0; i < 1000; ++i) round_trip(index);
                 }

@@ -263,7 +263,7 @@ TEST_CASE("a queue pair gives only what was sent to its own address", "[ud]") {
             ud::Messages arrived;
             REQUIRE(eventually([&] { return port->collect(arrived), !arrived.empty(); }));
             CHECK(arrived.front()->bytes.empty() == (host == far_b));
-            ud::QueuePair::recycle(*arrived.pop_front());
+            while (ud::Message* message = arrived.pop_front()) ud::QueuePair::recycle(*message);
             port->close();
         }
     }
