@@ -1,7 +1,7 @@
 // The protocol on a queue pair: what a native connection and a lane have in common.
 //
-// The device's lock guards all of it. Data moves on any thread; the CM identifier, the queue pair
-// and the timers belong to the service thread, which keeps a link alive until it has ended.
+// The queue pair's lock guards all of it. Data moves on any thread; the CM identifier, the queue
+// pair and the timers belong to the service thread, which keeps a link alive until it has ended.
 #pragma once
 
 #include <functional>
@@ -14,7 +14,7 @@
 
 namespace rs::rc {
 
-class Link final : public base::RefCounted, private verbs::Consumer {
+class Link final : public base::RefCounted, public base::ListNode<Link>, private verbs::Consumer {
 public:
     Link();
 
@@ -29,6 +29,13 @@ public:
     [[nodiscard]] bool start(const Hello& peer, bool accepted);
     void establish();
     void abandon();
+    // Just before establish(): writes `size` bytes to the peer, and calls `done` once, later.
+    enum class Trial : std::uint8_t { passed, lost, cut_short };
+    void try_path(std::size_t size, std::function<void(Trial)> done);
+
+    // On the service thread: asks idle lanes back to TCP, to free about `bytes` of pinned memory.
+    // False if there are none.
+    static bool give_way(std::size_t bytes);
 
     // For its owner, under the socket's lock. Lane and Connection say what they do.
     void attach(Listener& listener);
@@ -49,12 +56,12 @@ public:
     // Both call `function(protocol)` under the lock. change() then posts what has become due.
     template <typename Function>
     auto inspect(Function function) {
-        const guest::Lock lock(lock_->mutex);
+        const guest::Lock lock(mutex());
         return function(protocol_);
     }
     template <typename Function>
     void change(Function function) {
-        const guest::Lock lock(lock_->mutex);
+        const guest::Lock lock(mutex());
         function(protocol_);
         send();
     }
@@ -81,13 +88,16 @@ private:
         ended,  // nothing is posted or delivered; the service thread releases the device
     };
 
+    guest::Mutex& mutex() { return queue_pair().mutex(); }
+
     // link.cpp
     [[nodiscard]] bool has_room() const;
     void take_completions();
     void send();
-    void send_batches(std::span<const Action> first);
+    void send_due();
+    void send_batches(const Action& first);
     void post(std::span<const Action> actions);
-    void grow(Buffers::Use use, std::size_t size);
+    void grow(Buffers::Use use, Buffers::Growth growth);
     void on_completion(const ibv_wc& completion) override;
     void after_completions() override;
     void on_failure() override;
@@ -105,10 +115,10 @@ private:
     void keep_ticking();
     void on_tick();
     bool review();
+    void review_memory();
     void on_keepalive();
     void on_chore();
 
-    base::Ref<verbs::DeviceLock> lock_;
     base::Ref<verbs::Device> device_;
     base::Ref<verbs::Domain> domain_;
     Phase phase_ = Phase::opening;
@@ -121,13 +131,18 @@ private:
     const char* fault_ = nullptr;  // met in this batch of completions
     unsigned early_messages_ = 0;
     bool heard_ = false;
+    bool timed_out_ = false;  // a send has used up its retries
+    bool trying_ = false;
+    std::function<void(Trial)> tried_;
 
     Protocol protocol_;
     Buffers buffers_;
     Poster poster_;
     std::uint32_t iomap_entries_ = 0;
     bool was_starved_ = false;
-    std::size_t wanted_[2]{};  // growth left to the service thread, by Use
+    Buffers::Growth wanted_[2];  // left to the service thread, by Use
+    unsigned cramped_ticks_ = 0;
+    bool gives_up_ = false;  // the lane asks to be returned, for want of pinned memory
 
     Listener* listener_ = nullptr;
     std::uint32_t armed_ = 0;

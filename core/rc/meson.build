@@ -1,10 +1,12 @@
 core_sources += files(
   'acceptor.cpp',
+  'admission.cpp',
   'buffers.cpp',
   'dial.cpp',
   'epochs.cpp',
   'flushing.cpp',
   'handshake.cpp',
+  'history.cpp',
   'inbound.cpp',
   'iomap.cpp',
   'lane.cpp',

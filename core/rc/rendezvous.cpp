@@ -1,11 +1,6 @@
 #include "core/rc/rendezvous.hpp"
 
-#include <ifaddrs.h>
-
-#include <algorithm>
-#include <memory>
-
-#include "core/verbs/library.hpp"
+#include "core/verbs/interfaces.hpp"
 
 namespace rs::rc {
 namespace {
@@ -33,29 +28,16 @@ int bind_exactly(verbs::CmId& cm, const base::Address& address, bool shared) {
 
 int bind_to_device(verbs::CmId& cm, base::Address& address, bool shared) {
     if (!address.is_loopback()) return bind_exactly(cm, address, shared);
-    ifaddrs* list = nullptr;
-    {
-        const verbs::ForeignCall call;
-        if (getifaddrs(&list) != 0) return verbs::last_error();
-    }
-    const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
-    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-        if (entry->ifa_addr == nullptr) continue;
-        const bool v4 = entry->ifa_addr->sa_family == AF_INET;
-        const base::Address found(entry->ifa_addr, v4 ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
-        if (!found || found.is_loopback()) continue;
+    std::vector<base::Address> own;
+    if (const int error = verbs::Interface().addresses(own)) return error;
+    for (const base::Address& found : own) {
+        if (found.is_loopback()) continue;
         const int error = bind_exactly(cm, found.with_port(address.port()), shared);
         if (error == -ENODEV) continue;
         address = found.with_port(address.port());
         return error;
     }
     return -ENODEV;
-}
-
-constinit std::array<std::atomic<std::uint32_t>, 4096> failed_digests{};
-
-std::atomic<std::uint32_t>& place_of(const LaneName& name) {
-    return failed_digests[name.digest % failed_digests.size()];
 }
 
 }  // namespace
@@ -70,7 +52,7 @@ LaneName name_of(const Endpoints& endpoints) {
 }
 
 bool allows_iwarp(const config::Policy& policy) {
-    return policy.require || (policy.via_given && !policy.via_shm);
+    return policy.require || policy.via_given;
 }
 
 int bind_listener(verbs::CmId& cm, base::Address& address) {
@@ -88,42 +70,6 @@ int bind_dialler(verbs::CmId& cm, base::Address& address) {
 
 bool is_iwarp(const verbs::CmId& bound) {
     return bound.get()->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
-}
-
-void SilentHosts::add(const base::Address& host, base::Time now) {
-    Entry* chosen = entries_.data();
-    for (Entry& entry : entries_) {
-        if (entry.until < chosen->until) chosen = &entry;
-        if (entry.host.same_host(host)) {
-            chosen = &entry;
-            break;
-        }
-    }
-    *chosen = {host, now + memory};
-}
-
-bool SilentHosts::contains(const base::Address& host, base::Time now) const {
-    return std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
-        return entry.until > now && entry.host.same_host(host);
-    });
-}
-
-void SilentHosts::remove(const base::Address& host) {
-    for (Entry& entry : entries_) {
-        if (entry.host.same_host(host)) entry = {};
-    }
-}
-
-void outages::add(const LaneName& name) {
-    place_of(name) = name.digest;
-}
-
-void outages::remove(const LaneName& name) {
-    if (contains(name)) place_of(name) = 0;
-}
-
-bool outages::contains(const LaneName& name) {
-    return place_of(name) == name.digest;
 }
 
 }  // namespace rs::rc

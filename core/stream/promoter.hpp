@@ -48,7 +48,7 @@ private:
     base::Ref<Socket> socket_;
     Carrier& carrier_;
     const Finder& finder_;
-    const Endpoints endpoints_;
+    Endpoints endpoints_;
     base::Time hold_began_ = base::never;
     std::uint64_t acknowledged_ = 0;
     bool set_reuse_ = false;
@@ -80,6 +80,8 @@ public:
     status::Reason start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup, bool early);
 
     void restart(const config::Policy& policy);
+    // After restart(): the connection has shown that a lane pays, so its next call searches.
+    void resume(const config::Policy& policy) { threshold_.count(limits(policy).bytes); }
     // After a search that came to nothing.
     void back_off(const config::Policy& policy, status::Reason reason);
     void retry_soon() { threshold_.retry_soon(); }

@@ -189,6 +189,10 @@ int Stream::after_call(Need need, int result) {
     if (BOOST_LIKELY(!lingers && !changes_room(level, name))) {
         const int result = Socket::set_option(fd, level, name, value, length);
         if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL)) await(Occasion::request);
+        if (level == IPPROTO_TCP && name == TCP_NODELAY && managed()) {
+            const guest::Lock lock(mutex());
+            if (phase_ == Phase::lane) session_->resume().fit_buffers();
+        }
         if (BOOST_UNLIKELY(result == 0 && level == IPPROTO_TCP && name == TCP_CORK))
             set_cork(value);
         if (BOOST_UNLIKELY(level == IPPROTO_TCP && name == TCP_INQ))

@@ -40,7 +40,7 @@ void Lookup::on_task() {
 
 int Lookup::begin() {
     if (const int error = id_.open(RDMA_PS_UDP)) return error;
-    return id_.resolve_address(local_.get(), peer_.get(), time_limit);
+    return id_.resolve_address(local_.get(), service_address(peer_).get(), time_limit);
 }
 
 void Lookup::on_event(const verbs::CmEvent& event) {
@@ -58,6 +58,7 @@ int Lookup::advance(const verbs::CmEvent& event) {
             const rdma_route& route = id_.get()->route;
             if (route.num_paths < 1) return -EHOSTUNREACH;
             result_.path.record = *route.path_rec;
+            result_.path.roce_room = verbs::api().roce_room(local_, peer_);
             if (!question_) return complete;
             rdma_conn_param parameters{};
             parameters.private_data = question_->data.data();

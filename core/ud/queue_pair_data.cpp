@@ -2,6 +2,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/base/sys.hpp"
 #include "core/ud/queue_pair.hpp"
@@ -19,10 +20,10 @@ bool Route::usable() const {
     return handle_ != nullptr && queue_pair_->usable();
 }
 
-int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload) const {
+int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload, bool urgent) const {
     if (!usable()) return -EIO;
     QueuePair& sender = *queue_pair_;
-    const guest::Lock lock(sender.device_->mutex());
+    const guest::Lock lock(sender.queue_pair_.mutex());
     // The last entry is kept for flush().
     if (sender.posted_ - sender.completed_ + 1 >= sender.queue_pair_.capacity().max_send_wr) {
         if (!sender.full_.exchange(true)) sender.full_since_ = base::now();
@@ -30,11 +31,11 @@ int Route::send(std::uint32_t remote_queue_pair, Bytes header, Cursor payload) c
     }
     const std::uint64_t unsignalled = sender.posted_ - sender.signalled_;
     return sender.send(*handle_, remote_queue_pair, header, payload,
-                       unsignalled >= sender.queue_pair_.capacity().max_send_wr / 4);
+                       unsignalled >= sender.queue_pair_.capacity().max_send_wr / 4, urgent);
 }
 
 int QueuePair::send(Route::Handle& handle, std::uint32_t remote, Bytes header, Cursor payload,
-                    bool signal) {
+                    bool signal, bool urgent) {
     const ibv_qp_cap& capacity = queue_pair_.capacity();
     const std::size_t size = header.size() + payload.remaining();
     std::byte* buffer = send_memory_.data() + posted_ % capacity.max_send_wr * mtu_;
@@ -46,7 +47,7 @@ int QueuePair::send(Route::Handle& handle, std::uint32_t remote, Bytes header, C
     request.wr_id = send_bit | (posted_ + 1);
     request.sg_list = &piece;
     request.num_sge = size != 0 ? 1 : 0;
-    request.opcode = IBV_WR_SEND;
+    request.opcode = urgent ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND;
     if (signal) request.send_flags |= IBV_SEND_SIGNALED;
     if (size != 0 && size <= capacity.max_inline_data) request.send_flags |= IBV_SEND_INLINE;
     request.wr.ud = {handle.handle.get(), remote, RDMA_UDP_QKEY};
@@ -65,19 +66,20 @@ void QueuePair::flush() {
     for (const base::Time deadline = base::now() + longest_flush;
          usable() && base::now() < deadline;) {
         {
-            const guest::Lock lock(device_->mutex());
-            device_->poll();
+            const guest::Lock lock(queue_pair_.mutex());
+            queue_pair_.poll();
             if (completed_ == posted_) return;
             // Only a signalled send tells. Every receiver ignores an empty one.
-            if (signalled_ != posted_) send(*last_handle_, last_remote_, {}, {nullptr, 0}, true);
+            if (signalled_ != posted_)
+                send(*last_handle_, last_remote_, {}, {nullptr, 0}, true, false);
         }
         sys::call(SYS_sched_yield);  // a soft device needs the processor
     }
 }
 
 void QueuePair::collect(Messages& messages) {
-    const guest::Lock lock(device_->mutex());
-    device_->poll();
+    const guest::Lock lock(queue_pair_.mutex());
+    queue_pair_.poll();
     while (Message* message = arrived_.pop_front()) {
         retain();
         messages.push_back(*message);
@@ -89,7 +91,7 @@ void QueuePair::recycle(Message& message) {
     if (!self->usable()) return;
     self->recycled_.push_back(message);
     if (++self->recycled_count_ < std::min(receive_batch, self->slots_.size() / 8)) return;
-    const guest::Lock lock(self->device_->mutex());
+    const guest::Lock lock(self->queue_pair_.mutex());
     self->post_receives();
 }
 
@@ -113,9 +115,18 @@ void QueuePair::post_receives() {
 }
 
 void QueuePair::arm() {
-    const guest::Lock lock(device_->mutex());
+    const guest::Lock lock(queue_pair_.mutex());
     queue_pair_.set_awaited(true);
-    device_->poll();  // what came before the arming raises no event, and may be anyone's
+    queue_pair_.poll();  // what came before the arming raises no event
+}
+
+// A queue pair hears every address of its port. On RoCE the buffer starts with the IP header,
+// placed so that the destination comes last in either version.
+bool QueuePair::is_for_us(const std::byte* header) const {
+    if (port_.link_layer != IBV_LINK_LAYER_ETHERNET) return true;
+    const in6_addr own = local_.as_v6();
+    const std::size_t size = local_.family() == AF_INET ? sizeof(in_addr) : sizeof own;
+    return std::memcmp(header + grh_size - size, &own.s6_addr[sizeof own - size], size) == 0;
 }
 
 void QueuePair::on_completion(const ibv_wc& completion) {
@@ -129,12 +140,18 @@ void QueuePair::on_completion(const ibv_wc& completion) {
     const std::size_t size =
         std::clamp<std::size_t>(completion.byte_len, grh_size, grh_size + mtu_);
     message.bytes = {receive_buffer(completion.wr_id) + grh_size, size - grh_size};
+    if (!is_for_us(receive_buffer(completion.wr_id))) message.bytes = {};
     message.source_queue_pair = completion.src_qp;
     arrived_.push_back(message);
-    edges_ |= POLLIN;
+    if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
+        urgent_ = true;
+    } else {
+        edges_ |= POLLIN;
+    }
 }
 
 void QueuePair::after_completions() {
+    if (std::exchange(urgent_, false)) listener_.attention();
     if (edges_ == 0) return;
     queue_pair_.set_awaited(false);
     listener_.notify(std::exchange(edges_, 0));

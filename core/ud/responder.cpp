@@ -9,14 +9,15 @@ constexpr int backlog = 64;
 }  // namespace
 
 int Responder::open() {
-    int error = bind_datagram_id(id_, local_);
+    int error = bind_datagram_id(id_, service_address(local_));
     if (error == 0) error = id_.listen(backlog);
     if (error != 0) close();
     return error;
 }
 
 void Responder::on_event(verbs::CmEvent& event) {
-    if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) close();
+    if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL || event.type == RDMA_CM_EVENT_ADDR_CHANGE)
+        close();
     if (event.request == nullptr || !is_open()) return;
 
     const rdma_addr& addresses = event.request->route.addr;

@@ -86,7 +86,9 @@ Card* card_with(const sockaddr_storage& address) {
 
 bool covers(const Id& id, const sockaddr_storage& address) {
     const sockaddr_storage& own = id.route.addr.src_storage;
-    if (!is_any(own)) return same_host(own, address);
+    // The kernel takes a loopback address for the wildcard.
+    const bool loopback = id.card == nullptr && as_ip(own).is_loopback();
+    if (!is_any(own) && !loopback) return same_host(own, address);
     return own.ss_family == address.ss_family ||
            (own.ss_family == AF_INET6 && address.ss_family == AF_INET && !id.one_family);
 }
@@ -113,6 +115,7 @@ int bind(const Call& call, Id& id, const sockaddr_storage& address) {
     }
     id.route.addr.src_storage = address;
     std::uint16_t port = port_of(address);
+    if (port != 0 && port < 1024) return fail(EACCES);
     if (port != 0 && port_taken(id, port, id.reuse_address)) return fail(EADDRINUSE);
     // Below the kernel's ephemeral ports, which tests go on to listen at.
     while (port == 0 || (port_of(address) == 0 && port_taken(id, port, false))) {
@@ -138,7 +141,12 @@ bool choose_source(Id& id, Card& remote) {
     });
     Card& card = other != cards.end() ? **other : remote;
     if (card.spec.silent) return false;
-    id.route.addr.src_storage = addresses_of(card, family).front();
+    const std::vector<sockaddr_storage> own = addresses_of(card, family);
+    const bool loopback = as_ip(id.route.addr.dst_storage).is_loopback();
+    const auto alike = std::find_if(own.begin(), own.end(), [loopback](const auto& address) {
+        return as_ip(address).is_loopback() == loopback;
+    });
+    id.route.addr.src_storage = alike != own.end() ? *alike : own.front();
     set_port(id, id.port);
     attach(id, card);
     return true;
@@ -238,6 +246,8 @@ int set_option(rdma_cm_id* id, int level, int name, void* value, std::size_t len
         return fail(EINVAL);
     }
     if (name == RDMA_OPTION_ID_REUSEADDR) found->reuse_address = *static_cast<int*>(value) != 0;
+    if (name == RDMA_OPTION_ID_TOS && found->state < State::route_resolved)
+        found->traffic_class = *static_cast<std::uint8_t*>(value);
     if (name == RDMA_OPTION_ID_AFONLY) found->one_family = *static_cast<int*>(value) != 0;
     return 0;
 }

@@ -60,13 +60,16 @@ void remove(Card& card) {
 }  // namespace
 
 Fabric::Fabric(std::uint64_t seed) {
-    install();
+    install(false);
     const Call call("Fabric");
     World& w = world();
     w.random.seed(seed);
     w.failed_call.clear();
     w.violations.clear();
     w.counts = {};
+    w.needs_fork_init = false;
+    w.largest_packet = SIZE_MAX;
+    w.messages_until_loss = 0;
 }
 
 Fabric::~Fabric() {
@@ -112,6 +115,17 @@ void Fabric::set_cable(std::size_t card, bool plugged) {
     wake_cards();
 }
 
+void Fabric::limit_packets(std::size_t bytes, bool route_knows) {
+    const Call call("limit_packets");
+    world().largest_packet = bytes;
+    world().route_knows = route_knows;
+}
+
+void Fabric::lose_cm_message(std::uint64_t nth) {
+    const Call call("lose_cm_message");
+    world().messages_until_loss = nth;
+}
+
 ibv_gid Fabric::gid(std::size_t card) const {
     const Call call("gid");
     return world().cards.at(card)->default_gid();
@@ -121,6 +135,12 @@ void Fabric::pause(bool paused) {
     const Call call("pause");
     world().paused = paused;
     wake_cards();
+}
+
+void Fabric::use_old_system() {
+    install(true);
+    const Call call("use_old_system");
+    world().needs_fork_init = true;
 }
 
 void Fabric::limit_pinned_memory(std::size_t bytes) {

@@ -19,12 +19,13 @@ enum class Link : std::uint8_t { roce, iwarp, infiniband };
 // One card with one port. Cards of one link type reach each other.
 struct CardSpec {
     Link link = Link::roce;
-    std::vector<std::string> addresses;  // IPv4 or IPv6; the kernel need not know them
+    std::vector<std::string> addresses{};  // IPv4 or IPv6; the kernel need not know them
     std::uint32_t max_inline = 32;
     int max_queue_depth = 4096;
     int max_cq_depth = 1 << 16;
     ibv_mtu mtu = IBV_MTU_1024;
-    bool silent = false;  // a host without RDMA: its addresses resolve, and it never answers
+    int most_sends = 1 << 16;  // fewer than it reports, where a send takes several entries
+    bool silent = false;       // a host without RDMA: its addresses resolve, and it never answers
 };
 
 struct Counts {
@@ -36,6 +37,11 @@ struct Counts {
     std::uint64_t route_queries = 0;       // calls of rdma_resolve_route
     std::uint64_t paths_given = 0;         // accepted RDMA_OPTION_IB_PATH
     std::uint64_t fallible_calls = 0;
+    std::uint64_t queue_pairs = 0;  // ever made
+    std::uint64_t polls = 0;
+    std::uint64_t requests = 0;      // calls of rdma_connect
+    std::uint64_t marked_bytes = 0;  // of `bytes`, those with a traffic class
+    std::uint64_t vectors = 0;       // a bit for each completion vector that has been used
 };
 
 // Plugs the double into core/verbs, and gives it cards. One exists at a time.
@@ -53,12 +59,18 @@ public:
     void remove_card(std::size_t card);
     // While its cable is out, a card's connections run out of retries and its datagrams vanish.
     void set_cable(std::size_t card, bool plugged);
+    // RoCE packets with more payload than this vanish, as at a switch with a small MTU.
+    void limit_packets(std::size_t bytes, bool route_knows = false);
+    // Loses the nth message from now that one CM sends to another.
+    void lose_cm_message(std::uint64_t nth);
     // An InfiniBand card has one GID. A RoCE card's first is its first IP address.
     [[nodiscard]] ibv_gid gid(std::size_t card) const;
 
     // Stops the cards from carrying out work requests, or lets them go on.
     void pause(bool paused);
-    // As RLIMIT_MEMLOCK does.
+    // Stands for rdma-core 28 on a kernel that does not copy pinned pages at a fork.
+    void use_old_system();
+    // As RLIMIT_MEMLOCK does. Queues count too, at the sizes that mlx5 gives them.
     void limit_pinned_memory(std::size_t bytes);
     // The nth call from now that allocates something fails with ENOMEM. 0 fails none.
     void fail_call(std::uint64_t nth);

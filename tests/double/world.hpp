@@ -77,6 +77,7 @@ struct Cq : ibv_cq {
 
     std::deque<Completion> entries;
     Armed armed = Armed::no;
+    std::size_t pinned = 0;
     unsigned unacknowledged = 0;
     bool overrun = false;
 };
@@ -95,6 +96,7 @@ struct Receive {
 
 struct Qp : ibv_qp {
     ibv_qp_cap capacity{};
+    std::size_t pinned = 0;
     bool signal_all = false;
     std::deque<Send> sends;
     std::deque<Receive> receives;
@@ -110,6 +112,8 @@ struct Qp : ibv_qp {
     std::uint32_t qkey = 0;
     std::uint32_t peer = 0;
     std::uint8_t rnr_retries = 0;
+    std::uint8_t traffic_class = 0;
+    std::size_t mtu = SIZE_MAX;
     bool must_hear_first = false;  // the accepting end on iWARP
 };
 
@@ -147,6 +151,7 @@ struct Id : rdma_cm_id {
     bool owns_port = false;
     bool reuse_address = false;
     bool one_family = false;
+    std::uint8_t traffic_class = 0;  // the dialler's
     bool told_disconnected = false;
     rdma_conn_param offered{};  // by this end
     rdma_conn_param heard{};    // from the other
@@ -207,6 +212,10 @@ struct World {
     std::uint32_t next_number = 0x100;
 
     bool paused = false;
+    bool needs_fork_init = false;
+    std::size_t largest_packet = SIZE_MAX;
+    bool route_knows = false;
+    std::uint64_t messages_until_loss = 0;
     std::size_t pinned = 0;
     std::size_t pinned_limit = std::numeric_limits<std::size_t>::max();
     std::uint64_t calls_until_failure = 0;
@@ -216,6 +225,8 @@ struct World {
 
     std::size_t below(std::size_t limit) { return random() % limit; }
     void violate(const std::string& rule);
+    // Charges whole pages. 0, with errno set, if they are over the limit.
+    std::size_t pin(std::size_t bytes);
 };
 
 World& world();

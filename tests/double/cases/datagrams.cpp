@@ -179,12 +179,13 @@ TEST_CASE("a lease needs the right version, a source just heard, and its ticket"
         Udp heard(plain, host_a);
         const Udp unheard(plain, host_a);
         HandPeer peer(b.name());
-        const auto ask = [&peer](const Udp& source, std::uint8_t version = ud::lease_version) {
-            return peer.look_up(
-                ud::LeaseRequest{version, source.name().port(), peer.port->number()}.encode());
+        const auto ask = [&](const Udp& source, std::uint8_t version = ud::lease_version) {
+            return peer.look_up(ud::LeaseRequest{version, source.name().port(), peer.port->number(),
+                                                 b.name().port()}
+                                    .encode());
         };
         REQUIRE(eventually([&] { return passes(heard, b) && ask(unheard).second; }));
-        CHECK(ask(heard, 2).second->verdict == Verdict::wrong_version);
+        CHECK(ask(heard, 1).second->verdict == Verdict::wrong_version);
         CHECK(!b->managed());
         REQUIRE(eventually([&] { return passes(heard, b) && ask(heard).first.error == 0; }));
         CHECK(ask(unheard).second->verdict == Verdict::not_yet);
@@ -225,6 +226,9 @@ TEST_CASE("a native socket meets a peer that behaves as rdma-core does", "[ud]")
 
         // Its unbound sockets leave their port out.
         peer.send(control->queue_pair, bytes_of("\x05\x08 bad"), "version");
+        sockaddr_in6 v6{AF_INET6, 9, 0, in6addr_loopback, 0};
+        const base::Address other_family(reinterpret_cast<sockaddr*>(&v6), sizeof v6);
+        peer.send(control->queue_pair, ud::SourceHeader{other_family}.encode().bytes(), "IPv6");
         peer.send(control->queue_pair, ud::SourceHeader{address(host_a)}.encode().bytes(), "by UD");
         CHECK(ours.receive() == "by UD");
         CHECK(ours.source == theirs.name());
@@ -243,6 +247,25 @@ TEST_CASE("a native socket meets a peer that behaves as rdma-core does", "[ud]")
                   "back");
         CHECK(ours.send(theirs.name(), std::string(2032, 'x')) == 2032);
         CHECK(ours.send(theirs.name(), std::string(2033, 'x')) == -EMSGSIZE);
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a queue pair gives only what was sent to its own address", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Bell bell;
+        HandPeer peer(address(host_b, 9));  // the card's other address is far_b
+        for (const char* host : {host_b, far_b}) {
+            const auto port = base::make_ref<ud::QueuePair>(bell, address(host));
+            REQUIRE(port->open({16, 16, 0}) == 0);
+            peer.send(port->number(), {}, "text");
+            ud::Messages arrived;
+            REQUIRE(eventually([&] { return port->collect(arrived), !arrived.empty(); }));
+            CHECK(arrived.front()->bytes.empty() == (host == far_b));
+            while (ud::Message* message = arrived.pop_front()) ud::QueuePair::recycle(*message);
+            port->close();
+        }
     }
     CHECK(rig.faults() == "");
 }
