@@ -36,13 +36,17 @@ struct Work {
 
 Work parse(int argc, char** argv) {
     Work work;
-    const std::map<std::string, long*> fields = {
-        {"seconds", &work.seconds},       {"clients", &work.clients},
-        {"processes", &work.processes},   {"hogs", &work.hogs},
-        {"work_us", &work.work_us},       {"pause_us", &work.pause_us},
-        {"requests", &work.requests},     {"reply", &work.reply},
-        {"ring", &work.ring},             {"server_cpu", &work.server_cpu},
-        {"client_cpu", &work.client_cpu}};
+    const std::map<std::string, long*> fields = {{"seconds", &work.seconds},
+                                                 {"clients", &work.clients},
+                                                 {"processes", &work.processes},
+                                                 {"hogs", &work.hogs},
+                                                 {"work_us", &work.work_us},
+                                                 {"pause_us", &work.pause_us},
+                                                 {"requests", &work.requests},
+                                                 {"reply", &work.reply},
+                                                 {"ring", &work.ring},
+                                                 {"server_cpu", &work.server_cpu},
+                                                 {"client_cpu", &work.client_cpu}};
     for (int i = 1; i < argc; ++i) {
         const std::string word = argv[i];
         const std::size_t equals = word.find('=');
@@ -194,8 +198,8 @@ void drive(const Work& work, Listener& listener, Client& client, double end) {
 
 template <typename T>
 T* share(std::size_t count) {
-    void* memory = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE,
-                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void* memory =
+        mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) die("no memory");
     return static_cast<T*>(memory);
 }

@@ -19,7 +19,8 @@ void epoll_created(int fd) {
 }
 
 void epoll_gets_stranger(int set_fd) {
-    if (const base::Ref<Description> set = peek(set_fd); set && set->kind() == Description::Kind::epoll)
+    if (const base::Ref<Description> set = peek(set_fd);
+        set && set->kind() == Description::Kind::epoll)
         static_cast<EpollSet&>(*set).expect_strangers();
 }
 

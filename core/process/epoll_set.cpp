@@ -15,13 +15,15 @@ namespace rs::process {
 [[gnu::hot]] void EpollSet::add(EpollMember& member) {
     const guest::Lock lock(queue_mutex_);
     members_.push_back(member);
-    member_count_.store(member_count_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    member_count_.store(member_count_.load(std::memory_order_relaxed) + 1,
+                        std::memory_order_relaxed);
 }
 
 [[gnu::hot]] void EpollSet::remove(EpollMember& member) {
     const guest::Lock lock(queue_mutex_);
     members_.remove(member);
-    member_count_.store(member_count_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
+    member_count_.store(member_count_.load(std::memory_order_relaxed) - 1,
+                        std::memory_order_relaxed);
 }
 
 bool EpollSet::hold(bool regardless) {
@@ -99,13 +101,17 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
     if (!events.empty() && events.size() < hot_count_ && lined_up_ == 0) line_up(time);
     reports_.clear();
     hints = {};
-    for (unsigned left = hot_count_; left != 0 && (cool || reports_.size() < events.size()); --left) {
+    for (unsigned left = hot_count_; left != 0 && (cool || reports_.size() < events.size());
+         --left) {
         EpollMember* member = hot_.pop_front();
         lined_up_ -= lined_up_ != 0 ? 1 : 0;
         epoll_event event{};
         const EpollMember::Look look =
-            member->look(reports_.size() < events.size() ? &event : nullptr, time, cool ? Cooling::always : Cooling::if_idle);
-        if (look.reports) reports_.push_back({member->ready_since(), static_cast<unsigned>(reports_.size()), event, {}});
+            member->look(reports_.size() < events.size() ? &event : nullptr, time,
+                         cool ? Cooling::always : Cooling::if_idle);
+        if (look.reports)
+            reports_.push_back(
+                {member->ready_since(), static_cast<unsigned>(reports_.size()), event, {}});
         hints.prospect = std::max(hints.prospect, look.prospect);
         hints.must_look_again |= look.must_look_again;
         put_back(*member, look.stays_hot);

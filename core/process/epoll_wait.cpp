@@ -74,7 +74,8 @@ public:
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
         {
             Listed listed(set_);
-            if (const int ours = set_.harvest(events_, base::now(), true, hints_); ours != 0) return ours;
+            if (const int ours = set_.harvest(events_, base::now(), true, hints_); ours != 0)
+                return ours;
             if (hints_.must_look_again)
                 deadline = std::min(deadline, base::now() + Socket::look_again_time);
             std::optional<KernelWaiter> counted;

@@ -48,7 +48,8 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length,
         const ssize_t got = result = sys::call(SYS_pread64, file, buffer, wanted, position);
         if (got <= 0) break;
         iovec vector{buffer, static_cast<std::size_t>(got)};
-        result = socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0}, done != 0 ? MSG_NOSIGNAL : flags);
+        result =
+            socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0}, done != 0 ? MSG_NOSIGNAL : flags);
         if (result <= 0) break;
         done += result;
         position += result;
@@ -118,8 +119,7 @@ ssize_t send_file_managed(Socket& socket, int fd, int file, off_t* offset, std::
                           int flags) {
     off_t position = offset != nullptr ? *offset : sys::call(SYS_lseek, file, 0, SEEK_CUR);
     if (position < 0) return position == -EBADF && offset == nullptr ? -EBADF : -EINVAL;
-    const ssize_t result =
-        copy_file(socket, file, position, length, flags);
+    const ssize_t result = copy_file(socket, file, position, length, flags);
     if (result == -EINVAL && socket.leave(status::Reason::splice)) {
         // O_DIRECT, say. The kernel has its own ways, and its own errors.
         return sys::call(SYS_sendfile, fd, file, offset, length);

@@ -158,7 +158,8 @@ void Link::keep_spare(base::Ref<Port> port) {
     const guest::Lock lock(mutex_);
     port->listener = nullptr;
     port->is_stale = false;
-    if (closed_ || (port->header().spare.fetch_or(Header::released_by(side_)) & Header::dropped) != 0)
+    if (closed_ ||
+        (port->header().spare.fetch_or(Header::released_by(side_)) & Header::dropped) != 0)
         return free_slot(*port);
     spares_.push_back(std::move(port));
     stay_warm();
@@ -208,7 +209,8 @@ base::Ref<Port> Link::take_spare(std::uint32_t peer_slot) {
     };
     const guest::Lock lock(mutex_);
     // A new one may still be in the socket, behind at most one for each other request.
-    for (std::size_t left = std::size(own_end().requests) + LinkEnd::most_bells; left != 0; --left) {
+    for (std::size_t left = std::size(own_end().requests) + LinkEnd::most_bells; left != 0;
+         --left) {
         if (base::Ref<Port> port = take_last(spares_, is_claimed)) return port;
         if (receive() < 0) break;
     }
@@ -220,8 +222,8 @@ void Link::expire_spares(bool all) {
     std::vector<base::Ref<Port>> expired;  // unmapped after the lock is released
     const guest::Lock lock(mutex_);
     if (closed_) return;
-    const auto fresh = std::ranges::find_if(
-        spares_, [all](const auto& port) { return !all && !port->is_stale; });
+    const auto fresh =
+        std::ranges::find_if(spares_, [all](const auto& port) { return !all && !port->is_stale; });
     expired.assign(spares_.begin(), fresh);
     spares_.erase(spares_.begin(), fresh);
     for (const base::Ref<Port>& port : spares_) port->is_stale = true;
@@ -253,7 +255,8 @@ unsigned Link::bell_for(reactor::BellSet& set) {
         const guest::Lock lock(mutex_);
         bell = assign_bell(set);
     }
-    return bell != 0 && bells_[bell]->joined() && (own_end().installed & 1U << bell) != 0 ? bell : 0;
+    return bell != 0 && bells_[bell]->joined() && (own_end().installed & 1U << bell) != 0 ? bell
+                                                                                          : 0;
 }
 
 unsigned Link::assign_bell(reactor::BellSet& set) {

@@ -38,7 +38,8 @@ base::Ref<Link> Links::find(const PeerProcess& peer, std::uint64_t id) {
     const guest::Lock lock(mutex_);
     for (Link& link : open_) {
         // A process may be linked to itself, and then holds both ends.
-        if (link.peer() == peer && (id == 0 ? link.side() == 0 : link.id() == id && link.side() == 1))
+        if (link.peer() == peer &&
+            (id == 0 ? link.side() == 0 : link.id() == id && link.side() == 1))
             return base::Ref<Link>(&link);
     }
     return {};

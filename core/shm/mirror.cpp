@@ -44,8 +44,7 @@ int ask(int fd, const DiagRequest& request, bool v4, Mirror& mirror) {
     const std::unique_ptr<char[]> reply(new (std::nothrow) char[room]);
     if (!reply) return -ENOMEM;
     long left = sys::call(SYS_sendto, fd, &request, sizeof request, 0);
-    while (left >= 0 &&
-           (left = sys::call(SYS_recvfrom, fd, reply.get(), room, MSG_DONTWAIT)) > 0) {
+    while (left >= 0 && (left = sys::call(SYS_recvfrom, fd, reply.get(), room, MSG_DONTWAIT)) > 0) {
         for (auto* part = reinterpret_cast<nlmsghdr*>(reply.get()); NLMSG_OK(part, left);
              part = NLMSG_NEXT(part, left)) {
             if (part->nlmsg_type != SOCK_DIAG_BY_FAMILY) return -ENOENT;

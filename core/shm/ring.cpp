@@ -260,7 +260,8 @@ std::size_t Writer::write_file(const FileRange& range, bool may_spin, Alarms& al
     if (wanted == 0) return 0;
     const std::span<std::byte> room = rings_.at(written_);
     const iovec vector{room.data(), std::min(wanted, room.size())};
-    const long count = sys::call(SYS_preadv2, range.file, &vector, 1, range.position, 0, RWF_NOWAIT);
+    const long count =
+        sys::call(SYS_preadv2, range.file, &vector, 1, range.position, 0, RWF_NOWAIT);
     return count > 0 && publish(room, count, alarms) ? count : 0;
 }
 

@@ -136,8 +136,7 @@ private:
     static constexpr std::size_t page = 4096;
     static constexpr std::size_t write_ahead = 512;
 
-    BOOST_FORCEINLINE bool publish(std::span<std::byte> room, std::size_t count,
-                                   Alarms& alarms) {
+    BOOST_FORCEINLINE bool publish(std::span<std::byte> room, std::size_t count, Alarms& alarms) {
         if (pipe_.wants_stamps.load(std::memory_order_relaxed) != 0) stamp();
         // Pairs with Lane::set_alarm(), and fails once the pipe is closed.
         std::uint64_t expected = written_;

@@ -9,7 +9,8 @@ namespace rs::shm {
 // A link's sockets towards the peer's bells. The first is the link's own connection.
 class Ringer {
 public:
-    Ringer(base::RefCounted& link, LinkEnd& peer) : peer_(peer), retry_(link, [this] { retry(); }) {}
+    Ringer(base::RefCounted& link, LinkEnd& peer)
+        : peer_(peer), retry_(link, [this] { retry(); }) {}
 
     // With no lock, while the caller has a port on the link.
     void ring(unsigned bell, std::uint32_t peer_slot, Signal signal);

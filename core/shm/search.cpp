@@ -270,8 +270,7 @@ private:
             result = -ESTALE;
         }
         if (result < 0) return result;
-        result =
-            send_message(connection_.get(), {.kind = Message::Kind::accept});
+        result = send_message(connection_.get(), {.kind = Message::Kind::accept});
         return result < 0 ? result : succeed();
     }
 

@@ -87,7 +87,9 @@ std::unique_ptr<rs::Lane> SpareRequest::end(const Endpoints* endpoints) {
 
 bool any_spare_requested() {
     return Links::any_warm() &&
-           !Links::get().warm([](Link& link) { return link.peer_end().open_requests != 0; }).empty();
+           !Links::get()
+                .warm([](Link& link) { return link.peer_end().open_requests != 0; })
+                .empty();
 }
 
 std::unique_ptr<rs::Lane> answer_spare_request(const Endpoints& endpoints) {

@@ -31,8 +31,8 @@ public:
             const std::uint64_t stamp = word.load(relaxed);
             if (stamp == 0 || ahead(stamp, consumed) >= unread) continue;
             unread = ahead(stamp, consumed);
-            const auto age = static_cast<std::int64_t>((ticks(time) << offset_bits) -
-                                                       (stamp & ~offset_mask));
+            const auto age =
+                static_cast<std::int64_t>((ticks(time) << offset_bits) - (stamp & ~offset_mask));
             found = time - (age >> offset_bits) * tick;
         }
         return found;

@@ -85,8 +85,8 @@ int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory
     if (length < 8 || message.magic != Message::right_magic) return -EPROTO;
     if (message.version != version) return -EPROTONOSUPPORT;
     if ((header.msg_flags & MSG_CTRUNC) != 0) return -EMFILE;
-    const bool well_formed = length == sizeof message && (header.msg_flags & MSG_TRUNC) == 0 &&
-                             message.kind == kind;
+    const bool well_formed =
+        length == sizeof message && (header.msg_flags & MSG_TRUNC) == 0 && message.kind == kind;
     return well_formed ? mapped : -EPROTO;
 }
 

@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "core/base/sys.hpp"
-#include "core/stream/tuning.hpp"
+#include "core/base/tuning.hpp"
 
 namespace rs::stream {
 

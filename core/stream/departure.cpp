@@ -1,7 +1,7 @@
 #include "core/stream/departure.hpp"
 
+#include "core/base/tuning.hpp"
 #include "core/status/log.hpp"
-#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 namespace {

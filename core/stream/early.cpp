@@ -2,8 +2,8 @@
 
 #include <bit>
 
+#include "core/base/tuning.hpp"
 #include "core/shm/search.hpp"
-#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 namespace {
@@ -73,7 +73,8 @@ Early::Advice Early::look(Carrier& carrier, Traffic traffic) {
         if (patient_until_.calls == 0 && (precedent_ == nullptr || shm::Links::any_warm()))
             request_spare(carrier, base::Address::peer_of(carrier.fd()), traffic);
         if (request_.is_answered()) {
-            if (auto spare = request_.take_answer(carrier.endpoints())) return take(std::move(spare));
+            if (auto spare = request_.take_answer(carrier.endpoints()))
+                return take(std::move(spare));
         }
         if (request_.posted() && !traffic.reaches(patient_until_))
             return {.spare = {}, .next_look = traffic + Traffic{1, 1}};
@@ -108,9 +109,9 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
                             tuning::shm_threshold.bytes};
     const bool due =
         stage_ != Stage::doubting && traffic.reaches(expects ? tuning::early_search : threshold);
-    const bool probes = traffic.reaches(next_probe_) &&
-                        (is_client ? traffic.bytes >= tuning::shm_threshold.bytes
-                                   : traffic.reaches(tuning::first_probe));
+    const bool probes =
+        traffic.reaches(next_probe_) && (is_client ? traffic.bytes >= tuning::shm_threshold.bytes
+                                                   : traffic.reaches(tuning::first_probe));
     const Traffic last{tuning::shm_threshold.calls * tuning::doubt,
                        tuning::shm_threshold.bytes * tuning::doubt};
     if (!due && !probes && !traffic.reaches(last))

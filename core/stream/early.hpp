@@ -10,7 +10,7 @@ namespace rs::stream {
 // Its looks are cheap enough for the program's own calls. Call under the socket's lock.
 class Early {
 public:
-    using Traffic = rs::tuning::Traffic;
+    using Traffic = tuning::Traffic;
 
     struct Advice {
         std::unique_ptr<Lane> spare;

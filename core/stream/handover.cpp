@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/stream/tuning.hpp"
+#include "core/base/tuning.hpp"
 
 namespace rs::stream {
 

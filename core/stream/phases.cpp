@@ -1,9 +1,9 @@
 // A stream's way back to the kernel, and through a fork.
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
 #include "core/status/log.hpp"
 #include "core/stream/socket.hpp"
-#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 
@@ -57,7 +57,8 @@ void Stream::end_session() {
         session_->safe_for_others() || (!session_->resume().traits().dies_with_process &&
                                         session_->handover().sending() == Handover::Sending::done);
     if (session_->is_inherited() && session_->safe_for_others()) share().depose_owner();
-    details_->early.conclude(session_->traffic() + Early::Traffic{promoter_.traffic().calls, 0}, true);
+    details_->early.conclude(session_->traffic() + Early::Traffic{promoter_.traffic().calls, 0},
+                             true);
     std::exchange(session_, {})->end();
     phase_ = Phase::kernel;
     carrier_.changed();

@@ -25,26 +25,25 @@ public:
         const std::uint32_t key = (host.s6_addr32[2] ^ host.s6_addr32[3]) * 31 + server.port() * 2;
         return table[(key + (as_client ? 1 : 0)) % std::size(table)];
     }
-    static Length length_of(rs::tuning::Traffic traffic) {
-        if (traffic.reaches(rs::tuning::search_payoff)) return Length::search_pays;
-        return traffic.reaches(rs::tuning::spare_payoff) ? Length::spare_pays : Length::none_pays;
+    static Length length_of(tuning::Traffic traffic) {
+        if (traffic.reaches(tuning::search_payoff)) return Length::search_pays;
+        return traffic.reaches(tuning::spare_payoff) ? Length::spare_pays : Length::none_pays;
     }
 
     // The shorter of the last two.
     [[nodiscard]] Length expected() const { return std::min(last_.load(), before_last_.load()); }
     // Whether the last one had few calls, so that its first was a large part of it.
     [[nodiscard]] bool had_few_calls() const { return had_few_calls_; }
-    void record(rs::tuning::Traffic traffic) {
+    void record(tuning::Traffic traffic) {
         const Length length = length_of(traffic);
-        had_few_calls_.store(traffic.calls < rs::tuning::spare_payoff.calls,
-                             std::memory_order_relaxed);
+        had_few_calls_.store(traffic.calls < tuning::spare_payoff.calls, std::memory_order_relaxed);
         if (last_ != length || before_last_ != length) before_last_ = last_.exchange(length);
     }
     // Many that are open at once, and have all had some traffic, are a pool, and will last too.
     void join() { ++open_; }
     void leave() { --open_; }
     [[nodiscard]] bool promises_gain() const {
-        return expected() != Length::none_pays || open_ >= rs::tuning::least_pool;
+        return expected() != Length::none_pays || open_ >= tuning::least_pool;
     }
 
     // Call once for a connection. Each search in a row that did not pay multiplies the number of
@@ -60,10 +59,10 @@ public:
         peer_answers_ = peer_answered;
         const std::uint8_t refusals = next_refusals_;
         to_refuse_ = refusals;
-        next_refusals_ = std::clamp<int>(4 * refusals, 2, rs::tuning::longest_doubt);
+        next_refusals_ = std::clamp<int>(4 * refusals, 2, tuning::longest_doubt);
     }
 
-    [[nodiscard]] bool has_room_for_search() const { return searches_ < rs::tuning::most_searches; }
+    [[nodiscard]] bool has_room_for_search() const { return searches_ < tuning::most_searches; }
     void search_began() { ++searches_; }
     void search_ended() { --searches_; }
 

@@ -1,11 +1,11 @@
 #include "core/stream/promoter.hpp"
 
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
 #include "core/guest/mapping.hpp"
 #include "core/rc/search.hpp"
 #include "core/reactor/cpu_quota.hpp"
 #include "core/shm/search.hpp"
-#include "core/stream/tuning.hpp"
 #include "core/verbs/api.hpp"
 
 namespace rs::stream {

@@ -1,8 +1,8 @@
 // A stream's way from the kernel to a lane.
+#include "core/base/tuning.hpp"
 #include "core/guest/spawn.hpp"
 #include "core/status/log.hpp"
 #include "core/stream/socket.hpp"
-#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 
@@ -62,7 +62,8 @@ void Stream::hold_ended() {
 }
 
 [[gnu::hot]] void Stream::schedule_first_look() {
-    if (Promoter::may_be_early(policy())) promoter_.look_at(Early::first_look(carrier_.is_client()));
+    if (Promoter::may_be_early(policy()))
+        promoter_.look_at(Early::first_look(carrier_.is_client()));
 }
 
 [[gnu::hot]] void Stream::connecting_to(const base::Address& server) {

@@ -4,9 +4,9 @@
 
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
 #include "core/socket/shared_lane.hpp"
 #include "core/stream/resume.hpp"
-#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 namespace {

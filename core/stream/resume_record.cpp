@@ -4,10 +4,10 @@
 
 #include "core/base/sys.hpp"
 #include "core/base/tcp.hpp"
+#include "core/base/tuning.hpp"
 #include "core/socket/remote_lane.hpp"
 #include "core/stream/record.hpp"
 #include "core/stream/resume.hpp"
-#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 namespace {

@@ -1,9 +1,9 @@
 #include "core/stream/session.hpp"
 
+#include "core/base/tuning.hpp"
 #include "core/guest/fork.hpp"
 #include "core/reactor/cpu_quota.hpp"
 #include "core/status/log.hpp"
-#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 namespace {
@@ -333,7 +333,8 @@ ssize_t Session::send_by_tcp(Cursor& data, const msghdr& message, int flags, std
         return carrier_.hung_up() ? carrier_.send(data, message, flags, done) : result;
     }
     was_full_ = result == -EAGAIN;
-    if (handover_.sending() == Sending::tcp && result > 0) run(event::WroteTcp{static_cast<std::size_t>(result)});
+    if (handover_.sending() == Sending::tcp && result > 0)
+        run(event::WroteTcp{static_cast<std::size_t>(result)});
     return result;
 }
 

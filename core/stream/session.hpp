@@ -55,7 +55,7 @@ public:
     [[nodiscard]] const Receiver& receiver() const { return receiver_; }
     [[nodiscard]] Resume& resume() const { return *resume_; }
     // Roughly what it has carried, with a receive taken for each send.
-    [[nodiscard]] rs::tuning::Traffic traffic() const;
+    [[nodiscard]] tuning::Traffic traffic() const;
     [[nodiscard]] bool is_ending() const { return handover_.reason() != status::Reason::none; }
     // Whether a process related by fork, which cannot see the lane, may hold the socket.
     [[nodiscard]] bool has_elders() const {

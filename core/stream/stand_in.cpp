@@ -7,8 +7,8 @@
 #include "core/base/address.hpp"
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
 #include "core/guest/fd.hpp"
-#include "core/stream/tuning.hpp"
 
 namespace rs::stream {
 namespace {

@@ -14,7 +14,7 @@ namespace rs::stream {
 // two reach theirs at the same moments. Counting takes no lock, and may lose a call.
 class Threshold {
 public:
-    using Limits = rs::tuning::Traffic;
+    using Limits = tuning::Traffic;
 
     // Whether a limit has been reached.
     bool count(std::size_t bytes) {

@@ -73,7 +73,8 @@ TEST_CASE("a busy socket does not hide or pass a descriptor that was ready befor
     }
 }
 
-TEST_CASE("one arming of a one-shot gives one event, also around a promotion", "[epoll][one-host]") {
+TEST_CASE("one arming of a one-shot gives one event, also around a promotion",
+          "[epoll][one-host]") {
     const Epoll set;
     std::atomic<long> unanswered{0};
     std::atomic<long> extra{0};

@@ -37,7 +37,8 @@ struct EchoServer {
                 echo(Fd(fd));
                 return 0;
             });
-            threads.remove_if([](Background& thread) { return thread.done() && thread.get() == 0; });
+            threads.remove_if(
+                [](Background& thread) { return thread.done() && thread.get() == 0; });
         }
     }};
 };

@@ -193,7 +193,8 @@ TEST_CASE("a linked process of another user gets no lane for a connection that i
         // It asks in the true client's name, in every place where the server could look.
         struct stat status {};
         must(unseen_call(SYS_fstat, client, word(&status)), "fstat");
-        const std::uint64_t ports = Address::local(client).port() * 65536L + listener.address.port();
+        const std::uint64_t ports =
+            Address::local(client).port() * 65536L + listener.address.port();
         std::uint64_t* link = mapping_named("rspreload-link", link_size);
         for (std::uint64_t* end : {link, link + link_size / 16}) {
             end[16] = 1;

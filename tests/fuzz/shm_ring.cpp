@@ -23,7 +23,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* input, std::size_t siz
     Writer writer(pipe, {main_ring, spill_ring});
     Reader reader(pipe, {main_ring, spill_ring});
     std::atomic<std::uint64_t>* const fields[] = {
-        &pipe.written,      &pipe.base,       &pipe.spill_from, &pipe.consumed,
+        &pipe.written,     &pipe.base,       &pipe.spill_from, &pipe.consumed,
         &pipe.room_wanted, &pipe.tcp_offset, &pipe.skew,       &pipe.resent_from};
 
     for (; size >= 4; input += 4, size -= 4) {
