@@ -148,8 +148,8 @@ void Link::on_chore() {
         if (!window) window = buffers_.window_for_unread(protocol_.inbound());
         ring = std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::ring)], {});
         heard_early = heard_ && accepted_ && !iwarp_ && phase_ == Phase::connecting;
-        // A native peer that has spoken may have closed already, and its bytes must not be lost.
-        const bool passed = protocol_.queue().completed() != 0 || (heard_ && !is_lane_);
+        // A native peer may have spoken and closed already, and its bytes must not be lost.
+        const bool passed = protocol_.queue().completed() != 0 || (ended && heard_ && !is_lane_);
         if (trying_ && (passed || ended)) {
             trying_ = false;
             trial = fault_ != nullptr ? Trial::lost : Trial::cut_short;
