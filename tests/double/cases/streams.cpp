@@ -62,7 +62,11 @@ TEST_CASE("a window that its sender keeps filling grows to 4 MiB", "[rc]") {
         std::vector<std::byte> buffer(wanted);
         const iovec whole{buffer.data(), buffer.size()};
         std::size_t most_unread = 0;
-        for (int lap = 0; lap < 64 && most_unread <= wanted / 2; ++lap) {
+        // Two smaller windows together can hold more than half.
+        const auto grown = [&] {
+            return most_unread > wanted / 2 && ends.b->counters().largest_window == wanted;
+        };
+        for (int lap = 0; lap < 64 && !grown(); ++lap) {
             REQUIRE(eventually([&] {
                 ends.a->poll();
                 ends.b->poll();
