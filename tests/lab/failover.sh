@@ -7,6 +7,7 @@ source "$(dirname "$0")/rc_lib.sh"
 need_guests
 need nft rdma
 
+# shellcheck disable=SC2119 # It has no filter.
 break_drop() { drop_roce; }
 mend_drop() { pass_roce; }
 
