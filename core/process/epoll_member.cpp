@@ -213,7 +213,9 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, Cooling
     const bool needs_place = set_->holds_several() && keeps_place_ == base::never &&
                              ((ready & EPOLLIN) != 0 || !has_asked_place_);
     has_asked_place_ = has_asked_place_ || needs_place;
-    const base::Time arrival = needs_place ? socket_->arrival(time).value_or(time) : time;
+    const std::optional<base::Time> stamp = needs_place ? socket_->arrival(time) : std::nullopt;
+    // Bytes with no stamp have come by TCP or RDMA, and go first, as the kernel's members do.
+    const base::Time arrival = stamp.value_or((ready & EPOLLIN) != 0 ? base::Time{} : time);
     if (ready == 0) {
         idle_looks_ += idle_looks_ < tuning::idle_looks_to_cool;
         ready_since_ = keeps_place_ = base::never;

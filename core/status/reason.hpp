@@ -29,7 +29,7 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(peer_remote, "the peer is on another host, and via does not allow rdma")                 \
     X(no_rdma_library, "rdma-core's libraries are not installed")                              \
     X(no_rdma_device, "no RDMA device serves this address")                                    \
-    X(iwarp_not_asked, "the device is iWARP, which is used only with via=rdma or require")     \
+    X(iwarp_not_asked, "the device is iWARP, which is used only with via=shm,rdma or require") \
     X(rdma_refused, "the peer refused the RDMA connection")                                    \
     X(rdma_timeout, "the peer's host did not answer over RDMA")                                \
     X(lane_failed, "the RDMA connection failed")                                               \

@@ -52,12 +52,13 @@ bool check_port(const std::string& device, const std::string& number, Findings& 
     const std::string netdev = read_line(port + "/gid_attrs/ndevs/0");
     const bool infiniband = read_line(port + "/link_layer") == "InfiniBand";
     const bool iwarp = named_value(directory + "/node_type") == "RNIC";
-    print_item(name, state + ", " +
-                         (infiniband ? "InfiniBand"
-                          : iwarp    ? "iWARP"
-                                     : "RoCE") +
-                         (netdev.empty() ? "" : " on " + netdev) +
-                         (iwarp ? "; used only with via=rdma, require or handshake=native" : ""));
+    print_item(name,
+               state + ", " +
+                   (infiniband ? "InfiniBand"
+                    : iwarp    ? "iWARP"
+                               : "RoCE") +
+                   (netdev.empty() ? "" : " on " + netdev) +
+                   (iwarp ? "; used only with via=shm,rdma, require or handshake=native" : ""));
     if (state.starts_with("ACTIVE")) return true;
     findings.push_back(
         {name + " is " + state, infiniband ? "check the cable, and that a subnet manager is running"
