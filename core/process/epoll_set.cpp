@@ -77,8 +77,13 @@ void EpollSet::arm(Socket& socket, std::uint32_t wanted) {
     }
     // Nobody listens to the bells of a set that is waited for behind our back.
     if (!own_bells_ || hidden_) return socket.arm(wanted);
+    const bool had_bells = own_bells_->fd() >= 0;
     if (!socket.arm_bell(wanted, *own_bells_))
         sleeps_with_inbox_.store(tuning::sleeps_with_inbox, std::memory_order_relaxed);
+    if (had_bells || own_bells_->fd() < 0) return;
+    // Whoever is asleep already is not listening to them.
+    const guest::Lock lock(queue_mutex_);
+    for (Asleep& asleep : sleepers_) asleep.sleeper.wake();
 }
 
 void EpollSet::enqueue(EpollMember& member) {

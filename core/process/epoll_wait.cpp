@@ -116,8 +116,10 @@ private:
         int sleep(pollfd* fds, base::Time deadline, const sigset_t* mask) {
             const unsigned left = set_.sleeps_with_inbox_.load(std::memory_order_relaxed);
             if (left != 0) set_.sleeps_with_inbox_.store(left - 1, std::memory_order_relaxed);
-            return sleeper.sleep(fds, 1, deadline, mask, attends_ ? set_.bells_.load() : nullptr,
-                                 left == 0);
+            reactor::BellSet* bells = set_.bells_;
+            // This thread may have been watching them, while the one that listens slept.
+            if (bells != nullptr && !attends_) std::exchange(bells, nullptr)->rest();
+            return sleeper.sleep(fds, 1, deadline, mask, bells, left == 0);
         }
 
     private:

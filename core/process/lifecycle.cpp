@@ -213,7 +213,8 @@ void vacate(status::Reason reason) {
 }
 
 bool make_room() {
-    if (!guest::internal_within_limit()) return false;
+    // rdma-core, called by us, makes descriptors under a lock that giving them up needs.
+    if (guest::this_thread.foreign_depth != 0 || !guest::internal_within_limit()) return false;
     vacate(status::Reason::no_descriptors);
     status::let_log_go();
     return true;

@@ -289,7 +289,9 @@ void Link::on_readable() {
 int Link::receive() {
     if (closed_) return -ECONNRESET;
     LinkMessage message;
-    const bool wants_lane = own_end().open_requests != 0 && guest::could_spare_mappings();
+    const bool wants_lane = own_end().open_requests != 0 &&
+                            spares_.size() < std::size(own_end().requests) &&
+                            guest::could_spare_mappings();
     const int result = receive_on_link(ringer_.connection(), wants_lane, message);
     if (result == -EAGAIN) return result;
     if (result < 0) {

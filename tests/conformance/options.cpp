@@ -397,7 +397,8 @@ TEST_CASE("TCP_ZEROCOPY_RECEIVE takes the bytes that poll has announced", "[opti
     REQUIRE(std::string(got) == "abcdef");
 }
 
-TEST_CASE("an option or flag that the library does not know returns the socket", "[options]") {
+TEST_CASE("an option or flag that the library does not know returns the socket",
+          "[options][one-host]") {
     const Pair p(Start::leaves_lane);
     SECTION("an option") {
         constexpr int receive_priority = 82;

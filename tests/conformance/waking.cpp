@@ -97,6 +97,23 @@ TEST_CASE("any of a set's sleepers can be the last one left", "[waking]") {
     CHECK(info(p.a).pauses <= 2);
 }
 
+TEST_CASE("a set's second sleeper does not deafen its first", "[waking]") {
+    const Pair p;
+    const Epoll set;
+    set.add(p.b, EPOLLIN | EPOLLET);
+    for (int round = 0; round < 10; ++round) {
+        Background first([&] { return set.wait_for(p.b, -1); });
+        REQUIRE(first.blocked());
+        Background second([&] { return set.wait_for(p.b, -1); });
+        REQUIRE(second.blocked());
+        put(p.a, "x");
+        REQUIRE(eventually([&] { return first.done() || second.done(); }));
+        REQUIRE(take(p.b, 1) == "x");
+        (first.done() ? second : first).cancel();
+    }
+    CHECK(info(p.a).pauses <= 2);
+}
+
 TEST_CASE("every thread that is blocked on one socket gets its byte", "[waking]") {
     const Pair p;
     for (int round = 0; round < 20; ++round) {
