@@ -76,7 +76,10 @@ bool Spinner::again(base::Time deadline, Prospect prospect) {
 }
 
 Spinner::Stage Spinner::first_stage(Prospect prospect) {
-    if (guest::settings().tunables.polling_time_us == 0U) return Stage::over;
+    const std::optional<std::uint32_t> chosen = guest::settings().tunables.polling_time_us;
+    // Even one yield is a spin, if it finds nothing to run and the peer answers meanwhile.
+    if (chosen ? *chosen == 0 : prospect == Prospect::other_cpu && cpu_is_rationed())
+        return Stage::over;
     const bool spins = prospect == Prospect::other_cpu && patience_ == base::Duration::zero() &&
                        recently_ - habits.turn_began < tuning::longest_turn &&
                        budget() != base::Duration::zero();
