@@ -23,6 +23,8 @@ struct rspreload_info {
     char explanation[160];
     /* How often unread bytes went to TCP because the peer took none for a while. */
     uint64_t pauses;
+    /* With the reason "peer_declined": the name of the peer's own reason, if it gave one. */
+    char peer_reason[32];
 };
 
 #endif

@@ -4,7 +4,8 @@
 #include <sys/time.h>
 
 #include <algorithm>
-#include <cstdio>
+#include <cstring>
+#include <string_view>
 
 #include "core/guest/next.hpp"
 #include "core/socket/socket.hpp"
@@ -26,7 +27,7 @@ base::Duration timeout_of(int fd, int name) {
 
 template <std::size_t size>
 void copy_text(char (&target)[size], const char* text) {
-    std::snprintf(target, size, "%s", text);
+    std::string_view(text).copy(target, size - 1);  // it starts as zeros
 }
 
 }  // namespace
@@ -124,6 +125,8 @@ int Socket::get_info(void* value, socklen_t* length) {
         const status::Reason reason = status_->reason;
         if (reason != status::Reason::none) copy_text(info.reason, name_of(reason));
         copy_text(info.explanation, text_of(reason));
+        if (const status::Reason peers = peers_reason(reason); peers != status::Reason::none)
+            copy_text(info.peer_reason, name_of(peers));
     }
     *length = std::min<socklen_t>(*length, sizeof info);
     std::memcpy(value, &info, *length);

@@ -11,11 +11,11 @@ enum class Path : std::uint8_t { kernel, shm, rc, iwarp, ud };
 inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud"};
 
 // The names are an interface (JSON, Prometheus, rspreload_info), and so is the order, which the
-// status board stores: add at the end.
+// status board and the handshakes carry: add at the end.
 #define RS_REASONS(X)                                                                          \
     X(none, "")                                                                                \
     X(no_rule, "no rule in preload_config matches this socket")                                \
-    X(excluded, "via=none excludes this program")                                              \
+    X(excluded, "via=none excludes it")                                                        \
     X(listening, "it is a listening socket")                                                   \
     X(below_threshold, "it has not yet carried enough traffic to pay for a lane")              \
     X(searching, "it is looking for its peer")                                                 \
@@ -59,10 +59,12 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(lease_lapsed, "its datagram lease was not renewed in time")                              \
     X(not_connected, "it is not connected")                                                    \
     X(rdma_port_taken, "another socket or process listens for RDMA on its port")               \
-    X(paused, "its reader fell behind, and TCP holds the backlog until it moves")              \
+    X(paused, "its reader fell behind, and the kernel holds the backlog until it moves")       \
     X(uncounted_bytes, "something underneath, such as MPTCP, hides bytes from TCP's counters") \
     X(no_mappings, "the process is short of memory mappings (vm.max_map_count)")               \
-    X(other_library, "another library in the process must see its calls, or hides them")
+    X(other_library, "another library in the process must see its calls, or hides them")       \
+    X(peer_declined, "the peer runs the library, and keeps its end on the kernel")             \
+    X(switched_off, "rsocket-stat --off has switched the process's lanes off")
 
 enum class Reason : std::uint8_t {
 #define RS_REASON_ENUM(name, text) name,
@@ -81,14 +83,45 @@ inline constexpr ReasonWords reason_words[] = {
 #undef RS_REASON_WORDS
 };
 
+// A Reason with this bit is the peer's own, for which it declined. It is named peer_declined.
+inline constexpr unsigned peers_bit = 0x80;
+static_assert(std::size(reason_words) <= peers_bit);
+
+inline constexpr const char* declined_texts[] = {
+#define RS_DECLINED_TEXT(name, text) "the peer declined with " #name ": " text,
+    RS_REASONS(RS_DECLINED_TEXT)
+#undef RS_DECLINED_TEXT
+};
+
+// Our reason when the peer has declined. `code` is its Reason as a number, and may be anything.
+constexpr Reason declined_by_peer(unsigned code) {
+    return code == 0 || code >= std::size(reason_words) ? Reason::peer_declined
+                                                        : static_cast<Reason>(code | peers_bit);
+}
+// What the peer declined with, or none.
+constexpr Reason peers_reason(Reason reason) {
+    const unsigned code = static_cast<unsigned>(reason) ^ peers_bit;
+    return code < std::size(reason_words) ? static_cast<Reason>(code) : Reason::none;
+}
+// Without the peer's.
+constexpr Reason own_reason(Reason reason) {
+    return peers_reason(reason) != Reason::none ? Reason::peer_declined : reason;
+}
+// A later release may have more.
+constexpr bool is_known(Reason reason) {
+    return static_cast<unsigned>(own_reason(reason)) < std::size(reason_words);
+}
+
 constexpr const char* name_of(Path path) {
     return path_names[static_cast<unsigned>(path)];
 }
 constexpr const char* name_of(Reason reason) {
-    return reason_words[static_cast<unsigned>(reason)].name;
+    return reason_words[static_cast<unsigned>(own_reason(reason))].name;
 }
 constexpr const char* text_of(Reason reason) {
-    return reason_words[static_cast<unsigned>(reason)].text;
+    const Reason peers = peers_reason(reason);
+    return peers != Reason::none ? declined_texts[static_cast<unsigned>(peers)]
+                                 : reason_words[static_cast<unsigned>(reason)].text;
 }
 
 }  // namespace rs::status

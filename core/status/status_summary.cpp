@@ -22,7 +22,7 @@ struct Totals {
     Total accelerated{0};
     Total dropped{0};
     Total bytes[std::size(path_names)]{};
-    Total reasons[std::size(reason_words)]{};
+    Total reasons[2 * peers_bit]{};
 };
 
 constinit guest::PerProcess<Totals> totals;
@@ -88,10 +88,11 @@ void write_summary(Reason refusal) {
         text.add_bytes(sum.bytes[path]);
         text.add("\n");
     }
-    for (std::size_t reason = 1; reason < std::size(reason_words); ++reason) {
-        if (sum.reasons[reason] == 0) continue;
-        text.add("  %lu on the kernel: %s (%s)\n", sum.reasons[reason].load(),
-                 reason_words[reason].text, reason_words[reason].name);
+    for (std::size_t code = 1; code < std::size(sum.reasons); ++code) {
+        if (sum.reasons[code] == 0) continue;
+        const auto reason = static_cast<Reason>(code);
+        text.add("  %lu on the kernel: %s (%s)\n", sum.reasons[code].load(), text_of(reason),
+                 name_of(reason));
     }
     if (sum.dropped != 0) {
         text.add("  %lu malformed datagram%s dropped\n", sum.dropped.load(), plural(sum.dropped));

@@ -50,10 +50,11 @@ void fill_from_board(Row& row, const Published& record) {
     row.dropped = record.dropped;
     if (record.local.known != 0) row.local = address_text(record.local.host, record.local.port);
     if (record.peer.known != 0) row.peer = address_text(record.peer.host, record.peer.port);
-    if (record.reason >= std::size(status::reason_words)) {
+    const auto reason = static_cast<status::Reason>(record.reason);
+    if (!is_known(reason)) {
         row.reason = other_release;
-    } else if (record.reason != static_cast<unsigned>(status::Reason::none)) {
-        row.reason = status::reason_words[record.reason];
+    } else if (reason != status::Reason::none) {
+        row.reason = words_of(reason);
     }
 }
 
