@@ -1,7 +1,7 @@
 project('rspreload', 'cpp',
   version: '0.1.0',
   license: 'BSD-2-Clause',
-  meson_version: '>=1.0.0',
+  meson_version: '>=0.58',
   default_options: [
     'cpp_std=c++20', 'buildtype=debugoptimized', 'warning_level=2', 'unity=on', 'unity_size=40',
   ],

@@ -98,7 +98,8 @@ RS_SAME_AS(int, epoll_wait, (int set, epoll_event* events, int capacity, int tim
 
 RS_EXPORT(int, repoll_create, (int flags)) {
     insist_on_taking_part();
-    return hook_epoll_create1(flags);
+    // rdma-core takes any value, so programs also pass epoll_create's size.
+    return hook_epoll_create1(flags & EPOLL_CLOEXEC);
 }
 
 RS_EXPORT(int, rfcntl, (int fd, int command, ...)) {

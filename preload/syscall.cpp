@@ -195,7 +195,8 @@ long dispatch(long number, const Words& words) {
 #endif
     if (number == SYS_clone) return fork_by(number, words, words[0]);
     if (number == SYS_clone3 && words[0] != 0) {
-        return fork_by(number, words, from_word<const clone_args*>(words[0])->flags);
+        // The flags are the first member of clone_args.
+        return fork_by(number, words, *from_word<const std::uint64_t*>(words[0]));
     }
     quietly([&] { before_process_call(number, words); });
     const long result = pass(number, words);

@@ -2,13 +2,14 @@
 // cancellation points, and return -errno: the error convention everywhere below preload/.
 #pragma once
 
-#include <sys/syscall.h>
 #include <sys/types.h>
 
 #include <boost/config.hpp>
 #include <cerrno>
 #include <cstddef>
 #include <type_traits>
+
+#include "core/base/linux.hpp"
 
 #ifdef __has_feature
 #if __has_feature(thread_sanitizer)

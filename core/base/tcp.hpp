@@ -6,6 +6,10 @@
 
 #include <cstdint>
 
+#ifndef TCP_TX_DELAY
+#define TCP_TX_DELAY 37
+#endif
+
 // The kernel reports these numbers, and only glibc's header names them.
 namespace rs::base::tcp_state {
 

@@ -45,9 +45,4 @@ RS_LOG_FUNCTION(log_warning, warning)
 RS_LOG_FUNCTION(log_info, info)
 RS_LOG_FUNCTION(log_debug, debug)
 
-const char* error_text(int error) {
-    const char* text = strerrordesc_np(error);
-    return text != nullptr ? text : "Unknown error";
-}
-
 }  // namespace rs::status

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/settings.hpp"
+#include "core/status/error_text.hpp"
 
 namespace rs::status {
 
@@ -11,8 +12,5 @@ namespace rs::status {
 
 // Whether a message at this level is shown, for callers whose arguments cost something.
 bool logs(config::LogLevel level);
-
-// The words for a positive errno value.
-const char* error_text(int error);
 
 }  // namespace rs::status

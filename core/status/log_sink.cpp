@@ -12,6 +12,7 @@
 #include "core/base/sys.hpp"
 #include "core/guest/fd.hpp"
 #include "core/guest/settings.hpp"
+#include "core/status/error_text.hpp"
 
 namespace rs::status {
 namespace {
@@ -78,10 +79,9 @@ long write_to_file(std::string_view text) {
 
 [[gnu::cold]] BOOST_NOINLINE void complain(long result) {
     if (has_complained.exchange(true)) return;
-    const char* why = strerrordesc_np(static_cast<int>(-result));
     try {
         write_to_stderr("rspreload: cannot write to " + guest::settings().log_file + ": " +
-                        (why != nullptr ? why : "Unknown error") + "; the log goes on here\n");
+                        error_text(static_cast<int>(-result)) + "; the log goes on here\n");
     } catch (const std::bad_alloc&) {
         has_complained = false;
     }

@@ -34,7 +34,7 @@ BOOST_NOINLINE Info info_of(int fd) {
     tcp_info info{};
     socklen_t length = sizeof info;
     if (sys::call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, &info, &length) < 0 ||
-        length < offsetof(tcp_info, tcpi_dsack_dups)) {
+        length < offsetof(tcp_info, tcpi_segs_out)) {
         return {};
     }
     return {info.tcpi_state, info.tcpi_options, info.tcpi_snd_wnd, info.tcpi_bytes_acked,

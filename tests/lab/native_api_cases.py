@@ -172,6 +172,8 @@ class Calls(Case):
         client, server = self.pair()
         checked(libc.rfcntl(server.fileno(), 4, os.O_NONBLOCK))  # F_SETFL
         self.assertFalse(os.get_blocking(server.fileno()))
+        for flags in 1, os.O_NONBLOCK:
+            libc.rclose(checked(libc.repoll_create(flags)))
         poller = checked(libc.repoll_create(0))
         self.addCleanup(libc.rclose, poller)
         event = ctypes.create_string_buffer(struct.pack("I", select.EPOLLIN), 16)
