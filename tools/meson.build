@@ -28,7 +28,20 @@ rsocket_check = executable('rsocket-check',
   install_dir: get_option('libexecdir') / 'rspreload',
 )
 
-install_data('completion/rsocket-run.bash', 'completion/rsocket-stat.bash',
-  rename: ['rsocket-run', 'rsocket-stat'],
+rsocket_fabric = executable('rsocket-fabric',
+  'fabric/client.cpp',
+  'fabric/connection.cpp',
+  'fabric/diagnosis.cpp',
+  'fabric/main.cpp',
+  'fabric/options.cpp',
+  'fabric/protocol.cpp',
+  'fabric/server.cpp',
+  dependencies: [tools_common, boost, dependency('CLI11')],
+  install: true,
+)
+
+install_data(
+  'completion/rsocket-fabric.bash', 'completion/rsocket-run.bash', 'completion/rsocket-stat.bash',
+  rename: ['rsocket-fabric', 'rsocket-run', 'rsocket-stat'],
   install_dir: get_option('datadir') / 'bash-completion/completions',
 )

@@ -8,11 +8,12 @@ unreachable_programs = [
   executable('go-program', 'unreachable.cpp', cpp_args: '-DAS_GO'),
 ]
 
-foreach name : ['run', 'stat']
+foreach name : ['fabric', 'run', 'stat']
   test('rsocket-' + name, find_program('/usr/bin/python3', 'python3'),
     args: ['-B', files('test_@0@.py'.format(name))],
     env: {'BUILD_DIR': meson.project_build_root()},
-    depends: [preload_library, unreachable_programs, modules, rsocket_stat, rsocket_check],
+    depends: [preload_library, unreachable_programs, modules, rsocket_stat, rsocket_check,
+              rsocket_fabric],
     suite: 'host',
     timeout: 600,
   )

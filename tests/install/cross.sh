@@ -7,6 +7,6 @@ clone_with aarch64-linux-gnu-g++
 meson setup build --cross-file scripts/aarch64.ini -Dtests=false -Dwerror=true -Dunity=off \
 	-Doptimization=0 -Ddebug=false
 ninja -C build -j "$(nproc)"
-for file in preload/librspreload.so tools/rsocket-stat tools/rsocket-check; do
+for file in preload/librspreload.so tools/rsocket-{stat,check,fabric}; do
 	[[ $(readelf -h "build/$file") == *AArch64* ]] || die "$file is not built for aarch64"
 done

@@ -49,6 +49,17 @@ main_job() {
 	wait $! && wait && $shown
 }
 
+# It fails unless a lane carries the bytes, and they are right.
+check_shared_memory() {
+	local port=$((20000 + RANDOM % 10000))
+	timeout 100 rsocket-fabric --bind 127.0.0.1 --port "$port" >/dev/null &
+	until [[ $(ss -Hltn "sport = :$port") ]]; do kill -0 $! && sleep 0.1 || return; done
+	rsocket-fabric --port "$port" --time 0.05 127.0.0.1 && wait $!
+}
+
 run_main_job() {
-	(cd / && as_ordinary_user bash -ec "$(declare -f main_job); main_job") || die "the main job"
+	local job
+	for job in main_job check_shared_memory; do
+		(cd / && as_ordinary_user bash -ec "$(declare -f $job); $job") || die "$job"
+	done
 }

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Two hosts: transfers with rdma-core's preload, real programs, and a link that dies.
+# Two hosts: transfers with rdma-core's preload, real programs, and a link that dies. To save a
+# boot, rsocket-fabric looks at each state of the link.
 # usage: native_hosts.sh rxe|siw
 # shellcheck source=tests/lab/native_lib.sh
 source "$(dirname "$0")/native_lib.sh"
@@ -74,6 +75,38 @@ dial_confined() {
 		<(ours socat -u "TCP:$LAB_B:7024,so-bindtodevice=$LAB_NETDEV" -)
 }
 
+fabric=$build_dir/tools/rsocket-fabric
+
+serve_checks() {
+	local port
+	for port; do
+		{
+			"$fabric" --port "$port" >"$LAB_OUT/fabric-$port"
+			echo "status $?" >>"$LAB_OUT/fabric-$port"
+		} &
+		await_port "$port"
+	done
+}
+
+# fabric_says NAME PORT STATUS PATTERN [OPTION...]: both hosts print it, and end with STATUS.
+fabric_says() {
+	local report status=0
+	report=$("$fabric" --port "$2" --time 0.2 "${@:5}" "$LAB_B") || status=$?
+	echo "$report"
+	check_equal "$1: rsocket-fabric's status" "$3" "$status"
+	check "$1: its report" grep -Ez "$4" <<<"$report"
+	await grep -q ^status "$LAB_OUT/fabric-$2"
+	check_equal "$1: the other host's report" "$report"$'\n'"status $3" "$(sed 1d "$LAB_OUT/fabric-$2")"
+}
+
+check_working_fabric() {
+	local lane=rc before
+	[[ $LAB_FABRIC == rxe ]] || lane=iwarp
+	[[ $lane == iwarp ]] || before=$(rdma_packets)
+	fabric_says "a working fabric" 7030 0 "are on $lane.*verify +ok.*MB/s.*The fabric works" --wait 100
+	[[ $lane == iwarp ]] || check_at_least "its device packets" 2500 $(($(rdma_packets) - before))
+}
+
 host_b() {
 	ours "$transfer" serve :: 7001 2 &
 	debian "$transfer" serve 0.0.0.0 7002 1 &
@@ -83,6 +116,8 @@ host_b() {
 	for port in 7001 7002 7003 7004; do await_port rdma $port; done
 	serve_confined
 	[[ $LAB_FABRIC == siw ]] || serve_programs
+	serve_checks 7030 7031
+	[[ $LAB_FABRIC == siw ]] || serve_checks 7032
 	lab_signal ready
 	wait
 }
@@ -94,12 +129,15 @@ host_a() {
 	check_native "debian to ours" 1000 debian "$transfer" bulk "$LAB_B" 7001 3000000
 	check_native "ours to debian" 1000 ours "$transfer" bulk "$LAB_B" 7002 3000000
 	[[ $LAB_FABRIC == siw ]] || use_programs
+	check_working_fabric
 	[[ -z ${RDMA_TEST_DEVICE:-} ]] || return 0
 	if [[ $LAB_FABRIC == rxe ]]; then
 		ends_in_reset "losing every packet" 7003 drop_roce
+		fabric_says "losing every packet" 7032 1 "promote +FAILED.*remedy.*4791" --wait 8
 		pass_roce
 	fi
 	ends_in_reset "removing the device" 7004 timeout 60 rdma link del "$LAB_DEVICE"
+	fabric_says "no device" 7031 1 "promote +FAILED: on $LAB_A, .*no_rdma_device.*remedy"
 }
 
 lab_run --fabric "$1" --peer host_b host_a
