@@ -1,5 +1,8 @@
-// An intrusive list. It never allocates, and a forked child can drop one without visiting it.
+// An intrusive list, on Boost's algorithms. Its containers will not do: a forked child must drop a
+// list, and destroy its items, without touching their neighbours.
 #pragma once
+
+#include <boost/intrusive/circular_list_algorithms.hpp>
 
 namespace rs::base {
 
@@ -13,6 +16,16 @@ struct ListNode {
 template <typename T, typename Tag = void>
 class List {
     using Node = ListNode<Tag>;
+    struct Traits {
+        using node = Node;
+        using node_ptr = Node*;
+        using const_node_ptr = const Node*;
+        static Node* get_next(const Node* at) { return at->next; }
+        static Node* get_previous(const Node* at) { return at->previous; }
+        static void set_next(Node* at, Node* to) { at->next = to; }
+        static void set_previous(Node* at, Node* to) { at->previous = to; }
+    };
+    using Links = boost::intrusive::circular_list_algorithms<Traits>;
 
 public:
     // The current item may be removed during a range-for.
@@ -37,13 +50,13 @@ public:
     [[nodiscard]] bool empty() const { return head_.next == &head_; }
     T* front() { return empty() ? nullptr : static_cast<T*>(head_.next); }
 
-    void push_back(T& item) { link_after(*head_.previous, item); }
+    void push_back(T& item) { Links::link_before(&head_, &item); }
     // Keeps a sorted list sorted. Searches from the back.
     template <typename Less>
     void insert_sorted(T& item, Less less) {
         Node* place = head_.previous;
         while (place != &head_ && less(item, static_cast<T&>(*place))) place = place->previous;
-        link_after(*place, item);
+        Links::link_after(place, &item);
     }
     T* pop_front() {
         T* item = front();
@@ -52,24 +65,15 @@ public:
     }
     constexpr void forget() { head_.previous = head_.next = &head_; }
 
-    static bool linked(const T& item) { return static_cast<const Node&>(item).next != nullptr; }
+    static bool linked(const T& item) { return !Links::inited(&item); }
     // Does nothing to an item that is on no list.
     static void remove(T& item) {
-        Node& node = item;
-        if (node.next == nullptr) return;
-        node.previous->next = node.next;
-        node.next->previous = node.previous;
-        node.previous = node.next = nullptr;
+        if (!linked(item)) return;
+        Links::unlink(&item);
+        Links::init(&item);
     }
 
 private:
-    static void link_after(Node& place, Node& node) {
-        node.previous = &place;
-        node.next = place.next;
-        place.next->previous = &node;
-        place.next = &node;
-    }
-
     Node head_;
 };
 

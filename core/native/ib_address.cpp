@@ -6,12 +6,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <string>
 
 #include "core/base/sys.hpp"
 #include "core/guest/fd.hpp"
+#include "core/guest/small_file.hpp"
 #include "core/native/names.hpp"
 
 namespace rs::native {
@@ -22,22 +22,18 @@ constexpr std::uint64_t stream_services = 0x0106'0000;
 constexpr std::uint64_t port_bits = 0xffff;
 constexpr std::uint16_t default_partition = 0xffff;
 
-int open_file(guest::Fd& file, const std::string& path) {
-    return file.open(
-        [&] { return sys::call(SYS_openat, AT_FDCWD, path.c_str(), O_RDONLY | O_CLOEXEC); });
-}
-
 std::string first_line(const std::string& path) {
-    guest::Fd file;
-    std::array<char, 64> text{};
-    if (open_file(file, path) == 0) sys::call(SYS_read, file.get(), text.data(), text.size() - 1);
-    return {text.data(), std::strcspn(text.data(), "\n")};
+    char buffer[64];
+    const std::string_view text = guest::read_file(path.c_str(), buffer);
+    return std::string(text.substr(0, text.find('\n')));
 }
 
 std::vector<std::string> paths_in(const std::string& path) {
     std::vector<std::string> paths;
     guest::Fd directory;
-    if (open_file(directory, path) != 0) return paths;
+    directory.open(
+        [&] { return sys::call(SYS_openat, AT_FDCWD, path.c_str(), O_RDONLY | O_CLOEXEC); });
+    if (!directory) return paths;
     alignas(dirent64) std::array<char, 1024> entries{};
     long size = 0;
     while ((size = sys::call(SYS_getdents64, directory.get(), &entries, entries.size())) > 0) {
@@ -91,7 +87,7 @@ std::vector<Port> local_ports(const char* directory) {
             inet_pton(AF_INET6, first_line(path + "/gids/0").c_str(), &port.gid);
             std::string index = root + "/net/";
             index += first_line(path + "/gid_attrs/ndevs/0") + "/ifindex";
-            port.interface = std::strtoul(first_line(index).c_str(), nullptr, 10);
+            port.interface = guest::read_number(index.c_str()).value_or(0);
         }
     }
     return ports;

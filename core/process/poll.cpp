@@ -3,9 +3,10 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <boost/container/small_vector.hpp>
+#include <exception>
 
 #include "core/process/borrowed_bells.hpp"
-#include "core/process/scratch.hpp"
 #include "core/socket/kernel_visit.hpp"
 #include "core/socket/sleeper_watcher.hpp"
 
@@ -18,11 +19,17 @@ constexpr short output = POLLOUT | POLLWRNORM | POLLWRBAND;
 
 // One of our sockets in the call.
 struct Entry {
-    pollfd* request;
+    Entry(pollfd& its_request, base::Ref<Socket> its_socket)
+        : request(&its_request), socket(std::move(its_socket)) {}
+    // The vector needs these, but has its room before it has entries.
+    Entry(Entry&& /*other*/) noexcept { std::terminate(); }
+    Entry& operator=(Entry&& /*other*/) noexcept { std::terminate(); }
+
+    pollfd* request = nullptr;
     base::Ref<Socket> socket;
     KernelVisit visits[2];
     SleeperWatcher watcher;
-    bool managed;
+    bool managed = false;
 
     void classify() {
         managed =
@@ -62,9 +69,9 @@ public:
     int look(base::Time /*time*/, bool at_kernel) {
         kernel_ready_ = 0;
         const int ready = look_at_sockets(nullptr);
-        if ((std::exchange(relisted_, false) || at_kernel) && kernel_fds_.size() != 0) {
+        if ((std::exchange(relisted_, false) || at_kernel) && !kernel_fds_.empty()) {
             const timespec at_once{};
-            const int result = sys::call_int(SYS_ppoll, kernel_fds_.begin(), kernel_fds_.size(),
+            const int result = sys::call_int(SYS_ppoll, kernel_fds_.data(), kernel_fds_.size(),
                                              &at_once, nullptr, 0);
             if (result < 0 && result != -EINTR) return result;
             if (result > 0) take_kernel_results();
@@ -86,11 +93,11 @@ public:
         int result = 0;
         if (!any_managed()) {
             result =
-                sleeper.sleep_in_kernel(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask);
+                sleeper.sleep_in_kernel(kernel_fds_.data(), kernel_fds_.size(), deadline, mask);
         } else if (alarm.futex) {
             sleeper.sleep_on(alarm.futex, deadline);
         } else {
-            result = sleeper.sleep(kernel_fds_.begin(), kernel_fds_.size(), deadline, mask,
+            result = sleeper.sleep(kernel_fds_.data(), kernel_fds_.size(), deadline, mask,
                                    alarm.bells, alarm.all_by_bell);
         }
         if (result < 0) return result;
@@ -139,16 +146,13 @@ private:
             return;
         }
         if (socket->reviews_every_call()) socket->review_wait();
-        Entry& entry = entries_.add();
-        entry.request = &request;
-        entry.socket = std::move(socket);
-        entry.classify();
+        entries_.emplace_back(request, std::move(socket)).classify();
     }
 
     // Calls visit(request) for each request that the kernel answers, in order.
     template <typename Visit>
     void for_each_kernel_request(Visit visit) {
-        Entry* entry = entries_.begin();
+        auto entry = entries_.begin();
         for (pollfd& request : fds_) {
             const bool ours = entry != entries_.end() && entry->request == &request;
             if (!ours || !entry++->managed) visit(request);
@@ -159,12 +163,12 @@ private:
         kernel_fds_.clear();
         for_each_kernel_request([this](pollfd& request) {
             if (kernel_ready_ == 0) request.revents = 0;
-            kernel_fds_.add() = request;
+            kernel_fds_.push_back(request);
         });
     }
 
     void take_kernel_results() {
-        const pollfd* answer = kernel_fds_.begin();
+        const pollfd* answer = kernel_fds_.data();
         for_each_kernel_request([&](pollfd& request) {
             request.revents = answer++->revents;
             kernel_ready_ += request.revents != 0;
@@ -208,8 +212,9 @@ private:
     }
 
     std::span<pollfd> fds_;
-    Scratch<Entry, short_list> entries_;
-    Scratch<pollfd, short_list + reactor::Sleeper::spare_entries> kernel_fds_;
+    boost::container::small_vector<Entry, short_list> entries_;
+    boost::container::small_vector<pollfd, short_list + reactor::Sleeper::spare_entries>
+        kernel_fds_;
     int kernel_ready_ = 0;
     reactor::Prospect prospect_ = reactor::Prospect::none;
     bool must_look_again_ = false;

@@ -2,10 +2,10 @@
 #include <sys/resource.h>
 
 #include <bit>
+#include <boost/container/small_vector.hpp>
 
 #include "core/guest/small_file.hpp"
 #include "core/process/poll.hpp"
-#include "core/process/scratch.hpp"
 #include "core/process/sockets.hpp"
 
 namespace rs::process {
@@ -112,9 +112,11 @@ bool any_is_ours(const SelectSets& sets) {
 int select(const SelectSets& sets, const WaitLimits& limits, timeval* left, Attempt direct) {
     std::size_t count = 0;
     for_each_fd(sets, sets.count, [&](int /*fd*/) { ++count; });
-    Scratch<pollfd, 8> requests;
+    boost::container::small_vector<pollfd, 8> requests;
     requests.reserve(count);
-    for_each_fd(sets, sets.count, [&](int fd) { requests.add() = {fd, events_for(sets, fd), 0}; });
+    for_each_fd(sets, sets.count, [&](int fd) {
+        requests.push_back({fd, events_for(sets, fd), 0});
+    });
 
     const bool timed = limits.timeout != nullptr;
     timespec timeout = timed ? *limits.timeout : timespec{};
@@ -127,13 +129,13 @@ int select(const SelectSets& sets, const WaitLimits& limits, timeval* left, Atte
     };
     for (;;) {
         const int polled =
-            poll(requests.begin(), count, {timed ? &timeout : nullptr, limits.mask}, note_direct);
+            poll(requests.data(), count, {timed ? &timeout : nullptr, limits.mask}, note_direct);
         if (was_direct) return polled;
         if (timed) timeout = base::time_left(deadline);
         if (left != nullptr) *left = {timeout.tv_sec, timeout.tv_nsec / 1000};
-        const int result = polled < 0 ? polled : tally({requests.begin(), count});
+        const int result = polled < 0 ? polled : tally({requests.data(), count});
         if (result == 0 && polled != 0) continue;
-        if (result >= 0) store(sets, {requests.begin(), count});
+        if (result >= 0) store(sets, {requests.data(), count});
         return result;
     }
 }
