@@ -1,5 +1,6 @@
 config_library = static_library('config',
-  'file.cpp', 'program_word.cpp', 'rules.cpp', 'script.cpp', 'settings.cpp', 'text.cpp',
+  'condition.cpp', 'file.cpp', 'program_word.cpp', 'rules.cpp', 'script.cpp', 'settings.cpp',
+  'text.cpp',
   include_directories: root_include,
   dependencies: boost,
   gnu_symbol_visibility: 'inlineshidden',

@@ -64,13 +64,18 @@ std::string close_gaps(std::string_view text) {
     return result;
 }
 
-std::string parse_options(std::string_view text, Options& options) {
+std::string parse_options(std::string_view text, Rule& rule) {
     const std::string joined = close_gaps(text);
     text = joined;
     for (auto word = take_word(text); !word.empty(); word = take_word(text)) {
         const std::string_view name = take_until(word, '=');
-        if (std::string problem = options.set(name, word); !problem.empty()) return problem;
+        std::string problem = same_word(name, "port")   ? rule.condition.add_ports(word)
+                              : same_word(name, "peer") ? rule.condition.add_peers(word)
+                                                        : rule.options.set(name, word);
+        if (!problem.empty()) return problem;
     }
+    if (rule.domain == AF_IB && !rule.condition.empty())
+        return "port= and peer= do not go with the domain 'IB'";
     return {};
 }
 
@@ -99,7 +104,7 @@ std::string parse_rule(std::string_view text, Names names, Rule& rule) {
         (rule.type == SOCK_STREAM) != (rule.protocol == IPPROTO_TCP)) {
         return "protocol " + quoted(word) + " does not go with that type";
     }
-    return parse_options(text, rule.options);
+    return parse_options(text, rule);
 }
 
 // The names in a bad line are its first word, and any before its domain, as in a list. If none can
@@ -117,9 +122,9 @@ bool may_be_about(std::string_view line, Names names) {
 }
 
 bool hides(const Rule& earlier, const Rule& later) {
-    return std::ranges::all_of(columns, [&](const Column& column) {
-        return !(earlier.*column.field) || earlier.*column.field == later.*column.field;
-    });
+    return earlier.condition.empty() && std::ranges::all_of(columns, [&](const Column& column) {
+               return !(earlier.*column.field) || earlier.*column.field == later.*column.field;
+           });
 }
 
 std::string parse_via(std::string_view value, std::optional<Options::Via>& result) {
@@ -160,7 +165,8 @@ std::string Options::set(std::string_view name, std::string_view value) {
         }
         promote_after = static_cast<std::uint32_t>(*calls);
     } else {
-        return unknown("option", name, "handshake=, via=, require= or promote_after=");
+        return unknown("option", name,
+                       "port=, peer=, handshake=, via=, require= or promote_after=");
     }
     return {};
 }

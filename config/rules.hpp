@@ -35,6 +35,7 @@ struct Rule {
     std::optional<int> domain;
     std::optional<int> type;
     std::optional<int> protocol;
+    Condition condition;
     Options options;
 };
 

@@ -11,6 +11,7 @@
 #include "config/report.hpp"
 #include "config/script.hpp"
 #include "config/text.hpp"
+#include "core/base/tuning.hpp"
 
 namespace rs::config {
 namespace {
@@ -148,7 +149,7 @@ private:
         }
         report_.rules = parse_rules(file.text, names, path, settings_.warnings);
         for (const Rule& rule : report_.rules) {
-            Match match{rule.domain, rule.type, rule.protocol, {}};
+            Match match{rule.domain, rule.type, rule.protocol, rule.condition, {}};
             rule.options.apply_to(match.policy);
             const bool excludes = match.policy.excludes();
             options_.apply_to(match.policy);
@@ -158,6 +159,41 @@ private:
             }
             settings_.matches.push_back(match);
         }
+        unsigned denies_native = 0;
+        for (const int domain : {AF_INET, AF_INET6}) {
+            for (const int type : {SOCK_STREAM, SOCK_DGRAM})
+                denies_native = std::max(denies_native, merge_undecided(domain, type));
+        }
+        if (denies_native == 0) return;
+        warn(path + ":" + std::to_string(denies_native),
+             "the handshake is chosen before port= and peer= can be known, so the sockets that "
+             "fit this line's columns use handshake=auto, not native");
+    }
+
+    // Returns the line of a condition that keeps such sockets from the native handshake, or 0.
+    unsigned merge_undecided(int domain, int type) {
+        Policy& merged = settings_.undecided[domain == AF_INET6][type == SOCK_DGRAM];
+        merged = {.via_shm = false, .via_rdma = false, .promote_after = ~0U, .undecided = domain};
+        // A stream decides at its first call.
+        if (type == SOCK_STREAM) merged.promote_after = 0;
+        unsigned line = 0;
+        bool native = false;
+        for (std::size_t i = 0; i < settings_.matches.size(); ++i) {
+            const Match& match = settings_.matches[i];
+            if (!match.fits(domain, type)) continue;
+            if (line == 0 && !match.condition.empty()) line = report_.rules[i].line;
+            if (const Policy& policy = match.policy; !policy.excludes()) {
+                merged.via_shm |= policy.via_shm;
+                merged.via_rdma |= policy.via_rdma;
+                merged.require |= policy.require;
+                merged.promote_after = std::min<std::uint32_t>(
+                    merged.promote_after.value_or(0),
+                    policy.promote_after.value_or(tuning::rdma_threshold.calls));
+                native |= policy.handshake == Handshake::native;
+            }
+            if (match.condition.empty()) break;
+        }
+        return native ? line : 0;
     }
 
     void read_tunable(const Tunable& tunable) {
@@ -254,6 +290,13 @@ private:
 
 }  // namespace
 
+[[gnu::hot]] bool Match::fits(int socket_domain, int socket_type) const {
+    const int natural = socket_type == SOCK_STREAM ? IPPROTO_TCP : IPPROTO_UDP;
+    return domain.value_or(socket_domain) == socket_domain &&
+           type.value_or(socket_type) == socket_type && protocol.value_or(natural) == natural &&
+           (socket_domain != AF_IB || condition.empty());
+}
+
 [[gnu::hot]] const Policy* Settings::policy_for(int domain, int type, int protocol) const {
     type &= ~(SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (domain != AF_INET && domain != AF_INET6 && domain != AF_IB) return nullptr;
@@ -261,10 +304,16 @@ private:
     const int natural = type == SOCK_STREAM ? IPPROTO_TCP : IPPROTO_UDP;
     if (protocol != 0 && protocol != natural) return nullptr;
     for (const Match& match : matches) {
-        if (match.domain.value_or(domain) == domain && match.type.value_or(type) == type &&
-            match.protocol.value_or(natural) == natural) {
-            return &match.policy;
-        }
+        if (!match.fits(domain, type)) continue;
+        return match.condition.empty() ? &match.policy
+                                       : &undecided[domain == AF_INET6][type == SOCK_DGRAM];
+    }
+    return nullptr;
+}
+
+const Policy* Settings::policy_between(int domain, int type, const Ends& ends) const {
+    for (const Match& match : matches) {
+        if (match.fits(domain, type) && match.condition.holds(ends)) return &match.policy;
     }
     return nullptr;
 }

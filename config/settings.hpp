@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "config/condition.hpp"
+
 namespace rs::config {
 
 enum class Handshake : std::uint8_t { automatic, native };
@@ -19,6 +21,9 @@ struct Policy {
     bool via_given = false;  // `via` was set by a rule, variable or flag
     bool require = false;
     std::optional<std::uint32_t> promote_after;  // calls; unset means each lane's default
+    // If not 0, the rule depends on port= or peer=, and this stands in for it, for sockets of that
+    // domain. It allows all that one of those rules does, and never the native handshake.
+    int undecided = 0;
 
     [[nodiscard]] bool excludes() const { return !via_shm && !via_rdma; }
 };
@@ -40,12 +45,17 @@ struct Match {
     std::optional<int> domain;
     std::optional<int> type;
     std::optional<int> protocol;
+    Condition condition;
     Policy policy;
+
+    // Whether the columns fit a TCP, UDP or AF_IB socket. No condition holds for AF_IB.
+    [[nodiscard]] bool fits(int socket_domain, int socket_type) const;
 };
 
 struct Settings {
     std::vector<Match> matches;
     Policy defaults;  // the variables alone, for sockets that bypass the rules (the r* calls)
+    Policy undecided[2][2];  // by whether it is IPv6, and whether for datagrams
     Tunables tunables;
     LogLevel log_level = LogLevel::warning;
     std::string log_file;
@@ -55,6 +65,8 @@ struct Settings {
 
     // The policy for a socket() call. Null if no rule matches, or it is not TCP, UDP or AF_IB.
     [[nodiscard]] const Policy* policy_for(int domain, int type, int protocol) const;
+    // In place of an undecided one, once the ends are known. Null if no rule matches.
+    [[nodiscard]] const Policy* policy_between(int domain, int type, const Ends& ends) const;
 };
 
 // Reads the files and `environment`. `program` is argv[0], and `arguments` the rest. Bad input
