@@ -7,6 +7,7 @@
 #include <cstdarg>
 #include <cstdio>
 
+#include "core/process/passing.hpp"
 #include "preload/entry.hpp"
 
 using namespace rs;
@@ -67,7 +68,9 @@ RS_EXECS_LIST(execle, hook_execve(path, argv, va_arg(rest, Strings)))
 #define RS_SPAWNS(Result, name, parameters, arguments) \
     RS_HOOK(Result, name, parameters) {                \
         quietly(process::before_spawn);                \
-        return real::name arguments;                   \
+        const auto outcome = real::name arguments;     \
+        process::after_spawn();                        \
+        return outcome;                                \
     }
 
 #define RS_POSIX_SPAWNS(name)                                                            \
@@ -86,7 +89,9 @@ RS_POSIX_SPAWNS(posix_spawnp)
              const posix_spawnattr_t* attributes, Strings argv, Strings envp)) {      \
         if (!real::name.exists()) return ENOSYS;                                      \
         quietly(process::before_spawn);                                               \
-        return real::name(child, path, actions, attributes, argv, envp);              \
+        const int result = real::name(child, path, actions, attributes, argv, envp);  \
+        process::after_spawn();                                                       \
+        return result;                                                                \
     }
 RS_PIDFD_SPAWNS(pidfd_spawn)
 RS_PIDFD_SPAWNS(pidfd_spawnp)
@@ -95,10 +100,13 @@ RS_SPAWNS(int, system, (const char* command), (command))
 RS_SPAWNS(FILE*, popen, (const char* command, const char* mode), (command, mode))
 RS_SPAWNS(int, wordexp, (const char* words, wordexp_t* result, int flags), (words, result, flags))
 
-// The copy is inherited even if the descriptor is close-on-exec.
+// The copy is inherited even if the descriptor is close-on-exec, by any spawn that uses `actions`.
 RS_HOOK(int, posix_spawn_file_actions_adddup2,
         (posix_spawn_file_actions_t * actions, int fd, int target)) {
     bool works = true;
-    quietly([&] { works = process::let_go(fd, status::Reason::exec); });
+    quietly([&] {
+        if (process::is_ours(fd)) process::disown(fd);
+        works = process::let_go(fd, status::Reason::exec);
+    });
     return works ? real::posix_spawn_file_actions_adddup2(actions, fd, target) : EOPNOTSUPP;
 }

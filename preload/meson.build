@@ -2,6 +2,7 @@ preload_sources = files(
   'descriptors.cpp',
   'exec.cpp',
   'files.cpp',
+  'liburing.cpp',
   'loading.cpp',
   'process.cpp',
   'receive.cpp',

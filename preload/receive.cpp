@@ -1,4 +1,5 @@
 // The read and recv family.
+#include "core/process/passing.hpp"
 #include "preload/hooks.hpp"
 #include "preload/route.hpp"
 
@@ -54,17 +55,22 @@ RS_HOOK(ssize_t, recvfrom,
 
 RS_HOOK(ssize_t, recvmsg, (int fd, msghdr* message, int flags)) {
     const auto direct = [=] { return real::recvmsg(fd, message, flags); };
-    if (BOOST_LIKELY(!process::is_ours(fd)) || message == nullptr) return direct();
-    return route_message<in>(fd, *message, flags, direct);
+    if (process::is_ours(fd) && process::is_readable(message, in))
+        return route_message<in>(fd, *message, flags, direct);
+    const ssize_t result = direct();
+    if (result >= 0 && BOOST_UNLIKELY(message->msg_controllen != 0) && takes_part())
+        quietly([=] { process::take_rights(fd, *message, flags); });
+    return result;
 }
 
 RS_HOOK(int, recvmmsg, (int fd, mmsghdr* messages, unsigned count, int flags, timespec* timeout)) {
     return to_libc([&] {
         const base::Ref<Socket> socket = process::find_socket(fd);
-        if (!socket || messages == nullptr || count == 0) {
+        const unsigned readable = socket ? process::count_readable(messages, count, in) : 0;
+        if (readable == 0) {
             return sys::from_libc(real::recvmmsg(fd, messages, count, flags, timeout));
         }
-        return process::receive_many(*socket, fd, messages, count, flags, timeout);
+        return process::receive_many(*socket, fd, messages, readable, flags, timeout);
     });
 }
 

@@ -5,6 +5,7 @@
 
 #include <climits>
 
+#include "core/process/arguments.hpp"
 #include "core/process/table.hpp"
 #include "core/process/transfer.hpp"
 #include "preload/entry.hpp"
@@ -33,9 +34,9 @@ template <Direction direction, typename Direct>
 ssize_t route_vectors(int fd, const iovec* vectors, int count, int flags, Direct direct) {
     // The kernel answers an empty or invalid list without touching the socket.
     if (BOOST_LIKELY(!process::is_ours(fd)) || count <= 0 || count > IOV_MAX ||
-        vectors == nullptr || std::all_of(vectors, vectors + count, [](const iovec& vector) {
-            return vector.iov_len == 0;
-        })) {
+        !process::is_readable(vectors, count) ||
+        std::all_of(vectors, vectors + count,
+                    [](const iovec& vector) { return vector.iov_len == 0; })) {
         return direct();
     }
     msghdr message{

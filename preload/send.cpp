@@ -1,4 +1,5 @@
 // The write and send family, sendfile and splice.
+#include "core/process/passing.hpp"
 #include "preload/hooks.hpp"
 #include "preload/route.hpp"
 
@@ -9,11 +10,14 @@ namespace {
 
 constexpr Direction out = Direction::send;
 
+// A message on any socket may carry a descriptor.
+bool may_concern_us(int fd) {
+    return is_participant() || process::is_ours(fd);
+}
+
 // Returns 0, or -1 with errno set if a descriptor in the message cannot work elsewhere.
 int release_rights(const msghdr& message) {
-    if (!is_participant() || BOOST_LIKELY(message.msg_controllen == 0) ||
-        message.msg_control == nullptr)
-        return 0;
+    if (!is_participant() || BOOST_LIKELY(message.msg_controllen == 0)) return 0;
     return to_libc([&] { return process::let_go_of_rights(message) ? 0 : -EOPNOTSUPP; });
 }
 
@@ -72,18 +76,20 @@ RS_HOOK(ssize_t, sendto,
 
 RS_HOOK(ssize_t, sendmsg, (int fd, const msghdr* message, int flags)) {
     const auto direct = [=] { return real::sendmsg(fd, message, flags); };
-    if (message == nullptr) return direct();
+    if (!may_concern_us(fd) || !process::is_readable(message, out)) return direct();
     if (process::is_ours(fd)) return route_message<out>(fd, *message, flags, direct);
     return release_rights(*message) < 0 ? -1 : direct();
 }
 
 RS_HOOK(int, sendmmsg, (int fd, mmsghdr* messages, unsigned count, int flags)) {
-    if (messages == nullptr || count == 0) return real::sendmmsg(fd, messages, count, flags);
+    if (count == 0 || !may_concern_us(fd)) return real::sendmmsg(fd, messages, count, flags);
+    count = process::count_readable(messages, std::min<unsigned>(count, IOV_MAX), out);
+    if (count == 0) return real::sendmmsg(fd, messages, 1, flags);
     return to_libc([&] {
         if (const base::Ref<Socket> socket = process::find_socket(fd)) {
             return process::send_many(*socket, fd, messages, count, flags);
         }
-        for (const mmsghdr& message : std::span(messages, std::min<unsigned>(count, IOV_MAX))) {
+        for (const mmsghdr& message : std::span(messages, count)) {
             if (release_rights(message.msg_hdr) < 0) return -errno;
         }
         return sys::from_libc(real::sendmmsg(fd, messages, count, flags));

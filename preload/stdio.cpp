@@ -1,6 +1,5 @@
 // Ways to read, write and close a descriptor that stay inside libc or another library.
 #include <aio.h>
-#include <dlfcn.h>
 
 #include <cstdarg>
 #include <cstdio>
@@ -30,20 +29,6 @@ bool hand_over_all(aiocb* const* list, int count) {
             return false;
     }
     return true;
-}
-
-// liburing makes its system calls inline. It may have been loaded where RTLD_NEXT does not look.
-template <typename... Args>
-int start_ring(const char* name, Args... args) {
-    void* function = dlsym(RTLD_NEXT, name);
-    for (const char* library : {"liburing.so.2", "liburing.so.1", "liburing-ffi.so.2"}) {
-        if (function != nullptr) break;
-        if (void* handle = dlopen(library, RTLD_NOW | RTLD_NOLOAD)) function = dlsym(handle, name);
-    }
-    if (function == nullptr) return -ENOSYS;
-    const int result = reinterpret_cast<int (*)(Args...)>(function)(args...);
-    if (result >= 0) quietly([] { process::let_go_of_everything(status::Reason::async_io); });
-    return result;
 }
 
 }  // namespace
@@ -128,21 +113,4 @@ RS_HOOK(int, lio_listio, (int mode, aiocb* const* list, int count, sigevent* eve
 
 RS_HOOK(int, lio_listio64, (int mode, aiocb* const* list, int count, sigevent* event)) {
     return hand_over_all(list, count) ? real::lio_listio64(mode, list, count, event) : -1;
-}
-
-RS_EXPORT(int, io_uring_setup, (unsigned entries, void* parameters)) {
-    return start_ring("io_uring_setup", entries, parameters);
-}
-
-RS_EXPORT(int, io_uring_queue_init, (unsigned entries, void* ring, unsigned flags)) {
-    return start_ring("io_uring_queue_init", entries, ring, flags);
-}
-
-RS_EXPORT(int, io_uring_queue_init_params, (unsigned entries, void* ring, void* parameters)) {
-    return start_ring("io_uring_queue_init_params", entries, ring, parameters);
-}
-
-RS_EXPORT(int, io_uring_queue_init_mem,
-          (unsigned entries, void* ring, void* parameters, void* memory, size_t size)) {
-    return start_ring("io_uring_queue_init_mem", entries, ring, parameters, memory, size);
 }

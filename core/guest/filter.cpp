@@ -12,6 +12,7 @@
 
 #include <memory>
 
+#include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/small_file.hpp"
 #include "core/guest/thread.hpp"
@@ -19,7 +20,7 @@
 namespace rs::guest {
 namespace {
 
-enum class Verdict : std::uint8_t { unknown, survivable, fatal };
+enum class Verdict : std::uint8_t { unknown, untried, survivable, fatal };
 constinit std::atomic<Verdict> verdict{Verdict::unknown};
 
 struct Trial {
@@ -46,6 +47,7 @@ constexpr Trial trials[] = {
 
     {SYS_read}, {SYS_write}, {SYS_pread64}, {SYS_lseek}, {SYS_close}, {SYS_dup3}, {SYS_ioctl},
     {SYS_fcntl, {-1, F_DUPFD_CLOEXEC}}, {SYS_fcntl, {-1, F_ADD_SEALS}}, {SYS_getdents64},
+    {SYS_fcntl, {-1, F_GETLK}}, {SYS_fcntl, {-1, F_OFD_SETLK}},
     {SYS_preadv2}, {SYS_fstat}, {SYS_fstatfs}, {SYS_ftruncate}, {SYS_memfd_create},
     {SYS_eventfd2}, {SYS_epoll_create1}, {SYS_epoll_ctl}, {SYS_epoll_pwait}, {SYS_ppoll},
 
@@ -58,7 +60,7 @@ constexpr Trial trials[] = {
     {SYS_clone3}, {SYS_clone, {thread_flags}}, {SYS_set_robust_list}, {SYS_rseq},
     {SYS_prctl, {PR_SET_NAME}}, {SYS_futex, {0, FUTEX_WAKE_PRIVATE}}, {SYS_futex, {0, FUTEX_WAKE}},
     {SYS_nanosleep}, {SYS_sched_yield}, {SYS_getrandom}, {SYS_geteuid}, {SYS_getpid}, {SYS_gettid},
-    {SYS_capget}, {SYS_faccessat},
+    {SYS_capget}, {SYS_faccessat}, {SYS_readlinkat},
     {SYS_tkill}, {SYS_tgkill}, {SYS_rt_tgsigqueueinfo}, {SYS_rt_sigaction},
 };
 // clang-format on
@@ -74,9 +76,14 @@ bool has_filter() {
     return sys::call(SYS_prctl, PR_GET_SECCOMP) > 0;
 }
 
-[[noreturn]] void run_trials() {
+// How far the child got. Even wait4 may kill, and a child that dies trying it is left a zombie.
+enum class Progress : std::uint8_t { none, can_reap, passed };
+
+[[noreturn]] void run_trials(volatile Progress& progress) {
     // No core dump if it dies, and no descriptor in the table that it shares with the program.
     sys::call(SYS_prctl, PR_SET_DUMPABLE, 0);
+    if (sys::call(SYS_wait4, -1, nullptr, __WCLONE, nullptr) == -ECHILD)
+        progress = Progress::can_reap;
     const rlimit none{0, 0};
     sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, &none, nullptr);
     for (const auto& [number, arguments] : trials) {
@@ -84,27 +91,41 @@ bool has_filter() {
             sys::invoke(number, arguments[0], arguments[1], arguments[2], arguments[3]);
         if (number == SYS_socket && result >= 0) sys::call(SYS_close, result);
     }
+    if (progress == Progress::can_reap) progress = Progress::passed;
     for (;;) sys::call(SYS_exit, 0);
 }
 
 // The child has no exit signal, so the program neither hears of it nor finds it with wait(). It
 // shares the descriptor table, since a copy would hold open what the program closes.
 Verdict try_in_child() {
+    auto* progress =
+        reinterpret_cast<Progress*>(base::map_pages(sizeof(Progress), MAP_SHARED | MAP_ANONYMOUS));
+    if (progress == nullptr) return Verdict::untried;
     std::uint64_t outer = 0;
     change_mask(SIG_BLOCK, ~0ULL, &outer);
-    const long child = sys::call(SYS_clone, CLONE_FILES);
-    if (child == 0) run_trials();
-    int status = 0;
-    const long result = child < 0 ? child : sys::call(SYS_wait4, child, &status, __WCLONE, nullptr);
+    const long child = sys::call(SYS_clone, CLONE_FILES | CLONE_VFORK);
+    if (child == 0) run_trials(*progress);
+    const Progress reached = *progress;
+    if (reached != Progress::none) sys::call(SYS_wait4, child, nullptr, __WCLONE, nullptr);
     change_mask(SIG_SETMASK, outer);
-    if (result == -EAGAIN || result == -ENOMEM || result == -ECHILD) return Verdict::unknown;
-    return result > 0 && status == 0 ? Verdict::survivable : Verdict::fatal;
+    sys::call(SYS_munmap, progress, sizeof(Progress));
+    if (child == -EAGAIN || child == -ENOMEM) return Verdict::untried;
+    return reached == Progress::passed ? Verdict::survivable : Verdict::fatal;
 }
 
 }  // namespace
 
+bool lanes_are_known_survivable() {
+    if (verdict == Verdict::unknown) {
+        Verdict expected = Verdict::unknown;
+        verdict.compare_exchange_strong(expected,
+                                        has_filter() ? Verdict::untried : Verdict::survivable);
+    }
+    return verdict == Verdict::survivable;
+}
+
 bool lanes_are_survivable() {
-    if (verdict == Verdict::unknown) verdict = has_filter() ? try_in_child() : Verdict::survivable;
+    if (!lanes_are_known_survivable() && verdict == Verdict::untried) verdict = try_in_child();
     return verdict == Verdict::survivable;
 }
 

@@ -6,5 +6,7 @@ namespace rs::guest {
 // Whether the system calls that a lane needs would at worst fail. The first call under a filter
 // tries them in a child process. Call with neither lock of fd.hpp held.
 bool lanes_are_survivable();
+// The same, but false in place of a trial.
+bool lanes_are_known_survivable();
 
 }  // namespace rs::guest

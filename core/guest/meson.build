@@ -4,6 +4,7 @@ core_sources += files(
   'filter.cpp',
   'fork.cpp',
   'heap.cpp',
+  'heirs.cpp',
   'loaded_object.cpp',
   'mapping.cpp',
   'mutex.cpp',

@@ -30,7 +30,6 @@ struct KernelAction {
     std::uint64_t mask;
 };
 
-constinit std::atomic<bool> catches_memory_faults{false};
 constinit PerProcess<Mutex> memory_fault_mutex;
 
 bool is_memory_fault(int signal) {

@@ -23,6 +23,7 @@ PlainHandler rewrap_signal(SigactionCall next, int signal, PlainHandler previous
 // From now on SIGSEGV and SIGBUS come through the trampoline too, unless they are ignored, and also
 // if the program has no handler: see bad_buffer.hpp. Does nothing until `next_sigaction` is set.
 void catch_memory_faults();
+inline constinit std::atomic<bool> catches_memory_faults{false};
 inline constinit std::atomic<SigactionCall> next_sigaction{nullptr};
 
 // Held across a change to the action of `signal`, against catch_memory_faults().

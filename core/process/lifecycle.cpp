@@ -4,9 +4,8 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <cstring>
-
 #include "core/guest/filter.hpp"
+#include "core/guest/heirs.hpp"
 #include "core/guest/resident.hpp"
 #include "core/guest/settings.hpp"
 #include "core/process/sockets.hpp"
@@ -101,23 +100,6 @@ bool let_go(int fd, status::Reason reason) {
     return !description || leave(*description, reason);
 }
 
-bool let_go_of_rights(const msghdr& message) {
-    auto* header = const_cast<msghdr*>(&message);
-    const auto* end =
-        static_cast<const unsigned char*>(message.msg_control) + message.msg_controllen;
-    for (cmsghdr* part = CMSG_FIRSTHDR(header); part != nullptr; part = CMSG_NXTHDR(header, part)) {
-        if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS) continue;
-        for (std::size_t at = CMSG_LEN(0); at + sizeof(int) <= part->cmsg_len; at += sizeof(int)) {
-            const auto* place = reinterpret_cast<const unsigned char*>(part) + at;
-            if (place + sizeof(int) > end) break;
-            int fd = -1;
-            std::memcpy(&fd, place, sizeof fd);
-            if (!let_go(fd, status::Reason::passed)) return false;
-        }
-    }
-    return true;
-}
-
 void let_go_of_everything(status::Reason reason) {
     if (!guest::in_vfork_child()) {
         forbid_lanes(reason);
@@ -130,6 +112,7 @@ void let_go_of_everything(status::Reason reason) {
 }
 
 void before_spawn() {
+    guest::spawn_begins();
     const auto inherited = [](int fd) { return sys::call(SYS_fcntl, fd, F_GETFD) == 0; };
     // All peers get their moment at the same time.
     for_each_description([&](int fd, Description& description) {
@@ -142,6 +125,10 @@ void before_spawn() {
     });
 }
 
+void after_spawn() {
+    guest::spawn_ends();
+}
+
 void before_exec() {
     before_spawn();
     if (guest::in_vfork_child()) return;
@@ -151,6 +138,7 @@ void before_exec() {
 }
 
 void after_failed_exec() {
+    after_spawn();
     if (!guest::in_vfork_child()) for_each_own_socket([](Socket& socket) { socket.exec_failed(); });
 }
 

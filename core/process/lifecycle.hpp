@@ -1,8 +1,6 @@
 // What happens to sockets when the process forks, execs, exits or changes what it may do.
 #pragma once
 
-#include <sys/socket.h>
-
 #include "core/status/reason.hpp"
 
 namespace rs::process {
@@ -19,13 +17,13 @@ void after_fork_in_child();
 
 // The descriptor is about to leave our sight. False if it cannot work there.
 bool let_go(int fd, status::Reason reason);
-// The same for those in a message's SCM_RIGHTS.
-bool let_go_of_rights(const msghdr& message);
 // The same for every descriptor, now and from now on.
 void let_go_of_everything(status::Reason reason);
 
 // Another program is about to inherit the descriptors that are not close-on-exec.
 void before_spawn();
+// It has them, or the call has failed.
+void after_spawn();
 // It is also about to replace this one, unless the call fails.
 void before_exec();
 void after_failed_exec();

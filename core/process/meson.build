@@ -1,10 +1,12 @@
 core_sources += files(
+  'arguments.cpp',
   'descriptors.cpp',
   'epoll.cpp',
   'epoll_member.cpp',
   'epoll_set.cpp',
   'epoll_wait.cpp',
   'lifecycle.cpp',
+  'passing.cpp',
   'poll.cpp',
   'ring.cpp',
   'select.cpp',

@@ -5,6 +5,7 @@
 #include "core/guest/mapping.hpp"
 #include "core/process/epoll.hpp"
 #include "core/process/lifecycle.hpp"
+#include "core/process/passing.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
 
@@ -28,13 +29,6 @@ enum Operation : std::uint8_t {
     op_sendmsg_zero_copy = 48,
     op_last_known = 57,  // IORING_OP_LISTEN
 };
-
-void give_up_on_rings() {
-    static constinit std::atomic<bool> done{false};
-    if (done) return;
-    let_go_of_everything(status::Reason::async_io);
-    done = !guest::in_vfork_child();
-}
 
 // Our own view of the submission queue. It keeps the ring alive, so it goes with the descriptor.
 class Ring final : public Description {
@@ -152,10 +146,26 @@ void review_request(io_uring_sqe& request, bool in_order, guest::Fd& scratch) {
 
 }  // namespace
 
+void give_up_on_rings() {
+    static constinit std::atomic<bool> done{false};
+    if (done) return;
+    let_go_of_everything(status::Reason::async_io);
+    done = !guest::in_vfork_child();
+}
+
+bool is_plain_ring(unsigned flags) {
+    return (flags & ~plain_setup_flags) == 0;
+}
+
+void review_library_request(io_uring_sqe& request) {
+    guest::Fd unused;
+    if (!is_filtered()) review_request(request, false, unused);
+}
+
 void ring_created(int fd, const io_uring_params& parameters) {
     if (is_filtered() || guest::in_vfork_child()) return;
     base::Ref<Ring> ring;
-    if ((parameters.flags & ~plain_setup_flags) == 0) ring = base::make_ref<Ring>(fd, parameters);
+    if (is_plain_ring(parameters.flags)) ring = base::make_ref<Ring>(fd, parameters);
     if (!ring || !ring->is_mapped() || !install(fd, ring)) give_up_on_rings();
 }
 

@@ -17,4 +17,11 @@ long enter_ring(int fd, unsigned to_submit, unsigned flags, Attempt direct);
 // Before io_uring_register.
 void before_ring_registration(unsigned operation);
 
+// For a ring of liburing's, whose requests are seen only in its functions.
+// Whether one with these set-up flags has requests that we can read.
+bool is_plain_ring(unsigned flags);
+void review_library_request(io_uring_sqe& request);
+// Every socket goes to the kernel, now and from now on.
+void give_up_on_rings();
+
 }  // namespace rs::process

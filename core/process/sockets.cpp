@@ -142,6 +142,16 @@ void adopt_listener(int listener, int accepted) {
     enter(accepted, stream::create(accepted, *policy));
 }
 
+void adopt_connection(int fd, bool is_client) {
+    int domain = 0;
+    if (sys::get_option(fd, SOL_SOCKET, SO_DOMAIN, domain) < 0) return;
+    const config::Policy* policy = policy_for(domain, SOCK_STREAM, IPPROTO_TCP);
+    // Its first bytes could not wait for a lane.
+    if (policy == nullptr || policy->handshake == config::Handshake::native || policy->require)
+        return;
+    enter(fd, stream::create_received(fd, *policy, is_client));
+}
+
 void forbid_lanes(status::Reason reason) {
     if (!is_filtered()) forbidden = reason;
 }

@@ -25,6 +25,8 @@ int accept_on(Socket& listener, int fd, sockaddr* address, socklen_t* length, in
 // `accepted` came from a listener that we did not make, such as one that was inherited across exec.
 // The listener's past is unknown, but its connections start in our sight.
 void adopt_listener(int listener, int accepted);
+// `fd` has been received from a process that offers it: see stream/custody.hpp.
+void adopt_connection(int fd, bool is_client);
 
 // From now on, new sockets stay on the kernel.
 void forbid_lanes(status::Reason reason);

@@ -62,7 +62,6 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length,
 }  // namespace
 
 int send_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int flags) {
-    count = std::min<unsigned>(count, IOV_MAX);
     for (const mmsghdr& message : std::span(messages, count)) {
         if (const int refusal = review(socket, Direction::send, message.msg_hdr, flags);
             refusal < 0) {

@@ -62,7 +62,11 @@ public:
     virtual void discard_inherited() {}
     // Whether a fork has happened since it was made, or it has been given away.
     [[nodiscard]] bool may_have_other_holders() const;
-    void note_given_away() { forks_at_birth_ = ~0U; }
+    [[nodiscard]] bool forked_since_birth() const {
+        return fork_count() != (forks_at_birth_ & ~given_away);
+    }
+    void note_given_away() { forks_at_birth_ |= given_away; }
+    void note_regained() { forks_at_birth_ &= ~given_away; }
     Share& share() { return share_; }
     // Called for each Description before a process's first fork.
     void prepare_for_fork();
@@ -84,6 +88,8 @@ protected:
     guest::Fd& held() { return held_; }
 
 private:
+    static constexpr std::uint32_t given_away = 1U << 31;  // in forks_at_birth_
+
     void first_use();
 
     Kind kind_;

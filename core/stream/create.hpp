@@ -1,4 +1,4 @@
-// TCP sockets under the auto handshake. Both functions return empty if memory is short.
+// TCP sockets under the auto handshake. These return empty if memory is short.
 #pragma once
 
 #include "core/socket/socket.hpp"
@@ -8,5 +8,7 @@ namespace rs::stream {
 // `fd` has carried no byte yet.
 base::Ref<Socket> create(int fd, const config::Policy& policy);
 base::Ref<Socket> create_listener(int fd, const config::Policy& policy);
+// `fd` is on offer: see custody.hpp.
+base::Ref<Socket> create_received(int fd, const config::Policy& policy, bool is_client);
 
 }  // namespace rs::stream

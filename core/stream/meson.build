@@ -1,8 +1,10 @@
 core_sources += files(
   'carrier.cpp',
+  'custody.cpp',
   'departure.cpp',
   'early.cpp',
   'handover.cpp',
+  'holders.cpp',
   'options.cpp',
   'phases.cpp',
   'promoter.cpp',

@@ -66,7 +66,7 @@ void Stream::end_session() {
     if (handover.hopeless()) promoter_.pin(reason);
     if (reason == Reason::no_descriptors) {
         promoter_.back_off(policy(), reason);
-    } else if (promoter_.pinned() == Reason::none) {
+    } else if (promoter_.pinned() == Reason::none || may_be_regained()) {
         promoter_.restart(policy());
         // The two ends of a one-way stream would reach their thresholds at different times.
         if (reason == Reason::lane_failed) promoter_.resume(policy());
@@ -90,12 +90,13 @@ void Stream::end_session() {
 void Stream::begin(Occasion occasion, Reason reason) {
     const Plan& plan = plan_for(occasion);
     begun_ = occasion;
+    const bool spreads = reason == Reason::exec || reason == Reason::passed;
+    if (spreads) gains_holder(reason);
     if (is_for_good(occasion)) promoter_.pin(reason);
     if (details_ && plan.send == Plan::Send::end && !guest::in_vfork_child())
         details_->early.stop();
-    if (plan.rest == Plan::Rest::expose && may_have_other_holders()) share().bar();
-    if (phase_ == Phase::lane && (reason == Reason::exec || reason == Reason::passed))
-        note_given_away();
+    if (plan.rest == Plan::Rest::expose && forked_since_birth()) share().bar();
+    if (phase_ == Phase::lane && spreads) note_given_away();
     if (BOOST_UNLIKELY(guest::in_vfork_child())) {
         if (phase_ == Phase::lane) session_->post(occasion, reason);
         if (phase_ == Phase::kernel) status()->reason = promoter_.pinned();
@@ -228,6 +229,7 @@ void Stream::before_close() {
 }
 
 [[gnu::hot]] void Stream::on_close() {
+    if (BOOST_UNLIKELY(holding_ == Holding::offered)) release_to_recipient();
     if (BOOST_LIKELY(!details_ && !managed())) return;
     discard_inherited();
     begin(Occasion::close, Reason::shut_down);
@@ -241,6 +243,8 @@ void Stream::before_close() {
 void Stream::forget_parent() {
     // The parent may still wait for it there, without a call that we would see.
     if (has_registrations() && phase_ != Phase::listening) promoter_.pin(Reason::epoll_hidden);
+    // The parent's children are not this process's.
+    if (holding_ == Holding::lent) promoter_.pin_for_good(Reason::exec);
     Socket::forget_parent();
     if (Session* parents = session_.leak()) details_->inherited = parents;
     if (details_) {

@@ -2,6 +2,7 @@
 
 #include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
+#include "core/guest/heirs.hpp"
 #include "core/guest/mapping.hpp"
 #include "core/rc/search.hpp"
 #include "core/reactor/cpu_quota.hpp"
@@ -53,7 +54,8 @@ void Promoter::back_off(const config::Policy& policy, Reason reason) {
     threshold_.back_off(limits(policy));
 }
 
-Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup, bool early) {
+Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup, bool early,
+                       base::Time lent_since) {
     Socket& socket = carrier.socket();
     if (const Reason obstacle = carrier.obstacle(); obstacle != Reason::none) return obstacle;
     if (socket.share().contested()) return Reason::shared_by_fork;
@@ -71,7 +73,7 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
 
     auto started = base::make_ref<Lookup>(owner, carrier, finders[finder_], endpoints);
     if (!started) return Reason::no_memory;
-    if (const int result = started->start(); result < 0)
+    if (const int result = started->start(lent_since); result < 0)
         return result == -EMFILE || result == -ENFILE ? Reason::no_descriptors : Reason::no_thread;
     lookup = std::move(started);
     threshold_.suspend();
@@ -86,7 +88,8 @@ Lookup::Lookup(Owner& owner, Carrier& carrier, const Finder& finder, const Endpo
       finder_(finder),
       endpoints_(endpoints) {}
 
-int Lookup::start() {
+int Lookup::start(base::Time lent_since) {
+    lent_since_ = lent_since;
     const int fd = carrier_.fd();
     acknowledged_ = carrier_.written().acknowledged;
     const bool v4 = endpoints_.peer.family() == AF_INET;
@@ -118,6 +121,8 @@ void Lookup::serve() {
     if (search_) return std::exchange(search_, {})->cancel();
     if (owner_ == nullptr) return;
     if (!guest::can_spare_mappings()) return lane_refused(Reason::no_mappings, true);
+    if (lent_since_ != base::never && guest::heirs_may_hold(endpoints_.inode, lent_since_))
+        return lane_refused(Reason::exec, true);
     // Now, so that a resend never needs a descriptor to find out.
     tcp::largest_send_buffer();
     reactor::review_cpu_quota();

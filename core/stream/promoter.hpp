@@ -29,7 +29,7 @@ class Lookup final : public Search::Client {
 public:
     Lookup(Owner& owner, Carrier& carrier, const Finder& finder, const Endpoints& endpoints);
     // 0 or -errno.
-    int start();
+    int start(base::Time lent_since);
     void cancel();
     [[nodiscard]] const Finder& finder() const { return finder_; }
     // Once, for a moment. The owner is told when that is over.
@@ -50,6 +50,7 @@ private:
     const Finder& finder_;
     Endpoints endpoints_;
     base::Time hold_began_ = base::never;
+    base::Time lent_since_ = base::never;
     std::uint64_t acknowledged_ = 0;
     bool set_reuse_ = false;
     bool worth_a_wait_ = false;
@@ -76,8 +77,9 @@ public:
     [[nodiscard]] Threshold::Limits traffic() const { return threshold_.traffic(); }
     void look_at(Threshold::Limits traffic) { threshold_.set(traffic); }
     // Returns Reason::none with `lookup` started, or why not. The next look is when the sender's
-    // head start is over.
-    status::Reason start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup, bool early);
+    // head start is over. Programs that were started after `lent_since` may hold the socket.
+    status::Reason start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup, bool early,
+                         base::Time lent_since);
 
     void restart(const config::Policy& policy);
     // After restart(): the connection has shown that a lane pays, so its next call searches.
@@ -87,18 +89,29 @@ public:
     void retry_soon() { threshold_.retry_soon(); }
     void suspend() { threshold_.suspend(); }
 
-    // If set, the socket stays on the kernel for good. The first reason stands.
+    // If set, the socket stays on the kernel. The first reason stands.
     [[nodiscard]] status::Reason pinned() const { return pinned_; }
     void pin(status::Reason reason) {
         if (pinned_ == status::Reason::none) pinned_ = reason;
+        if (pinned_ != reason) for_good_ = true;
     }
+    void pin_for_good(status::Reason reason) {
+        pin(reason);
+        for_good_ = true;
+    }
+    // If so, it may be unpinned when that reason is over.
+    [[nodiscard]] bool is_pinned_only_for(status::Reason reason) const {
+        return pinned_ == reason && !for_good_;
+    }
+    void unpin() { pinned_ = status::Reason::none; }
 
 private:
     [[nodiscard]] Threshold::Limits limits(const config::Policy& policy) const;
 
     Threshold threshold_;
     std::atomic<status::Reason> pinned_{status::Reason::none};
-    std::uint8_t finder_ = 0;  // the one that the last search chose
+    bool for_good_ : 1 = false;
+    std::uint8_t finder_ : 7 = 0;  // the one that the last search chose
 };
 
 }  // namespace rs::stream

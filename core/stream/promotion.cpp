@@ -2,6 +2,7 @@
 #include "core/base/tuning.hpp"
 #include "core/guest/spawn.hpp"
 #include "core/status/log.hpp"
+#include "core/stream/custody.hpp"
 #include "core/stream/socket.hpp"
 
 namespace rs::stream {
@@ -133,11 +134,16 @@ int Stream::insist_on_lane(Direction direction, int flags) {
 
 void Stream::consider_search() {
     if (closed() || !promoter_.due()) return;
+    if (BOOST_UNLIKELY(may_be_regained()) && phase_ == Phase::kernel &&
+        (guest::in_vfork_child() || !regain())) {
+        return promoter_.back_off(policy(), promoter_.pinned());
+    }
     if (phase_ == Phase::listening || promoter_.pinned() != Reason::none)
         return promoter_.suspend();
     if (phase_ != Phase::kernel) return;
     if (guest::in_vfork_child()) return;
-    if (Promoter::may_be_early(policy()) && !(details_ && details_->early.is_over())) {
+    if (Promoter::may_be_early(policy()) && holding_ == Holding::alone &&
+        !(details_ && details_->early.is_over())) {
         const Early::Traffic traffic = promoter_.traffic();
         if (Early::has_nothing_to_do(carrier_.is_client(), traffic))
             return promoter_.look_at(Early::look_after(traffic));
@@ -156,8 +162,8 @@ void Stream::start_search() {
     if (!Promoter::is_eager(policy()) && !guest::descriptor_table_is_ready())
         return promoter_.retry_soon();
     if (!make_details()) return not_found(Reason::no_memory, true);
-    const Reason refusal =
-        promoter_.start(*this, carrier_, details_->lookup, details_->early.advises_search());
+    const Reason refusal = promoter_.start(*this, carrier_, details_->lookup,
+                                           details_->early.advises_search(), details_->lent_since);
     if (refusal != Reason::none) return not_found(refusal, true);
     phase_ = Phase::searching;
     if (policy().require && !ever_promoted_) {
@@ -178,7 +184,8 @@ void Stream::not_found(Reason reason, bool tried) {
     const bool insists = was_searching && policy().require && !ever_promoted_ &&
                          promoter_.pinned() == Reason::none &&
                          (reason == Reason::peer_silent || reason == Reason::rdma_refused);
-    if (insists && promoter_.start(*this, carrier_, details_->lookup, false) == Reason::none) {
+    if (insists && promoter_.start(*this, carrier_, details_->lookup, false,
+                                   details_->lent_since) == Reason::none) {
         phase_ = Phase::searching;
         return;
     }
@@ -191,6 +198,10 @@ void Stream::not_found(Reason reason, bool tried) {
 
 void Stream::found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) {
     Reason refusal = promoter_.pinned() != Reason::none ? promoter_.pinned() : carrier_.obstacle();
+    // A program that inherited it may have passed it on before it closed it.
+    if (refusal == Reason::none && holding_ == Holding::lent && custody::has_strayed(fd())) {
+        promoter_.pin_for_good(refusal = Reason::exec);
+    }
     if (refusal == Reason::none) refusal = share().claim(resume->traits().dies_with_process);
     if (refusal == Reason::none) {
         Owner& owner = *this;
@@ -207,6 +218,9 @@ void Stream::found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) {
     }
     const bool was_held = details_->lookup && details_->lookup->holds_writes();
     details_->lookup = {};
+    details_->lent_since = base::never;
+    holding_ = Holding::alone;
+    note_regained();
     details_->early.stop();
     details_->addresses = Addresses(fd());
     phase_ = Phase::lane;

@@ -229,7 +229,8 @@ void Stream::set_cork(const void* value) {
 }
 
 void Stream::release_cork() {
-    if (!std::exchange(in_hold_, false)) return;
+    if (!in_hold_) return;
+    in_hold_ = false;
     details_->cork.release(base::now());
     if (phase_ == Phase::lane && session_->holds_back()) {
         session_->hold_back(false);

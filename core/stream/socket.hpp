@@ -25,6 +25,7 @@ public:
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
     int ioctl(int fd, unsigned long request, void* argument) override;
     void become_listener();
+    void become_received(bool is_client);
 
     std::uint32_t ready(std::uint32_t wanted) override;
     std::optional<base::Time> arrival(base::Time time) override {
@@ -64,6 +65,14 @@ private:
         // Until it has returned that, the socket is neither readable nor writable.
         behind_owner,
         stood_in,
+    };
+
+    // Who else holds it, apart from processes related by fork.
+    enum class Holding : std::uint8_t {
+        alone,
+        lent,      // programs that this one has started may
+        offered,   // whoever receives the one copy that was sent
+        received,  // the giver, until it releases it
     };
 
     // The rest runs under the lock, unless it says otherwise.
@@ -108,6 +117,12 @@ private:
     void before_close() override;
     void on_close() override;
 
+    // For Reason::exec and Reason::passed, before the socket is pinned.
+    void gains_holder(status::Reason reason);
+    void release_to_recipient();
+    [[nodiscard]] bool may_be_regained() const;
+    bool regain();
+
     void forget_parent() override;
     void meet_owner() override;  // with no lock held
     void follow_owner(Share::Owner owner);
@@ -121,7 +136,8 @@ private:
     // TCP_INQ, which may come from the listener, so the kernel is asked on first need.
     enum class Setting : std::uint8_t { unknown, off, on };
     std::atomic<Setting> reports_queue_{Setting::unknown};
-    bool in_hold_ = false;  // Details::cork has had a write, and no release
+    Holding holding_ : 2 = Holding::alone;
+    bool in_hold_ : 1 = false;  // Details::cork has had a write, and no release
     [[no_unique_address]] Carrier carrier_{*this};
     std::atomic<Phase> phase_{Phase::kernel};
     std::atomic<Occasion> begun_{Occasion::room_changes};  // for await_return()
@@ -136,6 +152,7 @@ struct Stream::Details {
     // In a forked child, until its first use: the parent's, which is never destroyed here.
     Session* inherited = nullptr;
     base::Time unwatched_until{};
+    base::Time lent_since = base::never;
     Undo undo;
     Cork cork;
 };

@@ -46,6 +46,34 @@ TEST_CASE("a bad buffer gives EFAULT, and the stream goes on", "[buffers]") {
     REQUIRE(std::fegetround() == FE_UPWARD);
 }
 
+TEST_CASE("a bad iovec or message header gives EFAULT", "[buffers]") {
+    const Pair p(GENERATE(Start::unpromoted, Start::on_lane));
+    const UnixPair local;
+    char byte = 'x';
+    iovec piece{&byte, 1};
+    for (void* bad : {static_cast<void*>(map(1, PROT_NONE)), reinterpret_cast<void*>(8),
+                      reinterpret_cast<void*>(0xdeadbeefdeadbee0)}) {
+        for (const int fd : {int{p.a}, int{local.a}}) {
+            auto* pieces = static_cast<iovec*>(bad);
+            msghdr with_bad_pieces = message_of(pieces, 2);
+            REQUIRE(result(writev(fd, pieces, 2)) == -EFAULT);
+            REQUIRE(result(readv(fd, pieces, 2)) == -EFAULT);
+            for (msghdr* message : {static_cast<msghdr*>(bad), &with_bad_pieces}) {
+                REQUIRE(result(sendmsg(fd, message, 0)) == -EFAULT);
+                REQUIRE(result(recvmsg(fd, message, 0)) == -EFAULT);
+            }
+            REQUIRE(result(sendmmsg(fd, static_cast<mmsghdr*>(bad), 2, 0)) == -EFAULT);
+            REQUIRE(result(recvmmsg(fd, static_cast<mmsghdr*>(bad), 2, 0, nullptr)) == -EFAULT);
+            const msghdr with_bad_control{nullptr, 0, &piece, 1, bad, 64, 0};
+            REQUIRE(result(sendmsg(fd, &with_bad_control, 0)) == -EFAULT);
+            mmsghdr batch[] = {{message_of(&piece, 1), 0}, {with_bad_pieces, 0}};
+            REQUIRE(sendmmsg(fd, batch, 2, 0) == 1);
+        }
+        REQUIRE(take(p.b, 1) == "x");
+    }
+    REQUIRE(quiet(p.b));
+}
+
 TEST_CASE("a call whose buffer turns bad counts exactly what it moved", "[buffers]") {
     const Pair p(Start::leaves_lane);
     for (const std::size_t good : {std::size_t{100}, std::size_t{70'000}}) {

@@ -11,7 +11,7 @@ TEST_CASE("an inherited filter that kills on a lane's calls keeps the program on
     for (const unsigned action :
          {SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_KILL_THREAD, SECCOMP_RET_TRAP}) {
         for (const long call :
-             {SYS_memfd_create, SYS_clone3, SYS_socket, SYS_eventfd2, SYS_prctl}) {
+             {SYS_memfd_create, SYS_clone3, SYS_socket, SYS_eventfd2, SYS_prctl, SYS_wait4}) {
             INFO("system call " << call << ", action " << action);
             Child child([&] {
                 catch_signal(SIGCHLD);
@@ -23,7 +23,10 @@ TEST_CASE("an inherited filter that kills on a lane's calls keeps the program on
                 }
                 if (lane_expected()) REQUIRE(info(p.a).reason == "seccomp");
                 REQUIRE(signals_caught() == 0);
-                REQUIRE(result(waitpid(-1, nullptr, WNOHANG | __WALL)) == -ECHILD);
+                // A child that dies before it has tried wait4 cannot safely be reaped.
+                siginfo_t ended{};
+                const int kinds = call == SYS_wait4 || call == SYS_prctl ? 0 : __WALL;
+                REQUIRE(result(waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | kinds)) == -ECHILD);
             });
             REQUIRE(child.wait() == 0);
         }

@@ -8,6 +8,7 @@ conformance_sources = files(
   'exec.cpp',
   'filters.cpp',
   'fork.cpp',
+  'holders.cpp',
   'libraries.cpp',
   'options.cpp',
   'poll.cpp',

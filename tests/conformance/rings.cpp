@@ -1,4 +1,4 @@
-// An io_uring that is made and entered through syscall(), as libuv's is.
+// An io_uring that is made and entered through syscall(), as libuv's is, or through liburing.
 #include <liburing.h>
 
 #include "tests/support/test.hpp"
@@ -88,6 +88,44 @@ TEST_CASE("a ring's registered files see the same stream", "[rings]") {
     io_uring_sqe_set_flags(ring.request(), IOSQE_FIXED_FILE);
     REQUIRE(ring.run() == 3);
     REQUIRE(take(p.b, 7) == "one,two");
+}
+
+TEST_CASE("liburing costs only the sockets that are named in its requests", "[rings]") {
+    io_uring ring{};
+    if (io_uring_queue_init(4, &ring, 0) != 0) skip("io_uring is switched off on this host");
+    if ((ring.features & IORING_FEAT_EXT_ARG) == 0) skip("this kernel's liburing submits unseen");
+    const auto run = [&] {
+        io_uring_cqe* done = nullptr;
+        expect(io_uring_submit_and_wait(&ring, 1) == 1, "a submission");
+        while (io_uring_wait_cqe(&ring, &done) != 0) continue;
+        const int outcome = done->res;
+        io_uring_cqe_seen(&ring, done);
+        return outcome;
+    };
+    const Fd file = file_with("text");
+    char got[4];
+    const Pair p(Start::leaves_lane);
+    {
+        const Pair other;
+        io_uring_prep_read(io_uring_get_sqe(&ring), file, got, sizeof got, 0);
+        REQUIRE(run() == 4);
+        put(p.a, "one,");
+        io_uring_prep_send(io_uring_get_sqe(&ring), p.a, "two", 3, 0);
+        REQUIRE(run() == 3);
+        REQUIRE(take(p.b, 7) == "one,two");
+        REQUIRE(talks(other.a, other.b));
+    }
+    Pair registered(Start::leaves_lane);
+    put(registered.b, "last");
+    await_queued(registered.a, 4);
+    const int fd = registered.a;
+    REQUIRE(io_uring_register_files(&ring, &fd, 1) == 0);
+    registered.a.close();
+    io_uring_sqe* request = io_uring_get_sqe(&ring);
+    io_uring_prep_recv(request, 0, got, sizeof got, MSG_WAITALL);
+    io_uring_sqe_set_flags(request, IOSQE_FIXED_FILE);
+    REQUIRE(run() == 4);
+    REQUIRE(std::string_view(got, 4) == "last");
 }
 
 TEST_CASE("a child that uses its parent's ring sees the same stream", "[rings]") {

@@ -1,4 +1,5 @@
 // Java NIO: Echo serve|FILE ADDRESS PORT. The client checks an echo of FILE.
+// With -Dchild=PROGRAM, each end starts that once it is connected.
 import java.io.IOException;
 import java.net.InetSocketAddress;
 import java.nio.ByteBuffer;
@@ -50,6 +51,8 @@ public class Echo {
         boolean serving = arguments[0].equals("serve");
         try (SocketChannel channel = serving ? ServerSocketChannel.open().bind(address).accept()
                                              : SocketChannel.open(address)) {
+            String child = System.getProperty("child");
+            if (child != null) new ProcessBuilder(child).start();
             SelectionKey key = channel.configureBlocking(false).register(Selector.open(), 0);
             if (serving) {
                 serve(channel, key);

@@ -17,8 +17,10 @@ import time
 from pathlib import Path
 
 from harness import IS_ROOT, Failure, Host, wait_until
-from scenarios import SCENARIOS, prepare
+from large import LARGE
+from scenarios import SCENARIOS as USUAL, prepare
 
+SCENARIOS = USUAL | LARGE
 LEAST_SHARE = 0.8
 HEADERS = 52  # IPv4, TCP and its timestamps
 
@@ -82,7 +84,7 @@ def play_all(options):
     host = Host(options.library, options.address, options.prepared, options.mib, options.seconds,
                 options.requests)
     failures = 0
-    for name in options.names or SCENARIOS:
+    for name in options.names or (SCENARIOS if options.large else USUAL):
         host.log.write_text("")
         started = time.monotonic()
         try:
@@ -116,6 +118,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=" ".join(SCENARIOS))
     parser.add_argument("--library", help="leave it out to run on the kernel")
+    parser.add_argument("--large", action="store_true",
+                        help="also the programs of large.py, which says how to install them")
     parser.add_argument("--role", choices=["both", "prepare", "server", "client"], default="both")
     parser.add_argument("--address", default="127.0.0.1", help="the server's")
     parser.add_argument("--mib", type=int, default=256, help="the size of a transfer")

@@ -248,6 +248,7 @@ def rsync_work(host):
     return host.size
 
 
+JAVA = "java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -cp {prepared}"
 GIT = "git -c core.compression=0 -c user.name=test -c user.email=test@localhost"
 
 
@@ -291,8 +292,10 @@ SCENARIOS = {
                         work=download("curl -sSf --noproxy '*' http://{address}:7040/payload.php")),
     "postgresql": Scenario(postgres_serve, postgres_work),
     "node": own_program(f"node '{HERE}/echo.js'", 7070),
+    "node-cluster": own_program(f"WORKERS=2 node '{HERE}/echo.js'", 7077),
     "asyncio": own_program(f"/usr/bin/python3 '{HERE}/echo.py'", 7071),
-    "java": own_program("java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -cp {prepared} Echo", 7072),
+    "java": own_program(f"{JAVA} Echo", 7072),
+    "java-subprocess": own_program(f"{JAVA} -Dchild=cat Echo", 7078),
     "haproxy": haproxy(7073, ""),
     "haproxy-splice": haproxy(7075, "option splice-response"),
     "scp": Scenario(sshd_serve, scp_work, must_accelerate=False),

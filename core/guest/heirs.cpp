@@ -1,0 +1,230 @@
+#include "core/guest/heirs.hpp"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdio>
+#include <vector>
+
+#include "core/base/sys.hpp"
+#include "core/guest/fd.hpp"
+#include "core/guest/fork.hpp"
+#include "core/guest/small_file.hpp"
+
+namespace rs::guest {
+namespace {
+
+constinit std::atomic<std::uint32_t> spawns_begun{0};
+constinit std::atomic<std::uint32_t> spawns_in_progress{0};
+
+template <typename Number>
+Number number_at(std::string_view text) {
+    Number number = 0;
+    std::from_chars(text.begin(), text.end(), number);
+    return number;
+}
+
+using ProcPath = std::array<char, 32>;
+
+ProcPath path_in_proc(pid_t id, const char* name) {
+    ProcPath path{};
+    static_cast<void>(std::snprintf(path.data(), path.size(), "/proc/%d/%s", id, name));
+    return path;
+}
+
+// Calls visit(directory, name) for each entry that is a number. Returns 0 or -errno.
+template <typename Visit>
+int for_each_numbered(const char* path, Visit visit) {
+    Fd directory;
+    long length = directory.open(
+        [path] { return sys::call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC); });
+    if (length < 0) return static_cast<int>(length);
+    alignas(dirent64) char buffer[2048];
+    while ((length = sys::call(SYS_getdents64, directory.get(), +buffer, sizeof buffer)) > 0) {
+        for (long at = 0; at < length;) {
+            const auto* entry = reinterpret_cast<const dirent64*>(buffer + at);
+            if (entry->d_name[0] >= '0' && entry->d_name[0] <= '9')
+                visit(directory.get(), +entry->d_name);
+            at += entry->d_reclen;
+        }
+    }
+    return static_cast<int>(length);
+}
+
+bool has_ended(long error) {
+    return error == -ENOENT || error == -ESRCH;
+}
+
+struct Relative {
+    pid_t id;
+    pid_t parent;
+    base::Time started_by;  // it counts time in suspend, which only makes it look younger
+    bool is_zombie;
+    bool has_threads;
+};
+
+// From /proc/ID/stat. Empty if it cannot be read.
+std::optional<Relative> describe(const char* path) {
+    char buffer[512];
+    const std::string_view line = read_file(path, buffer);
+    const std::size_t name_end = line.rfind(") ");
+    if (name_end == std::string_view::npos) return {};
+    std::array<std::string_view, 20> fields;
+    std::string_view rest = line.substr(name_end + 2);
+    for (std::string_view& field : fields) {
+        field = rest.substr(0, rest.find(' '));
+        if (field.size() == rest.size()) return {};
+        rest.remove_prefix(field.size() + 1);
+    }
+    const base::Duration tick = base::Duration(std::chrono::seconds(1)) / sysconf(_SC_CLK_TCK);
+    return Relative{number_at<pid_t>(line), number_at<pid_t>(fields[1]),
+                    base::Time((number_at<long>(fields[19]) + 1) * tick), fields[0] == "Z",
+                    fields[17] != "1"};
+}
+
+// Every process, by id.
+class Family {
+public:
+    // False if one is hidden from us.
+    bool read() {
+        members_.clear();
+        bool whole = true;
+        const int result = for_each_numbered("/proc", [&](int /*directory*/, const char* name) {
+            const auto id = number_at<pid_t>(name);
+            if (const auto member = describe(path_in_proc(id, "stat").data())) {
+                members_.push_back(*member);
+            } else if (sys::call(SYS_faccessat, AT_FDCWD, path_in_proc(id, "").data(), F_OK) == 0) {
+                whole = false;
+            }
+        });
+        std::ranges::sort(members_, {}, &Relative::id);
+        const std::optional<Relative> self = describe("/proc/self/stat");
+        // It may be another namespace's /proc, or one with hidepid.
+        return result == 0 && whole && self && self->id == process_id() && find(1) != nullptr;
+    }
+
+    // An orphan goes to one of our ancestors, and cannot be told from that one's own children.
+    [[nodiscard]] bool may_be_heir(const Relative& member, base::Time since) const {
+        if (is_in_our_line(member.id) && member.id != process_id()) return false;
+        const Relative* next = &member;
+        for (std::size_t steps = 0; next != nullptr && steps < members_.size(); ++steps) {
+            if (is_in_our_line(next->id)) return next != &member;
+            // A child of ours may be older: it could have waited between vfork and exec.
+            if (next->started_by < since && next->parent != process_id()) return false;
+            if (next->parent == 0) return false;
+            next = find(next->parent);
+        }
+        return true;
+    }
+    [[nodiscard]] const std::vector<Relative>& members() const { return members_; }
+
+private:
+    [[nodiscard]] const Relative* find(pid_t id) const {
+        const auto found = std::ranges::lower_bound(members_, id, {}, &Relative::id);
+        return found != members_.end() && found->id == id ? &*found : nullptr;
+    }
+    [[nodiscard]] bool is_in_our_line(pid_t id) const {
+        const Relative* next = find(process_id());
+        for (std::size_t steps = 0; next != nullptr && steps < members_.size(); ++steps) {
+            if (next->id == id) return true;
+            next = find(next->parent);
+        }
+        return id == 1;
+    }
+
+    std::vector<Relative> members_;
+};
+
+// False if they cannot all be read.
+bool list_sockets(const Relative& heir, std::vector<std::uint64_t>& inodes) {
+    // The descriptors of a first thread that has ended are not shown.
+    if (heir.is_zombie) return !heir.has_threads;
+    bool whole = true;
+    const int result =
+        for_each_numbered(path_in_proc(heir.id, "fd").data(), [&](int directory, const char* name) {
+            constexpr std::string_view prefix = "socket:[";
+            char buffer[32];
+            const long length = sys::call(SYS_readlinkat, directory, name, +buffer, sizeof buffer);
+            const std::string_view target(buffer, std::max(length, 0L));
+            if (target.starts_with(prefix))
+                inodes.push_back(number_at<std::uint64_t>(target.substr(prefix.size())));
+            whole = whole && (length >= 0 || has_ended(length));
+        });
+    return whole && (result == 0 || has_ended(result));
+}
+
+// One look serves many sockets. A socket that no heir had cannot reach one without another spawn.
+class Survey {
+public:
+    bool may_hold(std::uint64_t inode, base::Time since) {
+        if (clears(inode, since)) return false;
+        const base::Time start = base::now();
+        if (start < next_look_ && spawns_ == spawns_begun && since >= since_) return true;
+        spawns_ = spawns_begun;
+        since_ = since;
+        complete_ = false;  // if look() throws
+        complete_ = spawns_in_progress == 0 && look();
+        // No more than a twentieth of the thread's time goes on asking the same again.
+        next_look_ = start + 20 * (base::now() - start);
+        return !clears(inode, since);
+    }
+
+private:
+    [[nodiscard]] bool clears(std::uint64_t inode, base::Time since) const {
+        return complete_ && spawns_ == spawns_begun && since >= since_ &&
+               std::ranges::find(inodes_, inode) == inodes_.end();
+    }
+
+    // An heir may fork and end, or move a descriptor, while it is looked at. So they are looked at
+    // until a round finds no new one.
+    bool look() {
+        constexpr int most_rounds = 4;
+        inodes_.clear();
+        std::vector<pid_t> seen;
+        Family family;
+        for (int round = 0; round < most_rounds && family.read(); ++round) {
+            const std::size_t known = seen.size();
+            for (const Relative& member : family.members()) {
+                if (!family.may_be_heir(member, since_)) continue;
+                if (!list_sockets(member, inodes_)) return false;
+                if (std::ranges::find(seen, member.id) == seen.end()) seen.push_back(member.id);
+            }
+            if (round != 0 && seen.size() == known) return true;
+        }
+        return false;
+    }
+
+    std::vector<std::uint64_t> inodes_;
+    base::Time since_ = base::never;
+    base::Time next_look_{};
+    std::uint32_t spawns_ = 0;
+    bool complete_ = false;
+};
+
+constinit PerProcess<Survey> survey;
+
+}  // namespace
+
+// A vfork child does not come back from its exec, and can be seen already.
+void spawn_begins() {
+    if (!in_vfork_child()) ++spawns_in_progress;
+    ++spawns_begun;
+}
+
+void spawn_ends() {
+    if (!in_vfork_child()) --spawns_in_progress;
+}
+
+bool heirs_may_hold(std::uint64_t inode, base::Time since) {
+    try {
+        return survey->may_hold(inode, since);
+    } catch (const std::bad_alloc&) {
+        return true;
+    }
+}
+
+}  // namespace rs::guest

@@ -1,0 +1,18 @@
+// The programs that this one has started, and those that they have: what they still have open.
+#pragma once
+
+#include <cstdint>
+
+#include "core/base/clock.hpp"
+
+namespace rs::guest {
+
+// Around each call that lets another program inherit descriptors.
+void spawn_begins();
+void spawn_ends();
+
+// False only if none has this socket, which none could inherit before `since`. It reads /proc,
+// which takes milliseconds, so it is for the service thread.
+bool heirs_may_hold(std::uint64_t inode, base::Time since);
+
+}  // namespace rs::guest

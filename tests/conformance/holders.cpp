@@ -1,0 +1,158 @@
+// A connection that another program has held is promoted once it has a single holder, and no
+// sooner.
+#include <spawn.h>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+// Enough traffic for several searches, which must all come to nothing.
+bool stays_on_kernel(int a, int b) {
+    for (int i = 0; i < 300; ++i) {
+        expect(talks(a, b), "an exchange");
+        if (i % 10 == 0) sleep_ms(2);
+        if (info(a).send_path != "kernel" && i > 100) return false;
+    }
+    return info(a).receive_path == "kernel";
+}
+
+// `script` runs without the library, and finds the descriptors as $1 and $2.
+Child start_shell(std::string script, int first, int second = -1) {
+    std::string shell = "/bin/bash";
+    std::string option = "-c";
+    std::string numbers[] = {std::to_string(first), std::to_string(second)};
+    char* argv[] = {shell.data(),      option.data(),     script.data(), shell.data(),
+                    numbers[0].data(), numbers[1].data(), nullptr};
+    char* empty[] = {nullptr};
+    pid_t pid = 0;
+    expect(posix_spawn(&pid, argv[0], nullptr, nullptr, argv, empty) == 0, "a spawn");
+    return Child(pid);
+}
+
+void inherit_only(int fd, int other) {
+    must(fcntl(fd, F_SETFD, 0), "fcntl");
+    must(fcntl(other, F_SETFD, FD_CLOEXEC), "fcntl");
+}
+
+Fd pass(const UnixPair& channel, int fd) {
+    send_descriptor(channel.a, fd);
+    return receive_descriptor(channel.b);
+}
+
+}  // namespace
+
+TEST_CASE("a connection is promoted again once the program that inherited it has ended",
+          "[holders]") {
+    const Pair p(GENERATE(Start::unpromoted, Start::leaves_lane));
+    inherit_only(p.a, p.b);
+    for (int round = 0; round < 2; ++round) {
+        put(p.a, "one,");
+        REQUIRE(start_shell("printf two >&$1", p.a).wait() == 0);
+        REQUIRE(take(p.b, 7) == "one,two");
+        promote(p.a, p.b);
+    }
+}
+
+TEST_CASE("a program that has closed an inherited connection does not hold it back", "[holders]") {
+    const Pair p(Start::leaves_lane);
+    const Child child = start_shell(R"(eval "exec $1>&- $2>&-"; exec /bin/sleep 100)", p.a, p.b);
+    promote(p.a, p.b);
+}
+
+TEST_CASE("an inherited connection stays on the kernel while a child or an orphan has it",
+          "[holders]") {
+    const Pair p(Start::leaves_lane);
+    const UnixPair cue;
+    inherit_only(p.a, p.b);
+    inherit_only(cue.a, cue.b);
+    const bool orphan = GENERATE(false, true);
+    const std::string script = "{ read -u $2; printf late >&$1; }";
+    Child child = start_shell(orphan ? script + " &" : script, p.a, cue.a);
+    if (orphan) REQUIRE(child.wait() == 0);
+    REQUIRE(stays_on_kernel(p.a, p.b));
+    put(p.a, "not too ");
+    put(cue.b, "\n");
+    REQUIRE(take(p.b, 12) == "not too late");
+}
+
+TEST_CASE("a connection that a spawn's file actions name stays on the kernel", "[holders]") {
+    const Pair p(Start::leaves_lane);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    REQUIRE(posix_spawn_file_actions_adddup2(&actions, p.a, 9) == 0);
+    REQUIRE(stays_on_kernel(p.a, p.b));
+    posix_spawn_file_actions_destroy(&actions);
+}
+
+TEST_CASE("a connection is promoted by the process that it was passed to", "[holders]") {
+    const UnixPair channel;
+    Child worker([&] {
+        const Fd fd = receive_descriptor(channel.b);
+        REQUIRE(take(fd, 3) == "cde");
+        follow_promotion(fd);
+        echo(fd);
+    });
+    Pair p(GENERATE(Start::unpromoted, Start::leaves_lane));
+    if (GENERATE(false, true)) std::swap(p.a, p.b);
+    put(p.b, "abcde");
+    REQUIRE(take(p.a, 2) == "ab");
+    send_descriptor(channel.a, p.a);
+    // A lane that is still on its way back when the giver closes keeps it on the kernel.
+    REQUIRE(eventually([&] { return events_now(p.a) != 0 && info(p.a).receive_path == "kernel"; }));
+    p.a.close();
+    lead_promotion(p.b);
+    REQUIRE(echoes(p.b));
+    p.b.close();
+    REQUIRE(worker.wait() == 0);
+}
+
+TEST_CASE("a passed connection stays on the kernel until its giver has closed it", "[holders]") {
+    const UnixPair channel;
+    Pair p(Start::unpromoted);
+    Fd received = pass(channel, p.a);
+    REQUIRE(stays_on_kernel(received, p.b));
+    put(p.a, "giver");
+    REQUIRE(take(p.b, 5) == "giver");
+    p.a.close();
+    promote(received, p.b);
+}
+
+TEST_CASE("a passed connection with a further holder stays on the kernel", "[holders]") {
+    const UnixPair channel;
+    Pair p(Start::unpromoted);
+    Fd received;
+    Fd further;
+    Child child;
+    SECTION("it is passed twice") {
+        received = pass(channel, p.a);
+        further = pass(channel, p.a);
+    }
+    SECTION("the recipient passes it on") {
+        further = pass(channel, p.a);
+        received = pass(channel, further);
+    }
+    SECTION("the recipient peeks at the message") {
+        send_descriptor(channel.a, p.a);
+        alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+        msghdr message{nullptr, 0, nullptr, 0, control, sizeof control, 0};
+        REQUIRE(recvmsg(channel.b, &message, MSG_PEEK) == 0);
+        REQUIRE(message.msg_controllen != 0);
+        received = receive_descriptor(channel.b);
+    }
+    SECTION("the giver forks") {
+        send_descriptor(channel.a, p.a);
+        child = Child(sleep_forever);
+        received = receive_descriptor(channel.b);
+    }
+    SECTION("the giver starts a program") {
+        inherit_only(p.a, p.b);
+        send_descriptor(channel.a, p.a);
+        child = start_shell("exec /bin/sleep 100", p.a);
+        received = receive_descriptor(channel.b);
+    }
+    p.a.close();
+    REQUIRE(stays_on_kernel(received, p.b));
+}
+
+}  // namespace rs::test
