@@ -5,6 +5,7 @@
 
 #include "config/file.hpp"
 #include "config/text.hpp"
+#include "core/status/off_switch.hpp"
 #include "tools/check/findings.hpp"
 
 namespace rs::tools {
@@ -61,14 +62,19 @@ private:
 };
 
 void print_policy(const Printer& printer, const config::Rule& rule, const Policy& policy,
-                  const std::string& table) {
+                  const std::string& table, bool denies_native) {
     const std::string place = table + ":" + std::to_string(rule.line);
     print_item("rule", rule.line == 0 ? "none is needed: " + table + " has no rules"
                                       : rule.text + " (" + place + ")");
     const auto source = [&](bool in_rule) { return in_rule ? place : "default"; };
     const config::Options& options = rule.options;
-    printer.print("handshake", policy.handshake == config::Handshake::native ? "native" : "auto",
-                  source(options.handshake.has_value()));
+    if (denies_native) {
+        print_item("handshake", "auto       (port= or peer=)");
+    } else {
+        printer.print("handshake",
+                      policy.handshake == config::Handshake::native ? "native" : "auto",
+                      source(options.handshake.has_value()));
+    }
     printer.print("via", via_text(policy), source(options.via.has_value()));
     printer.print("require", policy.require ? "yes" : "no", source(options.require.has_value()));
     printer.print("promote_after", number_text(policy.promote_after),
@@ -92,23 +98,39 @@ void print_rules(const Printer& printer, const config::Report& report, const std
     const config::Settings& settings = report.settings;
     const std::string table = report.directory + "preload_config";
     const std::string owner = program.empty() ? "a program that no rule names" : program;
-    const auto kinds_under = [&](const Policy* policy) {
+    // Those that no rule has taken in full so far.
+    std::vector<Kind> left(std::begin(kinds), std::end(kinds));
+    const auto describe = [&](const std::vector<Kind>& some, std::size_t rule) {
         std::string names;
-        for (const Kind& kind : kinds) {
-            if (settings.policy_for(kind.domain, kind.type, 0) != policy) continue;
+        bool taken = false;
+        for (const Kind& kind : some) {
             names += (names.empty() ? "" : ", ") + std::string(kind.name);
+            for (std::size_t i = 0; i < rule; ++i)
+                taken |= settings.matches[i].fits(kind.domain, kind.type);
         }
-        return names.empty() ? names : names + " sockets of " + owner;
+        return names.empty() ? names : (taken ? "Other " : "") + names + " sockets of " + owner;
     };
     for (std::size_t i = 0; i < settings.matches.size(); ++i) {
-        const Policy& policy = settings.matches[i].policy;
-        const std::string sockets = kinds_under(&policy);
-        if (sockets.empty()) continue;
-        print_heading(sockets);
-        print_policy(printer, report.rules[i], policy, table);
-        review_policy(sockets, policy, has_rdma, findings);
+        const config::Match& match = settings.matches[i];
+        const auto fits = [&](const Kind& kind) { return match.fits(kind.domain, kind.type); };
+        for (const bool denies_native : {true, false}) {
+            std::vector<Kind> some;
+            std::ranges::copy_if(left, std::back_inserter(some), [&](const Kind& kind) {
+                if (!fits(kind)) return false;
+                const bool denied = match.policy.handshake == config::Handshake::native &&
+                                    settings.policy_for(kind.domain, kind.type, 0)->undecided != 0;
+                return denied == denies_native;
+            });
+            if (some.empty()) continue;
+            std::string sockets = describe(some, i);
+            if (!match.condition.empty()) sockets += ", with " + match.condition.text();
+            print_heading(sockets);
+            print_policy(printer, report.rules[i], match.policy, table, denies_native);
+            if (!denies_native) review_policy(sockets, match.policy, has_rdma, findings);
+        }
+        if (match.condition.empty()) std::erase_if(left, fits);
     }
-    const std::string unmatched = kinds_under(nullptr);
+    const std::string unmatched = describe(left, settings.matches.size());
     if (unmatched.empty()) return;
     print_heading(unmatched);
     print_item("rule", "none matches, so they stay on the kernel");
@@ -150,6 +172,11 @@ void check_settings(const config::Report& report, const std::string& program,
     }
     print_rules(printer, report, program, has_rdma, findings);
 
+    if (rlimit limit{};
+        getrlimit(status::switch_resource, &limit) == 0 && status::says_off(limit)) {
+        findings.push_back({"lanes are switched off here: what this shell starts inherits that",
+                            "run 'ulimit -S -x hard' in it"});
+    }
     if (!settings.log_file.empty() && !can_append_to(settings.log_file)) {
         findings.push_back({"the log file " + settings.log_file + " cannot be written",
                             "name one in a directory that this user may write to"});
