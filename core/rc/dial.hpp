@@ -17,6 +17,7 @@ struct DialRequest {
     sockaddr_storage target{};
     bool shares_port = false;  // other dials may use the source's port at the same time
     bool knock = false;        // see Hello; not on iWARP, where a request needs a queue pair
+    status::Reason declines = status::Reason::none;  // said in a knock
     Sizes sizes;
     std::vector<ibv_path_data> route;  // RDMA_ROUTE: used in place of route resolution
     // To find the route, and again for the answer. If it is too short for the CM to repeat a lost
@@ -33,6 +34,8 @@ public:
 
     // From any thread, under any lock. The callback may still run if it is about to.
     virtual void cancel() = 0;
+    // For the callback: the peer's own reason for a refusal, if it gave one.
+    [[nodiscard]] virtual status::Reason declined() const = 0;
 };
 
 // From any thread, under a socket's lock; the work is done on the service thread. Returns 0, or

@@ -97,7 +97,8 @@ base::Ref<Handshake> Handshake::accept(verbs::CmEvent& event, const Hello& peer,
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): `error` says so
     }
     if (error != 0) {
-        link->cm().reject({});
+        const Refusal why = declination(static_cast<std::uint8_t>(verbs::reason_for(error)));
+        link->cm().reject(std::span(why).first(peer.lane && is_shortage(error) ? why.size() : 0));
         handshake->error_ = error;
         handshake->task_.post();
     }
@@ -160,6 +161,9 @@ int Handshake::advance(verbs::CmEvent& event) {
         if (const int error = on_reply(event)) return error;
     } else if (step_ != Step::accepting || !established) {
         status::log_debug("RDMA CM event %d, status %d, ends a handshake", type, event.status);
+        const auto code = std::to_integer<std::uint8_t>(event.bytes[3]);
+        if (type == RDMA_CM_EVENT_REJECTED && carries(event, declination(code)))
+            declined_ = status::declined_by_peer(code);
         return error_of(event);
     }
     // On iWARP, TCP finds the size that the path takes. A dialler on rdma-core could not fall back.
@@ -243,6 +247,7 @@ int Handshake::connect() {
         // Enough for any version to read it.
         hello = {.extension = extension_version,
                  .knock = true,
+                 .declines = static_cast<std::uint8_t>(request_.declines),
                  .credits = 1,
                  .table = {0, 0, 2},
                  .buffer = {0, 0, 1},

@@ -9,6 +9,11 @@
 
 namespace rs::rc {
 
+// Whether a handshake's error is this process's own lack of something.
+inline bool is_shortage(int error) {
+    return error == -ENOBUFS || error == -ENOMEM || error == -EMFILE || error == -ENFILE;
+}
+
 class Handshake final : public Dial {
 public:
     // Called once, from a later callback, unless cancelled. Whoever gets a link must close() it.
@@ -24,6 +29,7 @@ public:
     static base::Ref<Handshake> accept(verbs::CmEvent& event, const Hello& peer, const Sizes& sizes,
                                        Done done);
     void cancel() override;
+    [[nodiscard]] status::Reason declined() const override { return declined_; }
 
     Handshake(base::Ref<Link> link, Done done);
 
@@ -71,6 +77,7 @@ private:
     bool peer_proves_ = false;  // it is this library, and sends a trial too
     bool first_of_two_ = false;
     Step step_ = Step::starting;
+    status::Reason declined_ = status::Reason::none;
     int error_ = -ETIMEDOUT;
     std::atomic<bool> cancelled_{false};
     reactor::Task task_;

@@ -2,6 +2,7 @@
 // any process that serves a connection can promote it, with no listener to share.
 #include "core/rc/search.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/base/random.hpp"
@@ -77,7 +78,8 @@ private:
         }
     }
 
-    [[nodiscard]] bool recovering() const { return history::of(name_).failed; }
+    [[nodiscard]] bool recovering() const { return !declining() && history::of(name_).failed; }
+    [[nodiscard]] bool declining() const { return declines_ != Reason::none; }
     [[nodiscard]] bool expired() const {
         return base::now() - started_ >= (recovering() ? milliseconds(recovery_time) : search_time);
     }
@@ -91,12 +93,12 @@ private:
         const history::Past past = history::of(name_);
         if (past.starved && !verbs::api().pinning().has_room(pinned_by_busy_lane) &&
             !Link::give_way(pinned_by_busy_lane)) {
-            return refuse(Reason::no_pinned_memory);
+            declines_ = Reason::no_pinned_memory;
         }
         if (searches->running == most_searches) return refuse(Reason::searching, false);
         ++searches->running;
         step_ = Step::waiting_for_device;
-        started_ = std::max(base::now(), past.rests_until);
+        started_ = declining() ? base::now() : std::max(base::now(), past.rests_until);
         task_.post_at(started_);
     }
 
@@ -134,7 +136,9 @@ private:
 
     Handshake::Done on_done() {
         return [self = base::Ref<RcSearch>(this)](const base::Ref<Link>& link, int error) {
-            self->take_handshake();
+            const base::Ref<Dial> handshake = self->take_handshake();
+            if (handshake && handshake->declined() != Reason::none)
+                self->peer_declined_ = handshake->declined();
             link ? self->found(link) : self->on_handshake_failed(error);
         };
     }
@@ -150,11 +154,13 @@ private:
         if (searches->dials == most_dials) {
             return expired() ? refuse(Reason::searching, false) : redial();
         }
+        if (declining() && is_iwarp(cm_)) return refuse(declines_);
         DialRequest request;
         request.source = storage_of(local_);
         request.target = storage_of(peer_);
         request.shares_port = local_.port() != 0;
         request.knock = !std::exchange(knocked_, false) && !is_iwarp(cm_);
+        request.declines = declines_;
         request.sizes = sizes();
         request.timeout = dial_timeout;
         if (const int error = Handshake::dial(request, name_, on_done(), handshake_))
@@ -178,8 +184,16 @@ private:
             event.refusal = version_refusal;
             return refuse(Reason::peer_version);
         }
+        if (declining()) {
+            // In the event, which outlives this search.
+            const Refusal why = declination(static_cast<std::uint8_t>(declines_));
+            std::ranges::copy(why, event.bytes.begin());
+            event.refusal = std::span(event.bytes).first(why.size());
+            return refuse(declines_);
+        }
         if (hello->knock) {
             event.refusal = knock_answer;
+            if (hello->declines != 0) return refuse(status::declined_by_peer(hello->declines));
             // The dialler has yet to open its device.
             if (!std::exchange(knocked_, true) && !recovering()) started_ = base::now();
             return;
@@ -192,6 +206,8 @@ private:
 
     void on_handshake_failed(int error) {
         if (error == -ENODEV) return on_no_device();
+        if (declining() && (error == -EISCONN || peer_declined_ != Reason::none))
+            return refuse(declines_);
         if (error == -EISCONN && step_ == Step::dialling) {
             knocked_ = true;
             task_.post();
@@ -199,6 +215,11 @@ private:
         }
         const bool freeing = error == -ENOBUFS && Link::give_way(pinned_by_new_lane);
         if (freeing && accepts_ != 0) --accepts_;
+        if (!freeing && is_shortage(error) && step_ == Step::dialling && !declining()) {
+            declines_ = verbs::reason_for(error);
+            task_.post();
+            return;
+        }
         const bool silent = error == -ETIMEDOUT || error == -EHOSTUNREACH;
         // On iWARP the CM may pick a source port that TCP is using.
         const bool passing = error == -ECONNREFUSED || error == -ECONNRESET ||
@@ -240,11 +261,13 @@ private:
         status::log_debug("no RDMA lane to %s: %s", endpoints_.peer.text().data(),
                           status::error_text(-error));
         if (error == -ECONNRESET) return refuse(Reason::lane_failed);
+        if (error == -ECONNREFUSED && peer_declined_ != Reason::none) return refuse(peer_declined_);
         refuse(error == -EPROTONOSUPPORT ? Reason::peer_version : verbs::reason_for(error));
     }
 
     void refuse(Reason reason, bool tried = true) {
-        if (const base::Ref<Client> client = stop()) client->lane_refused(reason, tried);
+        if (const base::Ref<Client> client = stop())
+            client->lane_refused(declining() ? declines_ : reason, tried);
     }
 
     base::Ref<Client> stop() {
@@ -266,6 +289,9 @@ private:
     base::Time started_{};
     milliseconds redial_delay_ = first_redial;
     unsigned accepts_ = 0;
+    // If set, it meets the peer only to say why there will be no lane.
+    Reason declines_ = Reason::none;
+    Reason peer_declined_ = Reason::none;
     bool knocked_ = false;  // a knock has been answered
     base::Ref<Dial> handshake_;
     verbs::CmId cm_;  // the listener; for the dialler, only a probe for the device

@@ -92,6 +92,7 @@ HelloBytes encode(const Hello& hello, bool ib_prefix) {
     put_slot(at + 24, hello.buffer);
     if (hello.lane) {
         put(at + 40, hello.lane->server_port);
+        put(at + 42, hello.declines);
         put(at + 44, hello.lane->digest);
         put(at + 48, hello.lane->token);
     }
@@ -123,6 +124,7 @@ std::optional<Hello> decode_hello(std::span<const std::byte> data, bool ib_prefi
     if (version == lane_version && hello.extension != 0 && data.size() >= start + lane_size) {
         hello.lane = {get<std::uint16_t>(at + 40), get<std::uint32_t>(at + 44),
                       get<std::uint64_t>(at + 48)};
+        hello.declines = get<std::uint8_t>(at + 42);
     } else if (version != native_version) {
         return {};
     }

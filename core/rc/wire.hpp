@@ -119,6 +119,8 @@ struct Hello {
     // An ibv_mtu, or 0: the most that the dialler's port takes, and in the reply what both use.
     std::uint8_t mtu = 0;
     bool knock = false;  // it names no queue pair, and only asks whether the listener is there
+    // In a knock: the status::Reason for which the dialler wants no lane, or 0.
+    std::uint8_t declines = 0;
     std::uint16_t credits = 0;
     std::uint32_t iomap_entries = 0;
     Slot table;  // its length counts slots
@@ -139,5 +141,9 @@ std::optional<Hello> decode_hello(std::span<const std::byte> data, bool ib_prefi
 using Refusal = std::array<std::byte, 4>;
 inline constexpr Refusal version_refusal = {std::byte{'r'}, std::byte{'s'}, std::byte{'v'}, {}};
 inline constexpr Refusal knock_answer = {std::byte{'r'}, std::byte{'s'}, std::byte{'k'}, {}};
+// "I want no lane", with a status::Reason.
+constexpr Refusal declination(std::uint8_t reason) {
+    return {std::byte{'r'}, std::byte{'s'}, std::byte{'d'}, std::byte{reason}};
+}
 
 }  // namespace rs::rc

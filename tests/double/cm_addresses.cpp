@@ -225,8 +225,9 @@ void set_path(Id& id) {
 Id* find_listener(const Id& client) {
     const sockaddr_storage& wanted = client.route.addr.dst_storage;
     return world().ids.find_if([&](const Id& id) {
-        return id.state == State::listening && id.ps == client.ps && id.port == port_of(wanted) &&
-               covers(id, wanted) && (id.card == nullptr || id.card == client.remote_card);
+        return id.state == State::listening && !id.stale && id.ps == client.ps &&
+               id.port == port_of(wanted) && covers(id, wanted) &&
+               (id.card == nullptr || id.card == client.remote_card);
     });
 }
 

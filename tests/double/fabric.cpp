@@ -79,6 +79,7 @@ Fabric::~Fabric() {
     w.cards.clear();
     w.paused = false;
     w.pinned_limit = std::numeric_limits<std::size_t>::max();
+    w.page_size = 4096;
     w.calls_until_failure = 0;
 }
 
@@ -107,6 +108,28 @@ std::size_t Fabric::add_card(const CardSpec& spec) {
 void Fabric::remove_card(std::size_t card) {
     const Call call("remove_card");
     remove(*world().cards.at(card));
+}
+
+void Fabric::fail_over(std::size_t card) {
+    const Call call("fail_over");
+    for (const auto& id : world().ids) {
+        if (id->card != world().cards.at(card)) continue;
+        id->stale = true;
+        post_event(*id, RDMA_CM_EVENT_ADDR_CHANGE);
+    }
+}
+
+void Fabric::change_partition(std::size_t card) {
+    const Call call("change_partition");
+    const World& w = world();
+    for (const auto& qp : w.qps) {
+        if (&card_of(qp->context) == w.cards.at(card)) qp->qkey = 0;
+    }
+    for (const auto& context : w.contexts) {
+        if (context->device != w.cards.at(card)) continue;
+        context->events.push_back({{.port_num = 1}, IBV_EVENT_PKEY_CHANGE});
+        ring(context->async_fd);
+    }
 }
 
 void Fabric::set_cable(std::size_t card, bool plugged) {
@@ -143,9 +166,10 @@ void Fabric::use_old_system() {
     world().needs_fork_init = true;
 }
 
-void Fabric::limit_pinned_memory(std::size_t bytes) {
+void Fabric::limit_pinned_memory(std::size_t bytes, std::size_t page_size) {
     const Call call("limit_pinned_memory");
     world().pinned_limit = bytes;
+    world().page_size = page_size;
 }
 
 void Fabric::fail_call(std::uint64_t nth) {

@@ -57,6 +57,10 @@ public:
     std::size_t add_card(const CardSpec& spec);
     // As `rdma link del` or a hot unplug does.
     void remove_card(std::size_t card);
+    // As a bond's failover does: the card's listeners hear no more requests, and are told so.
+    void fail_over(std::size_t card);
+    // As a subnet manager may. Datagrams to the card's older queue pairs then vanish.
+    void change_partition(std::size_t card);
     // While its cable is out, a card's connections run out of retries and its datagrams vanish.
     void set_cable(std::size_t card, bool plugged);
     // RoCE packets with more payload than this vanish, as at a switch with a small MTU.
@@ -71,7 +75,7 @@ public:
     // Stands for rdma-core 28 on a kernel that does not copy pinned pages at a fork.
     void use_old_system();
     // As RLIMIT_MEMLOCK does. Queues count too, at the sizes that mlx5 gives them.
-    void limit_pinned_memory(std::size_t bytes);
+    void limit_pinned_memory(std::size_t bytes, std::size_t page_size = 4096);
     // The nth call from now that allocates something fails with ENOMEM. 0 fails none.
     void fail_call(std::uint64_t nth);
     // The name of the call that was failed, or empty.

@@ -150,10 +150,11 @@ ibv_mr* reg_mr(ibv_pd* pd, void* address, std::size_t length, int access) {
     }
     const auto page = static_cast<std::size_t>(getpagesize());
     const std::size_t lead = reinterpret_cast<std::uintptr_t>(address) % page;
-    const std::size_t pinned = (lead + length + page - 1) / page * page;
-    if (msync(static_cast<char*>(address) - lead, pinned, MS_ASYNC) != 0) return fail_null(EFAULT);
+    const std::size_t spanned = (lead + length + page - 1) / page * page;
+    if (msync(static_cast<char*>(address) - lead, spanned, MS_ASYNC) != 0) return fail_null(EFAULT);
     if (!call.may_allocate(&card_of(pd->context))) return nullptr;
-    if (w.pin(pinned) == 0) return nullptr;
+    const std::size_t pinned = w.pin(spanned);
+    if (pinned == 0) return nullptr;
 
     Mr& mr = w.mrs.make();
     mr.context = pd->context;

@@ -74,8 +74,7 @@ void World::violate(const std::string& rule) {
 
 std::size_t World::pin(std::size_t bytes) {
     if (needs_fork_init) violate("pinned memory would be lost at a fork, without ibv_fork_init");
-    const auto page = static_cast<std::size_t>(getpagesize());
-    bytes = (bytes + page - 1) / page * page;
+    bytes = (bytes + page_size - 1) / page_size * page_size;
     errno = ENOMEM;
     if (pinned + bytes > pinned_limit) return 0;
     pinned += bytes;

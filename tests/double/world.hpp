@@ -149,6 +149,7 @@ struct Id : rdma_cm_id {
     Card* remote_card = nullptr;
     std::uint16_t port = 0;
     bool owns_port = false;
+    bool stale = false;  // its address has moved to another device
     bool reuse_address = false;
     bool one_family = false;
     std::uint8_t traffic_class = 0;  // the dialler's
@@ -217,6 +218,7 @@ struct World {
     bool route_knows = false;
     std::uint64_t messages_until_loss = 0;
     std::size_t pinned = 0;
+    std::size_t page_size = 4096;
     std::size_t pinned_limit = std::numeric_limits<std::size_t>::max();
     std::uint64_t calls_until_failure = 0;
     std::string failed_call;

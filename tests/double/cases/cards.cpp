@@ -1,4 +1,5 @@
 // What cards and their fabrics do, and soft devices on one wire do not.
+#include "core/verbs/queue_pair.hpp"
 #include "tests/double/cases/ends.hpp"
 
 namespace rs::test_double {
@@ -139,6 +140,48 @@ TEST_CASE("connections share no completion queue or vector", "[rc][cards]") {
         while (all.size() < 8) all.push_back(connect(stored(address(far_b)), {}));
         CHECK(rig.live_objects().find("cq=16 qp=16") != std::string::npos);
         CHECK(rig.counts().vectors == 0xf);
+    }
+    CHECK(rig.faults() == "");
+}
+
+// In a child, because the variable is read once.
+TEST_CASE("under MLX5_SINGLE_THREADED all queue pairs have one lock", "[rc][cards]") {
+    struct Idle final : verbs::Consumer {
+        void on_completion(const ibv_wc& /*completion*/) override {}
+        void after_completions() override {}
+        void on_failure() override {}
+    };
+    const auto lock_is_shared = [] {
+        Idle idle;
+        const verbs::QueuePair first(idle);
+        const verbs::QueuePair second(idle);
+        return &first.mutex() == &second.mutex();
+    };
+    Rig rig(Link::roce, 0);
+    CHECK_FALSE(lock_is_shared());
+    CHECK(in_child([&] {
+        setenv("MLX5_SINGLE_THREADED", "1", 1);
+        Ends lane = meet(rig);
+        return lock_is_shared() && lane && duplex(lane, 0, 200'000) == Outcome::complete;
+    }));
+}
+
+TEST_CASE("a native listener outlives a bond's failover", "[rc][cards]") {
+    Rig rig(Link::roce, 0);
+    {
+        base::Ref<rc::Acceptor> acceptor;
+        REQUIRE(rc::bind(stored(address(far_b)), {}, acceptor) == 0);
+        REQUIRE(acceptor->listen(4, {}, [](auto /*end*/) {}) == 0);
+        rig.fail_over(1);
+        CHECK(eventually([&] {
+            const auto dialled = std::make_shared<Slot<rc::Connection>>();
+            base::Ref<rc::Dial> dial;
+            rc::dial(
+                {.target = acceptor->local_address(), .sizes = {}, .route = {}, .timeout = 10s},
+                [dialled](auto end, int /*error*/) { dialled->fill(std::move(end)); }, dial);
+            return eventually([&] { return dialled->filled(); }) && dialled->take() != nullptr;
+        }));
+        acceptor->close();
     }
     CHECK(rig.faults() == "");
 }

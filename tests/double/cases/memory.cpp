@@ -74,14 +74,35 @@ TEST_CASE("native connections take shallower queues before they are refused", "[
     CHECK(rig.faults() == "");
 }
 
-TEST_CASE("queues that cannot be pinned give the true reason", "[rc][memory]") {
+TEST_CASE("queues that cannot be pinned give both ends the true reason", "[rc][memory]") {
+    // The server dials, so its queues come first.
+    const bool server_fits = GENERATE(false, true);
     Rig rig(mlx5_like);
-    rig.limit_pinned_memory(16 << 10);
+    rig.limit_pinned_memory((server_fits ? 40 : 16) << 10);
     const base::Ref<Seeker> client = base::make_ref<Seeker>(true);
     const base::Ref<Seeker> server = base::make_ref<Seeker>(false);
-    REQUIRE(eventually([&] { return server->found.filled(); }));
-    CHECK(server->reason == status::Reason::no_pinned_memory);
-    client->give_up();
+    REQUIRE(eventually([&] { return server->found.filled() && client->found.filled(); }));
+    CHECK((server_fits ? client : server)->reason == status::Reason::no_pinned_memory);
+    CHECK(peers_reason((server_fits ? server : client)->reason) ==
+          status::Reason::no_pinned_memory);
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("with 64 KiB pages, 8 MiB still hold 24 busy lanes", "[rc][memory]") {
+    Rig rig(mlx5_like);
+    rig.limit_pinned_memory(2 * (8 << 20), 64 << 10);
+    {
+        // Each end pins a page for its buffers, and one for each kind of queue.
+        std::vector<Ends<Lane>> all;
+        while (all.size() < 24) {
+            Ends<Lane>& ends = all.emplace_back(meet(rig));
+            REQUIRE(open_both(ends));
+            for (int i = 0; i < 20; ++i)
+                REQUIRE((relays(*ends.a, *ends.b) && relays(*ends.b, *ends.a)));
+        }
+        CHECK(rig.pinned_bytes() >= all.size() * 2 * 3 * (64 << 10));
+        CHECK(std::none_of(all.begin(), all.end(), gives_up));
+    }
     CHECK(rig.faults() == "");
 }
 
@@ -113,8 +134,10 @@ TEST_CASE("a lane that is too cramped for its traffic is returned, and stays awa
     }
     CHECK(rig.faults() == "");
     const base::Ref<Seeker> again = base::make_ref<Seeker>(false, 42000);
-    REQUIRE(eventually([&] { return again->found.filled(); }));
+    const base::Ref<Seeker> client = base::make_ref<Seeker>(true, 42000);
+    REQUIRE(eventually([&] { return again->found.filled() && client->found.filled(); }));
     CHECK(again->reason == status::Reason::no_pinned_memory);
+    CHECK(client->reason == status::Reason::no_pinned_memory);
     rig.limit_pinned_memory(8 << 20);
     CHECK(meet(rig, 42000));
     CHECK(rig.faults() == "");
