@@ -129,13 +129,7 @@ ssize_t DatagramSocket::take_from_kernel(Cursor& data, msghdr& message, int flag
 ssize_t DatagramSocket::receive_from_lane(Cursor& data, msghdr& message, int flags) {
     Inbox& inbox = this->inbox();
     const ud::Message& next = inbox.front();
-    if (message.msg_name != nullptr) {
-        next.source.copy_out(domain_, static_cast<sockaddr*>(message.msg_name),
-                             &message.msg_namelen);
-    }
-    message.msg_controllen = 0;
-    message.msg_flags = flags & MSG_CMSG_CLOEXEC;
-    const ssize_t result = copy_out(next.bytes, data, message, flags);
+    const ssize_t result = deliver(next.source, next.bytes, data, message, flags);
     last_turn_ = Turn::lane;
     if ((flags & MSG_PEEK) != 0) {
         inbox.pin(Turn::lane);
@@ -145,6 +139,15 @@ ssize_t DatagramSocket::receive_from_lane(Cursor& data, msghdr& message, int fla
     ud::QueuePair::recycle(inbox.pop());
     if (phase_ == Phase::dormant && inbox.empty()) on_dormant();
     return result;
+}
+
+ssize_t DatagramSocket::deliver(const base::Address& source, ud::Bytes payload, Cursor& data,
+                                msghdr& message, int flags) const {
+    if (message.msg_name != nullptr)
+        source.copy_out(domain_, static_cast<sockaddr*>(message.msg_name), &message.msg_namelen);
+    message.msg_controllen = 0;
+    message.msg_flags = flags & MSG_CMSG_CLOEXEC;
+    return copy_out(payload, data, message, flags);
 }
 
 ssize_t DatagramSocket::copy_out(ud::Bytes payload, Cursor& data, msghdr& message, int flags) {

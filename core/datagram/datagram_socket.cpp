@@ -216,9 +216,10 @@ void DatagramSocket::on_task() {
     }
     if (!finished) return tend();
     const guest::Lock lock(mutex());
-    phase_ = Phase::dormant;
     inbox().freeze(false);
     if (has_unread()) notify(POLLIN);
+    before_dormant();
+    phase_ = Phase::dormant;
     on_dormant();
     share().release();
     wake();

@@ -62,6 +62,8 @@ protected:
     virtual bool awaits_peers() { return false; }
     // After a batch of admit() calls.
     virtual void after_admitting() {}
+    // The queue pairs will bring nothing more, and the claim on the socket is about to end.
+    virtual void before_dormant() {}
     // The queue pairs are gone, and the phase is dormant. Called again when the last datagram that
     // they brought has been read.
     virtual void on_dormant() = 0;
@@ -102,6 +104,9 @@ protected:
                          base::Address& source);
     // Copies a datagram out as recvmsg does.
     static ssize_t copy_out(ud::Bytes payload, Cursor& data, msghdr& message, int flags);
+    // The same, with its source and no ancillary data.
+    ssize_t deliver(const base::Address& source, ud::Bytes payload, Cursor& data, msghdr& message,
+                    int flags) const;
     void count_malformed() { status()->dropped.add(1); }
     // Reports UD for the directions that use it, and `reason` if neither does.
     void report_paths(bool sends, bool receives, status::Reason reason);

@@ -8,6 +8,7 @@ core_sources += files(
   'datagram_receive.cpp',
   'datagram_socket.cpp',
   'inbox.cpp',
+  'native_backlog.cpp',
   'native_peers.cpp',
   'native_socket.cpp',
   'options.cpp',

@@ -17,6 +17,12 @@ constexpr std::uint32_t no_queue_pair = ud::UdpHeader::no_queue_pair;
 // A probe goes by UDP at least once a second, and is answered. Silence means that the peer has
 // gone.
 constexpr auto longest_silence = 1750ms;
+// Trials go with the probes, and UD outlasts the loss of one round.
+constexpr auto trial_period = 400ms;
+constexpr auto proof_life = 2500ms;
+// What fits in an Ethernet frame of the usual size.
+constexpr std::size_t small_trial = 1024;
+constexpr std::array<std::byte, ud::UdpHeader::max_packet> padding{};
 
 }  // namespace
 
@@ -83,9 +89,35 @@ Reason NativeSocket::add_port(const base::Address& local) {
     return Reason::none;
 }
 
-bool NativeSocket::reachable(const Peer& peer, base::Time now) {
-    return peer.route.usable() && peer.queue_pair != no_queue_pair &&
-           now - peer.announced_at < longest_silence;
+std::size_t NativeSocket::proven_size(const Peer& peer, base::Time now) {
+    if (!peer.route.usable() || peer.queue_pair == no_queue_pair ||
+        now - peer.announced_at >= longest_silence) {
+        return 0;
+    }
+    const std::size_t full = peer.route.max_message();
+    if (!peer.answers_trials || now - peer.full_passed_at < proof_life) return full;
+    return now - peer.small_passed_at < proof_life ? std::min(small_trial, full) : 0;
+}
+
+// rdma-core would take a trial for a datagram.
+void NativeSocket::try_path(Peer& peer) {
+    if (!peer.answers_trials || !peer.route.usable() || peer.queue_pair == no_queue_pair ||
+        activity_->clock - peer.tried_at < trial_period) {
+        return;
+    }
+    if (peer.tried_at > std::max(peer.small_passed_at, peer.full_passed_at))
+        activity_->reason = Reason::lane_failed;
+    peer.tried_at = activity_->clock;
+    const auto send = [&](ud::Trial trial, std::size_t size) {
+        const ud::Encoded header =
+            ud::SourceHeader{.source = peer.local.with_port(bound().port()), .trial = trial}
+                .encode();
+        const iovec rest{const_cast<std::byte*>(padding.data()), size - header.size};
+        peer.route.send(peer.queue_pair, header.bytes(), {&rest, rest.iov_len}, true);
+    };
+    const std::size_t full = std::min(peer.route.max_message(), padding.size());
+    send(ud::Trial::full, full);
+    if (full > small_trial) send(ud::Trial::small, small_trial);
 }
 
 void NativeSocket::on_header(const base::Address& source, const ud::UdpHeader& header) {
@@ -93,17 +125,22 @@ void NativeSocket::on_header(const base::Address& source, const ud::UdpHeader& h
     if (peer == nullptr) return;
     if (std::exchange(peer->queue_pair, header.queue_pair) != header.queue_pair) {
         peer->route = {};  // it may be on another port now
+        peer->tried_at = peer->small_passed_at = peer->full_passed_at = {};
         schedule();
     }
     peer->announced_at = activity_->clock;
+    peer->answers_trials = header.trial != ud::Trial::none;
+    if (header.trial == ud::Trial::small) peer->small_passed_at = activity_->clock;
+    if (header.trial == ud::Trial::full) peer->full_passed_at = activity_->clock;
+    if (header.trial > ud::Trial::offered) activity_->reason = Reason::peer_silent;
     const ud::QueuePair* port = port_for(*peer);
     if (port == nullptr) return;
     if (!header.control) announce(*peer, port->number());
     resolve(*peer);
 }
 
-void NativeSocket::announce(const Peer& peer, std::uint32_t queue_pair) {
-    const ud::Encoded header = ud::UdpHeader{true, queue_pair}.encode(peer.local);
+void NativeSocket::announce(const Peer& peer, std::uint32_t queue_pair, ud::Trial trial) {
+    const ud::Encoded header = ud::UdpHeader{true, queue_pair, trial}.encode(peer.local);
     sockaddr_in6 name{};
     socklen_t length = sizeof name;
     peer.address.copy_out(domain(), reinterpret_cast<sockaddr*>(&name), &length);
@@ -152,7 +189,7 @@ void NativeSocket::tend() {
             announce(peer, no_queue_pair);
             activity_->reason = Reason::lane_failed;
         }
-        sends = sends || reachable(peer, now);
+        sends = sends || proven_size(peer, now) != 0;
         any = true;
         if (!peer.lookup && now - peer.seen_at > idle_time) activity_->peers.erase(peer);
     });

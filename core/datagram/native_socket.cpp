@@ -81,10 +81,7 @@ ssize_t NativeSocket::try_send(Cursor& data, const msghdr& message, int flags,
 ssize_t NativeSocket::send_by_ud(Peer& peer, const Cursor& data) {
     const base::Time now = base::now();
     const ud::Encoded header = ud::SourceHeader{peer.local.with_port(bound().port())}.encode();
-    if (!reachable(peer, now) || header.size + data.remaining() > peer.route.max_message() ||
-        peer.probe.due(now)) {
-        return -EIO;
-    }
+    if (header.size + data.remaining() > proven_size(peer, now) || peer.probe.due(now)) return -EIO;
     if (const int error = peer.route.send(peer.queue_pair, header.bytes(), data)) return error;
     status()->lane_sent.add(data.remaining());
     return static_cast<ssize_t>(data.remaining());
@@ -95,7 +92,8 @@ ssize_t NativeSocket::send_by_udp(const base::Address& target, Cursor data, cons
     Peer* peer = meet(target);
     const ud::QueuePair* port = peer != nullptr ? port_for(*peer) : nullptr;
     const ud::Encoded header =
-        ud::UdpHeader{false, port != nullptr ? port->number() : ud::UdpHeader::no_queue_pair}
+        ud::UdpHeader{false, port != nullptr ? port->number() : ud::UdpHeader::no_queue_pair,
+                      ud::Trial::offered}
             .encode(peer != nullptr && peer->local ? peer->local : no_address(target.family()));
     const std::size_t size = data.remaining();
     Packet packet;
@@ -112,7 +110,10 @@ ssize_t NativeSocket::send_by_udp(const base::Address& target, Cursor data, cons
     }
     has_sent_ = true;
     if (bound().port() == 0) read_names();
-    if (peer != nullptr) peer->probe.sent(activity_->clock);
+    if (peer != nullptr) {
+        peer->probe.sent(activity_->clock);
+        try_path(*peer);
+    }
     add_kernel_bytes(size);
     return static_cast<ssize_t>(size);
 }
@@ -212,6 +213,11 @@ bool NativeSocket::admit(ud::Message& message) {
         return false;
     }
     Peer* peer = activity_->peers.find(source);
+    if (header->trial != ud::Trial::none) {
+        if (peer != nullptr && peer->local && phase() == Phase::active)
+            announce(*peer, message.owner->number(), header->trial);
+        return false;
+    }
     // The header cannot say what went by UDP before it, so a run of those is taken to go on.
     const bool after_run = peer != nullptr && std::exchange(peer->kernel_seen, 0) > 1;
     message.kernel_before = after_run ? ud::LeaseHeader::uncounted : 0;

@@ -8,6 +8,7 @@
 #include "core/datagram/datagram_socket.hpp"
 #include "core/datagram/peer_table.hpp"
 #include "core/datagram/probe.hpp"
+#include "core/datagram/shared_queue.hpp"
 #include "core/ud/lookup.hpp"
 
 namespace rs::datagram {
@@ -18,7 +19,11 @@ public:
 
     int get_option(int fd, int level, int name, void* value, socklen_t* length) override;
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
+    int ioctl(int fd, unsigned long request, void* argument) override;
     bool leave(status::Reason reason) override;
+    std::uint32_t ready(std::uint32_t wanted) override;
+    void process_forking() override;
+    void discard_inherited() override { backlog_.close(); }
 
 private:
     struct Peer {
@@ -34,6 +39,10 @@ private:
         base::Ref<ud::Lookup> lookup;
         ud::Route route;
         Probe probe;
+        bool answers_trials = false;
+        base::Time tried_at{};
+        base::Time small_passed_at{};
+        base::Time full_passed_at{};
         unsigned kernel_seen = 0;  // since its last UD message
     };
     // A local address that has no queue pair, and when to try it again.
@@ -69,14 +78,21 @@ private:
     bool heard(const base::Address& source, bool awaited) override;
     void forget_parent() override;
 
+    // native_backlog.cpp: unread datagrams, for the socket's next holder.
+    ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
+    void before_close() override;
+    void before_dormant() override;
+
     // native_peers.cpp. All but tend() and on_path() are called under the lock.
     bool start();
     Peer* meet(const base::Address& address);
     ud::QueuePair* port_for(const Peer& peer);
     status::Reason add_port(const base::Address& local);
-    static bool reachable(const Peer& peer, base::Time now);
+    // The largest message that UD is known to carry to it. 0 if it is not reached.
+    static std::size_t proven_size(const Peer& peer, base::Time now);
+    void try_path(Peer& peer);
     void on_header(const base::Address& source, const ud::UdpHeader& header);
-    void announce(const Peer& peer, std::uint32_t queue_pair);
+    void announce(const Peer& peer, std::uint32_t queue_pair, ud::Trial trial = ud::Trial::offered);
     void resolve(Peer& peer);
     void on_path(ud::Lookup& lookup, const ud::Lookup::Result& result);
     void tend() override;
@@ -85,6 +101,7 @@ private:
     void on_connected() override;
 
     std::unique_ptr<Activity> activity_;
+    SharedQueue backlog_;           // older than anything in the other two queues
     std::optional<int> next_size_;  // of the kernel's next datagram, once it has been answered
     int error_ = 0;                 // the socket's error, if one of our own calls took it
     bool has_sent_ = false;

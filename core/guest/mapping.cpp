@@ -50,6 +50,10 @@ Mapping Mapping::anonymous(std::size_t size) {
     return map(size, MAP_PRIVATE | MAP_ANONYMOUS, -1);
 }
 
+Mapping Mapping::shared_anonymous(std::size_t size) {
+    return map(size, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1);
+}
+
 Mapping Mapping::shared(int fd, std::size_t size) {
     Mapping mapping = map(size, MAP_SHARED, fd);
     // Most of it is never touched.

@@ -21,6 +21,7 @@ public:
 
     // All are empty on failure.
     static Mapping anonymous(std::size_t size);
+    static Mapping shared_anonymous(std::size_t size);
     static Mapping shared(int fd, std::size_t size);
     static Mapping of_device(int fd, off_t offset, std::size_t size);
 

@@ -59,7 +59,8 @@ std::optional<UdpHeader> UdpHeader::parse(Bytes packet, int family) {
         return std::nullopt;
     }
     return UdpHeader{.control = field<std::uint8_t>(packet, 5) != udp_data,
-                     .queue_pair = field<std::uint32_t>(packet, 8) & queue_pair_mask};
+                     .queue_pair = field<std::uint32_t>(packet, 8) & queue_pair_mask,
+                     .trial = static_cast<Trial>(field<std::uint8_t>(packet, 7) & 3)};
 }
 
 Encoded UdpHeader::encode(const base::Address& sender) const {
@@ -68,7 +69,7 @@ Encoded UdpHeader::encode(const base::Address& sender) const {
         .number(1, ip_version(sender.family()))
         .number(1, control ? udp_control : udp_data)
         .number(1, size_for(sender.family()))
-        .number(1, 0)
+        .number(1, static_cast<std::uint8_t>(trial))
         .number(4, queue_pair & queue_pair_mask)
         .host(sender)
         .done();
@@ -76,7 +77,9 @@ Encoded UdpHeader::encode(const base::Address& sender) const {
 
 std::optional<SourceHeader> SourceHeader::parse(Bytes message) {
     if (message.size() < size_for(AF_INET)) return std::nullopt;
-    const auto version = field<std::uint8_t>(message, 0);
+    const int version = field<std::uint8_t>(message, 0) & 0xf;
+    const auto trial = static_cast<Trial>(field<std::uint8_t>(message, 0) >> 4);
+    if (trial == Trial::offered || trial > Trial::full) return std::nullopt;
     const int family = version == 4 ? AF_INET : AF_INET6;
     const std::size_t length = size_for(family);
     if (version != ip_version(family) || field<std::uint8_t>(message, 1) != length ||
@@ -89,18 +92,18 @@ std::optional<SourceHeader> SourceHeader::parse(Bytes message) {
         v4.sin_family = AF_INET;
         v4.sin_port = port;
         std::memcpy(&v4.sin_addr, &message[4], sizeof v4.sin_addr);
-        return SourceHeader{{reinterpret_cast<const sockaddr*>(&v4), sizeof v4}, length};
+        return SourceHeader{{reinterpret_cast<const sockaddr*>(&v4), sizeof v4}, length, trial};
     }
     sockaddr_in6 v6{};
     v6.sin6_family = AF_INET6;
     v6.sin6_port = port;
     std::memcpy(&v6.sin6_addr, &message[8], sizeof v6.sin6_addr);
-    return SourceHeader{{reinterpret_cast<const sockaddr*>(&v6), sizeof v6}, length};
+    return SourceHeader{{reinterpret_cast<const sockaddr*>(&v6), sizeof v6}, length, trial};
 }
 
 Encoded SourceHeader::encode() const {
     Writer writer;
-    writer.number(1, ip_version(source.family()))
+    writer.number(1, static_cast<unsigned>(trial) << 4 | ip_version(source.family()))
         .number(1, size_for(source.family()))
         .number(2, source.port());
     if (source.family() == AF_INET6) writer.number(4, 0);  // flow info

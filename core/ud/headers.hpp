@@ -24,6 +24,10 @@ struct Encoded {
     [[nodiscard]] Bytes bytes() const { return {data.data(), size}; }
 };
 
+// native: our extension. A UD message that names a size is a trial of the path, and a UDP packet
+// that does says that the trial has come. Our other UDP packets say `offered`.
+enum class Trial : std::uint8_t { none, offered, small, full };
+
 // native: on every UDP packet.
 struct UdpHeader {
     // Queue pair 0 carries only subnet management, so we use it for "I have none".
@@ -38,6 +42,7 @@ struct UdpHeader {
 
     bool control = false;
     std::uint32_t queue_pair = no_queue_pair;
+    Trial trial = Trial::none;
 };
 
 // native: on every UD message.
@@ -48,6 +53,7 @@ struct SourceHeader {
 
     base::Address source;
     std::size_t size = 0;  // set by parse: an IPv6 header may hold a v4-mapped address
+    Trial trial = Trial::none;
 };
 
 // auto: the version of the three formats below. Two releases that differ in it stay on UDP.

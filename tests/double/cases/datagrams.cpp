@@ -243,7 +243,9 @@ TEST_CASE("a native socket meets a peer that behaves as rdma-core does", "[ud]")
               text_of(ud::SourceHeader{ours.name()}.encode().bytes()) + "back");
         while (ud::Message* message = arrived.pop_front()) ud::QueuePair::recycle(*message);
         CHECK(theirs.receive() ==
-              text_of(ud::UdpHeader{false, control->queue_pair}.encode(ours.name()).bytes()) +
+              text_of(ud::UdpHeader{false, control->queue_pair, ud::Trial::offered}
+                          .encode(ours.name())
+                          .bytes()) +
                   "back");
         CHECK(ours.send(theirs.name(), std::string(2032, 'x')) == 2032);
         CHECK(ours.send(theirs.name(), std::string(2033, 'x')) == -EMSGSIZE);

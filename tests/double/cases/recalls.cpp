@@ -1,4 +1,6 @@
 // Datagrams that wait for their reader, and paths that lose them.
+#include <sys/ioctl.h>
+
 #include "core/ud/responder.hpp"
 #include "tests/double/cases/udp.hpp"
 
@@ -47,6 +49,68 @@ TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a forked child reads the native datagrams that its parent has left", "[ud]") {
+    // As a daemon's parent does, inside daemon() or by itself; or because the child has knocked.
+    enum class Parent : std::uint8_t { returns_first, closes, returns };
+    const Parent parent = GENERATE(Parent::returns_first, Parent::closes, Parent::returns);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(native, host_a);
+        Udp b(native, host_b);
+        REQUIRE(promote(a, b));
+        const std::uint64_t before = a.info().lane_bytes_sent;
+        const std::vector<int> sent = send_numbers(a, b, 100);
+        CHECK(a.info().lane_bytes_sent > before + 100);
+        const auto give_back = [&] {
+            b->evict(status::Reason::requested);
+            b->await_return();
+        };
+        if (parent == Parent::returns_first) give_back();
+        b->process_forking();
+        note_fork([] {});
+        int go[2];
+        REQUIRE(pipe(go) == 0);
+        const auto child = [&] {
+            char byte = 0;
+            int size = 0;
+            if (read(go[0], &byte, 1) != 1) return false;
+            b->adopt();
+            if (b->ioctl(b.fd(), FIONREAD, &size) != 0 || size != 1 || b.receive(MSG_PEEK).empty())
+                return false;
+            std::vector<int> numbers;
+            for (std::string text; !(text = b.receive(MSG_DONTWAIT)).empty();) {
+                if (b.source == a.name()) numbers.push_back(std::stoi(text));
+            }
+            std::ranges::sort(numbers);  // one may have been a probe
+            return numbers == sent;
+        };
+        CHECK(in_child(child, [&] {
+            parent == Parent::closes ? b->close() : give_back();
+            CHECK(write(go[1], "", 1) == 1);
+        }));
+        if (parent != Parent::closes) CHECK(b.receive(MSG_DONTWAIT).empty());
+        for (const int end : go) close(end);
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("native datagrams go back to UDP when only their RDMA path is lost", "[ud][cards]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(native, host_a);
+        Udp b(native, host_b);
+        REQUIRE(promote(a, b));
+        rig.limit_packets(0);
+        CHECK(eventually([&] {
+            a.send(b.name(), "ping");
+            b.receive(MSG_DONTWAIT);
+            return a.reason() == "lane_failed";
+        }));
+        for (int i = 0; i < 20; ++i) REQUIRE(passes(a, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a backlog moves to the kernel, also when its sender is about to close", "[ud]") {
     const bool sender_closes = GENERATE(false, true);
     Rig rig(Link::infiniband, 0);
@@ -90,14 +154,15 @@ TEST_CASE("a slow reader gets each datagram once, in order", "[ud][concurrent]")
 
 TEST_CASE("only sizes that the path has carried go by UD", "[ud][cards]") {
     const std::size_t largest = GENERATE(4096, 1024, 512);
+    const config::Policy* policy = GENERATE(&automatic, &native);
     Rig rig({.mtu = IBV_MTU_4096});
     rig.limit_packets(largest);
     {
-        Udp a(automatic, host_a);
-        Udp b(automatic, host_b);
+        Udp a(*policy, host_a);
+        Udp b(*policy, host_b);
         const auto tried = [&] { return rig.counts().datagrams_dropped >= 8; };
         REQUIRE((largest == 512 ? talk_until(a, b, tried) : promote(a, b)));
-        for (const std::size_t size : {900, 3000}) {
+        for (const std::size_t size : {900, policy == &native ? 2032 : 3000}) {
             const std::uint64_t before = b.info().lane_bytes_received;
             for (int i = 0; i < 20; ++i) {
                 a.send(b.name(), payload(i, size));
@@ -105,6 +170,28 @@ TEST_CASE("only sizes that the path has carried go by UD", "[ud][cards]") {
             }
             CHECK((b.info().lane_bytes_received != before) == (size < largest));
         }
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("datagrams get new queue pairs after a failover or a new P_Key", "[ud][cards]") {
+    const config::Policy* policy = GENERATE(&automatic, &native);
+    const auto change = GENERATE(&Fabric::fail_over, &Fabric::change_partition);
+    Rig rig(Link::infiniband, 0);
+    {
+        Udp a(*policy, host_a);
+        Udp b(*policy, host_b);
+        REQUIRE(promote(a, b));
+        const std::uint64_t made = rig.counts().queue_pairs;
+        (rig.*change)(1);
+        // Those that are sent before the sender hears of it are lost.
+        const auto talk = [&] {
+            a.send(b.name(), "ping");
+            while (!b.receive(MSG_DONTWAIT).empty()) continue;
+        };
+        REQUIRE(eventually([&] { return talk(), rig.counts().queue_pairs > made; }));
+        const std::uint64_t before = b.info().lane_bytes_received;
+        CHECK(eventually([&] { return talk(), b.info().lane_bytes_received > before; }));
     }
     CHECK(rig.faults() == "");
 }

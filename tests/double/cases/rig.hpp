@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <functional>
 #include <thread>
 
 #include "core/base/address.hpp"
@@ -46,9 +47,10 @@ bool eventually(Condition condition) {
     return true;
 }
 
-// Whether `body` returns true in a forked child.
+// Whether `body` returns true in a forked child. The parent runs `meanwhile`.
 template <typename Body>
-bool in_child(Body body) {
+bool in_child(
+    Body body, const std::function<void()>& meanwhile = [] {}) {
     guest::before_fork();
     const pid_t child = fork();
     if (child == 0) {
@@ -57,6 +59,7 @@ bool in_child(Body body) {
         _exit(body() ? 0 : 1);
     }
     guest::after_fork_in_parent();
+    meanwhile();
     int status = -1;
     return waitpid(child, &status, 0) == child && status == 0;
 }
