@@ -73,6 +73,7 @@ public:
         read_options();
         read_rules(names_of(program, has_directory_ ? arguments : nullptr, root, cwd));
         for (const Tunable& tunable : tunable_table) read_tunable(tunable);
+        read_rendezvous_dir();
         read_logging();
         settings_.tunables.fork_mode = parse_number(word("RDMAV_FORK_SAFE")).value_or(0) != 0;
         if (settings_.tunables.fork_mode) note("fork_mode", "RDMAV_FORK_SAFE");
@@ -238,6 +239,21 @@ private:
         }
         tunable.store(settings_.tunables, static_cast<std::uint32_t>(kept));
         return true;
+    }
+
+    void read_rendezvous_dir() {
+        std::string path = word("RS_RENDEZVOUS_DIR");
+        if (path.empty()) return;
+        note("rendezvous_dir", "RS_RENDEZVOUS_DIR");
+        // The program may change its own directory.
+        if (!path.starts_with('/'))
+            return warn("RS_RENDEZVOUS_DIR", quoted(path) + " is not a full path; it is ignored");
+        if (path.size() > longest_rendezvous_dir) {
+            return warn("RS_RENDEZVOUS_DIR", quoted(path) + " is longer than " +
+                                                 std::to_string(longest_rendezvous_dir) +
+                                                 " bytes; it is ignored");
+        }
+        settings_.rendezvous_dir = std::move(path);
     }
 
     void read_logging() {

@@ -52,11 +52,15 @@ struct Match {
     [[nodiscard]] bool fits(int socket_domain, int socket_type) const;
 };
 
+// What a Unix socket's name leaves for it.
+inline constexpr std::size_t longest_rendezvous_dir = 83;
+
 struct Settings {
     std::vector<Match> matches;
     Policy defaults;  // the variables alone, for sockets that bypass the rules (the r* calls)
     Policy undecided[2][2];  // by whether it is IPv6, and whether for datagrams
     Tunables tunables;
+    std::string rendezvous_dir;
     LogLevel log_level = LogLevel::warning;
     std::string log_file;
     bool print_stats = false;

@@ -16,6 +16,7 @@ namespace rs::base::tcp_state {
 constexpr std::uint8_t established = 1;
 constexpr std::uint8_t syn_sent = 2;
 constexpr std::uint8_t fin_wait2 = 5;
+constexpr std::uint8_t time_wait = 6;
 constexpr std::uint8_t closed = 7;
 constexpr std::uint8_t close_wait = 8;
 constexpr std::uint8_t last_ack = 9;

@@ -110,6 +110,18 @@ inline constexpr base::Duration search_hold = 2ms;
 inline constexpr std::size_t grant_head_start = 128 << 10;
 inline constexpr base::Duration longest_hold = 10ms;
 
+// How long a search waits for the peer to come, and then for each answer.
+inline constexpr base::Duration search_patience = 2s;
+// Where no event says that the peer has come, it looks again after this, and after twice as long.
+inline constexpr base::Duration first_retry = 500us;
+// Each search that listens costs a descriptor.
+inline constexpr unsigned most_listeners = 256;
+inline constexpr unsigned most_strangers = 64;
+// A sweep of the directory stops after this many live entries, so that other processes' searches do
+// not slow ours. It is then left alone for this many times as long as the sweep took.
+inline constexpr unsigned most_live_entries = 32;
+inline constexpr int sweep_rest = 100;
+
 // How long `require` holds up a connection's first call. A search takes at most 3 s.
 inline constexpr base::Duration require_limit = 5s;
 

@@ -64,7 +64,9 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(no_mappings, "the process is short of memory mappings (vm.max_map_count)")               \
     X(other_library, "another library in the process must see its calls, or hides them")       \
     X(peer_declined, "the peer runs the library, and keeps its end on the kernel")             \
-    X(switched_off, "rsocket-stat --off has switched the process's lanes off")
+    X(switched_off, "rsocket-stat --off has switched the process's lanes off")                 \
+    X(peer_unproved, "it could not be proved that the process that answered is the other end") \
+    X(rendezvous_dir, "RS_RENDEZVOUS_DIR is missing, read-only, full or littered")
 
 enum class Reason : std::uint8_t {
 #define RS_REASON_ENUM(name, text) name,

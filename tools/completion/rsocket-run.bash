@@ -7,7 +7,7 @@ _rsocket_run() {
 
 	for ((i = 1; i <= COMP_CWORD; i++)); do
 		case ${COMP_WORDS[i]} in
-		--handshake | --via | --promote-after | --config-dir | --log-file)
+		--handshake | --via | --promote-after | --config-dir | --rendezvous-dir | --log-file)
 			[[ ${COMP_WORDS[++i]:-} != = ]] || ((++i))
 			;;
 		-*) ;;
@@ -22,11 +22,11 @@ _rsocket_run() {
 	--handshake) choices='auto native' ;;
 	--via) choices='shm,rdma shm rdma none' ;;
 	--promote-after) return ;;
-	--config-dir) _filedir -d; return ;;
+	--config-dir | --rendezvous-dir) _filedir -d; return ;;
 	--log-file) _filedir; return ;;
 	*)
 		choices='--handshake --via --require --promote-after --config-dir -v -vv --log-file --stats
-			--check --help --version'
+			--rendezvous-dir --check --help --version'
 		;;
 	esac
 	mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$cur")
