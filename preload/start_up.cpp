@@ -3,6 +3,8 @@
 
 #include "core/guest/heap.hpp"
 #include "core/guest/loaded_object.hpp"
+#include "core/process/sockets.hpp"
+#include "core/status/sign.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
 
@@ -19,11 +21,17 @@ long not_implemented() {
     return fail(ENOSYS);
 }
 
+void say_why_not() {
+    Dl_info library{};
+    if (dladdr(reinterpret_cast<void*>(say_why_not), &library) != 0)
+        status::put_up_sign(library.dli_fname, process::refusal_of_program());
+}
+
 [[gnu::constructor]] void load() {
     quietly([] {
         resolve_next_symbols();
         publish_next_calls();
-        if (takes_part()) follow_forks();
+        takes_part() ? follow_forks() : say_why_not();
     });
 }
 

@@ -1,5 +1,6 @@
 #include "core/guest/settings.hpp"
 
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "core/base/sys.hpp"
@@ -23,6 +24,7 @@ const char* const* arguments() {
 struct StartUp {
     config::Settings settings;
     struct stat first_stderr {};
+    std::array<char, 16> first_name{};
 
     StartUp() {
         sys::call(SYS_fstat, STDERR_FILENO, &first_stderr);
@@ -31,6 +33,7 @@ struct StartUp {
         } catch (const std::bad_alloc&) {
             settings.matches.clear();
         }
+        if (settings.print_stats) sys::call(SYS_prctl, PR_GET_NAME, first_name.data());
     }
 };
 
@@ -54,6 +57,10 @@ constinit std::atomic<const StartUp*> start_up_result{nullptr};
 
 const struct stat& first_stderr() {
     return start_up().first_stderr;
+}
+
+const std::array<char, 16>& first_name() {
+    return start_up().first_name;
 }
 
 }  // namespace rs::guest

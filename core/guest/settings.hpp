@@ -3,11 +3,15 @@
 
 #include <sys/stat.h>
 
+#include <array>
+
 #include "config/settings.hpp"
 
 namespace rs::guest {
 
 const config::Settings& settings();
 const struct stat& first_stderr();
+// As the kernel named it at exec, before any thread was renamed. Empty without RS_STATS.
+const std::array<char, 16>& first_name();
 
 }  // namespace rs::guest

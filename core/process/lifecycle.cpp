@@ -13,6 +13,7 @@
 #include "core/reactor/service.hpp"
 #include "core/status/board.hpp"
 #include "core/status/log_sink.hpp"
+#include "core/status/off_switch.hpp"
 #include "core/status/status_summary.hpp"
 
 namespace rs::process {
@@ -34,6 +35,10 @@ void follow_leader() {
 void answer_knock() {
     for_each_description([](int /*fd*/, Description& description) {
         if (description.contested()) description.evict(status::Reason::shared_by_fork);
+    });
+    if (!status::read_off_switch()) return;
+    for_each_own_socket([](Socket& socket) {
+        if (socket.has_kernel_path()) socket.evict(status::Reason::switched_off);
     });
 }
 

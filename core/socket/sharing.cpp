@@ -13,6 +13,7 @@
 #include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
 #include "core/reactor/metronome.hpp"
+#include "core/status/off_switch.hpp"
 
 namespace rs {
 namespace {
@@ -45,7 +46,7 @@ const void* owner_half(const std::atomic<std::uint64_t>* word) {
 }
 
 base::LocalName door_name(std::uint32_t id) {
-    return base::LocalName("rspreload/door/%08x", id);
+    return base::LocalName("%s%08x", status::door_prefix, id);
 }
 
 // Open while this process has claims, and for as long afterwards as its spare lanes last. A knock
@@ -66,6 +67,8 @@ public:
                 fd_.reset();
                 return result;
             }
+            // Whoever changes it from now on finds this door.
+            status::read_off_switch();
         }
         ++claims_;
         return 0;
@@ -249,6 +252,10 @@ status::Reason Share::claim(bool lossy) {
     if (contested()) return status::Reason::shared_by_fork;
     if (const int result = door->open(); result < 0) {
         return result == -EAGAIN ? status::Reason::no_thread : status::Reason::no_descriptors;
+    }
+    if (status::was_switched_off()) {
+        door->close();
+        return status::Reason::switched_off;
     }
     std::uint64_t alone = joined_ ? 1 : 0;
     if (word_ != nullptr &&

@@ -18,7 +18,7 @@ constexpr std::uint32_t state_events = POLLERR | POLLHUP;
 }  // namespace
 
 [[gnu::hot]] Socket::Socket(int fd, bool is_stream, const config::Policy& policy)
-    : Description(Kind::socket, fd), policy_(policy), is_stream_(is_stream) {}
+    : Description(Kind::socket, fd), policy_(&policy), is_stream_(is_stream) {}
 
 [[gnu::hot]] Socket::~Socket() = default;
 
@@ -184,10 +184,8 @@ void Socket::report(status::Path send_path, status::Path receive_path, status::R
         status_->reason == reason) {
         return;
     }
-    if (!closed_) status_.publish(fd());
-    status_->send_path = send_path;
-    status_->receive_path = receive_path;
-    status_->reason = reason;
+    if (!closed_) status_.publish(fd(), !has_kernel_path());
+    status_.set(send_path, receive_path, reason);
     const bool passing =
         reason == status::Reason::searching || reason == status::Reason::switching || closed_;
     if (!status::logs(passing ? config::LogLevel::debug : config::LogLevel::info)) return;

@@ -165,10 +165,12 @@ public:
     [[nodiscard]] bool managed() const { return managed_.load(); }
     [[nodiscard]] virtual bool needs_service() { return managed(); }
     [[nodiscard]] bool reviews_every_call() const { return review_every_call_; }
-    [[nodiscard]] const config::Policy& policy() const { return policy_; }
+    [[nodiscard]] const config::Policy& policy() const {
+        return *policy_.load(std::memory_order_relaxed);
+    }
     // Whether the kernel socket can take over at any time, as it can under `auto`.
     [[nodiscard]] virtual bool has_kernel_path() const {
-        return policy_.handshake != config::Handshake::native;
+        return policy().handshake != config::Handshake::native;
     }
     [[nodiscard]] bool is_stream() const { return is_stream_; }
     [[nodiscard]] bool nonblocking() const { return nonblocking_; }
@@ -185,7 +187,8 @@ public:
     }
     void leave_kernel(Direction direction);
     void add_kernel_bytes(std::size_t bytes) {
-        kernel_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+        status::Status::count_kernel_bytes(
+            kernel_bytes_.fetch_add(bytes, std::memory_order_relaxed), bytes);
     }
     void add_watcher(Watcher& watcher);
     void remove_watcher(Watcher& watcher);
@@ -265,6 +268,7 @@ protected:
     void set_managed(bool managed);
     // Until it next becomes managed, another process may change its blocking mode and time-outs.
     void share_blocking_mode() { mode_is_shared_ = true; }
+    void set_policy(const config::Policy& policy) { policy_ = &policy; }
     void set_review_every_call(bool review) { review_every_call_ = review; }
     // Whether it is in an epoll set that can never report a lane's bytes.
     [[nodiscard]] bool registration_stuck();
@@ -295,7 +299,7 @@ private:
     void follow_descriptor();
     int get_info(void* value, socklen_t* length);
 
-    const config::Policy& policy_;
+    std::atomic<const config::Policy*> policy_;
     std::atomic<bool> managed_{false};
     std::atomic<bool> review_every_call_{false};
     std::atomic<bool> nonblocking_{false};

@@ -56,7 +56,25 @@ public:
         return true;
     }
 
-    void close() { fd_.reset(); }
+    // Null until there has been a record.
+    BoardHeader* header() {
+        return views_.empty() ? nullptr : reinterpret_cast<BoardHeader*>(views_.front().data());
+    }
+
+    // Nobody will see its records again, so the totals take what they have so far.
+    void close(ProcessTotals& totals) {
+        fd_.reset();
+        for (std::size_t at = sizeof(BoardHeader); at < std::min(end_, size());
+             at += board_slot_size) {
+            auto& record = *reinterpret_cast<BoardRecord*>(views_.back().data() + at);
+            if (record.inode == 0) continue;
+            const std::uint64_t bytes = record.figures.lane_bytes();
+            const std::uint32_t pauses = record.figures.pauses;
+            totals.bytes[static_cast<unsigned>(record.lane.load())] +=
+                bytes - std::exchange(record.counted_bytes, bytes);
+            totals.pauses += pauses - std::exchange(record.counted_pauses, pauses);
+        }
+    }
     [[nodiscard]] int descriptor() const { return fd_.get(); }
     [[nodiscard]] bool in_use() const { return in_use_ != 0; }
 
@@ -89,7 +107,7 @@ private:
     guest::Fd fd_;
     std::vector<guest::Mapping> views_;
     std::vector<BoardRecord*> free_;
-    std::size_t end_ = board_slot_size;
+    std::size_t end_ = sizeof(BoardHeader);
     std::size_t in_use_ = 0;
 };
 
@@ -117,7 +135,12 @@ public:
             if (current_ == nullptr) {
                 current_ = boards_.emplace_back(std::make_unique<Board>()).get();
             }
-            return current_->take();
+            BoardRecord* record = current_->take();
+            if (record != nullptr && header_ == &unseen_) {
+                current_->header()->totals = unseen_.totals;
+                header_ = current_->header();
+            }
+            return record;
         } catch (const std::bad_alloc&) {
             return nullptr;
         }
@@ -125,10 +148,24 @@ public:
 
     void release(BoardRecord* record) {
         const guest::Lock lock(mutex_);
+        ++header_->moves;
+        record->add_share_to(header_->totals);
         for (const auto& board : boards_) {
             if (board->release(record)) break;
         }
+        ++header_->moves;
         if (!keeps_mappings) drop_unused();
+    }
+
+    ProcessTotals& begin_change() {
+        mutex_.lock();
+        if (header_ != &unseen_) ++header_->moves;
+        return header_->totals;
+    }
+
+    void end_change() {
+        if (header_ != &unseen_) ++header_->moves;
+        mutex_.unlock();
     }
 
     void settle(Occasion occasion) override {
@@ -136,8 +173,9 @@ public:
         const guest::Lock lock(mutex_);
         if (current_ == nullptr || current_->descriptor() < 0) return;
         // The board needs no thread, and is the only place that says why the lanes have gone.
-        if (current_->in_use() && !is_in_the_way(current_->descriptor())) return;
-        std::exchange(current_, nullptr)->close();
+        if (!is_in_the_way(current_->descriptor())) return;
+        unseen_.totals = std::exchange(header_, &unseen_)->totals;
+        std::exchange(current_, nullptr)->close(unseen_.totals);
         generation.fetch_add(1, std::memory_order_relaxed);
         drop_unused();
     }
@@ -152,9 +190,11 @@ private:
         });
     }
 
-    guest::Mutex mutex_;
     std::vector<std::unique_ptr<Board>> boards_;
     Board* current_ = nullptr;
+    BoardHeader* header_ = &unseen_;
+    guest::Mutex mutex_;
+    BoardHeader unseen_;
 };
 
 constinit guest::PerProcess<Boards> boards;
@@ -167,6 +207,12 @@ BoardRecord* take_record() {
 
 void release_record(BoardRecord* record) {
     boards->release(record);
+}
+
+[[gnu::hot]] TotalsChange::TotalsChange() : totals_(&boards->begin_change()) {}
+
+[[gnu::hot]] TotalsChange::~TotalsChange() noexcept(false) {
+    boards->end_change();
 }
 
 void keep_board_mapped() {

@@ -26,6 +26,8 @@ struct Figures {
     std::atomic<Path> receive_path{Path::kernel};
     std::atomic<Reason> reason{Reason::below_threshold};
     std::atomic<std::uint32_t> pauses{0};
+
+    [[nodiscard]] std::uint64_t lane_bytes() const { return lane_sent.get() + lane_received.get(); }
 };
 
 }  // namespace rs::status

@@ -1,7 +1,5 @@
 #include "core/status/status_summary.hpp"
 
-#include <sys/prctl.h>
-
 #include <algorithm>
 #include <cstdarg>
 #include <cstdio>
@@ -59,11 +57,10 @@ const char* plural(std::uint64_t count) {
 }
 
 void add_heading(Text& text) {
-    char name[16] = {};
-    sys::call(SYS_prctl, PR_GET_NAME, name);
-    std::replace_if(
-        name, name + sizeof name, [](char c) { return c > 0 && c < ' '; }, '?');
-    text.add("rspreload: summary of %s[%d]: ", name, guest::process_id());
+    std::array name = guest::first_name();
+    std::ranges::replace_if(
+        name, [](char c) { return c > 0 && c < ' '; }, '?');
+    text.add("rspreload: summary of %s[%d]: ", name.data(), guest::process_id());
 }
 
 void write_summary(Reason refusal) {
@@ -104,7 +101,7 @@ void write_summary(Reason refusal) {
 
 [[gnu::hot]] void add_to_summary(const Figures& figures, Path lane, std::uint64_t kernel_bytes) {
     if (!guest::settings().print_stats) return;
-    const std::uint64_t lane_bytes = figures.lane_sent.get() + figures.lane_received.get();
+    const std::uint64_t lane_bytes = figures.lane_bytes();
     // Listeners and unused sockets would only hide the ones that matter.
     if (lane_bytes == 0 && kernel_bytes == 0) return;
     Totals& sum = totals.get();

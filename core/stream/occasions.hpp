@@ -11,7 +11,7 @@ namespace rs::stream {
 enum class Occasion : std::uint8_t {
     room_changes,   // an option is about to change how much TCP would take
     fork,           // the child will see the lane, but what it execs will not
-    request,        // RSPRELOAD_RETURN, or daemon()
+    request,        // RSPRELOAD_RETURN, daemon(), or the off switch
     second_holder,  // a process related by fork uses it too
     vacate,         // the program needs our descriptors, or a single thread
     shut_write,
@@ -89,6 +89,7 @@ constexpr bool is_for_good(Occasion occasion) {
 constexpr Occasion occasion_for(status::Reason reason) {
     switch (reason) {
         case status::Reason::requested:
+        case status::Reason::switched_off:
             return Occasion::request;
         case status::Reason::shared_by_fork:
             return Occasion::second_holder;

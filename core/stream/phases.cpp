@@ -64,6 +64,8 @@ void Stream::end_session() {
     carrier_.changed();
     const Reason reason = handover.reason();
     if (handover.hopeless()) promoter_.pin(reason);
+    details_->takes_turns = reason == Reason::peer_returned || reason == Reason::switched_off;
+    details_->last_turn = 0;
     if (reason == Reason::no_descriptors) {
         promoter_.back_off(policy(), reason);
     } else if (promoter_.pinned() == Reason::none || may_be_regained()) {
@@ -92,7 +94,13 @@ void Stream::begin(Occasion occasion, Reason reason) {
     begun_ = occasion;
     const bool spreads = reason == Reason::exec || reason == Reason::passed;
     if (spreads) gains_holder(reason);
+    const bool was_pinned = promoter_.pinned() != Reason::none;
     if (is_for_good(occasion)) promoter_.pin(reason);
+    // We may see no more of its calls.
+    if (occasion == Occasion::blind_holder && (!was_pinned || spreads) &&
+        phase_ != Phase::listening && (reason != Reason::socket_option || details_)) {
+        post_notice(promoter_.pinned());
+    }
     if (details_ && plan.send == Plan::Send::end && !guest::in_vfork_child())
         details_->early.stop();
     if (plan.rest == Plan::Rest::expose && forked_since_birth()) share().bar();
@@ -109,7 +117,8 @@ void Stream::begin(Occasion occasion, Reason reason) {
     } else if (phase_ == Phase::kernel && is_for_good(occasion) && !plan.closes) {
         // Under a filter, publishing the reason could be fatal.
         if (reason == Reason::seccomp) status()->reason = promoter_.pinned();
-        report(status::Path::kernel, status::Path::kernel, promoter_.pinned());
+        if (promoter_.pinned() != Reason::shut_down)
+            report(status::Path::kernel, status::Path::kernel, promoter_.pinned());
     }
 }
 

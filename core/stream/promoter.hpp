@@ -75,6 +75,7 @@ public:
     bool count(std::size_t bytes) { return threshold_.count(bytes); }
     [[nodiscard]] bool due() const { return threshold_.reached(); }
     [[nodiscard]] Threshold::Limits traffic() const { return threshold_.traffic(); }
+    [[nodiscard]] Threshold::Limits next_look() const { return threshold_.next(); }
     void look_at(Threshold::Limits traffic) { threshold_.set(traffic); }
     // Returns Reason::none with `lookup` started, or why not. The next look is when the sender's
     // head start is over. Programs that were started after `lent_since` may hold the socket.

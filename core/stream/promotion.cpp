@@ -2,6 +2,7 @@
 #include "core/base/tuning.hpp"
 #include "core/guest/spawn.hpp"
 #include "core/status/log.hpp"
+#include "core/status/off_switch.hpp"
 #include "core/stream/custody.hpp"
 #include "core/stream/socket.hpp"
 
@@ -70,8 +71,12 @@ void Stream::hold_ended() {
 [[gnu::hot]] void Stream::connecting_to(const base::Address& server) {
     if (!Promoter::may_be_early(policy()) || BOOST_LIKELY(!Early::expects_gain(server))) return;
     const guest::Lock lock(mutex());
+    expect_gain(server);
+}
+
+void Stream::expect_gain(const base::Address& server) {
     if (details_ || phase_ != Phase::kernel || promoter_.pinned() != Reason::none ||
-        guest::in_vfork_child() || !make_details()) {
+        status::was_switched_off() || guest::in_vfork_child() || !make_details()) {
         return;
     }
     promoter_.look_at(details_->early.expect(carrier_, server));
@@ -84,8 +89,8 @@ bool Stream::make_details() {
 
 void Stream::review_wait() {
     const guest::Lock lock(mutex());
-    if (promoter_.pinned() == Reason::none && promoter_.due() && tcp::has_connected(fd()))
-        consider_search();
+    const bool due = promoter_.pinned() == Reason::none ? promoter_.due() : awaits_rule();
+    if (due && tcp::has_connected(fd())) consider_search();
 }
 
 int Stream::review_call(Direction direction, int flags, bool ancillary) {
@@ -96,7 +101,8 @@ int Stream::review_call(Direction direction, int flags, bool ancillary) {
     }
     if (!reviews_every_call()) return 0;
     review_wait();
-    return policy().require && !ever_promoted_ ? insist_on_lane(direction, flags) : 0;
+    const bool insists = policy().require && policy().undecided == 0 && !ever_promoted_;
+    return insists ? insist_on_lane(direction, flags) : 0;
 }
 
 // Under `require`, no byte passes before the connection has had a lane.
@@ -133,15 +139,17 @@ int Stream::insist_on_lane(Direction direction, int flags) {
 }
 
 void Stream::consider_search() {
+    if (BOOST_UNLIKELY(awaits_rule()) && !closed()) choose_rule();
     if (closed() || !promoter_.due()) return;
     if (BOOST_UNLIKELY(may_be_regained()) && phase_ == Phase::kernel &&
         (guest::in_vfork_child() || !regain())) {
         return promoter_.back_off(policy(), promoter_.pinned());
     }
-    if (phase_ == Phase::listening || promoter_.pinned() != Reason::none)
-        return promoter_.suspend();
+    if (phase_ == Phase::listening) return promoter_.suspend();
+    if (promoter_.pinned() != Reason::none) return stay_pinned();
     if (phase_ != Phase::kernel) return;
     if (guest::in_vfork_child()) return;
+    if ((status::was_switched_off() && stays_off()) || awaits_turn()) return;
     if (Promoter::may_be_early(policy()) && holding_ == Holding::alone &&
         !(details_ && details_->early.is_over())) {
         const Early::Traffic traffic = promoter_.traffic();
@@ -159,6 +167,7 @@ void Stream::consider_search() {
 }
 
 void Stream::start_search() {
+    if (stays_off()) return;
     if (!Promoter::is_eager(policy()) && !guest::descriptor_table_is_ready())
         return promoter_.retry_soon();
     if (!make_details()) return not_found(Reason::no_memory, true);
@@ -166,6 +175,8 @@ void Stream::start_search() {
                                            details_->early.advises_search(), details_->lent_since);
     if (refusal != Reason::none) return not_found(refusal, true);
     phase_ = Phase::searching;
+    details_->before_search = status()->reason;
+    post_notice(Reason::none);
     if (policy().require && !ever_promoted_) {
         // So that a receive can wait for bytes without taking them.
         if (watch_kernel() == 0) set_managed(true);
@@ -177,6 +188,9 @@ void Stream::start_search() {
 
 void Stream::not_found(Reason reason, bool tried) {
     if (details_) details_->early.stop();
+    const Reason shown = true_reason(reason);
+    // The operator's switch is not meant to make calls fail.
+    if (reason == Reason::switched_off && policy().require) ever_promoted_ = true;
     const bool was_searching = phase_ == Phase::searching;
     if (was_searching) std::exchange(details_->lookup, {})->cancel();
     phase_ = Phase::kernel;
@@ -189,10 +203,11 @@ void Stream::not_found(Reason reason, bool tried) {
         phase_ = Phase::searching;
         return;
     }
-    tried ? promoter_.back_off(policy(), reason) : promoter_.retry_soon();
-    if (!policy().require) set_review_every_call(false);
+    tried ? plan_next_search(reason) : promoter_.retry_soon();
+    if (!policy().require || reason == Reason::switched_off) set_review_every_call(false);
     settle_on_kernel();
-    report(status::Path::kernel, status::Path::kernel, reason);
+    if (tried) post_notice(reason);
+    report(status::Path::kernel, status::Path::kernel, shown);
     wake();
 }
 
@@ -213,7 +228,10 @@ void Stream::found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) {
     if (refusal != Reason::none) {
         share().release();
         // The peer's end of it may have been used and ended already, which meets a requirement.
-        if (refusal == Reason::shut_down) ever_promoted_ = true;
+        if (refusal == Reason::shut_down) {
+            ever_promoted_ = true;
+            details_->before_search = refusal;
+        }
         return not_found(refusal, true);
     }
     const bool was_held = details_->lookup && details_->lookup->holds_writes();

@@ -35,9 +35,7 @@ event::Committed Sender::commit(const PeerState& peer) {
 event::Resent Sender::resend(bool lane_failed) {
     std::size_t count = 0;
     const event::Resent::Outcome outcome = resume_.resend(lane_failed, count);
-    // A forked child may resend what its parent counted.
-    status::Counter& by_lane = carrier_.socket().status()->lane_sent;
-    by_lane.subtract(std::min<std::uint64_t>(count, by_lane.get()));
+    carrier_.socket().status().take_back(count);
     carrier_.socket().add_kernel_bytes(count);
     review_backlog();
     return {outcome};

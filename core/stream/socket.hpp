@@ -27,6 +27,7 @@ public:
     void become_listener();
     void become_received(bool is_client);
 
+    [[nodiscard]] bool has_kernel_path() const override { return true; }
     std::uint32_t ready(std::uint32_t wanted) override;
     std::optional<base::Time> arrival(base::Time time) override {
         return phase_ == Phase::lane ? session_->resume().lane().arrival(time) : std::nullopt;
@@ -91,6 +92,7 @@ private:
 
     void schedule_first_look();
     void connecting_to(const base::Address& server);  // with no lock held
+    void expect_gain(const base::Address& server);
     [[nodiscard]] bool may_promote_soon() const;
     ssize_t send_by_kernel(Cursor& data, const msghdr& message, int flags, std::size_t done);
     void hold_writes();
@@ -101,6 +103,21 @@ private:
     void found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) override;
     void not_found(status::Reason reason, bool tried) override;
     int insist_on_lane(Direction direction, int flags);  // with no lock held
+
+    [[nodiscard]] bool awaits_rule() const {
+        return policy().undecided != 0 && phase_ != Phase::listening &&
+               promoter_.pinned() != status::Reason::seccomp;
+    }
+    void choose_rule();
+    void stay_pinned();
+    // False if the switch is on.
+    bool stays_off();
+    bool awaits_turn();
+    void look_for_turn();
+    void plan_next_search(status::Reason reason);
+    // What to show for a search that has ended with `reason`, or could not begin.
+    status::Reason true_reason(status::Reason reason);
+    void post_notice(status::Reason reason);
 
     // Takes in the news. Null if there is no lane (left).
     Session* advance();
@@ -153,6 +170,13 @@ struct Stream::Details {
     Session* inherited = nullptr;
     base::Time unwatched_until{};
     base::Time lent_since = base::never;
+    status::Reason before_search = status::Reason::below_threshold;
+    std::uint8_t notice = 0;
+    // Either end may be switched on again at any time. So it also searches once in each turn of
+    // the clock, and not only when its traffic reaches `backed_off`.
+    bool takes_turns = false;
+    std::uint32_t last_turn = 0;
+    tuning::Traffic backed_off{};
     Undo undo;
     Cork cork;
 };

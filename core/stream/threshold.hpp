@@ -28,6 +28,10 @@ public:
     }
     [[nodiscard]] Limits traffic() const { return {calls_.load(relaxed), bytes_.load(relaxed)}; }
 
+    [[nodiscard]] Limits next() const {
+        return {next_calls_.load(relaxed), next_bytes_.load(relaxed)};
+    }
+
     void set(Limits limits) {
         next_calls_.store(limits.calls, relaxed);
         next_bytes_.store(limits.bytes, relaxed);

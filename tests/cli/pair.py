@@ -60,7 +60,7 @@ def fake_board(version, record):
     fd = os.memfd_create("rspreload-board")
     header = struct.pack("QI", 0x6472616f62737221, version)
     inode = struct.pack("Q", os.fstat(pairs[0][0].fileno()).st_ino)
-    os.write(fd, header.ljust(128, b"\0") + (inode + record).ljust(128, b"\0") + b"odd")
+    os.write(fd, header.ljust(1280, b"\0") + (inode + record).ljust(128, b"\0") + b"odd")
     os.ftruncate(fd, 1 << 40)
 
 

@@ -102,9 +102,9 @@ class Stat(ToolTest):
         self.assertEqual(self.sockets(number)[0]["program"], "007")
 
     def test_a_damaged_board(self):
-        for board, reason in [("1," + "ff" * 120, "below_threshold"),
-                              ("1," + "00" * 26 + "fe", "other_release"),
-                              ("2,", "other_release")]:
+        for board, reason in [("2," + "ff" * 120, "below_threshold"),
+                              ("2," + "00" * 26 + "fe", "other_release"),
+                              ("1,", "other_release")]:
             process = self.start(RUN, *PAIR, "connect", "board=" + board, "wait")
             self.assertEqual(self.reasons(process)[1], reason)
 

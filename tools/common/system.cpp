@@ -2,33 +2,18 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sched.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <boost/locale/utf.hpp>
+#include <charconv>
 #include <climits>
 #include <cstdio>
 #include <memory>
 
 namespace rs::tools {
-namespace {
-
-// The length of the UTF-8 character that `bytes` starts with, or 0.
-std::size_t character_length(std::string_view bytes) {
-    const auto lead = static_cast<unsigned char>(bytes[0]);
-    if (lead < 0x80) return 1;
-    const std::size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
-    if (lead < 0xc0 || lead > 0xf4 || bytes.size() < length) return 0;
-    std::uint32_t code = lead & (0x7fU >> length);
-    for (const char next : bytes.substr(1, length - 1)) {
-        if ((next & 0xc0) != 0x80) return 0;
-        code = code << 6 | (next & 0x3f);
-    }
-    constexpr std::uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-    return code < least[length] || code > 0x10ffff || surrogate ? 0 : length;
-}
-
-}  // namespace
 
 Descriptor open_regular(const std::string& path) {
     const Descriptor handle(open(path.c_str(), O_PATH | O_CLOEXEC));
@@ -38,6 +23,21 @@ Descriptor open_regular(const std::string& path) {
     }
     const std::string pinned = "/proc/self/fd/" + std::to_string(handle.get());
     return Descriptor(open(pinned.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+}
+
+Descriptor open_socket_beside(const std::string& directory, int domain, int type, int protocol) {
+    const auto open_here = [&] {
+        return Descriptor(socket(domain, type | SOCK_CLOEXEC, protocol));
+    };
+    const std::string theirs = directory + "/ns/net";
+    const std::string ours = "/proc/self/ns/net";
+    if (read_link(theirs) == read_link(ours)) return open_here();
+    const Descriptor home(open(ours.c_str(), O_RDONLY | O_CLOEXEC));
+    const Descriptor away(open(theirs.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!home || !away || setns(away.get(), CLONE_NEWNET) != 0) return Descriptor(-1);
+    Descriptor made = open_here();
+    setns(home.get(), CLONE_NEWNET);
+    return made;
 }
 
 std::string read_all(const std::string& path) {
@@ -71,12 +71,21 @@ std::vector<std::string> list_directory(const std::string& path) {
     return names;
 }
 
+std::uint64_t from_hex(std::string_view digits) {
+    std::uint64_t number = 0;
+    std::from_chars(digits.begin(), digits.end(), number, 16);
+    return number;
+}
+
 std::string as_utf8(std::string_view bytes) {
+    namespace utf = boost::locale::utf;
     std::string text;
     while (!bytes.empty()) {
-        const std::size_t length = character_length(bytes);
-        text += length == 0 ? "\xef\xbf\xbd" : bytes.substr(0, length);
-        bytes.remove_prefix(std::max<std::size_t>(length, 1));
+        auto end = bytes.begin();
+        const bool valid = utf::is_valid_codepoint(utf::utf_traits<char>::decode(end, bytes.end()));
+        const std::size_t length = valid ? end - bytes.begin() : 1;
+        text += valid ? bytes.substr(0, length) : "\xef\xbf\xbd";
+        bytes.remove_prefix(length);
     }
     return text;
 }

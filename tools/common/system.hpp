@@ -30,11 +30,17 @@ private:
 // Opens a regular file for reading, and nothing else, even if `path` changes meanwhile.
 Descriptor open_regular(const std::string& path);
 
+// A socket in the network namespace of the process at `directory`. Only root gets into another.
+Descriptor open_socket_beside(const std::string& directory, int domain, int type, int protocol);
+
 // These are empty on any error: processes and devices come and go.
 std::string read_all(const std::string& path);
 std::string read_line(const std::string& path);
 std::string read_link(const std::string& path);
 std::vector<std::string> list_directory(const std::string& path);
+
+// 0 if they are not digits.
+std::uint64_t from_hex(std::string_view digits);
 
 // Valid UTF-8: each byte that is not becomes U+FFFD.
 std::string as_utf8(std::string_view bytes);

@@ -1,8 +1,6 @@
 #include "tools/common/tcp_bytes.hpp"
 
-#include <fcntl.h>
 #include <netinet/in.h>
-#include <sched.h>
 #include <sys/socket.h>
 
 // After netinet/in.h, whose definitions they would otherwise repeat.
@@ -20,22 +18,6 @@ namespace rs::tools {
 namespace {
 
 enum TcpState { time_wait = 6, close_wait = 8, last_ack = 9, closing = 11 };
-
-Descriptor open_diag() {
-    return Descriptor(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
-}
-
-Descriptor open_diag_for(const std::string& directory) {
-    const std::string theirs = directory + "/ns/net";
-    const std::string ours = "/proc/self/ns/net";
-    if (read_link(theirs) == read_link(ours)) return open_diag();
-    const Descriptor home(open(ours.c_str(), O_RDONLY | O_CLOEXEC));
-    const Descriptor away(open(theirs.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!home || !away || setns(away.get(), CLONE_NEWNET) != 0) return Descriptor(-1);
-    Descriptor diag = open_diag();
-    setns(home.get(), CLONE_NEWNET);
-    return diag;
-}
 
 void add_socket(nlmsghdr* header, std::map<std::uint64_t, Bytes>& result) {
     auto* message = static_cast<inet_diag_msg*>(NLMSG_DATA(header));
@@ -84,7 +66,7 @@ bool dump(int diag, int family, std::map<std::uint64_t, Bytes>& result) {
 }  // namespace
 
 std::optional<std::map<std::uint64_t, Bytes>> tcp_bytes(const std::string& directory) {
-    const Descriptor diag = open_diag_for(directory);
+    const Descriptor diag = open_socket_beside(directory, AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG);
     std::map<std::uint64_t, Bytes> result;
     if (!diag || !dump(diag.get(), AF_INET, result)) return std::nullopt;
     dump(diag.get(), AF_INET6, result);  // a kernel may have no IPv6

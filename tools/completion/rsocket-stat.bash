@@ -3,7 +3,7 @@
 
 _rsocket_stat() {
 	local cur prev words cword split
-	local choices='--pid --watch --count --json --prometheus --help --version'
+	local choices='--pid --watch --count --json --prometheus --off --on --all --help --version'
 	_init_completion -s || return
 
 	case $prev in

@@ -2,8 +2,11 @@
 
 #include <fcntl.h>
 
+#include <cstring>
+#include <span>
 #include <vector>
 
+#include "core/base/clock.hpp"
 #include "tools/common/system.hpp"
 
 namespace rs::tools {
@@ -11,6 +14,7 @@ namespace {
 
 // A sparse file can claim any size.
 constexpr off_t largest_board = off_t{status::board_slot_size} << 22;
+constexpr base::Duration patience = std::chrono::milliseconds(200);
 
 bool is_path(status::Path path) {
     return static_cast<unsigned>(path) < std::size(status::path_names);
@@ -23,13 +27,31 @@ std::optional<Published> decode(const status::BoardRecord& record) {
     }
     return Published{figures.send_path,
                      figures.receive_path,
-                     status::latest_lane(figures, record.lane),
-                     static_cast<unsigned>(figures.reason.load()),
+                     record.lane,
+                     figures.reason,
+                     record.is_native,
                      figures.lane_sent.get(),
                      figures.lane_received.get(),
                      figures.dropped.get(),
                      record.local,
                      record.peer};
+}
+
+void read_records(int file, const std::map<std::uint64_t, int>& sockets, Board& board) {
+    std::vector<status::BoardRecord> records(512);
+    for (off_t offset = sizeof(status::BoardHeader); offset < largest_board;) {
+        const ssize_t bytes =
+            pread(file, records.data(), records.size() * status::board_slot_size, offset);
+        if (bytes <= 0) break;
+        for (const auto& record : std::span(records).first(bytes / status::board_slot_size)) {
+            const std::optional<Published> values =
+                record.inode != 0 ? decode(record) : std::nullopt;
+            if (!values) continue;
+            record.add_share_to(board.totals);
+            if (sockets.contains(record.inode)) board.records.emplace(record.inode, *values);
+        }
+        offset += bytes;
+    }
 }
 
 }  // namespace
@@ -40,24 +62,22 @@ std::optional<Board> read_board(const std::string& path,
     const Descriptor file = open_regular(path);
     // Only a memory file has seals, and reading one cannot hang.
     if (!file || fcntl(file.get(), F_GET_SEALS) < 0) return board;
-    status::BoardHeader header{0, 0};
-    const bool being_made = pread(file.get(), &header, sizeof header, 0) <= 0 || header.magic == 0;
-    if (being_made) return board;
-    if (header.magic != status::board_magic || header.version != status::board_version)
-        return std::nullopt;
-
-    std::vector<status::BoardRecord> records(512);
-    for (off_t offset = status::board_slot_size; offset < largest_board;) {
+    // A share that moved meanwhile may have been seen twice or never, and a total that falls looks
+    // like a restart to Prometheus.
+    for (const base::Time deadline = base::now() + patience;;) {
+        status::BoardHeader header;
+        if (pread(file.get(), &header, sizeof header, 0) <= 0 || header.magic == 0) return board;
+        if (header.magic != status::board_magic || header.version != status::board_version)
+            return std::nullopt;
+        board = {
+            {header.release, strnlen(header.release, sizeof header.release)}, header.totals, {}};
+        read_records(file.get(), sockets, board);
+        std::uint32_t moves = 0;
         const ssize_t bytes =
-            pread(file.get(), records.data(), records.size() * status::board_slot_size, offset);
-        if (bytes <= 0) break;
-        for (std::size_t i = 0; i < bytes / status::board_slot_size; ++i) {
-            if (!sockets.contains(records[i].inode)) continue;
-            if (const auto values = decode(records[i])) board.emplace(records[i].inode, *values);
-        }
-        offset += bytes;
+            pread(file.get(), &moves, sizeof moves, offsetof(status::BoardHeader, moves));
+        if (bytes <= 0 || (moves == header.moves && moves % 2 == 0) || base::now() >= deadline)
+            return board;
     }
-    return board;
 }
 
 }  // namespace rs::tools

@@ -15,7 +15,8 @@ struct Published {
     status::Path send_path;
     status::Path receive_path;
     status::Path lane;
-    unsigned reason;
+    status::Reason reason;
+    bool is_native;
     std::uint64_t lane_sent;
     std::uint64_t lane_received;
     std::uint64_t dropped;
@@ -23,7 +24,11 @@ struct Published {
     status::BoardAddress peer;
 };
 
-using Board = std::map<std::uint64_t, Published>;
+struct Board {
+    std::string release;           // any bytes; empty if there is no board yet
+    status::ProcessTotals totals;  // with its open sockets' shares
+    std::map<std::uint64_t, Published> records;
+};
 
 // The records for the inodes in `sockets`. Nothing, if this is not a board of our version.
 std::optional<Board> read_board(const std::string& path,

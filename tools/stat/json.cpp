@@ -29,6 +29,7 @@ Json json_of(const Row& row) {
         {"receive_path", status::name_of(row.receive_path)},
         {"reason", text_or_null(row.reason.name)},
         {"explanation", text_or_null(row.reason.text)},
+        {"peer_reason", text_or_null(row.peer_reason)},
         {"dropped", row.dropped},
     };
     socket["bytes"]["kernel"] = row.kernel_bytes ? json_of(*row.kernel_bytes) : Json();
@@ -44,12 +45,34 @@ Json json_of(const Row& row) {
     return socket;
 }
 
+Json json_of(const ProcessRow& row) {
+    Json process{
+        {"pid", row.pid},
+        {"program", as_utf8(row.program)},
+        {"version", text_or_null(as_utf8(row.release))},
+        {"switched_off", row.switched_off},
+        {"totals", nullptr},
+    };
+    if (!row.totals) return process;
+    process["totals"] = {
+        {"bytes", row.bytes()},
+        {"resent_bytes", row.totals->resent},
+        {"promotions", row.totals->promotions},
+        {"pauses", row.totals->pauses},
+        {"returns", row.returns()},
+        {"lane_failures", row.lane_failures()},
+    };
+    return process;
+}
+
 }  // namespace
 
-std::string as_json(const std::vector<Row>& rows) {
+std::string as_json(const Snapshot& snapshot) {
     Json sockets = Json::array();
-    for (const Row& row : rows) sockets.push_back(json_of(row));
-    return Json{{"sockets", std::move(sockets)}}.dump() + "\n";
+    for (const Row& row : snapshot.rows) sockets.push_back(json_of(row));
+    Json processes = Json::array();
+    for (const ProcessRow& row : snapshot.processes) processes.push_back(json_of(row));
+    return Json{{"sockets", std::move(sockets)}, {"processes", std::move(processes)}}.dump() + "\n";
 }
 
 }  // namespace rs::tools

@@ -7,6 +7,7 @@
 #include "core/base/clock.hpp"
 #include "tools/stat/formats.hpp"
 #include "tools/stat/options.hpp"
+#include "tools/stat/switch.hpp"
 
 namespace rs::tools {
 namespace {
@@ -19,9 +20,10 @@ void print(const std::string& text) {
     }
 }
 
-std::string render(const Options& options, const std::vector<Row>& rows) {
-    if (options.format == Options::Format::json) return as_json(rows);
-    if (options.format == Options::Format::prometheus) return as_prometheus(rows);
+std::string render(const Options& options, const Snapshot& snapshot) {
+    if (options.format == Options::Format::json) return as_json(snapshot);
+    if (options.format == Options::Format::prometheus) return as_prometheus(snapshot);
+    const std::vector<Row>& rows = snapshot.rows;
     if (!options.watch_seconds) return as_table(rows, false);
     return isatty(STDOUT_FILENO) != 0 ? "\033[H\033[2J" + as_table(rows, true)
                                       : as_table(rows, true) + "\n";
@@ -39,21 +41,31 @@ void watch(const Options& options, Snapshot earlier) {
         Snapshot snapshot = take_snapshot(options.pids);
         const base::Time now = base::now();
         add_rates(snapshot.rows, earlier.rows, Seconds(now - then).count());
-        print(render(options, snapshot.rows));
+        print(render(options, snapshot));
         earlier = std::move(snapshot);
         then = now;
     }
 }
 
-int run(const Options& options) {
-    const Snapshot snapshot = take_snapshot(options.pids);
-    for (const std::string& problem : snapshot.problems) {
+void complain(const std::vector<std::string>& problems) {
+    for (const std::string& problem : problems) {
         std::fprintf(stderr, "rsocket-stat: %s\n", problem.c_str());
     }
+}
+
+int run(const Options& options) {
+    if (options.switches_off) {
+        const Switching outcome = switch_lanes(options.pids, *options.switches_off);
+        print(outcome.report);
+        complain(outcome.problems);
+        return outcome.problems.empty() ? 0 : 1;
+    }
+    const Snapshot snapshot = take_snapshot(options.pids);
+    complain(snapshot.problems);
     if (options.watch_seconds) {
         watch(options, snapshot);
     } else {
-        print(render(options, snapshot.rows));
+        print(render(options, snapshot));
         if (snapshot.rows.empty() && options.pids.empty() && isatty(STDOUT_FILENO) != 0) {
             std::fprintf(stderr, "rsocket-stat: no preloaded process has a TCP or UDP socket%s\n",
                          geteuid() == 0 ? "" : " (only root sees other users' processes)");

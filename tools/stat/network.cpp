@@ -3,8 +3,6 @@
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
 
-#include <cstdlib>
-
 #include "config/text.hpp"
 #include "tools/common/system.hpp"
 
@@ -25,12 +23,8 @@ constexpr Table tables[] = {
     {"/net/udp6", AF_INET6, SOCK_DGRAM},
 };
 
-std::uint32_t from_hex(std::string_view digits) {
-    return std::strtoul(std::string(digits).c_str(), nullptr, 16);
-}
-
 // From "0100007F:0050": the address as 32-bit words in memory order, then the port.
-std::string parse_address(std::string_view field) {
+std::pair<in6_addr, std::uint16_t> parse_address(std::string_view field) {
     const std::string_view words = config::take_until(field, ':');
     in6_addr host{};
     if (words.size() == 32) {
@@ -39,7 +33,7 @@ std::string parse_address(std::string_view field) {
         host.s6_addr32[2] = htonl(0xffff);
         host.s6_addr32[3] = from_hex(words);
     }
-    return address_text(host, from_hex(field));
+    return {host, from_hex(field)};
 }
 
 void add_line(const Table& table, std::string_view line, Network& network) {
@@ -48,11 +42,14 @@ void add_line(const Table& table, std::string_view line, Network& network) {
     for (std::string_view& field : fields) field = config::take_word(line);
     const std::uint64_t number = config::parse_number(fields[inode]).value_or(0);
     if (number == 0) return;
+    const auto [local_host, local_port] = parse_address(fields[local]);
+    const auto [peer_host, peer_port] = parse_address(fields[peer]);
     network[number] = {table.domain,
                        table.type,
                        from_hex(fields[state]) == TCP_LISTEN,
-                       parse_address(fields[local]),
-                       fields[peer].ends_with(":0000") ? "" : parse_address(fields[peer]),
+                       address_text(local_host, local_port),
+                       peer_port == 0 ? "" : address_text(peer_host, peer_port),
+                       {local_port, peer_port, peer_host},
                        std::nullopt};
 }
 

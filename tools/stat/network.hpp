@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "config/condition.hpp"
 #include "tools/common/tcp_bytes.hpp"
 
 namespace rs::tools {
@@ -17,7 +18,8 @@ struct KernelSocket {
     int type = SOCK_STREAM;
     bool listening = false;
     std::string local;
-    std::string peer;            // empty if it has none
+    std::string peer;  // empty if it has none
+    config::Ends ends;
     std::optional<Bytes> bytes;  // the kernel keeps no count for UDP
 };
 

@@ -11,7 +11,8 @@ struct Options {
     std::vector<int> pids;
     Format format = Format::table;
     std::optional<double> watch_seconds;
-    unsigned count = 0;  // reports to print under --watch; 0 means no end
+    unsigned count = 0;                // reports to print under --watch; 0 means no end
+    std::optional<bool> switches_off;  // true for --off, and false for --on
 };
 
 // Exits after --help, --version or a mistake.

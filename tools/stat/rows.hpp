@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "core/status/reason.hpp"
+#include "core/status/board_layout.hpp"
 #include "tools/common/tcp_bytes.hpp"
 
 namespace rs::tools {
@@ -26,7 +27,9 @@ struct Row {
     std::string peer;
     status::Path send_path = status::Path::kernel;
     status::Path receive_path = status::Path::kernel;
-    status::ReasonWords reason{"", ""};        // empty on a lane
+    status::ReasonWords reason{"", ""};  // empty on a lane
+    const char* peer_reason = "";        // with peer_declined
+    bool is_native = false;
     status::Path lane = status::Path::kernel;  // which one carried lane_bytes
     Bytes lane_bytes;
     std::optional<Bytes> kernel_bytes;
@@ -37,8 +40,23 @@ struct Row {
     [[nodiscard]] std::string path() const;
 };
 
+struct ProcessRow {
+    int pid = 0;
+    std::string program;  // any bytes
+    std::string release;  // likewise; empty if unknown
+    bool switched_off = false;
+    std::optional<status::ProcessTotals> totals;  // unless it runs another release
+
+    // The paths that have carried bytes, and the reasons that have ended a lane, with their counts.
+    using Counts = std::map<std::string, std::uint64_t>;
+    [[nodiscard]] Counts bytes() const;
+    [[nodiscard]] Counts returns() const;
+    [[nodiscard]] std::uint64_t lane_failures() const;
+};
+
 struct Snapshot {
     std::vector<Row> rows;
+    std::vector<ProcessRow> processes;
     std::vector<std::string> problems;  // with processes that were asked for by pid
 };
 

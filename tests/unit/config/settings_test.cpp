@@ -1,3 +1,4 @@
+#include <arpa/inet.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -67,6 +68,84 @@ std::string utf16(const std::string& text, bool big_endian) {
     std::string wide;
     for (const char c : text) wide += big_endian ? std::string{'\0', c} : std::string{c, '\0'};
     return wide;
+}
+
+bool excludes(const Settings& settings, std::uint16_t local, std::uint16_t port, const char* peer) {
+    Ends ends{local, port, {}};
+    REQUIRE(inet_pton(AF_INET6, peer, &ends.peer) == 1);
+    return settings.policy_between(AF_INET6, SOCK_STREAM, ends)->excludes();
+}
+
+TEST_CASE("config: port= matches either end, and peer= the peer", "[config]") {
+    const auto excluding = [](const std::string& options) {
+        Settings settings = with_rules("* * * * " + options + " via=none\n* * * *");
+        CHECK(settings.warnings.empty());
+        CHECK(tcp(settings)->undecided == AF_INET);
+        CHECK_FALSE(settings.policy_for(AF_IB, SOCK_STREAM, 0)->excludes());
+        return settings;
+    };
+    const Settings ports = excluding("PORT = 80, 6000-6010 port=65535");
+    for (const std::uint16_t port : {80, 6000, 6010, 65535})
+        CHECK((excludes(ports, port, 1, "::1") && excludes(ports, 1, port, "::1")));
+    CHECK_FALSE(excludes(ports, 5999, 6011, "::1"));
+
+    const Settings peers = excluding("peer=10.1.2.3/9,192.0.2.7,[fd00::1]/65,::ffff:11.0.0.0/104");
+    for (const char* peer :
+         {"::ffff:10.127.0.1", "::ffff:192.0.2.7", "fd00::7fff:0:0:9", "::ffff:11.1.1.1"})
+        CHECK(excludes(peers, 1, 2, peer));
+    for (const char* peer :
+         {"::ffff:10.128.0.1", "::ffff:192.0.2.6", "fd00::8000:0:0:9", "::10.1.2.3"})
+        CHECK_FALSE(excludes(peers, 1, 2, peer));
+
+    CHECK_FALSE(excludes(excluding("peer=::/0"), 1, 2, "::ffff:10.0.0.1"));
+    CHECK_FALSE(excludes(excluding("peer=0.0.0.0/0"), 1, 2, "::1"));
+    const Settings both = excluding("port=80 peer=::1");
+    CHECK(excludes(both, 80, 2, "::1"));
+    CHECK_FALSE((excludes(both, 81, 2, "::1") || excludes(both, 80, 2, "::2")));
+}
+
+TEST_CASE("config: a bad port or peer keeps the line's programs on the kernel", "[config]") {
+    for (const std::string option : {"port",
+                                     "port=",
+                                     "port=0",
+                                     "port=65536",
+                                     "port=redis",
+                                     "port=9-8",
+                                     "port=-8",
+                                     "port=8-",
+                                     "port=1-2-3",
+                                     "port=80,,81",
+                                     "port=80;81",
+                                     "port=80 81",
+                                     "port=80, via=none",
+                                     "port=\"80\"",
+                                     "ports=80",
+                                     "peer=",
+                                     "peer=db1",
+                                     "peer=10.0.0",
+                                     "peer=10.0.0.0/33",
+                                     "peer=10.0.0.0/",
+                                     "peer=10.0.0.1:80",
+                                     "peer=::/129",
+                                     "peer=10.0.0.*",
+                                     "peer=fe80::1%eth0",
+                                     "peer=010.0.0.1"}) {
+        CAPTURE(option);
+        const std::string text = "nginx * * * " + option + "\n* * * *";
+        CHECK(warns(with_rules(text), "preload_config:1: "));
+        CHECK(tcp(with_rules(text))->excludes());
+        CHECK_FALSE(tcp(with_rules(text, "redis"))->excludes());
+    }
+    CHECK(warns(with_rules("* IB * * port=80"), "'IB'"));
+}
+
+TEST_CASE("config: only a rule that comes first leaves a socket undecided", "[config]") {
+    const Settings settings = with_rules(
+        "* * DGRAM * handshake=native\n* * * * port=80 via=none\n* * * * handshake=native");
+    CHECK(udp(settings)->undecided == 0);
+    CHECK(udp(settings)->handshake == Handshake::native);
+    CHECK(tcp(settings)->handshake == Handshake::automatic);
+    CHECK(warns(settings, "preload_config:2: the handshake is chosen before"));
 }
 
 TEST_CASE("config: no rules match every TCP and UDP socket", "[config]") {

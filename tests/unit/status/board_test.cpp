@@ -46,11 +46,37 @@ std::uint64_t published_bytes(const TestSocket& socket) {
     const std::uint64_t inode = socket.inode();
     std::uint64_t total = 0;
     BoardRecord record;
-    for (off_t at = board_slot_size; pread(fd, &record, sizeof record, at) > 0;
+    for (off_t at = sizeof(BoardHeader); pread(fd, &record, sizeof record, at) > 0;
          at += sizeof record) {
         if (record.inode == inode) total += record.figures.lane_sent.get();
     }
     return total;
+}
+
+// The same for the process.
+std::uint64_t total_on_shm() {
+    const int fd = board_descriptor();
+    BoardHeader header;
+    REQUIRE(pread(fd, &header, sizeof header, 0) > 0);
+    BoardRecord record;
+    for (off_t at = sizeof header; pread(fd, &record, sizeof record, at) > 0; at += sizeof record) {
+        if (record.inode != 0) record.add_share_to(header.totals);
+    }
+    return header.totals.bytes[static_cast<unsigned>(Path::shm)];
+}
+
+TEST_CASE("status: bytes stay the lane's when a close is what returns it", "[status]") {
+    const TestSocket socket;
+    Status status;
+    status.publish(socket.fd);
+    const std::uint64_t before = total_on_shm();
+    status.set(Path::shm, Path::shm, Reason::none);
+    status->lane_sent.add(7);
+    status.take_back(3);
+    status.set(Path::kernel, Path::kernel, Reason::shut_down);
+    CHECK(total_on_shm() == before + 7);
+    status.retire(0);
+    CHECK(total_on_shm() == before + 7);
 }
 
 TEST_CASE("status: figures survive the board's growth, and leave it on retiring", "[status]") {
@@ -71,6 +97,8 @@ TEST_CASE("status: the board gives up its descriptor only when that helps", "[st
     const TestSocket socket;
     Status status;
     status.publish(socket.fd);
+    const std::uint64_t before = total_on_shm();
+    status.set(Path::shm, Path::shm, Reason::none);
     status->lane_sent.add(5);
     settle_residents(Resident::Occasion::vacate);
     REQUIRE(published_bytes(socket) == 5);
@@ -89,7 +117,9 @@ TEST_CASE("status: the board gives up its descriptor only when that helps", "[st
     status->lane_sent.add(1);
     status.publish(socket.fd);
     CHECK(published_bytes(socket) == 6);
+    CHECK(total_on_shm() == before + 6);
     status.retire(0);
+    CHECK(total_on_shm() == before + 6);
 }
 
 TEST_CASE("status: threads never share a record", "[status][concurrent]") {
