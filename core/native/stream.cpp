@@ -37,6 +37,10 @@ void Stream::close(bool reset) {
 void Stream::update() {
     if (!connection_) return;
     ending_ = connection_->poll();
+    notice_reset();
+}
+
+void Stream::notice_reset() {
     if (BOOST_LIKELY(!ending_.reset) || broken_ || ending_.peer_disconnected) return;
     // After the peer's end of stream nothing can be missing, so only a writer need hear of it.
     fail(ending_.peer_shut_down ? EPIPE : ECONNRESET);
@@ -49,6 +53,10 @@ int Stream::write_error(std::size_t done) {
 }
 
 ssize_t Stream::send(Cursor& data, std::size_t done) {
+    if (BOOST_LIKELY(!broken_ && !write_shut_ && !data.empty())) {
+        const std::size_t written = connection_->poll_and_write(data);
+        if (BOOST_LIKELY(written != 0)) return static_cast<ssize_t>(written);
+    }
     if (const int error = write_error(done)) return done == 0 ? error : 0;
     if (data.empty()) return 0;
     if (BOOST_UNLIKELY(ending_.peer_disconnected)) {
@@ -75,12 +83,8 @@ ssize_t Stream::receive(Cursor& data, int flags, std::size_t done) {
     const std::size_t skip = mode == ReadMode::peek ? done : 0;
     if (connection_) {
         if (data.empty() && unread() > skip) return 0;
-        // What is known to be there needs no look at the device.
-        std::size_t count = connection_->read(data, mode, skip);
-        if (!data.empty()) {
-            update();
-            count += connection_->read(data, mode, skip + count);
-        }
+        const std::size_t count = connection_->poll_and_read(data, mode, skip, ending_);
+        notice_reset();
         if (count != 0) return static_cast<ssize_t>(count);
     }
     if (!input_ended()) return -EAGAIN;

@@ -40,6 +40,7 @@ public:
 
 private:
     void update();
+    void notice_reset();
     // -errno if nothing more may be written, else 0.
     int write_error(std::size_t done);
     [[nodiscard]] bool input_ended() const {

@@ -71,6 +71,11 @@ public:
     virtual std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) = 0;
     [[nodiscard]] virtual bool writable() = 0;
     virtual std::size_t write(Cursor& data) = 0;
+    // The same after a poll(), for less. The first polls only if too little is readable. The second
+    // takes nothing if the peer reads no more.
+    virtual std::size_t poll_and_read(Cursor& data, ReadMode mode, std::size_t skip,
+                                      Ending& ending) = 0;
+    virtual std::size_t poll_and_write(Cursor& data) = 0;
     // Written bytes that are not known to have reached the peer's memory.
     [[nodiscard]] virtual std::size_t backlog() = 0;
 

@@ -17,16 +17,16 @@ Link::Status Link::poll() {
     return status();
 }
 
-Link::Status Link::status() const {
-    Status status{protocol_.ending(), protocol_.peer_state(), protocol_.inbound().readable()};
-    if (phase_ == Phase::ended && !status.ending.peer_disconnected) {
-        // A peer may hang up on our DISCONNECT.
-        const bool orderly =
-            (protocol_.sent_disconnect() || protocol_.peer_is_parting()) && !corrupt_;
-        status.ending.reset = !orderly;
-        status.ending.peer_shut_down |= orderly;
-        status.ending.peer_disconnected = orderly;
-    }
+BOOST_FORCEINLINE Ending Link::ending() const {
+    const Ending said = protocol_.ending();
+    if (BOOST_LIKELY(phase_ != Phase::ended) || said.peer_disconnected) return said;
+    // A peer may hang up on our DISCONNECT.
+    const bool orderly = (protocol_.sent_disconnect() || protocol_.peer_is_parting()) && !corrupt_;
+    return {said.peer_shut_down || orderly, orderly, !orderly};
+}
+
+BOOST_FORCEINLINE Link::Status Link::status() const {
+    Status status{ending(), protocol_.peer_state(), protocol_.inbound().readable()};
     status.peer.gone = phase_ == Phase::ended || status.ending.peer_shut_down;
     status.peer.corrupt = corrupt_;
     status.peer.short_of_memory = gives_up_;
@@ -47,11 +47,16 @@ void Link::arm(std::uint32_t events) {
     take_completions();  // what came before the arming raises no event
 }
 
-std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip) {
+std::size_t Link::read(Cursor& data, ReadMode mode, std::size_t skip, Ending* polled) {
     std::size_t count = 0;
     Buffers::Growth larger;
     {
         const guest::Lock lock(mutex());
+        if (polled != nullptr) {
+            // What is known to be there needs no look at the device.
+            if (protocol_.inbound().readable() < skip + data.remaining()) take_completions();
+            *polled = ending();
+        }
         const verbs::QueuePair::Copying copying(
             queue_pair(), std::min(data.remaining(), protocol_.inbound().readable()));
         count = protocol_.read(data, mode, skip);
@@ -80,12 +85,16 @@ bool Link::writable() {
     return false;
 }
 
-std::size_t Link::write(Cursor& data) {
+std::size_t Link::write(Cursor& data, bool poll_first) {
     const std::size_t wanted = data.remaining();
     for (;;) {
         Buffers::Growth larger;
         {
             const guest::Lock lock(mutex());
+            if (std::exchange(poll_first, false)) {
+                take_completions();
+                if (protocol_.ending().peer_disconnected) break;
+            }
             const verbs::QueuePair::Copying copying(queue_pair(), data.remaining());
             for (bool polled = false; phase_ != Phase::ended && !data.empty();) {
                 const bool first = data.remaining() == wanted;
@@ -102,7 +111,8 @@ std::size_t Link::write(Cursor& data) {
             }
             if (phase_ == Phase::ended) break;
             keep_ticking();
-            const std::size_t waiting = std::min(data.remaining(), protocol_.allowance());
+            const std::size_t waiting =
+                data.empty() ? 0 : std::min(data.remaining(), protocol_.allowance());
             larger = buffers_.ring_wanted(protocol_.ring(), waiting);
             wants_room_ |= !data.empty() && (!larger || guest::in_signal_handler());
         }

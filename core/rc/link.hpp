@@ -40,9 +40,10 @@ public:
     // For its owner, under the socket's lock. Lane and Connection say what they do.
     void attach(Listener& listener);
     void arm(std::uint32_t events);
-    std::size_t read(Cursor& data, ReadMode mode, std::size_t skip);
+    // These two can include a poll(), which saves taking the lock for it.
+    std::size_t read(Cursor& data, ReadMode mode, std::size_t skip, Ending* polled = nullptr);
+    std::size_t write(Cursor& data, bool poll_first = false);
     bool writable();
-    std::size_t write(Cursor& data);
     ssize_t place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source);
     RemoteLane::Stopped stop_sending();
     bool source_in_use();
@@ -103,6 +104,7 @@ private:
     void on_failure() override;
     void receive(std::uint32_t immediate);
     void announce();
+    [[nodiscard]] Ending ending() const;
     [[nodiscard]] Status status() const;
 
     // link_life.cpp

@@ -32,6 +32,11 @@ public:
     }
     bool writable() override { return link_->writable(); }
     std::size_t write(Cursor& data) override { return link_->write(data); }
+    std::size_t poll_and_read(Cursor& data, ReadMode mode, std::size_t skip,
+                              Ending& ending) override {
+        return link_->read(data, mode, skip, &ending);
+    }
+    std::size_t poll_and_write(Cursor& data) override { return link_->write(data, true); }
     std::size_t backlog() override {
         std::size_t bytes = 0;
         link_->change([&bytes](Protocol& protocol) {
