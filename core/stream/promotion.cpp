@@ -183,7 +183,11 @@ void Stream::start_search() {
     } else {
         set_review_every_call(false);
     }
-    report(status::Path::kernel, status::Path::kernel, Reason::searching);
+    // In an outage the search lasts for minutes, and the operator needs its cause.
+    const Reason before = details_->before_search;
+    const bool in_outage =
+        before == Reason::lane_failed || (ever_promoted_ && before == Reason::no_rdma_device);
+    report(status::Path::kernel, status::Path::kernel, in_outage ? before : Reason::searching);
 }
 
 void Stream::not_found(Reason reason, bool tried) {

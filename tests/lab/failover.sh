@@ -50,6 +50,7 @@ survives() {
 	await is_on "$stream" kernel
 	echo "     on TCP after $((($(tenths) - began) * 100)) ms"
 	flows "$what: the stream goes on over TCP" "$stream" kernel
+	[[ $1 != drop ]] || check_equal "$what: the reason names the outage" lane_failed "$reason"
 	meet "mend-$round"
 	[[ $2 != *$LAB_HOST* ]] || check "$what is undone" "mend_$1"
 	began=$(tenths)
