@@ -140,6 +140,7 @@ ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const 
 Verdict AutoSocket::consider(const base::Address& source, std::uint16_t target_port) {
     const guest::Lock lock(mutex());
     if (phase() != Phase::active || target_port != bound().port()) return Verdict::unavailable;
+    if (refusal_of(source, target_port, false) != Reason::none) return Verdict::unavailable;
     const Peer* peer = activity_->peers.find(source);
     if (peer != nullptr && base::now() - peer->heard_at < just_heard) return Verdict::granted;
     if (activity_->anonymous) manage();

@@ -3,6 +3,7 @@
 
 #include "core/datagram/auto_socket.hpp"
 #include "core/datagram/source_address.hpp"
+#include "core/status/off_switch.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -78,6 +79,8 @@ void AutoSocket::expire(Peer& peer) {
 
 // Reports how things stand, and lets go of whatever is no longer needed.
 void AutoSocket::conclude() {
+    // Without a lease it has no door to be told at.
+    if (!managed() && status::read_off_switch()) return withdraw(Reason::switched_off);
     const base::Time now = activity_->clock;
     activity_->reachable = !activity_->responders.empty();
     bool sends = false;
@@ -113,14 +116,9 @@ void AutoSocket::place(const base::Address& address) {
         own = bound();
     }
     const base::Address local = source_address(own, address);
-    Reason reason = Reason::none;
-    if (!local) {
-        reason = Reason::multicast;
-    } else if ((local.same_host(address) || address.is_loopback()) && policy().via_shm) {
-        reason = Reason::same_host;
-    } else {
-        reason = offer_service(local.with_port(own.port()));
-    }
+    const bool is_near = local.same_host(address) || address.is_loopback();
+    Reason reason = local ? refusal_of(address, own.port(), is_near) : Reason::multicast;
+    if (reason == Reason::none) reason = offer_service(local.with_port(own.port()));
     // Without the port it can still send.
     const bool served = reason == Reason::none || reason == Reason::rdma_port_taken;
 

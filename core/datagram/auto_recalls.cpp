@@ -201,7 +201,7 @@ void AutoSocket::resend(Peer& peer, std::uint32_t from) {
         if (corked_ || entry.sequence - done.sequence >= UINT16_MAX || !send(entry)) return false;
         done.count = entry.sequence - done.sequence + 1;
         entry.ticket = 0;
-        status()->lane_sent.subtract(entry.size);
+        status().take_back(entry.size);
         add_kernel_bytes(entry.size);
         return true;
     });

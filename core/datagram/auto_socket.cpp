@@ -9,6 +9,8 @@
 #include "core/base/random.hpp"
 #include "core/datagram/options.hpp"
 #include "core/datagram/source_address.hpp"
+#include "core/guest/settings.hpp"
+#include "core/status/off_switch.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -63,17 +65,32 @@ void AutoSocket::review(const base::Address& peer) {
     if (bar_ == Reason::seccomp || !starting_.due(now)) return;
     const Reason reason = start(peer);
     if (reason == Reason::none) return;
-    starting_.failed(now);
+    if (reason != Reason::switched_off) starting_.failed(now);
     // A reason that was set before the socket was busy has not been published yet.
     if (reason == bar_ && !std::exchange(bar_published_, true)) status()->reason = Reason::none;
     report_paths(false, false, reason);
+}
+
+Reason AutoSocket::refusal_of(const base::Address& peer, std::uint16_t own_port,
+                              bool is_near) const {
+    const config::Policy* rule = &policy();
+    if (rule->undecided != 0 && peer) {
+        rule = guest::settings().policy_between(rule->undecided, SOCK_DGRAM,
+                                                {own_port, peer.port(), peer.as_v6()});
+    }
+    if (rule == nullptr) return Reason::no_rule;
+    if (!rule->via_rdma) return rule->via_shm ? Reason::rdma_not_allowed : Reason::excluded;
+    return is_near && rule->via_shm ? Reason::same_host : Reason::none;
 }
 
 Reason AutoSocket::start(const base::Address& peer) {
     if (bar_ != Reason::none) return bar_;
     if (share().contested()) return Reason::shared_by_fork;
     const base::Address other = peer ? peer : base::Address::peer_of(fd());
-    if (other.is_loopback() && policy().via_shm) return Reason::same_host;
+    const std::uint16_t port = policy().undecided != 0 ? base::Address::local_of(fd()).port() : 0;
+    const Reason refusal = refusal_of(other, port, other.is_loopback());
+    if (refusal != Reason::none) return refusal;
+    if (status::read_off_switch()) return Reason::switched_off;
     if (is_multicast(other)) return Reason::multicast;
     if (const Reason reason = verbs::availability(); reason != Reason::none) return reason;
 

@@ -119,6 +119,9 @@ private:
     [[nodiscard]] std::uint32_t threshold() const;
     [[nodiscard]] std::uint32_t peer_threshold() const;
     void review(const base::Address& peer);
+    // Why the rule for this peer keeps its datagrams on the kernel, if it does.
+    [[nodiscard]] status::Reason refusal_of(const base::Address& peer, std::uint16_t own_port,
+                                            bool is_near) const;
     status::Reason start(const base::Address& peer);
     void bar(status::Reason reason);
     status::Reason manage();

@@ -1,6 +1,7 @@
 #include "core/rc/wire.hpp"
 
 #include <algorithm>
+#include <boost/endian/conversion.hpp>
 
 namespace rs::rc {
 namespace {
@@ -20,16 +21,14 @@ constexpr std::uint32_t max_slots = 65536;
 
 template <typename T>
 void put(std::byte* at, T value) {
-    for (std::size_t i = 0; i < sizeof(T); ++i) {
-        at[i] = static_cast<std::byte>(value >> (8 * (sizeof(T) - 1 - i)));
-    }
+    boost::endian::endian_store<T, sizeof(T), boost::endian::order::big>(
+        reinterpret_cast<unsigned char*>(at), value);
 }
 
 template <typename T>
 T get(const std::byte* at) {
-    std::uint64_t value = 0;
-    for (std::size_t i = 0; i < sizeof(T); ++i) value = value << 8 | std::to_integer<T>(at[i]);
-    return static_cast<T>(value);
+    return boost::endian::endian_load<T, sizeof(T), boost::endian::order::big>(
+        reinterpret_cast<const unsigned char*>(at));
 }
 
 void put_slot(std::byte* at, const Slot& slot) {

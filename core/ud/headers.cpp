@@ -1,5 +1,7 @@
 #include "core/ud/headers.hpp"
 
+#include <boost/endian/buffers.hpp>
+#include <boost/endian/conversion.hpp>
 #include <cstring>
 
 namespace rs::ud {
@@ -20,7 +22,9 @@ constexpr std::size_t reply_size = 16;
 class Writer {
 public:
     Writer& number(std::size_t size, std::uint64_t value) {
-        while (size-- != 0) out_.data[out_.size++] = static_cast<std::byte>(value >> (8 * size));
+        const boost::endian::big_uint64_buf_t big(value);
+        std::memcpy(&out_.data[out_.size], big.data() + sizeof big - size, size);
+        out_.size += size;
         return *this;
     }
     Writer& host(const base::Address& address) {
@@ -38,11 +42,8 @@ private:
 
 template <typename T>
 T field(Bytes bytes, std::size_t offset) {
-    std::uint64_t value = 0;
-    for (const std::byte byte : bytes.subspan(offset, sizeof(T))) {
-        value = value << 8 | std::to_integer<std::uint64_t>(byte);
-    }
-    return static_cast<T>(value);
+    return boost::endian::endian_load<T, sizeof(T), boost::endian::order::big>(
+        reinterpret_cast<const unsigned char*>(&bytes[offset]));
 }
 
 std::uint8_t ip_version(int family) {
