@@ -10,6 +10,8 @@
 #include <cstdio>
 #include <vector>
 
+#include "core/base/deep_stack.hpp"
+#include "core/base/random.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
@@ -28,11 +30,12 @@ Number number_at(std::string_view text) {
     return number;
 }
 
-using ProcPath = std::array<char, 32>;
+using ProcPath = std::array<char, 40>;
 
-ProcPath path_in_proc(pid_t id, const char* name) {
+ProcPath path_in_proc(pid_t id, const char* name, const char* rest = "") {
     ProcPath path{};
-    static_cast<void>(std::snprintf(path.data(), path.size(), "/proc/%d/%s", id, name));
+    static_cast<void>(
+        std::snprintf(path.data(), path.size(), "/proc/%d/%.8s%.10s", id, name, rest));
     return path;
 }
 
@@ -139,8 +142,22 @@ private:
     std::vector<Relative> members_;
 };
 
-// False if they cannot all be read.
-bool list_sockets(const Relative& heir, std::vector<std::uint64_t>& inodes) {
+// All epoll sets have one inode, so a set is known by the offset of a lock, which fdinfo shows.
+// These offsets are above any socket's inode.
+constexpr std::uint64_t first_set_mark = 1ULL << 62;
+
+void list_set_marks(pid_t id, const char* descriptor, std::vector<std::uint64_t>& marks) {
+    char buffer[1024];
+    std::string_view text = read_file(path_in_proc(id, "fdinfo/", descriptor).data(), buffer);
+    for (std::size_t at = 0; (at = text.find("OFDLCK")) != std::string_view::npos;) {
+        text.remove_prefix(at + 1);
+        const std::string_view line = text.substr(0, text.find('\n'));
+        marks.push_back(number_at<std::uint64_t>(line.substr(line.rfind(' ') + 1)));
+    }
+}
+
+// Adds the inodes of its sockets, and the marks of its sets. False if they cannot all be read.
+bool list_holdings(const Relative& heir, std::vector<std::uint64_t>& inodes) {
     // The descriptors of a first thread that has ended are not shown.
     if (heir.is_zombie) return !heir.has_threads;
     bool whole = true;
@@ -152,6 +169,7 @@ bool list_sockets(const Relative& heir, std::vector<std::uint64_t>& inodes) {
             const std::string_view target(buffer, std::max(length, 0L));
             if (target.starts_with(prefix))
                 inodes.push_back(number_at<std::uint64_t>(target.substr(prefix.size())));
+            if (target == "anon_inode:[eventpoll]") list_set_marks(heir.id, name, inodes);
             whole = whole && (length >= 0 || has_ended(length));
         });
     return whole && (result == 0 || has_ended(result));
@@ -166,8 +184,11 @@ public:
         if (start < next_look_ && spawns_ == spawns_begun && since >= since_) return true;
         spawns_ = spawns_begun;
         since_ = since;
-        complete_ = false;  // if look() throws
-        complete_ = spawns_in_progress == 0 && look();
+        try {
+            complete_ = spawns_in_progress == 0 && look();
+        } catch (const std::bad_alloc&) {
+            complete_ = false;
+        }
         // No more than a twentieth of the thread's time goes on asking the same again.
         next_look_ = start + 20 * (base::now() - start);
         return !clears(inode, since);
@@ -190,7 +211,7 @@ private:
             const std::size_t known = seen.size();
             for (const Relative& member : family.members()) {
                 if (!family.may_be_heir(member, since_)) continue;
-                if (!list_sockets(member, inodes_)) return false;
+                if (!list_holdings(member, inodes_)) return false;
                 if (std::ranges::find(seen, member.id) == seen.end()) seen.push_back(member.id);
             }
             if (round != 0 && seen.size() == known) return true;
@@ -220,11 +241,21 @@ void spawn_ends() {
 }
 
 bool heirs_may_hold(std::uint64_t inode, base::Time since) {
-    try {
-        return survey->may_hold(inode, since);
-    } catch (const std::bad_alloc&) {
-        return true;
-    }
+    return survey->may_hold(inode, since);
+}
+
+bool heirs_may_hold_set(int fd, base::Time since) {
+    const std::uint64_t mark = first_set_mark + base::random_number() % (first_set_mark / 2);
+    struct flock lock {};
+    lock.l_type = F_RDLCK;
+    lock.l_start = static_cast<off_t>(mark);
+    lock.l_len = 1;
+    if (sys::call(SYS_fcntl, fd, F_OFD_SETLK, &lock) < 0) return true;
+    bool held = true;
+    base::on_deep_stack([&] { held = Survey().may_hold(mark, since); });
+    lock.l_type = F_UNLCK;
+    sys::call(SYS_fcntl, fd, F_OFD_SETLK, &lock);
+    return held;
 }
 
 }  // namespace rs::guest

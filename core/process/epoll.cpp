@@ -18,6 +18,11 @@ void epoll_created(int fd) {
     if (const auto set = base::make_ref<EpollSet>(fd)) install(fd, set);
 }
 
+bool lend_set(Description& description) {
+    return description.kind() == Description::Kind::epoll &&
+           static_cast<EpollSet&>(description).lend();
+}
+
 void epoll_gets_stranger(int set_fd) {
     if (const base::Ref<Description> set = peek(set_fd);
         set && set->kind() == Description::Kind::epoll)

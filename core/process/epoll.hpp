@@ -11,10 +11,12 @@
 namespace rs::process {
 
 void epoll_created(int fd);
+// See EpollSet::lend. False for anything but a set.
+bool lend_set(Description& description);
 
-// For an `fd` that is ours.
 // Before a descriptor that is not ours is added.
 void epoll_gets_stranger(int set_fd);
+// For an `fd` that is ours.
 int epoll_control(int set_fd, int operation, int fd, epoll_event* event, Attempt direct);
 
 // For a `set_fd` that is ours.

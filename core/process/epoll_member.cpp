@@ -43,9 +43,14 @@ bool EpollMember::registered_as(Socket& socket, int fd) {
     }
     const bool was_in_kernel = member->in_kernel();
     const int result = member->apply(operation, event);
-    const bool changed = was_in_kernel != member->in_kernel();
+    bool changed = was_in_kernel != member->in_kernel();
     if (member->state_ == State::absent) member->socket_closed();
-    if (BOOST_UNLIKELY(socket.managed()) && changed) socket.registrations_changed();
+    if (BOOST_LIKELY(!socket.managed())) return result;
+    for (Registration& registration : socket.registrations()) {
+        auto& other = static_cast<EpollMember&>(registration);
+        if (operation == EPOLL_CTL_ADD && other.take_over_if_fired()) changed = true;
+    }
+    if (changed) socket.registrations_changed();
     return result;
 }
 
@@ -111,6 +116,18 @@ void EpollMember::take_over() {
     report_afresh();
 }
 
+// A program that has moved on to another set may never arm this one again.
+bool EpollMember::take_over_if_fired() {
+    if (!in_kernel() || (event_.events & EPOLLONESHOT) == 0) return false;
+    bool is_elsewhere = false;
+    for (const Registration& other : socket_->registrations()) is_elsewhere |= &other != this;
+    if (!is_elsewhere || !set_->has_disarmed(fd_) || !hold()) return false;
+    tell_kernel(EPOLL_CTL_DEL, {});
+    state_ = State::ours;
+    disarmed_ = true;
+    return true;
+}
+
 void EpollMember::become(State state) {
     if (state != State::deleted) has_asked_place_ = false;
     const auto holds = [](State which) { return which == State::ours || which == State::deleted; };
@@ -127,8 +144,9 @@ void EpollMember::report_afresh() {
 
 void EpollMember::mode_changed() {
     if (socket_->managed()) {
-        // Only the program's next epoll_ctl tells whether the kernel's one-shot has fired.
+        // A one-shot may have fired in the kernel, so it mostly waits for the next epoll_ctl.
         if (state_ == State::kernel && (event_.events & EPOLLONESHOT) == 0) take_over();
+        take_over_if_fired();
     } else if (state_ == State::deleted) {
         socket_closed();
     } else if (state_ == State::ours) {
@@ -214,7 +232,7 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, Cooling
                              ((ready & EPOLLIN) != 0 || !has_asked_place_);
     has_asked_place_ = has_asked_place_ || needs_place;
     const std::optional<base::Time> stamp = needs_place ? socket_->arrival(time) : std::nullopt;
-    // Bytes with no stamp have come by TCP or RDMA, and go first, as the kernel's members do.
+    // Bytes with no stamp have come by RDMA, and go first, as the kernel's members do.
     const base::Time arrival = stamp.value_or((ready & EPOLLIN) != 0 ? base::Time{} : time);
     if (ready == 0) {
         idle_looks_ += idle_looks_ < tuning::idle_looks_to_cool;

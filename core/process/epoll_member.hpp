@@ -70,6 +70,7 @@ private:
     int tell_kernel(int operation, epoll_event event) const;
     bool hold();
     void take_over();
+    bool take_over_if_fired();
     void give_back();
     [[nodiscard]] bool stranded() const { return state_ == State::ours && !socket_->managed(); }
     void become(State state);

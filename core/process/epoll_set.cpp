@@ -4,10 +4,14 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <charconv>
+#include <memory>
 #include <vector>
 
 #include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
+#include "core/guest/heirs.hpp"
+#include "core/guest/small_file.hpp"
 #include "core/process/epoll.hpp"
 
 namespace rs::process {
@@ -28,7 +32,8 @@ namespace rs::process {
 
 bool EpollSet::hold(bool regardless) {
     const guest::Lock lock(queue_mutex_);
-    if (!regardless && (hidden_ || share().claim(false) != status::Reason::none)) {
+    if (!regardless &&
+        (hidden_ || !heirs_have_let_go() || share().claim(false) != status::Reason::none)) {
         hidden_ = true;
         return false;
     }
@@ -44,13 +49,62 @@ bool EpollSet::hold(bool regardless) {
     return true;
 }
 
+// A forked child that execs tells the others by the bar.
+bool EpollSet::lend() {
+    adopt();
+    const guest::Lock lock(queue_mutex_);
+    if (holds_ != 0) return false;
+    lent_ = true;
+    share().bar();
+    return !share().has_owner();
+}
+
+bool EpollSet::heirs_have_let_go() {
+    if (holds_ != 0 || made_ == base::never) return !lent_;
+    // Before the look, so that a child which it misses bars the set again.
+    if (!share().unbar() && !lent_) return true;
+    lent_ = guest::heirs_may_hold_set(fd(), made_);
+    if (lent_) share().bar();
+    return !lent_;
+}
+
 void EpollSet::drop_hold() {
     const guest::Lock lock(queue_mutex_);
+    gave_back_ = true;
     if (holds_.fetch_sub(1) != 1) return;
     if (flag_) sys::call(SYS_epoll_ctl, fd(), EPOLL_CTL_DEL, flag_.get(), nullptr);
     flag_.reset();
     flag_raised_ = false;
     share().release();
+}
+
+// From lines such as "tfd:       19 events: 40000000 data: ...".
+bool EpollSet::has_disarmed(int member) const {
+    // The kernel formats the whole set for each reader.
+    constexpr unsigned most_members = 2048;
+    constexpr std::size_t size = std::size_t{most_members} * 128;
+    if (member_count_ - holds_ > most_members) return false;
+    const std::unique_ptr<char[]> buffer(new (std::nothrow) char[size]);
+    char path[40] = "/proc/thread-self/fdinfo/";
+    std::to_chars(path + std::string_view(path).size(), std::end(path) - 1, fd());
+    std::string_view text = buffer ? guest::read_file(path, {buffer.get(), size}) : "";
+    if (text.size() == size) return false;
+    const auto next_number = [&text](std::string_view key, int base) {
+        const std::size_t at = text.find(key);
+        if (at == std::string_view::npos) return -1L;
+        text.remove_prefix(std::min(text.find_first_not_of(' ', at + key.size()), text.size()));
+        long number = -1;
+        std::from_chars(text.begin(), text.end(), number, base);
+        return number;
+    };
+    bool found = false;
+    for (long listed = 0; (listed = next_number("tfd:", 10)) >= 0;) {
+        if (listed != member) continue;
+        // The kernel clears this bit with the others, and nothing else can.
+        if ((next_number("events:", 16) & EPOLLERR) != 0) return false;
+        found = true;
+    }
+    return found;
 }
 
 bool EpollSet::open_flag() {
@@ -219,6 +273,7 @@ void EpollSet::forget_parent() {
     sleepers_.forget();
     any_incoming_ = flag_raised_ = false;
     has_strangers_ = true;
+    made_ = base::never;
     member_count_ = sleeper_count_ = holds_ = kernel_waiters_ = 0;
     flag_.reset();
 }

@@ -22,6 +22,9 @@ public:
     // Someone other than our wait() can see the set, so its members go back to the kernel.
     bool leave(status::Reason reason) override;
     void evict(status::Reason reason) override;
+    // Another program is about to inherit the set. False if it has to leave(), because some process
+    // answers for members. Otherwise hold() will look for that program first.
+    bool lend();
     void switch_descriptor(int other) override { set_fd(other); }
     void close() override;
 
@@ -34,6 +37,8 @@ public:
     // Counts a member that is taken over. False if the set does not allow it.
     bool hold(bool regardless);
     void drop_hold();
+    // Whether the kernel is known to have `member` as a one-shot that has fired. It is slow.
+    [[nodiscard]] bool has_disarmed(int member) const;
     [[nodiscard]] bool holds_several() const { return holds_.load(std::memory_order_relaxed) > 1; }
     [[nodiscard]] bool hidden() const { return hidden_; }
     // In a harvest: has the socket queue its member when it changes.
@@ -65,6 +70,7 @@ private:
     void hand_over();
     int wait_in_kernel(std::span<epoll_event> events, Attempt direct);
     // Under queue_mutex_.
+    bool heirs_have_let_go();
     bool open_flag();
     void update_flag();
 
@@ -94,10 +100,13 @@ private:
     std::atomic<bool> any_incoming_{false};
     base::List<Asleep> sleepers_;
     std::atomic<unsigned> sleeper_count_{0};
-    bool bells_attended_ = false;  // by one of the sleepers
+    bool lent_ = false;
+    base::Time made_ = base::now();  // `never` in a forked child
+    bool bells_attended_ = false;    // by one of the sleepers
     std::atomic<unsigned> member_count_{0};
     std::atomic<unsigned> holds_{0};
     std::atomic<bool> has_strangers_{false};
+    std::atomic<bool> gave_back_{false};  // a member, since the kernel was last asked
     std::atomic<base::Time> kernel_asked_{};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};

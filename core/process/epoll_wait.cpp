@@ -13,6 +13,9 @@ namespace rs::process {
 
 namespace {
 
+// After this, one more system call costs a waiter nothing that could be measured.
+constexpr base::Duration long_sleep = std::chrono::microseconds(500);
+
 // Counts a thread that only the kernel's set can wake.
 class KernelWaiter {
 public:
@@ -52,7 +55,8 @@ public:
         if (kernel_first && !ask_kernel(events_)) return kernel_count_;
         const int ours = set_.harvest(events_.subspan(kernel_count_), time, false, hints_);
         // A member may just have gone back to the kernel.
-        at_kernel = at_kernel || (ours == 0 && set_.holds_ == 0);
+        at_kernel = at_kernel || (ours == 0 && set_.holds_ == 0) ||
+                    set_.gave_back_.load(std::memory_order_relaxed);
         if (at_kernel && !kernel_first && !ask_kernel(events_.subspan(ours))) {
             return ours != 0 ? ours : kernel_count_;
         }
@@ -72,10 +76,10 @@ public:
     int sleep(base::Time deadline, const sigset_t* mask) {
         kernel_count_ = 0;
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
+        const base::Time start = base::now();
         {
             Listed listed(set_);
-            if (const int ours = set_.harvest(events_, base::now(), true, hints_); ours != 0)
-                return ours;
+            if (const int ours = set_.harvest(events_, start, true, hints_); ours != 0) return ours;
             if (hints_.must_look_again)
                 deadline = std::min(deadline, base::now() + Socket::look_again_time);
             std::optional<KernelWaiter> counted;
@@ -85,7 +89,10 @@ public:
                                    : listed.sleep(fds, deadline, mask);
             if (result < 0) return result;
         }
-        return collect(base::now(), fds[0].revents != 0);
+        // A FIN that came before the bell may still be with the service thread.
+        const base::Time time = base::now();
+        const bool pumped = time - start > long_sleep && reactor::pump_inbox();
+        return collect(time, fds[0].revents != 0 || pumped);
     }
 
     [[nodiscard]] bool kernel_answered() const { return kernel_count_ > 0; }
@@ -139,6 +146,7 @@ private:
     // False after an error, which is left in kernel_count_.
     bool ask_kernel(std::span<epoll_event> room) {
         if (room.empty()) return true;
+        if (set_.gave_back_.load(std::memory_order_relaxed)) set_.gave_back_ = false;
         if (set_.flag_raised_) {
             const guest::Lock lock(set_.queue_mutex_);
             set_.update_flag();

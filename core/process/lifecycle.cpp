@@ -8,6 +8,7 @@
 #include "core/guest/heirs.hpp"
 #include "core/guest/resident.hpp"
 #include "core/guest/settings.hpp"
+#include "core/process/epoll.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
 #include "core/reactor/service.hpp"
@@ -126,7 +127,7 @@ void before_spawn() {
         if (static_cast<Socket&>(description).is_stream()) description.evict(status::Reason::exec);
     });
     for_each_description([&](int fd, Description& description) {
-        if (inherited(fd)) leave(description, status::Reason::exec);
+        if (inherited(fd) && !lend_set(description)) leave(description, status::Reason::exec);
     });
 }
 

@@ -234,6 +234,10 @@ void Share::bar() {
     if (word_ != nullptr) word_->fetch_or(barred_bit);
 }
 
+bool Share::unbar() {
+    return barred() && (word_->fetch_and(~barred_bit) & barred_bit) != 0;
+}
+
 void Share::quit() {
     if (std::exchange(joined_, false) && word_ != nullptr) word_->fetch_sub(1);
 }

@@ -30,6 +30,8 @@ public:
     Owner await_owner(base::Time deadline);
     // Keeps the other holders on the kernel too, also after this one has quit.
     void bar();
+    // Whether it was barred. The caller must find out that the reason is over, or bar it again.
+    bool unbar();
     // Undoes join(), at close and exit.
     void quit();
     // In a forked child: the parent's join and claim are not ours.

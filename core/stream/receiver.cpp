@@ -1,6 +1,31 @@
 #include "core/stream/receiver.hpp"
 
+#include <netinet/in.h>
+
+#include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
+
 namespace rs::stream {
+namespace {
+
+// The kernel knows only when the last byte came, by a clock that may tick this seldom.
+constexpr base::Duration longest_jiffy = std::chrono::milliseconds(10);
+
+BOOST_NOINLINE std::optional<base::Time> arrival_by_tcp(int fd, base::Time time) {
+    tcp_info info{};
+    socklen_t length = sizeof info;
+    if (sys::call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, &info, &length) < 0) return {};
+    return time - std::chrono::milliseconds(info.tcpi_last_data_recv) - longest_jiffy;
+}
+
+}  // namespace
+
+std::optional<base::Time> Receiver::arrival(base::Time time) {
+    const std::optional<base::Time> stamp = lane_.arrival(time);
+    if (BOOST_LIKELY(on_lane())) return stamp;
+    if ((carrier_.socket().kernel_events() & (POLLIN | tcp::ended)) != POLLIN) return {};
+    return arrival_by_tcp(carrier_.fd(), time);
+}
 
 event::Followed Receiver::follow(std::uint32_t kernel, const PeerState& peer) {
     const std::size_t unread = in_lane() != 0 ? source_.tcp_first + in_lane() : 0;

@@ -31,6 +31,8 @@ public:
     [[nodiscard]] bool has_only_resent_bytes() const;
     // The program has read, or found nothing to read, so any arrival is news again.
     void expect_edge() { announced_ = 0; }
+    // When the first unread byte came, as nearly as can be told. See Lane::arrival.
+    std::optional<base::Time> arrival(base::Time time);
     // For SIOCINQ, from the kernel's answer.
     [[nodiscard]] std::size_t unread(std::size_t in_kernel) const;
 

@@ -37,12 +37,13 @@ public:
     void hold_back(bool holds) { holds_back_ = holds; }
     [[nodiscard]] bool holds_back() const { return holds_back_; }
 
-    // As Socket's try_send, try_receive, send_cached, ready and the three ways to arm.
+    // As Socket's try_send, try_receive, send_cached, ready, arrival and the three ways to arm.
     BOOST_FORCEINLINE ssize_t send(Cursor& data, const msghdr& message, int flags,
                                    std::size_t done);
     BOOST_FORCEINLINE ssize_t receive(Cursor& data, int flags, std::size_t done);
     std::size_t send_cached(const FileRange& range);
     std::uint32_t events();
+    std::optional<base::Time> arrival(base::Time time) { return receiver_.arrival(time); }
     void arm(std::uint32_t wanted);
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells);
     reactor::SharedFutex arm_futex(std::uint32_t wanted);

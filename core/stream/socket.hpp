@@ -30,7 +30,7 @@ public:
     [[nodiscard]] bool has_kernel_path() const override { return true; }
     std::uint32_t ready(std::uint32_t wanted) override;
     std::optional<base::Time> arrival(base::Time time) override {
-        return phase_ == Phase::lane ? session_->resume().lane().arrival(time) : std::nullopt;
+        return phase_ == Phase::lane ? session_->arrival(time) : std::nullopt;
     }
     void arm(std::uint32_t wanted) override;
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells) override;

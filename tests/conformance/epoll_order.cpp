@@ -49,6 +49,28 @@ TEST_CASE("epoll reports sockets in the order in which they became ready", "[epo
     }
 }
 
+TEST_CASE("a close is reported no later than what the peer then writes elsewhere",
+          "[epoll][one-host]") {
+    const Pair other;
+    set_option(other.a, IPPROTO_TCP, TCP_NODELAY, 1);
+    for (int round = 0; round < 20; ++round) {
+        Pair closing(Start::leaves_lane);
+        const Epoll set;
+        for (const int fd : {+other.b, +closing.b}) set.add(fd, EPOLLIN);
+        Background waiter([&] {
+            epoll_event events[2];
+            must(epoll_wait(set.fd, events, 2, patience_ms), "epoll_wait");
+            return events[0].data.fd;
+        });
+        REQUIRE(waiter.blocked());
+        sleep_ms(2);
+        closing.a.close();
+        put(other.a, "x");
+        REQUIRE(waiter.get() == closing.b);
+        REQUIRE(take(other.b, 1) == "x");
+    }
+}
+
 TEST_CASE("a busy socket does not hide or pass a descriptor that was ready before it", "[epoll]") {
     const Pair p;
     const Pipe pipe;
@@ -71,6 +93,24 @@ TEST_CASE("a busy socket does not hide or pass a descriptor that was ready befor
         char byte = 0;
         REQUIRE((read(pipe.out, &byte, 1) == 1 && take(p.b, 1) == "x"));
     }
+}
+
+TEST_CASE("a one-shot that has fired does not keep a socket in another set on the kernel",
+          "[epoll][one-host]") {
+    const Pair p(Start::unpromoted);
+    const Epoll once;
+    const Epoll always;
+    once.add(p.b, EPOLLIN | EPOLLONESHOT);
+    put(p.a, "x");
+    REQUIRE((once.wait_for(p.b) == EPOLLIN && take(p.b, 1) == "x"));
+    always.add(p.b, EPOLLIN);
+    promote(p.a, p.b);
+    put(p.a, "y");
+    REQUIRE(always.wait_for(p.b) == EPOLLIN);
+    REQUIRE(once.quiet());
+    once.modify(p.b, EPOLLIN | EPOLLONESHOT);
+    REQUIRE(once.wait_for(p.b) == EPOLLIN);
+    REQUIRE(once.quiet());
 }
 
 TEST_CASE("one arming of a one-shot gives one event, also around a promotion",

@@ -76,6 +76,36 @@ TEST_CASE("an inherited connection stays on the kernel while a child or an orpha
     REQUIRE(take(p.b, 12) == "not too late");
 }
 
+TEST_CASE("an inherited epoll set has lanes again once the program has closed it", "[holders]") {
+    const Epoll set;
+    REQUIRE(fcntl(set.fd, F_SETFD, 0) == 0);
+    const bool keeps = GENERATE(false, true);
+    const UnixPair cue;
+    inherit_only(cue.a, cue.b);
+    const std::string script =
+        std::string(keeps ? "" : R"(eval "exec $1>&-"; )") + "printf x >&$2; exec /bin/sleep 100";
+    Child child;
+    SECTION("by posix_spawn") {
+        child = start_shell(script, set.fd, cue.a);
+    }
+    SECTION("by fork and exec") {
+        child = Child([&] {
+            execl("/bin/bash", "bash", "-c", script.c_str(), "bash", std::to_string(set.fd).c_str(),
+                  std::to_string(cue.a).c_str(), nullptr);
+        });
+    }
+    REQUIRE(take(cue.b, 1) == "x");
+    const Pair p(Start::unpromoted);
+    set.add(p.a, EPOLLIN);
+    if (keeps) {
+        REQUIRE(stays_on_kernel(p.a, p.b));
+    } else {
+        promote(p.a, p.b);
+    }
+    put(p.b, "x");
+    REQUIRE(set.wait_for(p.a) == EPOLLIN);
+}
+
 TEST_CASE("a connection that a spawn's file actions name stays on the kernel", "[holders]") {
     const Pair p(Start::leaves_lane);
     posix_spawn_file_actions_t actions;

@@ -88,6 +88,6 @@ LARGE = {
     "mariadb": Scenario(mariadb_serve_rows, mariadb_work),
     "mariadb-load": Scenario(mariadb_serve, mariadb_load, must_accelerate=False),
     "grpc": own_program(f"/usr/bin/python3 '{HERE}/echo_grpc.py'", 7142),
-    "erlang": own_program(f"escript '{HERE}/echo.escript'", 7143)._replace(must_accelerate=False),
+    "erlang": own_program(f"escript '{HERE}/echo.escript'", 7143),
     "apache": Scenario(apache_serve, apache_work),
 }
