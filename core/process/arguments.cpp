@@ -23,6 +23,8 @@ constinit volatile ReadCall throwing_read = read_each_page;
 
 // A handler that is not worth a trial of the seccomp filter.
 [[gnu::cold]] bool start_catching_faults() {
+    // rdma-core's calls come here under the lock that looking for a filter takes.
+    if (guest::this_thread.foreign_depth != 0) return false;
     if (!is_filtered() && !guest::in_vfork_child() && guest::lanes_are_known_survivable())
         guest::catch_memory_faults();
     return guest::catches_memory_faults;
