@@ -1,6 +1,7 @@
 """Scenarios whose programs are too large for CI. They are for one host.
 
 From Debian: apache2-bin erlang-base mariadb-client-core mariadb-server-core python3-grpcio
+    python3-pika rabbitmq-server
 From conda-forge, with its bin in $CONDA_PREFIX/bin: nodejs=24 pytorch-cpu
 """
 
@@ -81,6 +82,19 @@ def gloo_work(host):
     return 2 * host.size
 
 
+def rabbitmq_serve(host):
+    home = host.own_directory("rabbitmq")
+    host.serve(unprivileged(
+        f"env HOME={home} RABBITMQ_MNESIA_BASE={home} RABBITMQ_LOG_BASE={home}"
+        f" RABBITMQ_NODENAME=test@localhost RABBITMQ_NODE_PORT=7150"
+        f" RABBITMQ_ENABLED_PLUGINS_FILE={home}/plugins /usr/lib/rabbitmq/bin/rabbitmq-server"), 7150)
+
+
+def rabbitmq_work(host):
+    host.run(f"/usr/bin/python3 '{HERE}/rabbitmq_client.py' payload {host.address} 7150")
+    return 2 * host.size
+
+
 LARGE = {
     "node24": own_program(f"{CONDA}/node '{HERE}/echo.js'", 7140),
     "node24-cluster": own_program(f"WORKERS=2 {CONDA}/node '{HERE}/echo.js'", 7141),
@@ -89,5 +103,6 @@ LARGE = {
     "mariadb-load": Scenario(mariadb_serve, mariadb_load, must_accelerate=False),
     "grpc": own_program(f"/usr/bin/python3 '{HERE}/echo_grpc.py'", 7142),
     "erlang": own_program(f"escript '{HERE}/echo.escript'", 7143),
+    "rabbitmq": Scenario(rabbitmq_serve, rabbitmq_work),
     "apache": Scenario(apache_serve, apache_work),
 }
