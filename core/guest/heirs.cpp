@@ -89,6 +89,8 @@ std::optional<Relative> describe(const char* path) {
                     fields[17] != "1"};
 }
 
+enum class Kinship : std::uint8_t { none, perhaps_orphan, descendant };
+
 // Every process, by id.
 class Family {
 public:
@@ -111,24 +113,17 @@ public:
     }
 
     // An orphan goes to one of our ancestors, and cannot be told from that one's own children.
-    [[nodiscard]] bool may_be_heir(const Relative& member, base::Time since) const {
-        if (is_in_our_line(member.id) && member.id != process_id()) return false;
+    [[nodiscard]] Kinship kinship(const Relative& member, base::Time since) const {
+        if (is_in_our_line(member.id)) return Kinship::none;
         const Relative* next = &member;
         for (std::size_t steps = 0; next != nullptr && steps < members_.size(); ++steps) {
-            if (is_in_our_line(next->id)) return next != &member;
-            // A child of ours may be older: it could have waited between vfork and exec.
-            if (next->started_by < since && next->parent != process_id()) return false;
-            if (next->parent == 0) return false;
+            // However old: it could have waited between vfork and exec.
+            if (next->parent == process_id()) return Kinship::descendant;
+            if (next->started_by < since || next->parent == 0) return Kinship::none;
+            if (is_in_our_line(next->parent)) break;
             next = find(next->parent);
         }
-        return true;
-    }
-    [[nodiscard]] const std::vector<Relative>& members() const { return members_; }
-
-private:
-    [[nodiscard]] const Relative* find(pid_t id) const {
-        const auto found = std::ranges::lower_bound(members_, id, {}, &Relative::id);
-        return found != members_.end() && found->id == id ? &*found : nullptr;
+        return Kinship::perhaps_orphan;
     }
     [[nodiscard]] bool is_in_our_line(pid_t id) const {
         const Relative* next = find(process_id());
@@ -137,6 +132,13 @@ private:
             next = find(next->parent);
         }
         return id == 1;
+    }
+    [[nodiscard]] const std::vector<Relative>& members() const { return members_; }
+
+private:
+    [[nodiscard]] const Relative* find(pid_t id) const {
+        const auto found = std::ranges::lower_bound(members_, id, {}, &Relative::id);
+        return found != members_.end() && found->id == id ? &*found : nullptr;
     }
 
     std::vector<Relative> members_;
@@ -178,6 +180,9 @@ bool list_holdings(const Relative& heir, std::vector<std::uint64_t>& inodes) {
 // One look serves many sockets. A socket that no heir had cannot reach one without another spawn.
 class Survey {
 public:
+    // A process that cannot be read holds everything, if it is at least this close.
+    explicit Survey(Kinship doubted = Kinship::perhaps_orphan) : doubted_(doubted) {}
+
     bool may_hold(std::uint64_t inode, base::Time since) {
         if (clears(inode, since)) return false;
         const base::Time start = base::now();
@@ -201,24 +206,29 @@ private:
     }
 
     // An heir may fork and end, or move a descriptor, while it is looked at. So they are looked at
-    // until a round finds no new one.
+    // until a round finds no new descendant or orphan.
     bool look() {
-        constexpr int most_rounds = 4;
+        constexpr int most_rounds = 8;
         inodes_.clear();
         std::vector<pid_t> seen;
         Family family;
         for (int round = 0; round < most_rounds && family.read(); ++round) {
             const std::size_t known = seen.size();
             for (const Relative& member : family.members()) {
-                if (!family.may_be_heir(member, since_)) continue;
-                if (!list_holdings(member, inodes_)) return false;
-                if (std::ranges::find(seen, member.id) == seen.end()) seen.push_back(member.id);
+                const Kinship kinship = family.kinship(member, since_);
+                if (kinship == Kinship::none) continue;
+                if (!list_holdings(member, inodes_) && kinship >= doubted_) return false;
+                if ((kinship == Kinship::descendant || family.is_in_our_line(member.parent)) &&
+                    std::ranges::find(seen, member.id) == seen.end()) {
+                    seen.push_back(member.id);
+                }
             }
             if (round != 0 && seen.size() == known) return true;
         }
         return false;
     }
 
+    Kinship doubted_;
     std::vector<std::uint64_t> inodes_;
     base::Time since_ = base::never;
     base::Time next_look_{};
@@ -252,7 +262,9 @@ bool heirs_may_hold_set(int fd, base::Time since) {
     lock.l_len = 1;
     if (sys::call(SYS_fcntl, fd, F_OFD_SETLK, &lock) < 0) return true;
     bool held = true;
-    base::on_deep_stack([&] { held = Survey().may_hold(mark, since); });
+    // A server's set is older than other users' services. An orphan that has become such a user
+    // could only wait there for sockets that it does not hold.
+    base::on_deep_stack([&] { held = Survey(Kinship::descendant).may_hold(mark, since); });
     lock.l_type = F_UNLCK;
     sys::call(SYS_fcntl, fd, F_OFD_SETLK, &lock);
     return held;
