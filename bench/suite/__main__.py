@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import report
+from .bridge import BRIDGE
 from .busy import BUSY
 from .chart import chart
 from .comparisons import QUIET, Compared
@@ -19,8 +20,8 @@ from .harness import SOURCE, BenchError, Setup, default_cpus
 from .limits import PROBES, Probed
 
 T = TypeVar("T")
-COMPARISONS = QUIET + BUSY
-GROUPS = {"quiet": QUIET, "busy": BUSY}
+COMPARISONS = QUIET + BUSY + BRIDGE
+GROUPS = {"quiet": QUIET, "busy": BUSY, "bridge": BRIDGE}
 NAMES = [entry.name for entry in COMPARISONS] + [entry.name for entry in PROBES]
 
 
@@ -48,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     add = parser.add_argument
     add("--only", type=names, action="extend", metavar="NAME,...",
-        help=f"{', '.join(NAMES)}; or the pinned lines as quiet, and the others as busy")
+        help=f"{', '.join(NAMES)}; or the groups quiet, busy and bridge")
     add("--quick", action="store_true", help="one round of 1 s, with only the kernel beside ours")
     add("--rounds", type=positive, help="interleaved runs of each (5); noisy lines get a multiple")
     add("--seconds", type=positive, help="length of a run (2)")

@@ -35,6 +35,9 @@ class Setup:
     pinned: bool = True
     baseline: Path | None = None  # the build directory of another version
     library: Path | None = None  # the one whose library is preloaded, if it is not `build`
+    # Commands that put each end in a network namespace.
+    server_entry: Sequence[str] = ()
+    client_entry: Sequence[str] = ()
 
     def wrap(self, command: Sequence[object]) -> list[str]:
         runner = [(self.library or self.build) / "scripts/rsocket-run"] if self.preload else []
@@ -59,10 +62,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def tcp_segments() -> int:
+def tcp_segments(entry: Sequence[str] = ()) -> int:
     """The kernel's own count, which shows whether the bytes took a lane."""
-    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()
-                     if line.startswith("Tcp:"))
+    table = subprocess.check_output([*entry, "cat", "/proc/net/snmp"], text=True)
+    names, values = (line.split() for line in table.splitlines() if line.startswith("Tcp:"))
     return int(values[names.index("OutSegs")])
 
 
@@ -91,8 +94,9 @@ def contents(log: IO[str]) -> str:
 
 def is_listening(setup: Setup, port: int) -> bool:
     """Makes no connection, since some servers take only one."""
-    found = subprocess.run([*setup.peer, "ss", "-Hltn", "sport", "=", f":{port}"], text=True,
-                           stdin=subprocess.DEVNULL, capture_output=True)
+    found = subprocess.run([*setup.peer, *setup.server_entry, "ss", "-Hltn", "sport", "=",
+                            f":{port}"],
+                           text=True, stdin=subprocess.DEVNULL, capture_output=True)
     if found.returncode != 0:
         raise BenchError(f"ss cannot list the server's sockets: {found.stderr}")
     return bool(found.stdout)
@@ -102,7 +106,7 @@ def is_listening(setup: Setup, port: int) -> bool:
 def server(setup: Setup, port: int, command: Sequence[object],
            stop: signal.Signals = signal.SIGKILL) -> Iterator[int | None]:
     """Runs a server until the block ends. Gives its pid, unless it is on another host."""
-    words = setup.on_cpu(setup.server_cpu, command)
+    words = [*setup.server_entry, *setup.on_cpu(setup.server_cpu, command)]
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(
             [*setup.peer, "bash"] if setup.peer else words,
             stdin=subprocess.PIPE, stdout=log, stderr=log, text=True) as process:
@@ -134,10 +138,10 @@ def busy_cores(samples: list[tuple[float, float, float]]) -> float | None:
 
 def client(setup: Setup, server_pid: int | None, command: Sequence[object]) -> Outcome:
     samples = []
-    segments = tcp_segments()
+    segments = tcp_segments(setup.client_entry)
     deadline = time.monotonic() + 60 + 10 * setup.seconds
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(
-            setup.on_cpu(setup.client_cpu, command),
+            [*setup.client_entry, *setup.on_cpu(setup.client_cpu, command)],
             stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
         try:
             while process.poll() is None:
@@ -153,7 +157,8 @@ def client(setup: Setup, server_pid: int | None, command: Sequence[object]) -> O
             process.kill()
         if process.returncode != 0:
             raise BenchError(f"{command[0]} ended with {process.returncode}:\n{contents(log)}")
-        return Outcome(contents(log), busy_cores(samples), tcp_segments() - segments)
+        return Outcome(contents(log), busy_cores(samples),
+                       tcp_segments(setup.client_entry) - segments)
 
 
 def own_program(setup: Setup, name: str, *arguments: object) -> dict[str, float]:
