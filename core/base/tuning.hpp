@@ -73,6 +73,8 @@ struct Traffic {
 // to the cost of one that ends next.
 inline constexpr Traffic shm_threshold{128, 256 << 10};
 inline constexpr Traffic rdma_threshold{1000, 2 << 20};
+// A client that NAT may have redirected looks here whether its server has begun a search.
+inline constexpr Traffic redirect_probe{160, 384 << 10};
 // A search and a new link cost each process a thread, and pay on a connection of this length.
 inline constexpr Traffic search_payoff{512, 1 << 20};
 // A spare lane costs a few system calls, and pays on a connection of this length.

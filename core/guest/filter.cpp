@@ -14,6 +14,7 @@
 
 #include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
+#include "core/guest/settings.hpp"
 #include "core/guest/small_file.hpp"
 #include "core/guest/thread.hpp"
 
@@ -63,6 +64,11 @@ constexpr Trial trials[] = {
     {SYS_capget}, {SYS_faccessat}, {SYS_readlinkat},
     {SYS_tkill}, {SYS_tgkill}, {SYS_rt_tgsigqueueinfo}, {SYS_rt_sigaction},
 };
+constexpr Trial directory_trials[] = {
+    {SYS_socket, {AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0}},
+    {SYS_socket, {AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0}},
+    {SYS_fchmodat, {-1, -1, 0666}}, {SYS_unlinkat}, {SYS_statfs},
+};
 // clang-format on
 
 bool has_filter() {
@@ -76,6 +82,14 @@ bool has_filter() {
     return sys::call(SYS_prctl, PR_GET_SECCOMP) > 0;
 }
 
+void try_each(std::span<const Trial> calls) {
+    for (const auto& [number, arguments] : calls) {
+        const long result =
+            sys::invoke(number, arguments[0], arguments[1], arguments[2], arguments[3]);
+        if (number == SYS_socket && result >= 0) sys::call(SYS_close, result);
+    }
+}
+
 // How far the child got. Even wait4 may kill, and a child that dies trying it is left a zombie.
 enum class Progress : std::uint8_t { none, can_reap, passed };
 
@@ -86,11 +100,8 @@ enum class Progress : std::uint8_t { none, can_reap, passed };
         progress = Progress::can_reap;
     const rlimit none{0, 0};
     sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, &none, nullptr);
-    for (const auto& [number, arguments] : trials) {
-        const long result =
-            sys::invoke(number, arguments[0], arguments[1], arguments[2], arguments[3]);
-        if (number == SYS_socket && result >= 0) sys::call(SYS_close, result);
-    }
+    try_each(trials);
+    if (!settings().rendezvous_dir.empty()) try_each(directory_trials);
     if (progress == Progress::can_reap) progress = Progress::passed;
     for (;;) sys::call(SYS_exit, 0);
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <memory>
 
 #include "core/base/sys.hpp"
 #include "core/guest/fd.hpp"
@@ -27,6 +28,32 @@ std::optional<std::size_t> read_number(const char* path) {
     std::size_t number = 0;
     const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
     return error == std::errc{} ? std::optional(number) : std::nullopt;
+}
+
+int for_each_line(const char* path, const std::function<void(std::string_view)>& visit) {
+    constexpr std::size_t room = 4096;  // too much for a program thread's stack
+    const std::unique_ptr<char[]> buffer(new (std::nothrow) char[room]);
+    if (!buffer) return -ENOMEM;
+    const Lock lock(descriptor_creation_mutex());
+    const int fd = sys::call_int(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return fd;
+    long length = 0;
+    try {
+        for (std::size_t kept = 0;
+             (length = sys::call(SYS_read, fd, buffer.get() + kept, room - kept)) > 0;) {
+            std::string_view text(buffer.get(), kept + length);
+            for (std::size_t end = 0; (end = text.find('\n')) != std::string_view::npos;
+                 text.remove_prefix(end + 1)) {
+                visit(text.substr(0, end));
+            }
+            kept = text.size();
+            std::memmove(buffer.get(), text.data(), kept);
+        }
+    } catch (const std::bad_alloc&) {
+        length = -ENOMEM;
+    }
+    sys::call(SYS_close, fd);
+    return static_cast<int>(length);
 }
 
 std::size_t count_lines(const char* path) {

@@ -37,7 +37,7 @@ Lane::~Lane() {
     // First, so that no later fork can see it.
     if (listener_ != nullptr) port_->memory.keep_from_children();
     port_->has_grown = writer_.has_grown();
-    leave_link(header().slots[1 - side_] != 0 && !peer_.corrupt &&
+    leave_link(may_be_spare_ && header().slots[1 - side_] != 0 && !peer_.corrupt &&
                guest::no_fork_since(forks_at_start_));
 }
 
@@ -61,7 +61,12 @@ void Lane::disconnect() {
     if (link_) leave_link(false);
 }
 
+void Lane::stop_showing() {
+    if (shown_socket_ >= 0) link_->stop_showing(std::exchange(shown_socket_, -1));
+}
+
 void Lane::leave_link(bool as_spare) {
+    stop_showing();
     self_.gone = 1;
     // A peer that has left needs no word.
     if (other_.gone == 0) announce();
@@ -144,6 +149,7 @@ BOOST_NOINLINE void Lane::take_in_news() {
     ++peer_.changes;
     peer_.gone = peer_.gone || port_->peer_gone || other_.gone != 0;
     peer_.grants = out().grants;
+    if (peer_.grants != 0) stop_showing();
     peer_.granted_at = out().granted_at;
     peer_.wants_return = (out().written & Pipe::closed) != 0;
 }

@@ -14,6 +14,10 @@ public:
 
     // False if the link has no room.
     bool join(base::Ref<Link> link);
+    // Its memory has gone to a process that may not be the one at the other end of the link.
+    void never_spare() { may_be_spare_ = false; }
+    // The link shows our TCP socket to the peer, until that has taken the lane.
+    void shows(int socket) { shown_socket_ = socket; }
     // Tells the peer that requests for spare lanes to this TCP port are worth posting here.
     void offer_service(std::uint16_t port) {
         link_->own_end().services |= LinkEnd::service_bit(port);
@@ -71,6 +75,7 @@ private:
     void announce();
     void mention();
     void leave_link(bool as_spare);
+    void stop_showing();
     [[nodiscard]] bool has_news() const;
     void take_in_news();
     void note_cpu();
@@ -94,6 +99,8 @@ private:
     base::Time next_poll_{};
     std::uint64_t reads_since_write_ = 0;
     int cpu_ = -1;
+    int shown_socket_ = -1;
+    bool may_be_spare_ = true;
     bool wants_stamps_ = false;
     bool wants_room_ = false;
     bool inherited_ = false;

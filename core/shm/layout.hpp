@@ -133,9 +133,9 @@ void take_bits(std::atomic<Word>& word, Visit visit) {
 struct Request {
     // The client's port (16 bits), the server's (16), the server's slot for the lane (30), and one
     // of these (2). 0 if it is free.
-    enum : std::uint64_t { asking = 1, answered = 2, state_mask = 3 };
+    enum : std::uint64_t { asking = 1, answered = 2, being_written = 3, state_mask = 3 };
     std::atomic<std::uint64_t> word;
-    std::atomic<std::uint64_t> inode;
+    std::atomic<std::uint64_t> syn;  // a SynStamp
 };
 
 // One process's half of a link. Most of it is never touched.

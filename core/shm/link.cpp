@@ -72,8 +72,9 @@ Link::Link(std::uint64_t id, const PeerProcess& peer, unsigned side, guest::Mapp
 
 Link::~Link() = default;
 
-int Link::open(guest::Fd& socket) {
+int Link::open(guest::Fd& socket, Claims& claims) {
     const guest::Lock lock(mutex_);
+    claims_ = std::move(claims);
     ringer_.install(0, std::move(socket));
     const int result = watch_.start(ringer_.connection(), EPOLLIN, reactor::Watch::Queue::inbox);
     if (result < 0) return result;
@@ -137,6 +138,7 @@ void Link::hang_up() {
     Links::get().remove(*this);
     Links::get().expiry().cancel(expiry_);
     watch_.stop();
+    claims_.close();
     for (Port* port : ports_) {
         if (port == nullptr) continue;
         port->peer_gone = true;
@@ -153,6 +155,21 @@ void Link::check_peer() {
 }
 
 // Spare lanes.
+
+bool Link::show(int socket) {
+    const guest::Lock lock(mutex_);
+    return claims_.add(socket) == 0;
+}
+
+void Link::stop_showing(int socket) {
+    const guest::Lock lock(mutex_);
+    claims_.remove(socket);
+}
+
+bool Link::peer_holds(const Mirror& mirror) {
+    const guest::Lock lock(mutex_);
+    return check_holder(claims_, peer_.user, mirror) == 0;
+}
 
 void Link::keep_spare(base::Ref<Port> port) {
     const guest::Lock lock(mutex_);

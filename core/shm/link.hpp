@@ -8,6 +8,7 @@
 #include "core/reactor/bell_set.hpp"
 #include "core/reactor/metronome.hpp"
 #include "core/shm/layout.hpp"
+#include "core/shm/mirror.hpp"
 #include "core/shm/ringer.hpp"
 #include "core/socket/lane.hpp"
 
@@ -15,7 +16,7 @@ namespace rs::shm {
 
 // The process at the other end of a link.
 struct PeerProcess {
-    pid_t pid;
+    pid_t pid;  // 0 if it is in a pid namespace that we cannot see
     uid_t user;
     std::uint64_t token;
 
@@ -49,8 +50,8 @@ public:
     Link(std::uint64_t id, const PeerProcess& peer, unsigned side, guest::Mapping memory);
     ~Link() override;
 
-    // Takes over the rendezvous connection. Returns 0 or -errno.
-    int open(guest::Fd& socket);
+    // Takes over the rendezvous connection and its claims. Returns 0 or -errno.
+    int open(guest::Fd& socket, Claims& claims);
     [[nodiscard]] std::uint64_t id() const { return id_; }
     [[nodiscard]] const PeerProcess& peer() const { return peer_; }
     [[nodiscard]] unsigned side() const { return side_; }
@@ -61,6 +62,11 @@ public:
     bool add(Port& port);
     void listen(Port& port, Listener& listener);
     void remove(Port& port);
+
+    // For a spare lane, each end shows that it holds its TCP socket.
+    bool show(int socket);
+    void stop_showing(int socket);
+    bool peer_holds(const Mirror& mirror);
 
     // In place of remove(), if nobody but the two processes has seen the port's memory.
     void keep_spare(base::Ref<Port> port);
@@ -106,6 +112,7 @@ private:
     reactor::Metronome::Beat expiry_{*this, [this] { expire_spares(false); }};
 
     guest::Mutex mutex_;
+    Claims claims_;
     std::vector<Port*> ports_;
     std::vector<std::uint32_t> free_slots_;
     std::vector<base::Ref<Port>> spares_;  // the latest last

@@ -1,11 +1,16 @@
 core_sources += files(
+  'claims.cpp',
+  'directory.cpp',
   'lane.cpp',
   'link.cpp',
   'links.cpp',
   'mirror.cpp',
+  'pairing.cpp',
+  'rendezvous.cpp',
   'ring.cpp',
   'ringer.cpp',
   'search.cpp',
+  'socket_table.cpp',
   'spares.cpp',
   'wire.cpp',
 )

@@ -2,6 +2,7 @@
 
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
+#include <linux/rtnetlink.h>
 #include <linux/sock_diag.h>
 
 #include <algorithm>
@@ -11,7 +12,6 @@
 #include "core/base/sys.hpp"
 #include "core/base/tcp.hpp"
 #include "core/guest/fd.hpp"
-#include "core/guest/small_file.hpp"
 
 namespace rs::shm {
 namespace {
@@ -25,87 +25,139 @@ void put_address(std::uint32_t (&words)[4], const base::Address& address) {
     }
 }
 
-// In a user namespace, every unmapped user shows as the overflow id, which is nobody's as well.
-bool is_one_user(uid_t user) {
-    if (user != guest::read_number("/proc/sys/kernel/overflowuid").value_or(65534)) return true;
-    char map[64];
-    return guest::read_file("/proc/self/uid_map", map).ends_with(" 4294967295\n");
+// An IPv6 socket has an IPv4 address in its last word.
+bool is_address(const inet_diag_msg& found, const std::uint32_t* words,
+                const base::Address& address) {
+    const in6_addr wanted = address.as_v6();
+    return found.idiag_family == AF_INET6
+               ? std::equal(words, words + 4, wanted.s6_addr32)
+               : address.family() == AF_INET && words[0] == wanted.s6_addr32[3];
 }
 
-struct DiagRequest {
-    nlmsghdr header;
-    inet_diag_req_v2 body;
-};
-
-// The kernel has answered, or begun to, by the time the send returns.
-int ask(int fd, const DiagRequest& request, bool v4, Mirror& mirror) {
-    const inet_diag_sockid& wanted = request.body.id;
-    constexpr std::size_t room = 4096;  // too much for a program thread's stack
-    const std::unique_ptr<char[]> reply(new (std::nothrow) char[room]);
-    if (!reply) return -ENOMEM;
-    long left = sys::call(SYS_sendto, fd, &request, sizeof request, 0);
-    while (left >= 0 && (left = sys::call(SYS_recvfrom, fd, reply.get(), room, MSG_DONTWAIT)) > 0) {
-        for (auto* part = reinterpret_cast<nlmsghdr*>(reply.get()); NLMSG_OK(part, left);
-             part = NLMSG_NEXT(part, left)) {
-            if (part->nlmsg_type != SOCK_DIAG_BY_FAMILY) return -ENOENT;
-            const auto& found = *static_cast<inet_diag_msg*>(NLMSG_DATA(part));
-            // An IPv6 socket has an IPv4 address in its last word.
-            const int first = v4 && found.idiag_family == AF_INET6 ? 3 : 0;
-            const auto same = [&](const std::uint32_t* theirs, const std::uint32_t* ours) {
-                return std::equal(ours, ours + (v4 ? 1 : 4), theirs + first);
-            };
-            // When no connection matches, the answer is the listener on that port.
-            if (found.idiag_state == base::tcp_state::established &&
-                found.id.idiag_dport == wanted.idiag_dport &&
-                same(found.id.idiag_src, wanted.idiag_src) &&
-                same(found.id.idiag_dst, wanted.idiag_dst)) {
-                mirror = {found.idiag_uid, found.idiag_inode, found.idiag_rqueue};
-                return 0;
-            }
-        }
-        left = 0;
+std::uint64_t traffic_of(const nlmsghdr* part) {
+    tcp_info info{};
+    long left = part->nlmsg_len - NLMSG_LENGTH(sizeof(inet_diag_msg));
+    for (auto* item = reinterpret_cast<rtattr*>(static_cast<inet_diag_msg*>(NLMSG_DATA(part)) + 1);
+         RTA_OK(item, left); item = RTA_NEXT(item, left)) {
+        if (item->rta_type == INET_DIAG_INFO)
+            std::memcpy(&info, RTA_DATA(item), std::min(sizeof info, RTA_PAYLOAD(item)));
     }
-    return left == -EAGAIN || left >= 0 ? -ENOENT : static_cast<int>(left);
+    return info.tcpi_bytes_received + info.tcpi_bytes_acked;
 }
+
+// Questions to sock_diag about the TCP sockets that have one address.
+class Diag {
+public:
+    explicit Diag(const base::Address& own) : own_(own) {
+        request_.header = {sizeof request_, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST, 0, 0};
+        request_.body.sdiag_family = static_cast<std::uint8_t>(own.family());
+        request_.body.sdiag_protocol = IPPROTO_TCP;
+        request_.body.idiag_states = ~0U;
+        inet_diag_sockid& id = request_.body.id;
+        id.idiag_sport = htons(own.port());
+        put_address(id.idiag_src, own);
+        id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
+    }
+    ~Diag() {
+        if (fd_ >= 0) sys::call(SYS_close, fd_);
+    }
+    Diag(const Diag&) = delete;
+    Diag& operator=(const Diag&) = delete;
+
+    void narrow_to(const base::Address& other) {
+        inet_diag_sockid& id = request_.body.id;
+        id.idiag_dport = htons(other.port());
+        put_address(id.idiag_dst, other);
+        if (other.family() == AF_INET6)
+            id.idiag_if = reinterpret_cast<const sockaddr_in6*>(other.get())->sin6_scope_id;
+        request_.body.idiag_ext = 1U << (INET_DIAG_INFO - 1);
+    }
+
+    // Both call visit(message, socket) for each that has the address, and return 0 or -errno. The
+    // kernel has answered, or begun to, by the time the send returns.
+    template <typename Visit>
+    int look_up(Visit visit) {
+        constexpr std::size_t room = 4096;  // too much for a program thread's stack
+        const std::unique_ptr<char[]> reply(new (std::nothrow) char[room]);
+        if (fd_ < 0 || !reply) return fd_ < 0 ? fd_ : -ENOMEM;
+        long left = sys::call(SYS_sendto, fd_, &request_, sizeof request_, 0);
+        while (left >= 0 &&
+               (left = sys::call(SYS_recvfrom, fd_, reply.get(), room, MSG_DONTWAIT)) > 0) {
+            for (auto* part = reinterpret_cast<nlmsghdr*>(reply.get()); NLMSG_OK(part, left);
+                 part = NLMSG_NEXT(part, left)) {
+                if (part->nlmsg_type != SOCK_DIAG_BY_FAMILY) return 0;
+                const auto& found = *static_cast<inet_diag_msg*>(NLMSG_DATA(part));
+                if (is_address(found, found.id.idiag_src, own_)) visit(part, found);
+                if ((part->nlmsg_flags & NLM_F_MULTI) == 0) return 0;
+            }
+            left = 0;
+        }
+        return left == -EAGAIN ? 0 : static_cast<int>(left);
+    }
+    // A look-up must name the device that a socket is bound to. A dump need not, but is slow, and
+    // lists IPv4 and IPv6 sockets apart.
+    template <typename Visit>
+    int dump(std::uint32_t states, Visit visit) {
+        request_.header.nlmsg_flags |= NLM_F_DUMP;
+        request_.body.idiag_states = states;
+        for (const int family : {AF_INET, AF_INET6}) {
+            request_.body.sdiag_family = family;
+            if (const int result = look_up(visit); result < 0) return result;
+        }
+        return 0;
+    }
+
+private:
+    const base::Address& own_;
+    struct {
+        nlmsghdr header;
+        inet_diag_req_v2 body;
+    } request_{};
+    const guest::Lock lock_{guest::descriptor_creation_mutex()};
+    const int fd_ =
+        sys::call_int(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+};
 
 }  // namespace
 
 int find_mirror(const base::Address& local, const base::Address& peer, Effort effort,
                 Mirror& mirror) {
-    DiagRequest request{};
-    request.header = {sizeof request, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST, 0, 0};
-    request.body.sdiag_family = static_cast<std::uint8_t>(local.family());
-    request.body.sdiag_protocol = IPPROTO_TCP;
-    request.body.idiag_states = ~0U;
-    inet_diag_sockid& id = request.body.id;
-    id.idiag_sport = htons(peer.port());
-    id.idiag_dport = htons(local.port());
-    put_address(id.idiag_src, peer);
-    put_address(id.idiag_dst, local);
-    if (local.family() == AF_INET6)
-        id.idiag_if = reinterpret_cast<const sockaddr_in6*>(local.get())->sin6_scope_id;
-    id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
-
-    const guest::Lock lock(guest::descriptor_creation_mutex());
-    const int fd =
-        sys::call_int(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
-    if (fd < 0) return fd;
-    int result = ask(fd, request, local.family() == AF_INET, mirror);
-    // A look-up must name the device that a socket is bound to. A dump need not, but is slow, and
-    // lists IPv4 and IPv6 sockets apart.
-    request.header.nlmsg_flags |= NLM_F_DUMP;
-    request.body.idiag_states = 1U << base::tcp_state::established;
-    for (const int family : {AF_INET, AF_INET6}) {
-        if (result != -ENOENT || effort == Effort::quick) break;
-        request.body.sdiag_family = family;
-        result = ask(fd, request, local.family() == AF_INET, mirror);
-    }
-    sys::call(SYS_close, fd);
-    return result;
+    bool found = false;
+    const auto take = [&](const nlmsghdr* part, const inet_diag_msg& socket) {
+        // When no connection matches, the answer is the listener on that port.
+        if (socket.idiag_state != base::tcp_state::established ||
+            socket.id.idiag_dport != htons(local.port()) ||
+            !is_address(socket, socket.id.idiag_dst, local)) {
+            return;
+        }
+        mirror = {socket.idiag_uid, socket.idiag_inode, socket.idiag_rqueue, traffic_of(part)};
+        found = true;
+    };
+    Diag diag(peer);
+    diag.narrow_to(local);
+    int result = diag.look_up(take);
+    if (result == 0 && !found && effort == Effort::thorough)
+        result = diag.dump(1U << base::tcp_state::established, take);
+    if (found) return 0;
+    return result < 0 ? result : -ENOENT;
 }
 
-bool may_speak_for(uid_t user, const Mirror& mirror) {
-    return mirror.inode != 0 && (user == 0 || (user == mirror.owner && is_one_user(user)));
+int count_connections_from(const base::Address& local) {
+    constexpr std::uint32_t idle =
+        1U << base::tcp_state::listening | 1U << base::tcp_state::time_wait;
+    int count = 0;
+    const int result = Diag(local).dump(
+        0xfff & ~idle, [&](const nlmsghdr* /*part*/, const inet_diag_msg& /*socket*/) { ++count; });
+    return result < 0 ? result : count;
+}
+
+int check_holder(const Claims& claims, uid_t user, const Mirror& mirror) {
+    if (mirror.inode == 0) return -EACCES;
+    const int result = claims.check_peer(mirror.inode);
+    if (result != -ENOENT) return result;
+    // In a user namespace, every unmapped user shows as this.
+    constexpr uid_t overflow_user = 65534;
+    return user == 0 || (user == mirror.owner && user != overflow_user) ? 0 : -EACCES;
 }
 
 }  // namespace rs::shm

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/base/address.hpp"
+#include "core/shm/claims.hpp"
 
 namespace rs::shm {
 
@@ -13,6 +14,7 @@ struct Mirror {
     uid_t owner = 0;
     std::uint64_t inode = 0;  // 0 until it has been accepted
     std::uint32_t unread = 0;
+    std::uint64_t traffic = 0;  // bytes received and acknowledged
 };
 
 // A quick look misses a socket that is bound to a device.
@@ -22,7 +24,11 @@ enum class Effort : std::uint8_t { quick, thorough };
 int find_mirror(const base::Address& local, const base::Address& peer, Effort effort,
                 Mirror& mirror);
 
-// Whether a process with this user id may speak for the mirror. Anyone can take a rendezvous name.
-bool may_speak_for(uid_t user, const Mirror& mirror);
+// How many connections have this address as their own, or -errno. It is slow.
+int count_connections_from(const base::Address& local);
+
+// Whether the process at the other end of `claims` holds the mirror: 0, -EACCES or another -errno.
+// With no /proc, as in a chroot, it is enough that its `user` is root or the socket's owner.
+int check_holder(const Claims& claims, uid_t user, const Mirror& mirror);
 
 }  // namespace rs::shm

@@ -1,5 +1,4 @@
-// The rendezvous. Whichever end gets there first listens on a name made of the two addresses, and
-// the other dials it. Everything here runs on the service thread.
+// The handshake over a rendezvous. Everything here runs on the service thread.
 #include "core/shm/search.hpp"
 
 #include <sys/epoll.h>
@@ -10,25 +9,16 @@
 #include "core/guest/fork.hpp"
 #include "core/shm/lane.hpp"
 #include "core/shm/links.hpp"
-#include "core/shm/mirror.hpp"
-#include "core/shm/wire.hpp"
+#include "core/shm/pairing.hpp"
 #include "core/status/log.hpp"
 
 namespace rs::shm {
 namespace {
 
-using namespace std::chrono_literals;
 using status::Reason;
-
-constexpr base::Duration patience = 2s;
-// Each costs a descriptor.
-constexpr unsigned most_listeners = 256;
-constexpr unsigned most_dials = 20;
-constexpr unsigned most_strangers = 64;
 
 struct Process {
     std::uint64_t token = base::random_number();
-    unsigned listeners = 0;
 };
 
 constinit guest::PerProcess<Process> process;
@@ -50,6 +40,10 @@ Reason reason_for(int error) {
             return Reason::peer_misbehaved;
         case EACCES:
             return Reason::peer_untrusted;
+        case ENOTUNIQ:
+            return Reason::peer_unproved;
+        case ENOMEDIUM:
+            return Reason::rendezvous_dir;
         default:
             return Reason::peer_silent;
     }
@@ -62,43 +56,42 @@ bool address_space_is_limited() {
     return limit.rlim_cur < 16ULL << 30;
 }
 
-base::LocalName name_for(const Endpoints& endpoints) {
-    return endpoints.is_client ? rendezvous_name(endpoints.local, endpoints.peer)
-                               : rendezvous_name(endpoints.peer, endpoints.local);
-}
-
 class Meeting final : public Search {
 public:
-    Meeting(const Endpoints& endpoints, base::Ref<Client> client)
-        : endpoints_(endpoints), client_(std::move(client)) {}
+    Meeting(const Endpoints& endpoints, Place place, base::Ref<Client> client)
+        : endpoints_(endpoints), client_(std::move(client)), rendezvous_(endpoints_, place) {}
 
-    void start() { timer_.post(); }
+    void start() {
+        retry_.post();
+        deadline_.post_after(tuning::search_patience);
+    }
 
     [[nodiscard]] bool is_worth_a_wait() const override {
         Mirror mirror;
-        return state_ != State::listening ||
-               (find_mirror(endpoints_.local, endpoints_.peer, Effort::quick, mirror) == 0 &&
-                mirror.unread != 0);
+        // To check a redirected peer needs traffic.
+        if (state_ != State::meeting)
+            return state_ != State::checking && endpoints_.apparent() == endpoints_.local;
+        return find_mirror(endpoints_.local, endpoints_.peer, Effort::quick, mirror) == 0 &&
+               mirror.unread != 0;
     }
 
     void cancel() override {
         const base::Ref<Meeting> self(this);
         client_ = {};
         state_ = State::over;
-        timer_.cancel();
-        watch_.stop();
+        retry_.cancel();
+        deadline_.cancel();
         stop_listening();
-        connection_.reset();
+        hang_up();
         lane_.reset();
         link_ = {};
     }
 
 private:
     enum class State : std::uint8_t {
-        starting,
-        listening,
-        awaiting_hello,
-        awaiting_offer,
+        meeting,
+        awaiting_greeting,  // a hello if we listen, and an offer if we have dialled
+        checking,           // whether that came from the right process
         awaiting_accept,
         over
     };
@@ -106,6 +99,7 @@ private:
     // Runs one step, which returns 0 or -errno.
     template <typename Step>
     void run(Step step) {
+        if (state_ == State::over) return;
         int result = -ENOMEM;
         try {
             result = step();
@@ -121,108 +115,141 @@ private:
         client->lane_refused(reason_for(result), result != -EBUSY && result != -ESTALE);
     }
 
-    int on_timer() { return state_ == State::starting ? meet() : -ETIMEDOUT; }
-
-    int on_readable() {
-        switch (state_) {
-            case State::listening:
-                return take_dial();
-            case State::awaiting_hello:
-                return make_offer();
-            case State::awaiting_offer:
-                return take_offer();
-            case State::awaiting_accept:
-                return take_accept();
-            default:
-                return 0;
-        }
+    int on_deadline() const {
+        if (state_ == State::checking) return -ENOTUNIQ;
+        if (last_doubt_ != 0) return last_doubt_;
+        return rendezvous_.place() == Place::directory && check_directory() == -ENOMEDIUM
+                   ? -ENOMEDIUM
+                   : -ETIMEDOUT;
     }
 
-    int await(State state, const guest::Fd& fd) {
+    int on_retry() {
+        if (state_ == State::checking) return check_greeting();
+        return state_ == State::meeting ? meet() : 0;
+    }
+
+    int on_readable() {
+        if (state_ == State::awaiting_greeting) return take_greeting();
+        return state_ == State::awaiting_accept ? take_accept() : 0;
+    }
+
+    int retry_later() { return retry_.post_after(std::exchange(pause_, pause_ * 2)); }
+
+    int await(State state) {
         state_ = state;
-        timer_.post_after(patience);
-        return watch_.start(fd.get(), EPOLLIN, reactor::Watch::Queue::service);
+        return watch_.start(connection_.get(), EPOLLIN, reactor::Watch::Queue::service);
     }
 
     int meet() {
         if (address_space_is_limited()) return -ENOMEM;
-        const base::LocalName name = name_for(endpoints_);
-        int result = connection_.open([] { return base::open_local_socket(SOCK_SEQPACKET); });
-        if (result < 0) return result;
-        if (name.connect(connection_.get()) == 0) return send_hello();
-        if (process->listeners >= most_listeners) return -EBUSY;
-
-        result = name.bind(connection_.get());
-        if (result == -EADDRINUSE && ++dials_ < most_dials) {
-            // The peer is between bind and listen.
-            return timer_.post_after(1ms * dials_);
+        if (pause_ != tuning::first_retry && rendezvous_.should_move()) {
+            stop_listening();
+            rendezvous_.move_here();
         }
-        if (result == 0) result = sys::call_int(SYS_listen, connection_.get(), 8);
-        if (result < 0) return result == -EADDRINUSE ? -EACCES : result;
-        listener_ = std::move(connection_);
-        ++process->listeners;
-        return await(State::listening, listener_);
+        int result = rendezvous_.meet(connection_, claims_);
+        if (result == 0) return send_hello();
+        if (result != -EAGAIN) return result;
+        if (rendezvous_.listener() && !dials_.started()) {
+            result =
+                dials_.start(rendezvous_.listener().get(), EPOLLIN, reactor::Watch::Queue::service);
+            if (result < 0) return result;
+        }
+        return rendezvous_.wants_retry() ? retry_later() : 0;
     }
 
     void stop_listening() {
-        if (listener_) --process->listeners;
-        listener_.reset();
+        dials_.stop();
+        rendezvous_.stop_listening();
     }
 
-    int check_peer() {
-        ucred credentials{};
-        int result = sys::get_option(connection_.get(), SOL_SOCKET, SO_PEERCRED, credentials);
-        if (result == 0)
-            result = find_mirror(endpoints_.local, endpoints_.peer, Effort::thorough, mirror_);
+    void hang_up() {
+        watch_.stop();
+        connection_.reset();
+        claims_.close();
+    }
+
+    [[nodiscard]] bool is_listener() const { return static_cast<bool>(rendezvous_.listener()); }
+
+    int send_greeting(Message greeting, std::span<const int> descriptors, State next) {
+        greeting.process = process->token;
+        int result = pairing_.describe(greeting);
+        if (result == 0) result = send_message(connection_.get(), greeting, descriptors);
         if (result < 0) return result;
-        peer_ = {credentials.pid, credentials.uid, 0};
-        return may_speak_for(credentials.uid, mirror_) ? 0 : -EACCES;
-    }
-
-    // Reads a hello or an offer, which must come from the holder of the mirror.
-    int receive_greeting(Message::Kind kind, Message& message, Memory& memory) {
-        if (const int result = receive_message(connection_.get(), kind, message, memory);
-            result < 0)
-            return result;
-        peer_.token = message.process;
-        return message.inode == mirror_.inode ? 0 : -EACCES;
+        // The peer may have come at the last moment.
+        deadline_.cancel();
+        deadline_.post_after(tuning::search_patience);
+        return await(next);
     }
 
     int send_hello() {
-        int result = check_peer();
-        if (result == 0) {
-            result = send_message(connection_.get(), {.kind = Message::Kind::hello,
-                                                      .inode = endpoints_.inode,
-                                                      .process = process->token});
-        }
-        return result < 0 ? result : await(State::awaiting_offer, connection_);
+        const int set = claims_.descriptor();
+        return send_greeting({.kind = Message::Kind::hello}, {&set, set >= 0 ? 1U : 0U},
+                             State::awaiting_greeting);
     }
 
+    // One that has dialled and said nothing makes way for the next.
     int take_dial() {
+        if (state_ == State::awaiting_greeting) {
+            if (const int result = take_greeting(); result != -EAGAIN) return result;
+        }
+        if (!is_listener()) return 0;
+        if (state_ != State::meeting && ++strangers_ == tuning::most_strangers) return -EACCES;
+        hang_up();
+        state_ = State::meeting;
         int result = connection_.open([this] {
-            return sys::call(SYS_accept4, listener_.get(), nullptr, nullptr,
+            return sys::call(SYS_accept4, rendezvous_.listener().get(), nullptr, nullptr,
                              SOCK_CLOEXEC | SOCK_NONBLOCK);
         });
-        if (result == 0) result = check_peer();
-        // A stranger must not keep the true peer out.
-        if (result == -EACCES && ++strangers_ < most_strangers) {
-            connection_.reset();
-            return 0;
-        }
         if (result < 0) return result;
-        result = await(State::awaiting_hello, connection_);
-        stop_listening();
-        return result;
+        state_ = State::awaiting_greeting;
+        result = take_greeting();
+        return result == -EAGAIN ? await(state_) : result;
+    }
+
+    int take_greeting() {
+        const auto kind = is_listener() ? Message::Kind::hello : Message::Kind::offer;
+        int result = receive_message(connection_.get(), kind, greeting_, enclosures_);
+        if (result == -EAGAIN) return result;
+        watch_.stop();
+        if (result == -EPROTONOSUPPORT && is_listener())
+            send_message(connection_.get(), {.kind = Message::Kind::other_version});
+        if (result == 0 && is_listener() && rendezvous_.place() == Place::here)
+            result = claims_.adopt(std::move(enclosures_.claims), connection_.get());
+        if (result < 0) return turn_away(result);
+        ucred credentials{0, ~0U, ~0U};
+        sys::get_option(connection_.get(), SOL_SOCKET, SO_PEERCRED, credentials);
+        peer_ = {credentials.pid, credentials.uid, greeting_.process};
+        state_ = State::checking;
+        pause_ = tuning::first_retry;
+        checking_until_ = base::now() + tuning::search_patience / 2;
+        return check_greeting();
+    }
+
+    int check_greeting() {
+        int result = pairing_.check(greeting_, claims_, peer_.user);
+        if (result == 0) return is_listener() ? make_offer() : take_offer();
+        if (result == -EAGAIN && base::now() >= checking_until_) result = -ENOTUNIQ;
+        return result == -EAGAIN ? retry_later() : turn_away(result);
+    }
+
+    // A stranger must not keep the true peer out, so a listener goes on.
+    int turn_away(int error) {
+        const bool doubts = error == -EACCES || error == -ENOTUNIQ;
+        if (doubts) send_message(connection_.get(), {.kind = Message::Kind::doubted});
+        if (!is_listener() || !(doubts || error == -EPROTO || error == -ECONNRESET) ||
+            ++strangers_ == tuning::most_strangers) {
+            return error;
+        }
+        last_doubt_ = error;
+        hang_up();
+        state_ = State::meeting;
+        return 0;
     }
 
     int make_offer() {
-        Message hello;
-        Memory unwanted;
-        int result = receive_greeting(Message::Kind::hello, hello, unwanted);
-        if (result == -EPROTONOSUPPORT)
-            send_message(connection_.get(), {.kind = Message::Kind::other_version});
+        stop_listening();
+        int result = rendezvous_.place() == Place::here ? claims_.add(endpoints_.fd) : 0;
         if (result < 0) return result;
-
         guest::Fd memory[2];
         guest::Mapping mapping;
         if (result = create_memory(memory[0], lane_name, lane_size, mapping); result < 0)
@@ -238,17 +265,14 @@ private:
             link = link_;
         }
         const int descriptors[] = {memory[0].get(), memory[1].get()};
-        state_ = State::awaiting_accept;
-        return send_message(connection_.get(),
-                            {.kind = Message::Kind::offer,
-                             .inode = endpoints_.inode,
-                             .process = process->token,
-                             .link = link->id()},
-                            std::span(descriptors, link_ ? 2 : 1));
+        return send_greeting({.kind = Message::Kind::offer, .link = link->id()},
+                             std::span(descriptors, link_ ? 2 : 1), State::awaiting_accept);
     }
 
     void make_lane(guest::Mapping memory, unsigned side) {
         lane_ = std::make_unique<Lane>(base::Ref<Port>::adopt(new Port(std::move(memory))), side);
+        // With no pid, only its token says that the peer is the process that a link leads to.
+        if (peer_.pid == 0) lane_->never_spare();
     }
 
     int join_new_link(std::uint64_t id, unsigned side, guest::Mapping memory) {
@@ -257,15 +281,12 @@ private:
     }
 
     int take_offer() {
-        Message offer;
-        Memory memory;
-        int result = receive_greeting(Message::Kind::offer, offer, memory);
-        if (result < 0) return result;
-        if (!memory.lane || offer.link == 0) return -EPROTO;
-        make_lane(std::move(memory.lane), 1);
-        if (memory.link) {
-            result = join_new_link(offer.link, 1, std::move(memory.link));
-        } else if (const base::Ref<Link> link = Links::get().find(peer_, offer.link);
+        if (!enclosures_.lane || greeting_.link == 0) return -EPROTO;
+        make_lane(std::move(enclosures_.lane), 1);
+        int result = 0;
+        if (enclosures_.link) {
+            result = join_new_link(greeting_.link, 1, std::move(enclosures_.link));
+        } else if (const base::Ref<Link> link = Links::get().find(peer_, greeting_.link);
                    !link || !lane_->join(link)) {
             result = -ESTALE;
         }
@@ -276,7 +297,7 @@ private:
 
     int take_accept() {
         Message accept;
-        Memory unwanted;
+        Enclosures unwanted;
         const int result =
             receive_message(connection_.get(), Message::Kind::accept, accept, unwanted);
         if (result < 0) return result == -ECONNRESET && !link_ ? -ESTALE : result;
@@ -286,9 +307,11 @@ private:
     int succeed() {
         watch_.stop();
         if (link_) {
-            if (const int result = link_->open(connection_); result < 0) return result;
+            claims_.remove(endpoints_.fd);
+            if (const int result = link_->open(connection_, claims_); result < 0) return result;
         }
-        if (!endpoints_.is_client) lane_->offer_service(endpoints_.local.port());
+        if (!endpoints_.is_client && rendezvous_.place() == Place::here)
+            lane_->offer_service(endpoints_.local.port());
         const base::Ref<Client> client = client_;
         std::unique_ptr<Lane> lane = std::move(lane_);
         cancel();
@@ -298,41 +321,43 @@ private:
 
     const Endpoints endpoints_;
     base::Ref<Client> client_;
-    State state_ = State::starting;
-    unsigned dials_ = 0;
+    State state_ = State::meeting;
+    Rendezvous rendezvous_;
+    Pairing pairing_{endpoints_, rendezvous_};
+    base::Duration pause_ = tuning::first_retry;
+    base::Time checking_until_{};
     unsigned strangers_ = 0;
-    Mirror mirror_;
-    PeerProcess peer_{};
-    guest::Fd listener_;
+    int last_doubt_ = 0;
     guest::Fd connection_;
+    Claims claims_;
+    Message greeting_;
+    Enclosures enclosures_;
+    PeerProcess peer_{};
     base::Ref<Link> link_;  // set if this meeting's connection is to become one
     std::unique_ptr<Lane> lane_;
     reactor::Watch watch_{
         *this, [this](std::uint32_t /*events*/) { run([this] { return on_readable(); }); }};
-    reactor::Task timer_{*this, [this] { run([this] { return on_timer(); }); }};
+    reactor::Watch dials_{
+        *this, [this](std::uint32_t /*events*/) { run([this] { return take_dial(); }); }};
+    reactor::Task retry_{*this, [this] { run([this] { return on_retry(); }); }};
+    reactor::Task deadline_{*this, [this] { run([this] { return on_deadline(); }); }};
 };
 
 }  // namespace
 
 bool peer_is_local(const Endpoints& endpoints) {
+    const bool plainly = peer_is_plainly_local(endpoints);
+    // NAT may lead from this host's own address into a container.
+    if (plainly && (!has_directory() || endpoints.peer.is_loopback())) return true;
+    if (!guest::lanes_are_survivable()) return plainly;
     Mirror mirror;
-    return peer_is_plainly_local(endpoints) ||
-           find_mirror(endpoints.local, endpoints.peer, Effort::quick, mirror) == 0;
+    const int result = find_mirror(endpoints.apparent(), endpoints.peer, Effort::quick, mirror);
+    return result == 0 || (plainly && result != -ENOENT) || peer_is_searching(endpoints);
 }
 
-// Not by dialling, which the peer would take for the real thing.
-bool peer_is_searching(const Endpoints& endpoints) {
-    if (!guest::lanes_are_survivable()) return false;
-    const guest::Lock lock(guest::descriptor_creation_mutex());
-    const int fd = static_cast<int>(base::open_local_socket(SOCK_SEQPACKET));
-    if (fd < 0) return false;
-    const bool taken = name_for(endpoints).bind(fd) == -EADDRINUSE;
-    sys::call(SYS_close, fd);
-    return taken;
-}
-
-base::Ref<Search> start_search(const Endpoints& endpoints, base::Ref<Search::Client> client) {
-    base::Ref<Meeting> meeting = base::make_ref<Meeting>(endpoints, std::move(client));
+base::Ref<Search> start_search(const Endpoints& endpoints, Place place,
+                               base::Ref<Search::Client> client) {
+    base::Ref<Meeting> meeting = base::make_ref<Meeting>(endpoints, place, std::move(client));
     if (meeting) meeting->start();
     return meeting;
 }

@@ -1,7 +1,7 @@
 // Finds the shared-memory lane for a TCP connection.
 #pragma once
 
-#include "core/socket/lane.hpp"
+#include "core/shm/rendezvous.hpp"
 
 namespace rs::shm {
 
@@ -9,14 +9,13 @@ namespace rs::shm {
 inline bool peer_is_plainly_local(const Endpoints& endpoints) {
     return endpoints.peer.is_loopback() || endpoints.peer.same_host(endpoints.local);
 }
-// Whether the other end is in this network namespace. At most three system calls.
+// Whether it is in this network namespace, as far as a few system calls can tell. A client that
+// NAT has redirected finds out only while its server is searching.
 bool peer_is_local(const Endpoints& endpoints);
-
-// Whether a search would find the peer waiting. Three system calls.
-bool peer_is_searching(const Endpoints& endpoints);
 
 // Call on the service thread. Empty only if memory is short:
 // every other failure comes as a later lane_refused.
-base::Ref<Search> start_search(const Endpoints& endpoints, base::Ref<Search::Client> client);
+base::Ref<Search> start_search(const Endpoints& endpoints, Place place,
+                               base::Ref<Search::Client> client);
 
 }  // namespace rs::shm

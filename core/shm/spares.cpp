@@ -1,12 +1,14 @@
 #include "core/shm/spares.hpp"
 
+#include <bit>
+
 #include "core/shm/lane.hpp"
 #include "core/shm/mirror.hpp"
 
 namespace rs::shm {
 namespace {
 
-// The ports only find the request. The inodes say whose it is.
+// The ports only find the request. The claims say whose it is.
 std::uint64_t asking_word(const Endpoints& endpoints) {
     const std::uint64_t local = endpoints.local.port();
     const std::uint64_t peer = endpoints.peer.port();
@@ -18,10 +20,13 @@ Request& request_in(LinkEnd& end, std::uint64_t asking) {
     return end.requests[((asking >> 49) + (asking >> 32)) % std::size(end.requests)];
 }
 
-bool holds_mirror(const Link& link, const Endpoints& endpoints, std::uint64_t inode) {
+// The inode of the connection's other socket if the link's peer holds it, or else 0.
+std::uint64_t held_mirror(Link& link, const Endpoints& endpoints) {
     Mirror mirror;
     return find_mirror(endpoints.local, endpoints.peer, Effort::quick, mirror) == 0 &&
-           may_speak_for(link.peer().user, mirror) && mirror.inode == inode;
+                   link.peer_holds(mirror)
+               ? mirror.inode
+               : 0;
 }
 
 std::unique_ptr<Lane> lane_on(base::Ref<Port> port, const base::Ref<Link>& link) {
@@ -35,15 +40,21 @@ std::unique_ptr<Lane> lane_on(base::Ref<Port> port, const base::Ref<Link>& link)
 void SpareRequest::post(const Endpoints& endpoints) {
     asking_ = asking_word(endpoints);
     const std::uint64_t service = LinkEnd::service_bit(endpoints.peer.port());
-    links_ = Links::get().warm([&](Link& link) {
-        if ((link.peer_end().services & service) == 0) return false;
-        Request& request = request_in(link.own_end(), asking_);
-        if (request.word != 0) return false;
-        request.inode = endpoints.inode;
+    socket_ = endpoints.fd;
+    const auto serves = [service](Link& link) { return (link.peer_end().services & service) != 0; };
+    for (const base::Ref<Link>& link : Links::get().warm(serves)) {
+        Request& request = request_in(link->own_end(), asking_);
+        std::uint64_t free = 0;
+        if (!request.word.compare_exchange_strong(free, Request::being_written)) continue;
+        if (!link->show(socket_)) {
+            request.word = 0;
+            continue;
+        }
+        request.syn = std::bit_cast<std::uint64_t>(endpoints.syn);
         request.word = asking_;
-        ++link.own_end().open_requests;
-        return true;
-    });
+        ++link->own_end().open_requests;
+        links_.push_back(link);
+    }
 }
 
 bool SpareRequest::is_answered() const {
@@ -73,11 +84,12 @@ std::unique_ptr<rs::Lane> SpareRequest::end(const Endpoints* endpoints) {
         if ((word & Request::state_mask) == Request::answered)
             port = link->take_spare(static_cast<std::uint32_t>(word) >> 2);
         --link->own_end().open_requests;
+        link->stop_showing(socket_);
         if (!port) continue;
         const End* ends = port->header().ends;
         const bool ours = endpoints != nullptr && !found &&
                           ends[link->side()].inode == endpoints->inode &&
-                          holds_mirror(*link, *endpoints, ends[1 - link->side()].inode);
+                          held_mirror(*link, *endpoints) != 0;
         std::unique_ptr<Lane> lane = lane_on(std::move(port), link);
         if (ours) found = std::move(lane);
     }
@@ -100,8 +112,9 @@ std::unique_ptr<rs::Lane> answer_spare_request(const Endpoints& endpoints) {
     };
     for (const base::Ref<Link>& link : Links::get().warm(asks)) {
         Request& request = request_in(link->peer_end(), asking);
-        const std::uint64_t inode = request.inode;
-        if (!holds_mirror(*link, endpoints, inode)) continue;
+        if (!endpoints.syn.may_be(std::bit_cast<SynStamp>(request.syn.load()))) continue;
+        const std::uint64_t inode = held_mirror(*link, endpoints);
+        if (inode == 0) continue;
         base::Ref<Port> port = link->claim_spare();
         if (!port) break;
         End* ends = port->header().ends;
@@ -110,8 +123,10 @@ std::unique_ptr<rs::Lane> answer_spare_request(const Endpoints& endpoints) {
         const std::uint64_t answer =
             (asking & ~Request::state_mask) | std::uint64_t{port->slot} << 2 | Request::answered;
         std::unique_ptr<Lane> lane = lane_on(std::move(port), link);
+        if (!lane || !link->show(endpoints.fd)) break;
+        lane->shows(endpoints.fd);
         std::uint64_t expected = asking;
-        if (lane && request.word.compare_exchange_strong(expected, answer)) return lane;
+        if (request.word.compare_exchange_strong(expected, answer)) return lane;
     }
     return {};
 }

@@ -35,6 +35,7 @@ private:
 
     Links::Some links_;
     std::uint64_t asking_ = 0;
+    int socket_ = -1;
 };
 
 // The server's side. The first costs no system call.

@@ -33,10 +33,14 @@ void take_descriptors(const msghdr& header, Use use) {
     }
 }
 
-int map_memory(const msghdr& header, Memory& memory) {
+int take_enclosures(const msghdr& header, Message::Kind kind, Enclosures& enclosures) {
     int result = 0;
     take_descriptors(header, [&](std::size_t index, int fd) {
-        guest::Mapping& mapping = index == 0 ? memory.lane : memory.link;
+        if (kind == Message::Kind::hello) {
+            result = enclosures.claims.duplicate(fd);
+            return;
+        }
+        guest::Mapping& mapping = index == 0 ? enclosures.lane : enclosures.link;
         const std::size_t size = index == 0 ? lane_size : link_size;
         if (!guest::is_sealed_memory(fd, size)) {
             result = -EPROTO;
@@ -73,21 +77,22 @@ int send_message(int fd, const Message& message, std::span<const int> descriptor
     return send_with(fd, {const_cast<Message*>(&message), sizeof message}, descriptors);
 }
 
-int receive_message(int fd, Message::Kind kind, Message& message, Memory& memory) {
+int receive_message(int fd, Message::Kind kind, Message& message, Enclosures& enclosures) {
     iovec vector{&message, sizeof message};
     Control control{};
     msghdr header{nullptr, 0, &vector, 1, &control, sizeof control, 0};
     const guest::Lock lock(guest::descriptor_creation_mutex());
     const long length = sys::call(SYS_recvmsg, fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (length < 0) return static_cast<int>(length);
-    const int mapped = map_memory(header, memory);
+    const int taken = take_enclosures(header, kind, enclosures);
     if (length == 0) return -ECONNRESET;
     if (length < 8 || message.magic != Message::right_magic) return -EPROTO;
     if (message.version != version) return -EPROTONOSUPPORT;
     if ((header.msg_flags & MSG_CTRUNC) != 0) return -EMFILE;
+    if (message.kind == Message::Kind::doubted) return -ENOTUNIQ;
     const bool well_formed =
         length == sizeof message && (header.msg_flags & MSG_TRUNC) == 0 && message.kind == kind;
-    return well_formed ? mapped : -EPROTO;
+    return well_formed ? taken : -EPROTO;
 }
 
 int create_memory(guest::Fd& fd, const char* name, std::size_t size, guest::Mapping& mapping) {

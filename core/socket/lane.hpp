@@ -126,6 +126,19 @@ public:
     virtual void rest() {}
 };
 
+// The TCP timestamp of a connection's SYN, which NAT leaves alone. A server has seen it, and a
+// client knows it to within a few milliseconds.
+struct SynStamp {
+    static constexpr std::uint32_t unknown = ~0U;
+    std::uint32_t first = 0;
+    std::uint32_t span = unknown;
+
+    [[nodiscard]] bool known() const { return span != unknown; }
+    [[nodiscard]] bool may_be(SynStamp other) const {
+        return first - other.first <= other.span || other.first - first <= span;
+    }
+};
+
 // The TCP connection that a lane is wanted for.
 struct Endpoints {
     base::Address local;
@@ -134,6 +147,14 @@ struct Endpoints {
     config::Policy policy;
     std::uint64_t inode = 0;         // of our socket
     std::uint8_t traffic_class = 0;  // its DSCP, as IP_TOS has it
+    int fd = -1;                     // off the socket's lock, it may no longer be ours
+    // Where the client connected to, before any NAT in this network namespace.
+    base::Address dialled{};
+    SynStamp syn{};
+
+    [[nodiscard]] const base::Address& client() const { return is_client ? local : peer; }
+    // Our address, as the peer's socket has it.
+    [[nodiscard]] const base::Address& apparent() const { return is_client ? local : dialled; }
 };
 
 // One attempt to meet the peer. It starts and ends on the service thread, within a bounded time.

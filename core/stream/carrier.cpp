@@ -11,8 +11,20 @@ namespace rs::stream {
 Endpoints Carrier::endpoints() const {
     struct stat status {};
     sys::call(SYS_fstat, fd(), &status);
-    return {base::Address::local_of(fd()), base::Address::peer_of(fd()), is_client_,
-            socket_.policy(), status.st_ino};
+    Endpoints endpoints{base::Address::local_of(fd()), base::Address::peer_of(fd()), is_client_,
+                        socket_.policy(), status.st_ino};
+    endpoints.fd = fd();
+    endpoints.syn = syn_.stamp(fd());
+    if (!is_client_) endpoints.dialled = original_destination(endpoints.local.family());
+    if (!endpoints.dialled) endpoints.dialled = is_client_ ? endpoints.peer : endpoints.local;
+    return endpoints;
+}
+
+base::Address Carrier::original_destination(int family) const {
+    sockaddr_in6 address{};
+    sys::get_option(fd(), family == AF_INET ? IPPROTO_IP : IPPROTO_IPV6, tcp::original_destination,
+                    address);
+    return {reinterpret_cast<const sockaddr*>(&address), sizeof address};
 }
 
 tcp::Written Carrier::written() const {

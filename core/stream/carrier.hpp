@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/socket/socket.hpp"
+#include "core/stream/syn.hpp"
 #include "core/stream/tcp.hpp"
 
 namespace rs::stream {
@@ -23,7 +24,10 @@ public:
     void changed() const { socket_.kernel_changed(); }
     [[nodiscard]] bool dead() const { return (kernel_events() & tcp::dead) != 0; }
 
+    [[nodiscard]] Syn& syn() { return syn_; }
     [[nodiscard]] Endpoints endpoints() const;
+    // Where the connection was meant to go. Empty unless netfilter tracks it, and so may change it.
+    [[nodiscard]] base::Address original_destination(int family) const;
     [[nodiscard]] tcp::Written written() const;
     // Why the socket, as it stands, cannot move to a lane, or Reason::none.
     [[nodiscard]] status::Reason obstacle() const;
@@ -69,6 +73,7 @@ private:
     };
 
     Socket& socket_;
+    Syn syn_;
     std::uint8_t error_ = 0;  // taken from the kernel by a resend, and not yet reported
     Ending ending_ = Ending::real;
     bool is_client_ = false;

@@ -18,5 +18,6 @@ core_sources += files(
   'session.cpp',
   'socket.cpp',
   'stand_in.cpp',
+  'syn.cpp',
   'tcp.cpp',
 )

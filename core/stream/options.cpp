@@ -7,17 +7,17 @@
 #include <cstring>
 
 #include "core/base/tcp.hpp"
+#include "core/stream/tcp.hpp"
 #include "rspreload.h"
 
 namespace rs::stream {
 namespace {
 
 // Linux numbers each level's options from 1. These are the last that have been looked at.
-constexpr int last_socket_option = 77;    // SO_PEERPIDFD
-constexpr int last_tcp_option = 37;       // TCP_TX_DELAY
-constexpr int last_ip_option = 52;        // IP_PROTOCOL
-constexpr int last_ipv6_option = 78;      // IPV6_FREEBIND
-constexpr int original_destination = 80;  // netfilter's, at both IP levels
+constexpr int last_socket_option = 77;  // SO_PEERPIDFD
+constexpr int last_tcp_option = 37;     // TCP_TX_DELAY
+constexpr int last_ip_option = 52;      // IP_PROTOCOL
+constexpr int last_ipv6_option = 78;    // IPV6_FREEBIND
 // TCP_IS_MPTCP, and three timers. Those before them are TCP-AO's.
 constexpr int first_later_tcp_option = 43;
 constexpr int last_later_tcp_option = 46;
@@ -30,9 +30,9 @@ bool is_known(int level, int name) {
             return name <= last_tcp_option ||
                    (name >= first_later_tcp_option && name <= last_later_tcp_option);
         case IPPROTO_IP:
-            return name <= last_ip_option || name == original_destination;
+            return name <= last_ip_option || name == tcp::original_destination;
         case IPPROTO_IPV6:
-            return name <= last_ipv6_option || name == original_destination;
+            return name <= last_ipv6_option || name == tcp::original_destination;
         default:
             return level == RSPRELOAD_SOL;
     }

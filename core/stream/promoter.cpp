@@ -14,13 +14,24 @@ namespace {
 
 using status::Reason;
 
+template <shm::Place place>
+base::Ref<Search> start_shm_search(const Endpoints& endpoints, base::Ref<Search::Client> client) {
+    return shm::start_search(endpoints, place, std::move(client));
+}
+
 // In order of preference.
+enum : std::uint8_t { here, directory, rdma };
 constexpr Finder finders[] = {
     {tuning::shm_threshold, &config::Policy::via_shm,
      [](const Endpoints& endpoints) {
          return shm::peer_is_local(endpoints) ? Reason::none : Reason::peer_remote;
      },
-     shm::start_search, resume_exactly, Reason::peer_silent, false, true},
+     start_shm_search<shm::Place::here>, resume_exactly, Reason::peer_silent, false, true},
+    {tuning::shm_threshold, &config::Policy::via_shm,
+     [](const Endpoints& /*endpoints*/) {
+         return shm::has_directory() ? Reason::none : Reason::peer_remote;
+     },
+     start_shm_search<shm::Place::directory>, resume_exactly, Reason::peer_silent, false, true},
     {tuning::rdma_threshold, &config::Policy::via_rdma,
      [](const Endpoints& /*endpoints*/) { return verbs::availability(); }, rc::start_search,
      resume_by_record, Reason::rdma_timeout, true, false},
@@ -37,7 +48,7 @@ bool is_final(Reason reason) {
 }  // namespace
 
 [[gnu::hot]] Threshold::Limits Promoter::limits(const config::Policy& policy) const {
-    const Threshold::Limits usual = finders[policy.via_shm ? finder_ : 1].threshold;
+    const Threshold::Limits usual = finders[policy.via_shm ? finder_ : +rdma].threshold;
     if (policy.require) return {0, usual.bytes};
     if (!policy.promote_after) return usual;
     // The byte limit keeps its ratio to the call limit, but never falls below the usual one.
@@ -50,8 +61,26 @@ bool is_final(Reason reason) {
 }
 
 void Promoter::back_off(const config::Policy& policy, Reason reason) {
-    if (is_final(reason)) pin(reason);
+    if (is_final(reason) && !(reason == Reason::peer_remote && may_be_redirected_)) pin(reason);
     threshold_.back_off(limits(policy));
+    // Only its server knows, and can be found just after that has begun to search.
+    if (may_be_redirected_) threshold_.look_also_at_doublings_of(tuning::redirect_probe);
+}
+
+Reason Promoter::choose_finder(const Endpoints& endpoints) {
+    // A peer that the directory has not brought may be on another host, so the two take turns.
+    const bool is_rdmas_turn =
+        finder_ == directory && endpoints.policy.via_rdma &&
+        (is_eager(endpoints.policy) || traffic().reaches(tuning::rdma_threshold)) &&
+        finders[rdma].refusal(endpoints) == Reason::none;
+    Reason refusal = Reason::peer_remote;
+    for (const std::uint8_t index : {here, directory, rdma}) {
+        const Finder& finder = finders[index];
+        if (!(endpoints.policy.*finder.allowed) || (index == directory && is_rdmas_turn)) continue;
+        finder_ = index;
+        if (refusal = finder.refusal(endpoints); refusal == Reason::none) break;
+    }
+    return refusal;
 }
 
 Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup, bool early,
@@ -62,12 +91,9 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
     const Endpoints endpoints = carrier.endpoints();
     if (!endpoints.local || !endpoints.peer) return Reason::shut_down;
 
-    Reason refusal = Reason::peer_remote;
-    for (const Finder& finder : finders) {
-        if (!(socket.policy().*finder.allowed)) continue;
-        finder_ = &finder - +finders;
-        if (refusal = finder.refusal(endpoints); refusal == Reason::none) break;
-    }
+    const Reason refusal = choose_finder(endpoints);
+    may_be_redirected_ = finder_ != here && endpoints.is_client && socket.policy().via_shm &&
+                         carrier.original_destination(endpoints.peer.family());
     if (refusal != Reason::none) return refusal;
     if (!early && !traffic().reaches(limits(socket.policy()))) return Reason::below_threshold;
 
@@ -76,6 +102,7 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
     if (const int result = started->start(lent_since); result < 0)
         return result == -EMFILE || result == -ENFILE ? Reason::no_descriptors : Reason::no_thread;
     lookup = std::move(started);
+    may_be_redirected_ = false;
     threshold_.suspend();
     if (finders[finder_].is_quick) look_at({~0ULL, traffic().bytes + tuning::search_head_start});
     return Reason::none;

@@ -108,11 +108,13 @@ public:
 
 private:
     [[nodiscard]] Threshold::Limits limits(const config::Policy& policy) const;
+    status::Reason choose_finder(const Endpoints& endpoints);
 
     Threshold threshold_;
     std::atomic<status::Reason> pinned_{status::Reason::none};
     bool for_good_ : 1 = false;
-    std::uint8_t finder_ : 7 = 0;  // the one that the last search chose
+    bool may_be_redirected_ : 1 = false;
+    std::uint8_t finder_ : 6 = 0;  // the one that the last search chose
 };
 
 }  // namespace rs::stream

@@ -84,6 +84,7 @@ void Stream::expect_gain(const base::Address& server) {
 
 bool Stream::make_details() {
     if (!details_) details_.reset(new (std::nothrow) Details);
+    if (details_ && !carrier_.is_client()) carrier_.syn().fetch(fd(), details_->syn);
     return static_cast<bool>(details_);
 }
 

@@ -62,6 +62,7 @@ base::Ref<Socket> create_listener(int fd, const config::Policy& policy) {
 
 void Stream::become_listener() {
     const guest::Lock lock(mutex());
+    if (policy().via_shm) carrier_.syn().ask_to_save(fd());
     phase_ = Phase::listening;
     set_review_every_call(false);
     status()->reason = Reason::listening;
@@ -70,6 +71,11 @@ void Stream::become_listener() {
 int Stream::listen(int fd, int backlog) {
     // A connection that has been reset can listen, but not with a lane.
     if (managed() && !base::Address::peer_of(fd)) hand_over(Occasion::seal, Reason::socket_option);
+    if (policy().via_shm) {
+        // Before the first SYN can come.
+        const guest::Lock lock(mutex());
+        carrier_.syn().ask_to_save(fd);
+    }
     const int result = Socket::listen(fd, backlog);
     if (result == 0) become_listener();
     return result;
@@ -88,7 +94,12 @@ int Stream::listen(int fd, int backlog) {
             schedule_first_look();
         }
     }
+    const base::Time began = base::now();
     const int result = Socket::connect(fd, address, length);
+    if (result != -EALREADY && result != -EISCONN) {
+        const guest::Lock lock(mutex());
+        carrier_.syn().connected(began);
+    }
     if ((result == 0 || result == -EINPROGRESS) && !disconnects) connecting_to({address, length});
     return result;
 }
@@ -97,7 +108,10 @@ int Stream::listen(int fd, int backlog) {
     Accepted accepted = Socket::accept(fd, address, length, flags);
     if (accepted.fd < 0) return accepted;
     base::Ref<Stream> stream = base::make_ref<Stream>(accepted.fd, policy());
-    if (stream) stream->corked_ = corked_.load();
+    if (stream) {
+        stream->corked_ = corked_.load();
+        stream->carrier_.syn().inherit(carrier_.syn());
+    }
     accepted.socket = std::move(stream);
     // It has inherited the option.
     if (accepted.socket && promoter_.pinned() == Reason::socket_option)
@@ -167,6 +181,13 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
                 return static_cast<int>(after_tcp(copy_option(*error, value, length)));
         }
     }
+    if (BOOST_UNLIKELY(level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN))) {
+        const guest::Lock lock(mutex());
+        if (make_details()) {
+            if (const auto result = carrier_.syn().get_option(name, value, length, details_->syn))
+                return *result;
+        }
+    }
     const Need need = need_of_getting(level, name);
     if (need == Need::kernel) leave(Reason::socket_option);
     return after_call(need, Socket::get_option(fd, level, name, value, length));
@@ -197,6 +218,8 @@ int Stream::after_call(Need need, int result) {
             set_cork(value);
         if (BOOST_UNLIKELY(level == IPPROTO_TCP && name == TCP_INQ))
             reports_queue_ = Setting::unknown;
+        if (BOOST_UNLIKELY(result == 0 && level == IPPROTO_TCP && name == TCP_SAVE_SYN))
+            carrier_.syn().reveal();
         return after_call(need, result);
     }
     // Under the lock, so that no commit comes between.

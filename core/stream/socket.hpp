@@ -177,6 +177,7 @@ struct Stream::Details {
     bool takes_turns = false;
     std::uint32_t last_turn = 0;
     tuning::Traffic backed_off{};
+    Syn::Copy syn;
     Undo undo;
     Cork cork;
 };

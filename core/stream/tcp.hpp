@@ -16,6 +16,9 @@ namespace rs::stream::tcp {
 constexpr std::uint32_t dead = POLLERR | POLLHUP;
 constexpr std::uint32_t ended = dead | POLLRDHUP;
 
+// netfilter's option, at both IP levels.
+constexpr int original_destination = 80;
+
 // Whether the connection is up, or has been.
 bool has_connected(int fd);
 // Why the socket, as it stands, cannot move to a lane, or Reason::none.

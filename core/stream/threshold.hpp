@@ -33,7 +33,7 @@ public:
     }
 
     void set(Limits limits) {
-        next_calls_.store(limits.calls, relaxed);
+        next_calls_.store(std::min<std::uint64_t>(limits.calls, ~0U), relaxed);
         next_bytes_.store(limits.bytes, relaxed);
     }
     void restart(Limits first) {
@@ -43,6 +43,10 @@ public:
     }
     // Waits for the next doubling of `first`.
     void back_off(Limits first) { set({above(first.calls, calls_), above(first.bytes, bytes_)}); }
+    void look_also_at_doublings_of(Limits first) {
+        set({std::min(next().calls, above(first.calls, calls_)),
+             std::min(next().bytes, above(first.bytes, bytes_))});
+    }
     void retry_soon() { set({calls_ + 16, bytes_ + (256 << 10)}); }
     void suspend() { set({~0ULL, ~0ULL}); }
 
@@ -54,10 +58,11 @@ private:
         return limit;
     }
 
-    std::atomic<std::uint64_t> calls_{0};
     std::atomic<std::uint64_t> bytes_{0};
-    std::atomic<std::uint64_t> next_calls_{0};
     std::atomic<std::uint64_t> next_bytes_{0};
+    // To wrap round only costs one look more.
+    std::atomic<std::uint32_t> calls_{0};
+    std::atomic<std::uint32_t> next_calls_{0};
 };
 
 }  // namespace rs::stream

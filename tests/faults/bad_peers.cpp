@@ -24,10 +24,44 @@ struct Message {
     std::uint32_t magic = 0x6d687372;
     std::uint32_t version = 3;
     std::uint32_t kind = hello;
-    std::uint32_t padding = 0;
-    std::uint64_t inode = 0;
+    std::uint32_t is_client = 1;
     std::uint64_t process = 42;
     std::uint64_t link = 0;
+    std::uint32_t syn[2] = {0, ~0U};
+    std::uint64_t nonce = 0;
+    std::uint32_t address_length = 0;
+    sockaddr_in6 address{};
+};
+
+constexpr std::uint64_t dialler_bit = 1ULL << 32;
+
+std::uint64_t inode_of(int fd) {
+    struct stat status {};
+    must(fstat(fd, &status), "fstat");
+    return status.st_ino;
+}
+
+void enter_claim(int set, int socket, std::uint64_t tag) {
+    epoll_event entry{0, {.u64 = tag}};
+    must(unseen_call(SYS_epoll_ctl, set, EPOLL_CTL_ADD, socket, word(&entry)), "epoll_ctl");
+}
+
+// A dialler's end of a rendezvous, and the set in which it claims sockets.
+struct Dialler {
+    explicit Dialler(std::uint32_t name) : tag(std::uint64_t{name} << 33 | dialler_bit) {
+        sockaddr_un own{AF_UNIX, {}};
+        const int size = std::snprintf(own.sun_path + 1, 40, "rspreload/from/%08x", name);
+        must(
+            bind(fd, reinterpret_cast<sockaddr*>(&own), offsetof(sockaddr_un, sun_path) + 1 + size),
+            "bind");
+        tag |= inode_of(fd);
+        claim(fd);
+    }
+    void claim(int socket) const { enter_claim(set, socket, tag); }
+
+    Fd fd{must(socket(AF_UNIX, SOCK_SEQPACKET, 0), "socket")};
+    Fd set{must(unseen_call(SYS_epoll_create1, 0), "epoll_create1")};
+    std::uint64_t tag;
 };
 
 // A connection between the library and a socket that it does not know, whose part a test plays.
@@ -36,9 +70,6 @@ struct Meeting {
         std::snprintf(name.sun_path + 1, sizeof name.sun_path - 1, "rspreload/shm/%s:%d/%s:%d",
                       loopback, Address::local(theirs).port(), loopback, listener.address.port());
         length = offsetof(sockaddr_un, sun_path) + 1 + std::strlen(name.sun_path + 1);
-        struct stat status {};
-        must(fstat(theirs, &status), "fstat");
-        true_hello.inode = status.st_ino;
     }
     [[nodiscard]] Fd take_name() const {
         Fd fd(must(socket(AF_UNIX, SOCK_SEQPACKET, 0), "socket"));
@@ -46,11 +77,11 @@ struct Meeting {
         must(listen(fd, 8), "listen");
         return fd;
     }
-    [[nodiscard]] Fd dial_name() const {
-        Fd fd(must(socket(AF_UNIX, SOCK_SEQPACKET, 0), "socket"));
+    [[nodiscard]] Dialler dial_name(std::uint32_t own_name = getpid()) const {
+        Dialler dialler(own_name);
         const auto* address = reinterpret_cast<const sockaddr*>(&name);
-        expect(eventually([&] { return connect(fd, address, length) == 0; }), "a listener");
-        return fd;
+        expect(eventually([&] { return connect(dialler.fd, address, length) == 0; }), "a listener");
+        return dialler;
     }
     // With a wait, not with traffic, which would start a second search after a quick refusal.
     void start_search() const { events_now(ours); }
@@ -69,7 +100,6 @@ struct Meeting {
     Fd ours = listener.accept();
     sockaddr_un name{AF_UNIX, {}};
     socklen_t length = 0;
-    Message true_hello;
 };
 
 void tell(int fd, Message message, const std::vector<int>& memory = {},
@@ -89,6 +119,7 @@ void tell(int fd, Message message, const std::vector<int>& memory = {},
 struct Heard {
     long bytes;
     bool memory;
+    std::uint32_t kind;
 };
 
 Heard hear(int fd) {
@@ -96,7 +127,15 @@ Heard hear(int fd) {
     iovec piece{&message, sizeof message};
     msghdr header = message_of(&piece, 1);
     const long got = result(recvmsg(fd, &header, 0));
-    return {std::max(got, 0L), (header.msg_flags & MSG_CTRUNC) != 0};
+    return {std::max(got, 0L), (header.msg_flags & MSG_CTRUNC) != 0, message.kind};
+}
+
+// What a listener's entries in the library's set carry.
+std::uint64_t listeners_tag(int fd) {
+    sockaddr_un peer{};
+    socklen_t length = sizeof peer;
+    must(getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &length), "getpeername");
+    return std::stoull(std::strrchr(peer.sun_path + 1, '/') + 1, nullptr, 16) << 33 | inode_of(fd);
 }
 
 Fd memory_of(std::size_t size, bool sealed = true) {
@@ -178,21 +217,19 @@ TEST_CASE("a peer that scribbles over the mapping harms only its own connection"
     REQUIRE(kernel_received(bystander.fd) == bystander_kernel_bytes);
 }
 
-TEST_CASE("a linked process of another user gets no lane for a connection that is not its own",
-          "[bad-peers]") {
+TEST_CASE("a linked process gets no lane for a connection that is not its own", "[bad-peers]") {
     restart_with({"RS_PROMOTE_AFTER"});
     skip_unless_root();
     const Listener listener;
     const Fd client = dial_unseen(listener.address);
     const Fd server = listener.accept();
     const Gate asked;
+    const uid_t user = GENERATE(0, 65533);
     const Child stranger([&] {
-        become_user(65533);
+        become_user(user);
         const Fd own = dial(listener.address);
         follow_promotion(own);
         // It asks in the true client's name, in every place where the server could look.
-        struct stat status {};
-        must(unseen_call(SYS_fstat, client, word(&status)), "fstat");
         const std::uint64_t ports =
             Address::local(client).port() * 65536L + listener.address.port();
         std::uint64_t* link = mapping_named("rspreload-link", link_size);
@@ -200,7 +237,7 @@ TEST_CASE("a linked process of another user gets no lane for a connection that i
             end[16] = 1;
             for (std::size_t request = 0; request < 512; ++request) {
                 end[17 + 2 * request] = ports << 32 | 1;
-                end[18 + 2 * request] = status.st_ino;
+                end[18 + 2 * request] = ~0ULL;
             }
         }
         asked.open();
@@ -216,18 +253,15 @@ TEST_CASE("a linked process of another user gets no lane for a connection that i
 TEST_CASE("only a true hello is offered memory", "[bad-peers]") {
     const Meeting meeting;
     meeting.start_search();
-    Fd fd = meeting.dial_name();
-    Message hello = meeting.true_hello;
+    const Dialler dialler = meeting.dial_name();
+    dialler.claim(meeting.theirs);
+    Message hello;
     std::size_t size = sizeof hello;
     std::string reason = "peer_misbehaved";
     SECTION("a true one, then a false acceptance") {
-        tell(fd, hello);
-        REQUIRE(hear(fd).memory);
+        tell(dialler.fd, hello, {dialler.set});
+        REQUIRE(hear(dialler.fd).memory);
         hello.kind = Message::offer;
-    }
-    SECTION("another socket's") {
-        ++hello.inode;
-        reason = "peer_untrusted";
     }
     SECTION("another version's") {
         hello.version = 999;
@@ -245,34 +279,37 @@ TEST_CASE("only a true hello is offered memory", "[bad-peers]") {
     SECTION("long") {
         size = 4096;
     }
-    tell(fd, hello, {}, size);
-    REQUIRE(!hear(fd).memory);
+    tell(dialler.fd, hello, {}, size);
+    REQUIRE(!hear(dialler.fd).memory);
     REQUIRE(meeting.outcome() == reason);
 }
 
 TEST_CASE("a peer that dials and says nothing delays no byte", "[bad-peers]") {
     const Meeting meeting;
     meeting.start_search();
-    const Fd fd = meeting.dial_name();
+    const Dialler dialler = meeting.dial_name();
     REQUIRE(talks(meeting.ours, meeting.theirs));
-    REQUIRE(hear(fd).bytes == 0);
+    REQUIRE(hear(dialler.fd).bytes == 0);
     REQUIRE(meeting.outcome() == "peer_silent");
 }
 
-TEST_CASE("an offer of memory that could fault is refused", "[bad-peers]") {
+TEST_CASE("an offer is taken only from the holder, and with memory that cannot fault",
+          "[bad-peers]") {
     const Meeting meeting;
     const Fd name = meeting.take_name();
     meeting.start_search();
     const Fd fd(must(accept(name, nullptr, nullptr), "accept"));
-    REQUIRE(hear(fd).bytes == long{sizeof(Message)});
-    Message offer = meeting.true_hello;
-    offer.kind = Message::offer;
-    offer.link = 1;
+    const Fd set = receive_descriptor(fd);
     Fd lane = memory_of(lane_size);
     Fd bells = memory_of(link_size);
-    bool sound = false;
+    int claimed = meeting.theirs;
+    std::string reason = "peer_misbehaved";
     SECTION("a sound one is accepted") {
-        sound = true;
+        reason = "";
+    }
+    SECTION("its sender holds another socket") {
+        claimed = name;
+        reason = "peer_untrusted";
     }
     SECTION("it can shrink") {
         lane = memory_of(lane_size, false);
@@ -286,44 +323,47 @@ TEST_CASE("an offer of memory that could fault is refused", "[bad-peers]") {
     SECTION("it is no memory") {
         lane = Fd(open("/dev/null", O_RDWR));
     }
-    tell(fd, offer, {lane, bells});
-    REQUIRE((hear(fd).bytes != 0) == sound);
-    if (!sound) REQUIRE(meeting.outcome() == "peer_misbehaved");
+    enter_claim(set, fd, listeners_tag(fd));
+    enter_claim(set, claimed, listeners_tag(fd));
+    tell(fd, {.kind = Message::offer, .link = 1}, {lane, bells});
+    REQUIRE((hear(fd).kind == Message::accept) == reason.empty());
+    if (!reason.empty()) REQUIRE(meeting.outcome() == reason);
 }
 
-TEST_CASE("a third user who takes the name hears nothing", "[bad-peers]") {
-    skip_unless_root();
-    const Meeting meeting;
-    const Gate taken;
-    Child stranger([&] {
-        become_user(65533);
-        const Fd name = meeting.take_name();
-        taken.open();
-        REQUIRE(hear(Fd(accept(name, nullptr, nullptr))).bytes == 0);
-    });
-    taken.wait();
-    meeting.start_search();
-    REQUIRE(stranger.wait() == 0);
-    REQUIRE(meeting.outcome() == "peer_untrusted");
-}
-
-TEST_CASE("a third user who dials gets nothing, and does not keep the peer out", "[bad-peers]") {
-    skip_unless_root();
+// Each has our own user id, which counts for nothing.
+TEST_CASE("a stranger who dials gets nothing, and does not keep the peer out", "[bad-peers]") {
     const Meeting meeting;
     meeting.start_search();
-    Child stranger([&] {
-        become_user(65533);
-        for (int attempt = 0; attempt < 10; ++attempt) {
-            const Fd fd = meeting.dial_name();
-            tell(fd, meeting.true_hello);
-            REQUIRE(hear(fd).bytes == 0);
-        }
-    });
-    REQUIRE(stranger.wait() == 0);
+    const auto is_refused = [](const Dialler& dialler, const std::vector<int>& enclosed) {
+        tell(dialler.fd, {}, enclosed);
+        return !hear(dialler.fd).memory;
+    };
+    const std::uint32_t name = 2 * getpid();
+    const Dialler silent = meeting.dial_name(name + 1);
+    SECTION("it claims nothing") {
+        const Dialler stranger = meeting.dial_name(name);
+        REQUIRE(is_refused(stranger, {stranger.set}));
+    }
+    SECTION("it sends no set") {
+        REQUIRE(is_refused(meeting.dial_name(name), {}));
+        REQUIRE(is_refused(meeting.dial_name(name + 2), {memory_of(1)}));
+    }
+    SECTION("it passes on the holder's set") {
+        const Dialler holder(name + 2);
+        holder.claim(meeting.theirs);
+        REQUIRE(is_refused(meeting.dial_name(name), {holder.set}));
+    }
+    SECTION("it takes the name of a holder that has given up") {
+        Dialler holder(name);
+        holder.claim(meeting.theirs);
+        holder.fd = Fd();
+        REQUIRE(is_refused(meeting.dial_name(name), {holder.set}));
+    }
     REQUIRE(talks(meeting.ours, meeting.theirs));
-    const Fd fd = meeting.dial_name();
-    tell(fd, meeting.true_hello);
-    REQUIRE(hear(fd).memory);
+    const Dialler holder = meeting.dial_name();
+    holder.claim(meeting.theirs);
+    tell(holder.fd, {}, {holder.set});
+    REQUIRE(hear(holder.fd).memory);
 }
 
 TEST_CASE("killing both ends leaves no name and no file", "[bad-peers]") {
@@ -337,7 +377,7 @@ TEST_CASE("killing both ends leaves no name and no file", "[bad-peers]") {
         const Pair promoted;
         const Meeting searching;
         searching.start_search();
-        const Fd fd = searching.dial_name();
+        const Dialler dialler = searching.dial_name();
         expect(read_file("/proc/self/net/unix").find("rspreload") != std::string::npos, "a name");
         busy.open();
         sleep_forever();

@@ -12,7 +12,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* input, std::size_t siz
     if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) < 0 || send(ends[0], input, size, 0) < 0)
         std::abort();
     Message message;
-    Memory memory;
+    Enclosures memory;
     if (receive_message(ends[1], Message::Kind::hello, message, memory) == 0 &&
         (size != sizeof message || message.version != version || memory.lane)) {
         std::abort();

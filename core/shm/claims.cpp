@@ -1,0 +1,91 @@
+#include "core/shm/claims.hpp"
+
+#include <sys/epoll.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <charconv>
+#include <optional>
+
+#include "core/base/local_name.hpp"
+#include "core/base/random.hpp"
+#include "core/guest/small_file.hpp"
+
+namespace rs::shm {
+namespace {
+
+constexpr std::uint64_t dialler_bit = 1ULL << 32;
+constexpr std::uint64_t inode_mask = dialler_bit - 1;
+
+base::LocalName dialler_name(std::uint32_t number) {
+    return base::LocalName("rspreload/from/%08x", number);
+}
+
+std::uint64_t hex_after(std::string_view line, std::string_view key) {
+    std::uint64_t number = 0;
+    const std::size_t found = line.find(key);
+    if (found == std::string_view::npos) return 0;
+    line.remove_prefix(std::min(line.find_first_not_of(' ', found + key.size()), line.size()));
+    std::from_chars(line.begin(), line.end(), number, 16);
+    return number;
+}
+
+}  // namespace
+
+int Claims::create(int connection) {
+    const std::uint32_t name = base::random_number() >> 33;
+    int result = dialler_name(name).bind(connection);
+    if (result == 0) result = set_.open([] { return sys::call(SYS_epoll_create1, EPOLL_CLOEXEC); });
+    return result < 0 ? result : join(connection, name, true);
+}
+
+int Claims::adopt(guest::Fd set, int connection) {
+    set_ = std::move(set);
+    const base::LocalName peer = base::LocalName::of_peer(connection);
+    const std::uint32_t name = hex_after(peer.text(), "from/");
+    if (name >> 31 != 0 || peer.text() != dialler_name(name).text()) return -EACCES;
+    // This also shows that it is an epoll set, whose text in /proc is all the kernel's.
+    const int result = join(connection, name, false);
+    return result == -EINVAL || result == -EBADF ? -EACCES : result;
+}
+
+int Claims::join(int connection, std::uint32_t name, bool as_dialler) {
+    struct stat status {};
+    sys::call(SYS_fstat, connection, &status);
+    socket_device_ = minor(status.st_dev);
+    tag_ = std::uint64_t{name} << 33 | (as_dialler ? dialler_bit : 0) | status.st_ino;
+    return add(connection);
+}
+
+int Claims::add(int socket) const {
+    epoll_event entry{EPOLLONESHOT, {.u64 = tag_}};
+    const int result = sys::call_int(SYS_epoll_ctl, set_.get(), EPOLL_CTL_ADD, socket, &entry);
+    return result == -EEXIST ? 0 : result;
+}
+
+void Claims::remove(int socket) const {
+    if (set_) sys::call(SYS_epoll_ctl, set_.get(), EPOLL_CTL_DEL, socket, nullptr);
+}
+
+int Claims::check_peer(std::uint64_t inode) const {
+    if (!set_) return -EACCES;
+    char path[40];
+    std::snprintf(path, sizeof path, "/proc/thread-self/fdinfo/%d", set_.get());
+    std::optional<std::uint64_t> claimed_by;
+    std::optional<std::uint64_t> open_end;
+    const int result = guest::for_each_line(path, [&](std::string_view line) {
+        const std::uint64_t tag = hex_after(line, "data:");
+        if ((tag & ~inode_mask) != ((tag_ ^ dialler_bit) & ~inode_mask) ||
+            hex_after(line, "sdev:") != socket_device_) {
+            return;
+        }
+        const std::uint64_t entry = hex_after(line, "ino:");
+        if (entry == inode) claimed_by = tag;
+        if (entry != inode && entry == (tag & inode_mask)) open_end = tag;
+    });
+    // Before Linux 5.14, the file is root's once the process has changed its user.
+    if (result < 0) return result == -EACCES ? -ENOENT : result;
+    return claimed_by && claimed_by == open_end ? 0 : -EACCES;
+}
+
+}  // namespace rs::shm
