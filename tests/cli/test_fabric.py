@@ -51,7 +51,8 @@ class Fabric(ToolTest):
                 connection.sendall(b"SSH-2.0-something else\r\n")
                 connection.recv(100)
         threading.Thread(target=answer, daemon=True).start()
-        self.assertIn("not this version", self.call(FABRIC, "-p", port, "127.0.0.1", status=1).stdout)
+        done = self.call(FABRIC, "-p", port, "127.0.0.1", status=1)
+        self.assertIn("not this version", done.stdout)
 
     def client(self, port):
         """Plays a client without the library, and gives its two connections."""

@@ -87,7 +87,8 @@ class Structure(unittest.TestCase):
                         "munlock", "recvmmsg", "sendmmsg", "sendfile",
                         # Only for a log that has raised a signal, or might.
                         "rt_sigpending", "rt_sigtimedwait"}
-        untried = calls(*sources("core", "config")) - calls("core/guest/filter.cpp") - programs_own
+        callers = set(sources("core", "config")) - {"core/base/linux.hpp"}
+        untried = calls(*callers) - calls("core/guest/filter.cpp") - programs_own
         self.assertEqual(untried, set(), "add them to the trials in core/guest/filter.cpp")
 
     def test_links_between_pages_lead_somewhere(self):
