@@ -47,8 +47,9 @@ def across_bridge(setup: Setup, run: Run) -> Sample:
                             f"peer name eth0 netns {end}")
             configure(end, f"addr add 10.77.0.{number}/24 dev eth0\nlink set eth0 up")
             entries.append([*entry(end), "env", f"RS_RENDEZVOUS_DIR={directory}"])
-        return run(replace(setup, address="10.77.0.1", server_entry=entries[0],
-                           client_entry=entries[1]))
+        result = run(replace(setup, address="10.77.0.1", server_entry=entries[0],
+                             client_entry=entries[1]))
+    return result
 
 
 def bridged(name: str, title: str, unit: str, target: float, run: Run) -> Comparison:

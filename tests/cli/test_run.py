@@ -262,6 +262,18 @@ class Check(ToolTest):
                      "UDP, UDP6 sockets of cat\n rule none matches"]:
             self.assertIn(line, re.sub(" +", " ", text))
 
+    def test_the_rendezvous_directory_is_tried(self):
+        def check(path):
+            return self.call(RUN, "--rendezvous-dir", path, "--check", cwd=self.directory).stdout
+        self.assertIn("No problem found", check("."))
+        self.assertEqual(list(self.directory.iterdir()), [])
+        self.assertRegex(check("missing"), "RS_RENDEZVOUS_DIR, .*/missing: No such file")
+        self.directory.chmod(0o1777)
+        self.assertIn("sticky", check("."))
+        for path, problem in (("here", "not a full path"), ("/" + "x" * 83, "longer than 83")):
+            done = self.call(RUN, "--check", env={"RS_RENDEZVOUS_DIR": path}, status=1)
+            self.assertIn(problem, done.stdout)
+
     def test_errors_fail_and_name_the_place(self):
         table = self.write("preload_config", "\n* * STEAM *\n")
         self.assertIn(f"error: {table}:2: unknown type 'STEAM'",

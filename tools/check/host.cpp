@@ -25,17 +25,18 @@ bool check_shared_memory(Findings& findings) {
         findings.push_back({std::string("memfd_create fails: ") + std::strerror(errno),
                             "allow it in the seccomp profile"});
     }
-    if (!tcp_bytes("/proc/self")) {
-        findings.push_back({"sock_diag does not answer, so a local peer cannot be verified",
-                            "run 'modprobe tcp_diag', and allow AF_NETLINK sockets"});
-    }
     rlimit file_size{};
     if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur < ample_memory) {
         findings.push_back({"the file size limit, which also bounds shared memory, is only " +
                                 byte_count(static_cast<double>(file_size.rlim_cur)),
                             "run 'ulimit -f unlimited'"});
     }
-    return findings.size() == before;
+    const bool usable = findings.size() == before;
+    if (!tcp_bytes("/proc/self")) {
+        findings.push_back({"sock_diag does not answer, so short connections get no lane",
+                            "run 'modprobe tcp_diag', and allow AF_NETLINK sockets"});
+    }
+    return usable;
 }
 
 // After "4: " in "4: ACTIVE".

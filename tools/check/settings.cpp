@@ -1,10 +1,14 @@
 // The effective settings, their sources, and the rules that match.
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include <algorithm>
+#include <cstring>
+#include <random>
 
 #include "config/file.hpp"
 #include "config/text.hpp"
+#include "core/base/local_name.hpp"
 #include "core/status/off_switch.hpp"
 #include "tools/check/findings.hpp"
 
@@ -145,6 +149,32 @@ bool can_append_to(const std::string& path) {
     return access((path.substr(0, path.rfind('/') + 1) + ".").c_str(), W_OK) == 0;
 }
 
+// Does what a server would.
+void check_rendezvous_dir(const std::string& path, Findings& findings) {
+    const std::string entry = "check-" + std::to_string(std::random_device()());
+    const base::LocalName name = base::LocalName::path(path.c_str(), entry.c_str());
+    const Descriptor listener(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+    if (const int result = name.bind(listener.get()); result < 0) {
+        return findings.push_back(
+            {"no socket can be made in RS_RENDEZVOUS_DIR, " + path + ": " + std::strerror(-result),
+             "mount a directory with room there, and let every container's user write to it"});
+    }
+    unlink(name.text().data());
+    struct stat status {};
+    if (stat(path.c_str(), &status) == 0 && (status.st_mode & S_ISVTX) != 0) {
+        findings.push_back(
+            {"RS_RENDEZVOUS_DIR is sticky, so only the same user can sweep what a killed server "
+             "left",
+             "run 'chmod -t " + path + "'"});
+    }
+    if (read_line("/proc/sys/net/ipv4/tcp_timestamps") == "0") {
+        findings.push_back(
+            {"TCP timestamps are off, so no connection leaves this network namespace "
+             "by shared memory",
+             "set net.ipv4.tcp_timestamps to 1"});
+    }
+}
+
 }  // namespace
 
 void check_settings(const config::Report& report, const std::string& program,
@@ -156,6 +186,8 @@ void check_settings(const config::Report& report, const std::string& program,
 
     print_heading("Settings");
     printer.print("config_dir", report.directory);
+    printer.print("rendezvous_dir",
+                  settings.rendezvous_dir.empty() ? "none" : settings.rendezvous_dir);
     printer.print("log", levels[static_cast<unsigned>(settings.log_level)]);
     printer.print("log_file", settings.log_file.empty() ? "stderr" : settings.log_file);
     printer.print("stats", settings.print_stats ? "yes" : "no");
@@ -177,6 +209,7 @@ void check_settings(const config::Report& report, const std::string& program,
         findings.push_back({"lanes are switched off here: what this shell starts inherits that",
                             "run 'ulimit -S -x hard' in it"});
     }
+    if (!settings.rendezvous_dir.empty()) check_rendezvous_dir(settings.rendezvous_dir, findings);
     if (!settings.log_file.empty() && !can_append_to(settings.log_file)) {
         findings.push_back({"the log file " + settings.log_file + " cannot be written",
                             "name one in a directory that this user may write to"});
