@@ -70,13 +70,17 @@ def serve(style="block", host="127.0.0.1", port=0):
 def serve_datagrams(host, port):
     end = socket.socket(family(host), socket.SOCK_DGRAM)
     end.bind((host, port))
-    background(lambda: [end.sendto(*end.recvfrom(2000)) and None for _ in itertools.count()])
+
+    def answer():
+        while True:
+            end.sendto(*end.recvfrom(2000))
+    background(answer)
 
 
 def connect(port, host="127.0.0.1", kind=socket.SOCK_STREAM, source=None):
     end = socket.socket(family(host), kind)
     if source:
-        end.bind((source, 0))
+        end.bind(source)
     end.connect((host, port))
     if kind == socket.SOCK_STREAM:
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -8,7 +8,7 @@ unreachable_programs = [
   executable('go-program', 'unreachable.cpp', cpp_args: '-DAS_GO'),
 ]
 
-foreach name : ['fabric', 'run', 'stat']
+foreach name : ['control', 'fabric', 'run', 'stat']
   test('rsocket-' + name, find_program('/usr/bin/python3', 'python3'),
     args: ['-B', files('test_@0@.py'.format(name))],
     env: {'BUILD_DIR': meson.project_build_root()},
