@@ -124,6 +124,12 @@ inline constexpr unsigned most_strangers = 64;
 inline constexpr unsigned most_live_entries = 32;
 inline constexpr int sweep_rest = 100;
 
+// A search that succeeds is over by then. One that is not looks for the peer's notice.
+inline constexpr base::Duration first_notice_look = 1ms;
+// A connection that the off switch has kept from a lane searches again this often, at both ends
+// together. A search listens for half of it.
+inline constexpr base::Duration search_turn = 4s;
+
 // How long `require` holds up a connection's first call. A search takes at most 3 s.
 inline constexpr base::Duration require_limit = 5s;
 

@@ -152,6 +152,8 @@ Reason AutoSocket::manage() {
     using namespace std::chrono_literals;
     activity_->managed_until = base::now() + 2s;
     if (const Reason reason = share().claim(false); reason != Reason::none) return reason;
+    // After the claim, which has opened the door that the switch knocks on.
+    if (status::was_switched_off()) return Reason::switched_off;
     if (const int error = watch_kernel()) return verbs::reason_for(error);
     set_managed(true);
     return registration_stuck() ? Reason::epoll_hidden : Reason::none;

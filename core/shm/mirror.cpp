@@ -34,15 +34,18 @@ bool is_address(const inet_diag_msg& found, const std::uint32_t* words,
                : address.family() == AF_INET && words[0] == wanted.s6_addr32[3];
 }
 
-std::uint64_t traffic_of(const nlmsghdr* part) {
+void read_attributes(const nlmsghdr* part, Mirror& mirror) {
+    constexpr unsigned sockopt = 22;  // older headers lack it
     tcp_info info{};
     long left = part->nlmsg_len - NLMSG_LENGTH(sizeof(inet_diag_msg));
     for (auto* item = reinterpret_cast<rtattr*>(static_cast<inet_diag_msg*>(NLMSG_DATA(part)) + 1);
          RTA_OK(item, left); item = RTA_NEXT(item, left)) {
         if (item->rta_type == INET_DIAG_INFO)
             std::memcpy(&info, RTA_DATA(item), std::min(sizeof info, RTA_PAYLOAD(item)));
+        if (item->rta_type == sockopt && RTA_PAYLOAD(item) >= sizeof(std::uint16_t))
+            std::memcpy(&mirror.options.emplace(), RTA_DATA(item), sizeof(std::uint16_t));
     }
-    return info.tcpi_bytes_received + info.tcpi_bytes_acked;
+    mirror.traffic = info.tcpi_bytes_received + info.tcpi_bytes_acked;
 }
 
 // Questions to sock_diag about the TCP sockets that have one address.
@@ -130,7 +133,8 @@ int find_mirror(const base::Address& local, const base::Address& peer, Effort ef
             !is_address(socket, socket.id.idiag_dst, local)) {
             return;
         }
-        mirror = {socket.idiag_uid, socket.idiag_inode, socket.idiag_rqueue, traffic_of(part)};
+        mirror = {socket.idiag_uid, socket.idiag_inode, socket.idiag_rqueue};
+        read_attributes(part, mirror);
         found = true;
     };
     Diag diag(peer);

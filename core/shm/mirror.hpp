@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <optional>
 
 #include "core/base/address.hpp"
 #include "core/shm/claims.hpp"
@@ -14,7 +15,8 @@ struct Mirror {
     uid_t owner = 0;
     std::uint64_t inode = 0;  // 0 until it has been accepted
     std::uint32_t unread = 0;
-    std::uint64_t traffic = 0;  // bytes received and acknowledged
+    std::uint64_t traffic = 0;               // bytes received and acknowledged
+    std::optional<std::uint16_t> options{};  // INET_DIAG_SOCKOPT, from Linux 5.10
 };
 
 // A quick look misses a socket that is bound to a device.

@@ -257,10 +257,6 @@ status::Reason Share::claim(bool lossy) {
     if (const int result = door->open(); result < 0) {
         return result == -EAGAIN ? status::Reason::no_thread : status::Reason::no_descriptors;
     }
-    if (status::was_switched_off()) {
-        door->close();
-        return status::Reason::switched_off;
-    }
     std::uint64_t alone = joined_ ? 1 : 0;
     if (word_ != nullptr &&
         !word_->compare_exchange_strong(

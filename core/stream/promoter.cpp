@@ -6,7 +6,9 @@
 #include "core/guest/mapping.hpp"
 #include "core/rc/search.hpp"
 #include "core/reactor/cpu_quota.hpp"
+#include "core/shm/mirror.hpp"
 #include "core/shm/search.hpp"
+#include "core/stream/notice.hpp"
 #include "core/verbs/api.hpp"
 
 namespace rs::stream {
@@ -145,6 +147,7 @@ Owner* Lookup::finish() {
 
 // Without the socket's lock, which a long call holds for most of its time.
 void Lookup::serve() {
+    notice_.cancel();
     if (search_) return std::exchange(search_, {})->cancel();
     if (owner_ == nullptr) return;
     if (!guest::can_spare_mappings()) return lane_refused(Reason::no_mappings, true);
@@ -154,7 +157,24 @@ void Lookup::serve() {
     tcp::largest_send_buffer();
     reactor::review_cpu_quota();
     search_ = finder_.search(endpoints_, base::Ref<Search::Client>(this));
-    if (!search_) lane_refused(Reason::no_memory, true);
+    if (!search_) return lane_refused(Reason::no_memory, true);
+    if (&finder_ == &finders[here]) notice_.post_after(notice_delay_);
+}
+
+void Lookup::read_notice() {
+    shm::Mirror mirror;
+    shm::find_mirror(endpoints_.apparent(), endpoints_.peer, shm::Effort::quick, mirror);
+    if (!mirror.options) return;
+    const Reason declined = notice::declined_with(notice::code_in(*mirror.options));
+    unanswered_ = declined != Reason::none ? declined : finder_.when_unanswered;
+}
+
+// The connection may end, and the notice with it, long before the search would.
+void Lookup::watch_for_notice() {
+    if (!search_) return;
+    read_notice();
+    if (unanswered_ == finder_.when_unanswered)
+        notice_.post_after(notice_delay_ *= tuning::back_off);
 }
 
 void Lookup::hold_writes() {
@@ -176,6 +196,7 @@ void Lookup::review_hold() {
 
 void Lookup::lane_found(std::unique_ptr<Lane> lane) {
     search_ = {};
+    notice_.cancel();
     const guest::Lock lock(socket_->mutex());
     Owner* owner = finish();
     if (owner == nullptr) return;
@@ -186,6 +207,11 @@ void Lookup::lane_found(std::unique_ptr<Lane> lane) {
 
 void Lookup::lane_refused(Reason reason, bool tried) {
     search_ = {};
+    notice_.cancel();
+    if (reason == Reason::peer_silent && &finder_ == &finders[here]) {
+        read_notice();
+        reason = unanswered_;
+    }
     const guest::Lock lock(socket_->mutex());
     if (Owner* owner = finish()) owner->not_found(reason, tried);
 }

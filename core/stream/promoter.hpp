@@ -32,6 +32,8 @@ public:
     int start(base::Time lent_since);
     void cancel();
     [[nodiscard]] const Finder& finder() const { return finder_; }
+    // What to say if it has had no answer.
+    [[nodiscard]] status::Reason unanswered() const { return unanswered_; }
     // Once, for a moment. The owner is told when that is over.
     void hold_writes();
     [[nodiscard]] bool holds_writes() const { return hold_began_ != base::never; }
@@ -39,6 +41,8 @@ public:
 private:
     void serve();
     void review_hold();
+    void read_notice();
+    void watch_for_notice();
     void lane_found(std::unique_ptr<Lane> lane) override;
     void lane_refused(status::Reason reason, bool tried) override;
     // Null if it has been cancelled.
@@ -52,11 +56,14 @@ private:
     base::Time hold_began_ = base::never;
     base::Time lent_since_ = base::never;
     std::uint64_t acknowledged_ = 0;
+    base::Duration notice_delay_ = tuning::first_notice_look;
+    std::atomic<status::Reason> unanswered_{finder_.when_unanswered};
     bool set_reuse_ = false;
     bool worth_a_wait_ = false;
     base::Ref<Search> search_;  // the service thread's
     reactor::Task task_{*this, [this] { serve(); }};
     reactor::Task hold_{*this, [this] { review_hold(); }};
+    reactor::Task notice_{*this, [this] { watch_for_notice(); }};
 };
 
 // Call under the socket's lock, but for count() and pinned().

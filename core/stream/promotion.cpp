@@ -129,9 +129,8 @@ int Stream::insist_on_lane(Direction direction, int flags) {
 
     const guest::Lock lock(mutex());
     if (!requirement_failed_.exchange(true)) {
-        const Reason reason = phase_ == Phase::searching
-                                  ? details_->lookup->finder().when_unanswered
-                                  : status()->reason.load();
+        const Reason reason =
+            phase_ == Phase::searching ? details_->lookup->unanswered() : status()->reason.load();
         status::log_warning("a lane to %s is required, but %s",
                             base::Address::peer_of(fd()).text().data(), text_of(reason));
         begin(Occasion::blind_holder, reason);
@@ -223,6 +222,8 @@ void Stream::found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) {
         promoter_.pin_for_good(refusal = Reason::exec);
     }
     if (refusal == Reason::none) refusal = share().claim(resume->traits().dies_with_process);
+    // After the claim, which has opened the door that the switch knocks on.
+    if (refusal == Reason::none && status::was_switched_off()) refusal = Reason::switched_off;
     if (refusal == Reason::none) {
         Owner& owner = *this;
         if (watch_kernel() == 0)

@@ -12,14 +12,11 @@ using status::Reason;
 
 constexpr config::Policy kernel_only{.via_shm = false, .via_rdma = false, .promote_after = {}};
 
-// A search listens for half of it.
-constexpr base::Duration search_turn = std::chrono::seconds(4);
-
 // By the wall clock, on which two hosts agree.
 std::uint32_t current_turn() {
     timespec time{};
     base::read_clock.load()(CLOCK_REALTIME, &time);
-    return static_cast<std::uint32_t>(base::to_duration(time) / search_turn);
+    return static_cast<std::uint32_t>(base::to_duration(time) / tuning::search_turn);
 }
 
 }  // namespace
@@ -108,8 +105,10 @@ Reason Stream::true_reason(Reason reason) {
     if (reason != Reason::shut_down) return reason;
     const bool searching = phase_ == Phase::searching;
     const Reason earlier = searching ? details_->before_search : status()->reason.load();
+    if (searching && own_reason(details_->lookup->unanswered()) == Reason::peer_declined)
+        return details_->lookup->unanswered();
     if (earlier != Reason::below_threshold && earlier != Reason::switched_off) return earlier;
-    return searching                    ? details_->lookup->finder().when_unanswered
+    return searching                    ? details_->lookup->unanswered()
            : status::was_switched_off() ? Reason::switched_off
                                         : reason;
 }
