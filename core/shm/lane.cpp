@@ -235,6 +235,12 @@ std::optional<base::Time> Lane::arrival(base::Time time) {
     return Stamps::first(in(), reader_.consumed(), reader_.readable(), time);
 }
 
+std::optional<base::Time> Lane::arrival_of_resent(base::Time time) {
+    const std::uint64_t from = in().resent_from;
+    if (from >= reader_.consumed()) return {};
+    return Stamps::first(in(), from, reader_.consumed() - from, time);
+}
+
 std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {
     if (mode == ReadMode::peek) return reader_.peek(data, skip);
     note_cpu();

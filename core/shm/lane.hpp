@@ -35,6 +35,7 @@ public:
     void grant(std::uint64_t received) override;
     [[nodiscard]] std::size_t readable() const override { return reader_.readable(); }
     std::optional<base::Time> arrival(base::Time time) override;
+    std::optional<base::Time> arrival_of_resent(base::Time time) override;
     std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) override;
     void ask_return() override;
     Incoming incoming() override;

@@ -97,6 +97,8 @@ public:
     // When the first of them was written, if that is known. It is only for later writes, once this
     // has been asked. `time` is about now.
     virtual std::optional<base::Time> arrival(base::Time /*time*/) { return {}; }
+    // The same for the first byte of the last resend.
+    virtual std::optional<base::Time> arrival_of_resent(base::Time /*time*/) { return {}; }
     // Moves up to data.remaining() bytes and advances `data`; a peek starts `skip` bytes in. It
     // falls short of readable() only if the next poll() has news.
     virtual std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) = 0;

@@ -20,11 +20,13 @@ BOOST_NOINLINE std::optional<base::Time> arrival_by_tcp(int fd, base::Time time)
 
 }  // namespace
 
-std::optional<base::Time> Receiver::arrival(base::Time time) {
+std::optional<base::Time> Receiver::arrival(base::Time time, bool paused) {
     const std::optional<base::Time> stamp = lane_.arrival(time);
     if (BOOST_LIKELY(on_lane())) return stamp;
     if ((carrier_.socket().kernel_events() & (POLLIN | tcp::ended)) != POLLIN) return {};
-    return arrival_by_tcp(carrier_.fd(), time);
+    // A pause ends at the program's next read, so it has read none of the resend.
+    const std::optional<base::Time> resent = paused ? lane_.arrival_of_resent(time) : std::nullopt;
+    return resent ? resent : arrival_by_tcp(carrier_.fd(), time);
 }
 
 event::Followed Receiver::follow(std::uint32_t kernel, const PeerState& peer) {

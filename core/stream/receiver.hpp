@@ -32,7 +32,7 @@ public:
     // The program has read, or found nothing to read, so any arrival is news again.
     void expect_edge() { announced_ = 0; }
     // When the first unread byte came, as nearly as can be told. See Lane::arrival.
-    std::optional<base::Time> arrival(base::Time time);
+    std::optional<base::Time> arrival(base::Time time, bool paused);
     // For SIOCINQ, from the kernel's answer.
     [[nodiscard]] std::size_t unread(std::size_t in_kernel) const;
 

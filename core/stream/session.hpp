@@ -43,7 +43,9 @@ public:
     BOOST_FORCEINLINE ssize_t receive(Cursor& data, int flags, std::size_t done);
     std::size_t send_cached(const FileRange& range);
     std::uint32_t events();
-    std::optional<base::Time> arrival(base::Time time) { return receiver_.arrival(time); }
+    std::optional<base::Time> arrival(base::Time time) {
+        return receiver_.arrival(time, handover_.receiving() == Receiving::paused);
+    }
     void arm(std::uint32_t wanted);
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells);
     reactor::SharedFutex arm_futex(std::uint32_t wanted);

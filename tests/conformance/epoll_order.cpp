@@ -49,6 +49,33 @@ TEST_CASE("epoll reports sockets in the order in which they became ready", "[epo
     }
 }
 
+TEST_CASE("the order holds when the waiter stays away for long", "[epoll][one-host]") {
+    const std::deque<Pair> pairs(2);
+    const Epoll set;
+    for (const Pair& p : pairs) {
+        set.add(p.b, EPOLLIN);
+        set_option(p.a, IPPROTO_TCP, TCP_NODELAY, 1);
+    }
+    int compared = 0;
+    // Unread bytes go to TCP after a while, and later ones then start there.
+    for (const int first : {0, 1, 1, 0, 1}) {
+        REQUIRE(ready_now(set, 4).empty());
+        const std::vector<int> expected{pairs[first].b, pairs[1 - first].b};
+        put(pairs[first].a, "x");
+        sleep_ms(first == 0 ? 30 : 150);
+        put(pairs[1 - first].a, "x");
+        sleep_ms(first == 0 ? 150 : 30);
+        for (const int fd : expected) await_queued(fd, 1);
+        // For the instant of their move to TCP, bytes are in neither place.
+        if (const std::vector<int> reported = ready_now(set, 4); reported.size() == 2) {
+            REQUIRE(reported == expected);
+            ++compared;
+        }
+        for (const int fd : expected) REQUIRE(take(fd, 1) == "x");
+    }
+    REQUIRE(compared >= 4);
+}
+
 TEST_CASE("a close is reported no later than what the peer then writes elsewhere",
           "[epoll][one-host]") {
     const Pair other;

@@ -87,7 +87,8 @@ def rabbitmq_serve(host):
     host.serve(unprivileged(
         f"env HOME={home} RABBITMQ_MNESIA_BASE={home} RABBITMQ_LOG_BASE={home}"
         f" RABBITMQ_NODENAME=test@localhost RABBITMQ_NODE_PORT=7150"
-        f" RABBITMQ_ENABLED_PLUGINS_FILE={home}/plugins /usr/lib/rabbitmq/bin/rabbitmq-server"), 7150)
+        f" RABBITMQ_ENABLED_PLUGINS_FILE={home}/plugins"
+        " /usr/lib/rabbitmq/bin/rabbitmq-server"), 7150)
 
 
 def rabbitmq_work(host):
