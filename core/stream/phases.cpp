@@ -95,6 +95,8 @@ void Stream::begin(Occasion occasion, Reason reason) {
     const bool spreads = reason == Reason::exec || reason == Reason::passed;
     if (spreads) gains_holder(reason);
     const bool was_pinned = promoter_.pinned() != Reason::none;
+    // It takes the place of any other reason, because it forbids our every system call.
+    if (reason == Reason::seccomp) promoter_.unpin();
     if (is_for_good(occasion)) promoter_.pin(reason);
     // We may see no more of its calls.
     if (occasion == Occasion::blind_holder && (!was_pinned || spreads) &&

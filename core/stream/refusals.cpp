@@ -1,5 +1,6 @@
 // What keeps a stream on the kernel, who is told, and when it tries again.
 #include "core/base/tuning.hpp"
+#include "core/guest/filter.hpp"
 #include "core/guest/settings.hpp"
 #include "core/status/off_switch.hpp"
 #include "core/stream/notice.hpp"
@@ -116,7 +117,10 @@ Reason Stream::true_reason(Reason reason) {
 void Stream::post_notice(Reason reason) {
     const std::uint8_t code = notice::code_of(reason);
     const std::uint8_t posted = details_ ? details_->notice : 0;
-    if (code == posted || reason == Reason::seccomp || closed() || guest::in_vfork_child()) return;
+    if (code == posted || reason == Reason::seccomp || closed() || guest::in_vfork_child() ||
+        !guest::lanes_are_survivable()) {
+        return;
+    }
     // Another holder may have posted its own.
     notice::post(fd(), code, may_have_other_holders() ? 0xff : code ^ posted);
     if (details_) details_->notice = code;

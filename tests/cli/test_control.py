@@ -9,7 +9,7 @@ import unittest
 from subprocess import DEVNULL, PIPE
 
 from agents import Agents
-from common import HERE, LIBRARY, RUN, SOURCE, STAT
+from common import BUILD, HERE, LIBRARY, RUN, SOURCE, STAT
 
 
 class Rules(Agents):
@@ -213,6 +213,12 @@ class Reasons(Agents):
         server, client = self.pair(client_flags=["--via", "none"])
         self.ask(client, erase + ", exchange(200, 50_000)")
         self.assertEqual(self.connections(client)[0]["reason"], "excluded")
+
+    def test_a_program_with_a_library_that_must_see_its_calls(self):
+        neighbour = BUILD / "tests/conformance/libdefines-recv.so"
+        both = self.agent(launcher=("env", f"LD_PRELOAD={LIBRARY}:{neighbour}"))
+        self.ask(both, "connect(serve()), exchange(200, 50_000)")
+        self.assertEqual([row["reason"] for row in self.connections(both)], ["other_library"] * 2)
 
     def test_a_summary_has_the_programs_name(self):
         client = self.agent("--stats", stderr=PIPE)

@@ -33,6 +33,22 @@ TEST_CASE("an inherited filter that kills on a lane's calls keeps the program on
     }
 }
 
+TEST_CASE("a half-closed connection that gets busy under a filter makes no other call",
+          "[filters][one-host]") {
+    Child child([] {
+        const Pair p(Start::unpromoted);
+        must(shutdown(p.b, SHUT_WR), "shutdown");
+        install_filter({SYS_read, SYS_write, SYS_exit_group}, SECCOMP_RET_ALLOW,
+                       SECCOMP_RET_KILL_PROCESS);
+        for (int i = 0; i < 300; ++i) {
+            char byte = 0;
+            if (write(p.a, &byte, 1) != 1 || read(p.b, &byte, 1) != 1) _exit(1);
+        }
+        _exit(0);
+    });
+    REQUIRE(child.wait() == 0);
+}
+
 TEST_CASE("filters such as Docker's and systemd's leave a program its lanes",
           "[filters][one-host]") {
     install_unseen_filter({SYS_clone3}, SECCOMP_RET_ERRNO | ENOSYS, SECCOMP_RET_ALLOW);
