@@ -75,7 +75,8 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
             time.sleep(0.3)
             client = subprocess.run([*rstream, "-s", options.address], env=environment,
                                     capture_output=True, text=True, timeout=300)
-            if "refused" not in client.stderr:
+            # A refused connect that does not block is reported as a failed rpoll.
+            if not re.search("refused|^rpoll", client.stderr, re.MULTILINE):
                 break
         if client.returncode != 0:
             server.terminate()

@@ -154,15 +154,15 @@ TEST_CASE("a slow reader gets each datagram once, in order", "[ud][concurrent]")
 
 TEST_CASE("only sizes that the path has carried go by UD", "[ud][cards]") {
     const std::size_t largest = GENERATE(4096, 1024, 512);
-    const config::Policy* policy = GENERATE(&automatic, &native);
+    const config::Policy* handshake = GENERATE(&automatic, &native);
     Rig rig({.mtu = IBV_MTU_4096});
     rig.limit_packets(largest);
     {
-        Udp a(*policy, host_a);
-        Udp b(*policy, host_b);
+        Udp a(*handshake, host_a);
+        Udp b(*handshake, host_b);
         const auto tried = [&] { return rig.counts().datagrams_dropped >= 8; };
         REQUIRE((largest == 512 ? talk_until(a, b, tried) : promote(a, b)));
-        for (const std::size_t size : {900, policy == &native ? 2032 : 3000}) {
+        for (const std::size_t size : {900, handshake == &native ? 2032 : 3000}) {
             const std::uint64_t before = b.info().lane_bytes_received;
             for (int i = 0; i < 20; ++i) {
                 a.send(b.name(), payload(i, size));
@@ -175,12 +175,12 @@ TEST_CASE("only sizes that the path has carried go by UD", "[ud][cards]") {
 }
 
 TEST_CASE("datagrams get new queue pairs after a failover or a new P_Key", "[ud][cards]") {
-    const config::Policy* policy = GENERATE(&automatic, &native);
+    const config::Policy* handshake = GENERATE(&automatic, &native);
     const auto change = GENERATE(&Fabric::fail_over, &Fabric::change_partition);
     Rig rig(Link::infiniband, 0);
     {
-        Udp a(*policy, host_a);
-        Udp b(*policy, host_b);
+        Udp a(*handshake, host_a);
+        Udp b(*handshake, host_b);
         REQUIRE(promote(a, b));
         const std::uint64_t made = rig.counts().queue_pairs;
         (rig.*change)(1);
