@@ -1,10 +1,22 @@
-// Threads that end while they are in our code.
+// The start of threads, and their end while they are in our code.
 #include <pthread.h>
 #include <unwind.h>
 
+#include "core/guest/spawn.hpp"
+#include "core/process/sockets.hpp"
 #include "preload/entry.hpp"
 
 using namespace rs;
+
+RS_HOOK(int, pthread_create,
+        (pthread_t * thread, const pthread_attr_t* attributes, void* (*function)(void*),
+         void* argument)) {
+    if (preload::is_participant() && guest::this_thread.foreign_depth == 0 &&
+        !process::lanes_forbidden()) {
+        preload::quietly(guest::before_program_thread);
+    }
+    return real::pthread_create(thread, attributes, function, argument);
+}
 
 // See DeferredCancellation.
 RS_HOOK(int, pthread_setcanceltype, (int type, int* previous)) {

@@ -23,6 +23,7 @@ namespace {
 constexpr std::size_t stack_size = 512 << 10;
 
 struct Growth {
+    std::atomic<bool> has_seen_thread{false};
     std::atomic<bool> started{false};
     std::atomic<bool> done{false};
 };
@@ -36,8 +37,12 @@ bool has_one_thread() {
     return tasks.st_nlink == 3;
 }
 
-void* grow_table(void* /*unused*/) {
+void place_descriptor() {
     Fd().open([] { return sys::call(SYS_eventfd2, 0, EFD_CLOEXEC); });
+}
+
+void* grow_table(void* /*unused*/) {
+    place_descriptor();
     growth->done = true;
     return nullptr;
 }
@@ -78,6 +83,12 @@ int spawn_thread(void* (*function)(void*), void* argument) {
     int result = 0;
     base::on_deep_stack([&] { result = create_thread(function, argument); });
     return result;
+}
+
+// It is not marked as done, since the program may yet raise its limit. Doing it again is quick.
+void before_program_thread() {
+    if (!growth->has_seen_thread.exchange(true) && lanes_are_known_survivable() && has_one_thread())
+        place_descriptor();
 }
 
 bool descriptor_table_is_ready() {

@@ -5,6 +5,7 @@
 #include <list>
 #include <set>
 #include <sstream>
+#include <thread>
 
 #include "tests/support/test.hpp"
 
@@ -237,10 +238,12 @@ TEST_CASE("one long call is promoted in the middle", "[short][one-host]") {
     const Fd file = file_with(bytes);
     const bool by_sendfile = GENERATE(false, true);
     const bool waits_for_all = GENERATE(false, true);
+    const bool has_threads = by_sendfile != waits_for_all;
     const auto by_kernel = [&] {
         const Listener listener;
         std::string got(size, '\0');
         Child sender([&] {
+            if (has_threads) std::thread(sleep_forever).detach();
             const Fd fd = dial(listener.address);
             off_t offset = 0;
             const long sent =
