@@ -31,7 +31,7 @@ names() { nm -D --defined-only "$@" | awk '$2 != "A" {sub(/@.*/, "", $3); print 
 if comm -23 <(names "$library") \
 	<(names "$(g++ -print-file-name=libc.so.6)" "$(g++ -print-file-name=librdmacm.so)" \
 		"$(g++ -print-file-name=liburing.so)") | grep -Ev \
-	'^(repoll_|pidfd_spawn|io_uring_queue_init_mem$|__asan_default_options$)'; then
+	'^(repoll_|pidfd_spawn|io_uring_(queue_init_mem|submit_and_wait_(min_timeout|reg))$|__asan_default_options$)'; then
 	echo "FAIL the library exports those names, which are not the system's"
 	status=1
 fi
