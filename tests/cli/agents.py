@@ -1,6 +1,9 @@
 """Steers agent.py, and looks at it with the tools."""
 
 import json
+import os
+import signal
+import subprocess
 import sys
 import time
 
@@ -40,8 +43,19 @@ class Agents(ToolTest):
             time.sleep(0.05)
         self.assertEqual(seen, wanted)
 
-    def switch(self, way, agent, **options):
-        return self.call(STAT, f"--{way}", "--pid", agent.pid, **options)
+    def switch(self, way, agent, status=0):
+        """On a loaded machine, lanes may take longer to return than the tool waits."""
+        command = [str(word) for word in (STAT, f"--{way}", "--pid", agent.pid)]
+        for _ in range(10):
+            done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+            if status != 0 or "has yet to" not in done.stdout + done.stderr:
+                break
+        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
+        return done
+
+    def freeze(self, agent):
+        agent.send_signal(signal.SIGSTOP)
+        os.waitpid(agent.pid, os.WUNTRACED)
 
     def assert_by_tcp(self, client, rounds=600):
         """By the kernel's count. It is enough traffic for a promotion."""
@@ -52,11 +66,10 @@ class Agents(ToolTest):
         self.assertEqual((after["send_path"], after["receive_path"]), ("kernel", "kernel"))
 
     def assert_by_lane(self, client):
-        before = self.ask(client, "promote()")
-        self.ask(client, "exchange(100)")
-        after = self.ask(client, "info()")
-        # A loaded machine may pause it.
-        self.assertLess(after["tcp_received"] - before["tcp_received"], 50_000)
+        def bytes_by_tcp():
+            before, _, after = self.ask(client, "promote(), exchange(20), info()")
+            return after["tcp_received"] - before["tcp_received"]
+        self.eventually(bytes_by_tcp, 0)  # a loaded machine may pause it
 
     def summary(self, agent):
         return agent.communicate()[1]

@@ -65,14 +65,16 @@ class Rules(Agents):
         self.write("preload_config", f"* * * * port={ports[0]} via=none\n* * * *\n")
         client = self.agent("--promote-after=5")
         for port, reason in zip(ports, ("excluded", "same_host")):
-            self.ask(client, f"connect({port}, kind=socket.SOCK_DGRAM), [send(1) for _ in range(9)]")
+            self.ask(client, f"connect({port}, kind=socket.SOCK_DGRAM)")
+            self.ask(client, "[send(1) for _ in range(9)]")
             self.assertEqual(self.ask(client, "info()")["reason"], reason)
 
     def test_check_shows_them(self):
         self.write("preload_config", "* * STREAM * port=80, 6000-6010 peer=10.1.2.3/8 via=none\n"
                                      "* * * * handshake=native\n")
         done = self.call(RUN, "--check", "sh", status=1)
-        self.assertIn("TCP, TCP6 sockets of sh, with port=80,6000-6010 peer=10.0.0.0/8", done.stdout)
+        self.assertIn("TCP, TCP6 sockets of sh, with port=80,6000-6010 peer=10.0.0.0/8",
+                      done.stdout)
         self.assertRegex(done.stdout, r"Other TCP, TCP6 sockets of sh\n.*\n +handshake +auto")
         self.assertRegex(done.stdout, r"UDP, UDP6, AF_IB sockets of sh\n.*\n +handshake +native")
         self.assertIn("preload_config:1: the handshake is chosen before", done.stdout + done.stderr)
@@ -106,11 +108,11 @@ class Switch(Agents):
     def test_a_long_time_off_does_not_put_off_the_next_lane(self):
         server, client = self.pair()
         self.switch("off", server)
-        self.ask(client, "exchange(1100, 60_000)")
-        self.ask(client, "exchange(8000, 1), until(peer_reason='switched_off')")
+        self.ask(client, "exchange(1200, 60_000), exchange(33_000, 1)")
+        before = self.ask(client, "until(peer_reason='switched_off')")["sent"]
         self.switch("on", server)
-        # Neither count has doubled.
-        self.assertLess(self.ask(client, "promote()")["sent"], 100_000_000)
+        # Its calls and bytes have then yet to reach their next doubling.
+        self.assertLess(self.ask(client, "promote()")["sent"] - before, 25_000_000)
 
     def test_a_process_with_no_thread_and_its_later_children(self):
         server, client = self.agent(), self.agent()
@@ -143,7 +145,7 @@ class Switch(Agents):
     def test_a_stopped_process_obeys_when_it_continues(self):
         server, client = self.pair()
         self.ask(client, "promote()")
-        server.send_signal(signal.SIGSTOP)
+        self.freeze(server)
         self.assertIn("yet to return 1 socket", self.switch("off", server, status=1).stderr)
         server.send_signal(signal.SIGCONT)
         self.ask(client, "until(send_path='kernel', receive_path='kernel')")
@@ -156,7 +158,8 @@ class Switch(Agents):
         # Users of our own, since --all would reach the processes of other tests.
         owner, stranger = ({"user": number, "group": number, "extra_groups": [], "cwd": "/"}
                            for number in (40000 + os.getpid() % 10000, 50000 + os.getpid() % 10000))
-        server, client = self.pair(launcher=("env", f"LD_PRELOAD={library}"), script=script, **owner)
+        server, client = self.pair(launcher=("env", f"LD_PRELOAD={library}"), script=script,
+                                   **owner)
         self.ask(client, "promote()")
         self.call(stat, "--off", "--pid", server.pid, status=1, **stranger)
         self.assertIn("no preloaded", self.call(stat, "--off", "--all", **stranger).stdout)
@@ -179,7 +182,8 @@ class Switch(Agents):
                           ["--on", "--json", "-p", "1"], ["--on", "--all", "-p", "1"]):
             with self.subTest(arguments):
                 self.assertTrue(self.call(STAT, *arguments, status=2).stderr)
-        self.assertIn("has not loaded", self.switch("off", self.agent(launcher=()), status=1).stderr)
+        plain = self.agent(launcher=())
+        self.assertIn("has not loaded", self.switch("off", plain, status=1).stderr)
         cramped = self.agent(before=("prlimit", "--locks=0"))
         self.assertIn("ulimit -x", self.switch("off", cramped, status=1).stderr)
 
@@ -228,8 +232,8 @@ class Reasons(Agents):
         server = self.agent("--promote-after=0")
         port = self.ask(server, "serve()")
         client = self.agent("--stats", "--promote-after=0", stderr=PIPE)
-        rows = self.ask(client, f"[(connect({port}), exchange(n % 20 + 1), info(), close())[2] "
-                                "for n in range(100)]")
+        rows = self.ask(client, f"[(connect({port}), exchange(n + 1), n % 4 or promote(), "
+                                "info(), close())[3] for n in range(40)]")
         by_tcp = sum(row["tcp_received"] + row["sent"] - row["lane_sent"] for row in rows)
         self.assertGreater(sum(row["lane_received"] for row in rows), 0)
         size, unit = re.search(r"kernel +([\d.]+) (\w+)", self.summary(client)).groups()
@@ -256,7 +260,7 @@ class Totals(Agents):
     def test_a_pause_takes_nothing_away(self):
         server, client = self.pair()
         self.ask(client, "promote()")
-        server.send_signal(signal.SIGSTOP)
+        self.freeze(server)
         state = self.ask(client, "info(), send(9000)")[0]
         written = self.totals(client)["bytes"]["shm"]
         self.eventually(lambda: self.totals(client)["pauses"], state["pauses"] + 1)

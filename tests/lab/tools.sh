@@ -34,6 +34,8 @@ host() {
 	check "nothing is wrong" says "No problem found" "$run" --via rdma --check
 	stream auto 7001
 	stream native 7002
+	check "the off switch, and rules by port" env LAB_A="$LAB_A" BUILD_DIR="$build_dir" \
+		/usr/bin/python3 -B "$source_dir/tests/lab/control_cases.py"
 
 	ip link set eth0 down
 	chmod 0 /dev/infiniband/rdma_cm
