@@ -86,6 +86,12 @@ bool QueuePair::count_wake() {
 bool QueuePair::on_tick(bool& pressed) {
     // The holder is busy, and the next tick comes soon.
     if (holder_ != Holder::brief) return pressed = true;
+    // A program that polls in a loop nearly always has the lock, and retakes it before a waiter
+    // can run. Each such wake-up would cost it a system call.
+    if (mutex_.is_held()) {
+        pressed = pressed || pressing_;
+        return true;
+    }
     const guest::Lock lock(mutex_);
     ticking_ = std::exchange(woke_sleeper_, false) || polls_ >= polls_when_busy;
     polls_ = 0;
@@ -96,7 +102,7 @@ bool QueuePair::on_tick(bool& pressed) {
 }
 
 void QueuePair::change_pressing() {
-    pressing_ = !pressing_;
+    pressing_.store(!pressing_, std::memory_order_relaxed);
     was_pressed_ = true;
     if (pressing_ && ticking_) device_->hurry();
 }

@@ -32,6 +32,14 @@ start() {
 	flows "$1 is on RC" "$stream" rc
 }
 
+is_past_pause() { state "$1" && [[ $reason != paused ]]; }
+
+# names_outage WHAT NAME: also once the search for a new lane has begun.
+names_outage() {
+	await is_past_pause "$2" && sleep 1 && state "$2"
+	check_equal "$1: the reason names the outage" lane_failed "$reason"
+}
+
 tenths() { echo $((${EPOCHREALTIME/./} / 100000)); }
 
 # survives FAULT HOSTS [native]: with `native`, a native stream meets the same fault.
@@ -50,7 +58,7 @@ survives() {
 	await is_on "$stream" kernel
 	echo "     on TCP after $((($(tenths) - began) * 100)) ms"
 	flows "$what: the stream goes on over TCP" "$stream" kernel
-	[[ $1 != drop ]] || check_equal "$what: the reason names the outage" lane_failed "$reason"
+	[[ $what != "drop on a" ]] || names_outage "$what" "$stream"
 	meet "mend-$round"
 	[[ $2 != *$LAB_HOST* ]] || check "$what is undone" "mend_$1"
 	began=$(tenths)
