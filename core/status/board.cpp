@@ -91,7 +91,7 @@ private:
         if (sys::call(SYS_ftruncate, fd_.get(), wanted) < 0) return false;
         guest::Mapping view = guest::Mapping::shared(fd_.get(), wanted);
         if (!view) return false;
-        if (views_.empty()) new (view.data()) BoardHeader();
+        if (views_.empty()) new (view.data()) BoardHeader{.release = RS_VERSION, .totals = {}};
         views_.push_back(std::move(view));
         return true;
     }

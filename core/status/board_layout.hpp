@@ -35,7 +35,7 @@ struct alignas(board_slot_size) BoardHeader {
     std::uint32_t version = board_version;
     // Odd while a share moves between a record and the totals.
     std::atomic<std::uint32_t> moves{0};
-    char release[32] = RS_VERSION;
+    char release[32]{};
     ProcessTotals totals;
 };
 
