@@ -22,10 +22,6 @@ public:
         }
         Critical::leave();
     }
-    // Only a hint, unless this thread is the holder.
-    [[nodiscard]] bool is_held() const {
-        return state_.load(std::memory_order_relaxed) != unlocked;
-    }
     // For a forked child, in which the thread that held the lock does not exist.
     void reset() { state_.store(unlocked, std::memory_order_relaxed); }
 

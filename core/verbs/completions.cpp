@@ -86,12 +86,6 @@ bool QueuePair::count_wake() {
 bool QueuePair::on_tick(bool& pressed) {
     // The holder is busy, and the next tick comes soon.
     if (holder_ != Holder::brief) return pressed = true;
-    // A program that polls in a loop nearly always has the lock, and retakes it before a waiter
-    // can run. Each such wake-up would cost it a system call.
-    if (mutex_.is_held()) {
-        pressed = pressed || pressing_;
-        return true;
-    }
     const guest::Lock lock(mutex_);
     ticking_ = std::exchange(woke_sleeper_, false) || polls_ >= polls_when_busy;
     polls_ = 0;
@@ -102,7 +96,7 @@ bool QueuePair::on_tick(bool& pressed) {
 }
 
 void QueuePair::change_pressing() {
-    pressing_.store(!pressing_, std::memory_order_relaxed);
+    pressing_ = !pressing_;
     was_pressed_ = true;
     if (pressing_ && ticking_) device_->hurry();
 }

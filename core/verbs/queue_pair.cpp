@@ -123,8 +123,7 @@ void QueuePair::close() {
     queue = std::move(queue_);
     queue_pair = std::move(queue_pair_);
     device_ = {};
-    armed_ = ticking_ = awaited_ = false;
-    pressing_ = false;
+    armed_ = ticking_ = awaited_ = pressing_ = false;
 }
 
 int QueuePair::modify(ibv_qp_attr attributes, int mask) {

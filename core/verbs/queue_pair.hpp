@@ -123,7 +123,7 @@ private:
     bool armed_ = false;
     bool ticking_ = false;
     bool awaited_ = false;
-    std::atomic<bool> pressing_{false};  // written under the lock
+    bool pressing_ = false;
     // Since the last tick, or arming while there is none.
     bool was_pressed_ = false;
     bool woke_sleeper_ = false;
