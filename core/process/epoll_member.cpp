@@ -228,12 +228,16 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, Cooling
 
     const std::uint32_t ready = pending_events();
     // Asking makes the peer read the clock at each write, which one member alone can do without.
-    const bool needs_place = set_->holds_several() && keeps_place_ == base::never &&
-                             ((ready & EPOLLIN) != 0 || !has_asked_place_);
+    const bool several = set_->holds_several();
+    const bool was_alone = std::exchange(hot_alone_, !several && !cool);
+    const bool needs_place =
+        several && (!has_asked_place_ || ((ready & EPOLLIN) != 0 && keeps_place_ == base::never));
     has_asked_place_ = has_asked_place_ || needs_place;
     const std::optional<base::Time> stamp = needs_place ? socket_->arrival(time) : std::nullopt;
-    // Bytes with no stamp have come by RDMA, and go first, as the kernel's members do.
-    const base::Time arrival = stamp.value_or((ready & EPOLLIN) != 0 ? base::Time{} : time);
+    // Bytes with no stamp have come by RDMA, and go first, as the kernel's members do. But if
+    // this member was alone at the last look, the others were the kernel's.
+    const base::Time arrival =
+        stamp.value_or((ready & EPOLLIN) != 0 && !was_alone ? base::Time{} : time);
     if (ready == 0) {
         idle_looks_ += idle_looks_ < tuning::idle_looks_to_cool;
         ready_since_ = keeps_place_ = base::never;

@@ -87,6 +87,7 @@ private:
     bool disarmed_ = false;  // a one-shot that has fired
     bool cold_ = false;      // on the socket's list of watchers
     bool has_asked_place_ = false;
+    bool hot_alone_ = false;  // at the last look
     std::uint8_t idle_looks_ = 0;
     std::atomic<bool> queued_{false};
     base::Time last_active_{};
