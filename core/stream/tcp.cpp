@@ -202,8 +202,9 @@ std::size_t buffer_size(int fd, int name) {
 
 void grow_receive_buffer(int fd) {
     // The kernel makes room for a low-water mark, and keeps the room. SO_RCVBUF is capped far
-    // lower, and would end autotuning.
-    sys::set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 4 << 20);
+    // lower, and would end autotuning. This gives 6 MiB, the cap of most kernels. With more, a
+    // stopped reader would take far more than programs expect.
+    sys::set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 3 << 20);
     sys::set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
 }
 
