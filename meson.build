@@ -1,5 +1,5 @@
 project('rspreload', 'cpp',
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'BSD-2-Clause',
   meson_version: '>=0.58',
   default_options: [
@@ -33,6 +33,7 @@ subdir('core')
 subdir('preload')
 subdir('scripts')
 subdir('man')
+install_subdir('docs', strip_directory: true, install_dir: get_option('datadir') / 'doc/rspreload')
 subdir('examples')
 subdir('bench')
 if get_option('tools')

@@ -1,4 +1,4 @@
-// Asking for leases and granting them. docs/datagrams.md has the exchange.
+// Asking for leases and granting them. docs/developer/protocol-rdma.md has the exchange.
 #include <algorithm>
 
 #include "core/base/random.hpp"

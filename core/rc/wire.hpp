@@ -1,4 +1,4 @@
-// The formats of the rsocket stream protocol. docs/protocol-rc.md describes them.
+// The formats of the rsocket stream protocol. See docs/developer/protocol-rdma.md.
 #pragma once
 
 #include <array>

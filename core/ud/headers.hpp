@@ -1,4 +1,5 @@
-// What stands before a datagram's payload. docs/datagrams.md has the layouts.
+// What stands before a datagram's payload.
+// docs/developer/protocol-rdma.md has the layouts.
 //
 // Each parser takes the start of a packet, and returns nothing if it is malformed.
 #pragma once

@@ -1,7 +1,7 @@
 // A strict, in-process stand-in for librdmacm and libibverbs, written from their manual pages.
 //
 // A thread plays the cards: it carries out work late, in seeded batches. Whatever the manuals
-// forbid is recorded as a violation. docs/real-cards.md lists the rules.
+// forbid is recorded as a violation. docs/developer/contributing.md lists the rules.
 #pragma once
 
 #include <infiniband/verbs.h>

@@ -16,7 +16,7 @@ rm -rf "$work/clone"
 cmp "$work/rules" "$work/config/preload_config" || die "the install changed preload_config"
 for file in include/rspreload.h share/man/man1/rsocket-{fabric,run,stat}.1 share/man/man5/preload_config.5 \
 	share/man/man7/librspreload.7 share/bash-completion/completions/rsocket-{fabric,run,stat} \
-	share/doc/rspreload/examples/preload_config; do
+	share/doc/rspreload/{troubleshooting.md,examples/preload_config}; do
 	[[ -f $prefix/$file ]] || die "$file is not installed"
 done
 PATH=$prefix/bin:$PATH

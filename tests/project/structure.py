@@ -92,10 +92,15 @@ class Structure(unittest.TestCase):
         self.assertEqual(untried, set(), "add them to the trials in core/guest/filter.cpp")
 
     def test_links_between_pages_lead_somewhere(self):
-        broken = [f"{page.name}: {target}"
-                  for page in [*SOURCE.glob("*.md"), *SOURCE.glob("docs/*.md")]
-                  for target in re.findall(r"\]\((?!\w+:)([^)#]+)", page.read_text())
-                  if not (page.parent / target).exists()]
+        def leads_somewhere(target, anchor):
+            if not anchor or not target.exists():
+                return target.exists()
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            return anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+        broken = [f"{page.name}: {name}#{anchor}"
+                  for page in [*SOURCE.glob("*.md"), *SOURCE.glob("docs/**/*.md")]
+                  for name, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)", page.read_text())
+                  if not leads_somewhere(page.parent / name if name else page, anchor)]
         self.assertEqual(broken, [])
 
     def test_the_package_has_the_projects_version(self):
