@@ -13,9 +13,6 @@ namespace rs::process {
 
 namespace {
 
-// After this, one more system call costs a waiter nothing that could be measured.
-constexpr base::Duration long_sleep = std::chrono::microseconds(500);
-
 // Counts a thread that only the kernel's set can wake.
 class KernelWaiter {
 public:
@@ -91,7 +88,7 @@ public:
         }
         // A FIN that came before the bell may still be with the service thread.
         const base::Time time = base::now();
-        const bool pumped = time - start > long_sleep && reactor::pump_inbox();
+        const bool pumped = time - start > tuning::long_sleep && reactor::pump_inbox();
         return collect(time, fds[0].revents != 0 || pumped);
     }
 

@@ -32,7 +32,7 @@ constexpr Reason untold[] = {
     Reason::peer_misbehaved, Reason::peer_remote,     Reason::peer_declined,
     Reason::rdma_refused,    Reason::rdma_timeout,    Reason::no_rdma_library,
     Reason::no_rdma_device,  Reason::iwarp_not_asked, Reason::no_pinned_memory,
-    Reason::lane_failed,
+    Reason::lane_failed,     Reason::peer_unproved,   Reason::rendezvous_dir,
     Reason::seccomp,  // a filter could punish the calls
 };
 
