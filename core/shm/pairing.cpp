@@ -111,10 +111,9 @@ int Pairing::check_redirected(const base::Address& server, const Claims& claims,
     if (!redirected_ && count_connections_from(endpoints_.local) != 1) return -ENOTUNIQ;
     Mirror mirror;
     if (find_mirror(endpoints_.local, server, Effort::quick, mirror) < 0) return -ENOTUNIQ;
-    if (!redirected_) {
-        if (const int result = check_holder(claims, user, mirror); result < 0) return result;
-        redirected_ = mirror;
-    }
+    // Each time, since another dialler may have taken the last one's place.
+    if (const int result = check_holder(claims, user, mirror); result < 0) return result;
+    if (!redirected_) redirected_ = mirror;
     if (mirror.inode != redirected_->inode) return -ENOTUNIQ;
     return mirror.traffic == redirected_->traffic ? -EAGAIN : 0;
 }
