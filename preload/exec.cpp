@@ -8,6 +8,7 @@
 #include <cstdio>
 
 #include "core/process/passing.hpp"
+#include "core/process/table.hpp"
 #include "preload/entry.hpp"
 
 using namespace rs;

@@ -6,6 +6,7 @@
 
 #include "core/base/on_jump.hpp"
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
 #include "core/process/epoll.hpp"
 #include "core/process/epoll_set.hpp"
 
