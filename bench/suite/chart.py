@@ -6,8 +6,8 @@ from html import escape
 from .comparisons import BASELINE, KERNEL, OURS, RING, Compared
 from .report import figure
 
-COLOURS = {OURS: "#0b6bcb", BASELINE: "#8fbbe8", "AF_UNIX": "#9aa5b1", "UCX": "#e0a030",
-           RING: "#5fa86b"}
+COLOURS = {OURS: "#0b6bcb", BASELINE: "#8fbbe8", "UCX": "#e0a030", RING: "#5fa86b"}
+GREY = "#9aa5b1"
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 860, 310, 700, 44, 16, 14
 
 
@@ -32,7 +32,7 @@ def chart(results: list[Compared]) -> str:
             speedup = result.speedup(variant)
             start, end = sorted((x_of(1), x_of(speedup)))
             bars.append(f'<rect x="{start:.0f}" y="{y}" width="{max(end - start, 2):.0f}" '
-                        f'height="{BAR - 2}" fill="{COLOURS[variant]}"/>')
+                        f'height="{BAR - 2}" fill="{COLOURS.get(variant, GREY)}"/>')
             bars.append(text(end + 8, y + BAR - 4, f"{figure(speedup)}× {variant}"))
             y += BAR
         y += GAP
