@@ -36,18 +36,18 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length,
     std::byte on_stack[small];
     const std::unique_ptr<std::byte[]> on_heap(length > small ? new (std::nothrow) std::byte[large]
                                                               : nullptr);
-    std::byte* buffer = on_heap ? on_heap.get() : on_stack;
+    const std::span<std::byte> buffer(on_heap ? on_heap.get() : on_stack, on_heap ? large : small);
 
     std::size_t done = 0;
     ssize_t result = 0;
     while (done < length) {
-        const std::size_t cached = socket.send_cached({file, position, length - done});
+        const std::size_t cached = socket.send_cached({file, position, length - done, buffer});
         position += static_cast<off_t>(cached);
         if (done += cached; done == length) break;
-        const std::size_t wanted = std::min(length - done, on_heap ? large : small);
-        const ssize_t got = result = sys::call(SYS_pread64, file, buffer, wanted, position);
+        const std::size_t wanted = std::min(length - done, buffer.size());
+        const ssize_t got = result = sys::call(SYS_pread64, file, buffer.data(), wanted, position);
         if (got <= 0) break;
-        iovec vector{buffer, static_cast<std::size_t>(got)};
+        iovec vector{buffer.data(), static_cast<std::size_t>(got)};
         result =
             socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0}, done != 0 ? MSG_NOSIGNAL : flags);
         if (result <= 0) break;

@@ -297,9 +297,9 @@ std::size_t Lane::write_file(const FileRange& range) {
     std::size_t done = 0;
     for (std::size_t count = 1; count != 0 && done < range.length; done += count) {
         Alarms alarms = 0;
-        count = writer_.write_file(
-            {range.file, range.position + static_cast<off_t>(done), range.length - done},
-            !peer_is_on_this_cpu(), alarms);
+        count = writer_.write_file({range.file, range.position + static_cast<off_t>(done),
+                                    range.length - done, range.scratch},
+                                   !peer_is_on_this_cpu(), alarms);
         if (alarms != 0) sound(alarms);
     }
     return done;

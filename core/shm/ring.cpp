@@ -255,14 +255,25 @@ std::size_t Writer::write(Cursor& data, bool may_spin, Alarms& alarms) {
 }
 
 std::size_t Writer::write_file(const FileRange& range, bool may_spin, Alarms& alarms) {
-    // Twice the usual piece, since each costs a system call.
-    const std::size_t wanted = make_room(std::min(range.length, 2 * piece_size), may_spin);
+    const bool large = base::can_copy_past_cache &&
+                       std::min(range.length, range.scratch.size()) >= StoreChoice::least_piece;
+    const bool timed = large && stores_.timed();
+    const base::Time start = timed ? base::now() : base::Time{};
+    // The kernel's copy goes through the cache. Twice the usual piece, since each costs a system
+    // call.
+    const bool by_scratch = large && stores_.past_cache();
+    const std::size_t most = by_scratch ? range.scratch.size() : 2 * piece_size;
+    const std::size_t wanted = make_room(std::min(range.length, most), may_spin);
     if (wanted == 0) return 0;
     const std::span<std::byte> room = rings_.at(written_);
-    const iovec vector{room.data(), std::min(wanted, room.size())};
+    const iovec vector{(by_scratch ? range.scratch : room).data(), std::min(wanted, room.size())};
     const long count =
         sys::call(SYS_preadv2, range.file, &vector, 1, range.position, 0, RWF_NOWAIT);
-    return count > 0 && publish(room, count, alarms) ? count : 0;
+    if (count <= 0) return 0;
+    if (by_scratch) base::copy_past_cache(room.data(), range.scratch.data(), count);
+    if (!publish(room, count, alarms)) return 0;
+    if (large) stores_.on_piece(count, timed ? base::now() - start : base::Duration{});
+    return count;
 }
 
 void Writer::want_room() {

@@ -54,6 +54,7 @@ struct FileRange {
     int file;
     off_t position;
     std::size_t length;
+    std::span<std::byte> scratch;  // for a lane that will not have the file read straight into it
 };
 
 enum class ReadMode : std::uint8_t { consume, peek, discard };
