@@ -20,7 +20,7 @@ constexpr unsigned most_halvings = 8;
 struct Habits {
     unsigned spin_halvings;
     unsigned idle_halvings;
-    base::Time turn_began;
+    base::Time turn_began;  // when it last yielded or slept
     base::Duration patience;
     unsigned streak;
     base::Time last_pump;
@@ -80,17 +80,18 @@ Spinner::Stage Spinner::first_stage(Prospect prospect) {
     // Even one yield is a spin, if it finds nothing to run and the peer answers meanwhile.
     if (chosen ? *chosen == 0 : prospect == Prospect::other_cpu && cpu_is_rationed())
         return Stage::over;
-    const bool spins = prospect == Prospect::other_cpu && patience_ == base::Duration::zero() &&
-                       recently_ - habits.turn_began < tuning::longest_turn &&
-                       budget() != base::Duration::zero();
-    return spins ? Stage::spinning : stop_spinning(prospect);
+    return may_spin(prospect) ? Stage::spinning : stop_spinning(prospect);
+}
+
+bool Spinner::may_spin(Prospect prospect) const {
+    return prospect == Prospect::other_cpu && patience_ == base::Duration::zero() &&
+           recently_ - habits.turn_began < tuning::longest_turn &&
+           budget() != base::Duration::zero();
 }
 
 BOOST_NOINLINE Spinner::Stage Spinner::stop_spinning(Prospect prospect) {
-    habits.turn_began = recently_;
     if (yield_allowance.allows(recently_)) return Stage::yielding;
-    const bool spins = prospect == Prospect::other_cpu && patience_ == base::Duration::zero();
-    return spins && budget() != base::Duration::zero() ? Stage::spinning_on : Stage::over;
+    return may_spin(prospect) ? Stage::spinning_on : Stage::over;
 }
 
 BOOST_NOINLINE Spinner::Stage Spinner::yield() {
@@ -131,7 +132,8 @@ void Spinner::awaits_kernel_threads(base::Duration patience) {
 Spinner::~Spinner() {
     if (stage_ == Stage::fresh) return;
     if (stage_ == Stage::spinning) habits.spin_halvings = 0;
-    if (stage_ != Stage::over || base::now() - start_ < full_budget(patience_)) {
+    if (stage_ == Stage::over) habits.turn_began = recently_ = base::now();
+    if (stage_ != Stage::over || recently_ - start_ < full_budget(patience_)) {
         if (switches_ == 0) habits.idle_halvings = 0;
     } else if (habits.idle_halvings < most_halvings) {
         ++habits.idle_halvings;

@@ -43,6 +43,7 @@ private:
     };
 
     Stage first_stage(Prospect prospect);
+    [[nodiscard]] bool may_spin(Prospect prospect) const;
     Stage stop_spinning(Prospect prospect);
     Stage yield();
     [[nodiscard]] base::Duration budget() const;
