@@ -210,6 +210,7 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, Cooling
     if (state_ != State::ours || disarmed_) {
         queued_ = false;
         ready_since_ = keeps_place_ = base::never;
+        polled_line_ = nullptr;
         return {};
     }
     if (idle_looks_ == 0) last_active_ = time;
@@ -226,6 +227,7 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, Cooling
         socket_->remove_watcher(*this);
     }
 
+    if (polled_line_ == nullptr) polled_line_ = socket_->polled_line();
     const std::uint32_t ready = pending_events();
     // Asking makes the peer read the clock at each write, which one member alone can do without.
     const bool several = set_->holds_several();

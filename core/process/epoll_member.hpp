@@ -42,6 +42,8 @@ public:
     Look look(epoll_event* event, base::Time time, Cooling cooling);
     // For the set, after a look: since when the kernel would have had it on its ready list.
     [[nodiscard]] base::Time ready_since() const { return ready_since_; }
+    // For the set, ahead of a look.
+    void prefetch() const { __builtin_prefetch(polled_line_); }
     // Takes the socket's lock, and leaves the set.
     void detach();
     Socket& socket() { return *socket_; }
@@ -94,6 +96,7 @@ private:
     // Guarded by the set's lock.
     base::Time ready_since_ = base::never;
     base::Time keeps_place_ = base::never;
+    const void* polled_line_ = nullptr;
 };
 
 }  // namespace rs::process

@@ -158,6 +158,10 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
     }
     if (!events.empty() && reports_.capacity() < hot_count_) reports_.reserve(2 * hot_count_);
     if (!events.empty() && events.size() < hot_count_ && lined_up_ == 0) line_up(time);
+    // So that their cache misses overlap.
+    if (hot_count_ > 1 && hot_count_ <= events.size()) {
+        for (const EpollMember& member : hot_) member.prefetch();
+    }
     reports_.clear();
     hints = {};
     for (unsigned left = hot_count_; left != 0 && (cool || reports_.size() < events.size());

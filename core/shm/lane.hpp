@@ -34,6 +34,9 @@ public:
 
     void grant(std::uint64_t received) override;
     [[nodiscard]] std::size_t readable() const override { return reader_.readable(); }
+    [[nodiscard]] const void* polled_line() const override {
+        return &header().pipes[1 - side_].written;
+    }
     std::optional<base::Time> arrival(base::Time time) override;
     std::optional<base::Time> arrival_of_resent(base::Time time) override;
     std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) override;

@@ -100,6 +100,8 @@ public:
     virtual std::optional<base::Time> arrival(base::Time /*time*/) { return {}; }
     // The same for the first byte of the last resend.
     virtual std::optional<base::Time> arrival_of_resent(base::Time /*time*/) { return {}; }
+    // Where poll() misses the cache once the peer has written. It is only fit to be prefetched.
+    [[nodiscard]] virtual const void* polled_line() const { return nullptr; }
     // Moves up to data.remaining() bytes and advances `data`; a peek starts `skip` bytes in. It
     // falls short of readable() only if the next poll() has news.
     virtual std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) = 0;

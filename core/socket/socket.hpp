@@ -135,6 +135,8 @@ public:
     virtual std::uint32_t ready(std::uint32_t wanted) = 0;
     // Under the lock, after ready(): see Lane::arrival.
     virtual std::optional<base::Time> arrival(base::Time /*time*/) { return {}; }
+    // Under the lock: see Lane::polled_line.
+    [[nodiscard]] virtual const void* polled_line() const { return nullptr; }
     // Under the lock: see Lane::arm. Sockets that always notify need not override it.
     virtual void arm(std::uint32_t /*wanted*/) {}
     // The same two as a Lane's. They succeed only if no other news is likely.

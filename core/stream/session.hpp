@@ -46,6 +46,7 @@ public:
     std::optional<base::Time> arrival(base::Time time) {
         return receiver_.arrival(time, handover_.receiving() == Receiving::paused);
     }
+    [[nodiscard]] const void* polled_line() const { return lane_.polled_line(); }
     void arm(std::uint32_t wanted);
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells);
     reactor::SharedFutex arm_futex(std::uint32_t wanted);

@@ -32,6 +32,9 @@ public:
     std::optional<base::Time> arrival(base::Time time) override {
         return phase_ == Phase::lane ? session_->arrival(time) : std::nullopt;
     }
+    [[nodiscard]] const void* polled_line() const override {
+        return phase_ == Phase::lane ? session_->polled_line() : nullptr;
+    }
     void arm(std::uint32_t wanted) override;
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells) override;
     reactor::SharedFutex arm_futex(std::uint32_t wanted) override;
