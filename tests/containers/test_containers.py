@@ -2,6 +2,7 @@
 """Shared memory between containers: across user, pid and network namespaces, and through NAT."""
 
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -196,6 +197,18 @@ class Directory(Case):
             self.entry(2).chmod(0o666)
             self.expect_lane(self.talk(self.client, SERVER, {"ports": [4000]}, **self.shared))
         self.assertEqual(len(os.listdir(self.world.shared)), 1002)
+
+    def test_a_search_does_not_walk_a_crowded_directory(self):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        for port in range(5000, 6000):
+            live = self.world.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            live.bind(str(self.entry(port)))
+            self.entry(port).chmod(0o666)
+            self.leave_dead([port + 1000])
+        self.expect_lane(self.talk(self.client, SERVER, {"ports": [4000]}, **self.shared))
+        # Each dead entry that it met is gone.
+        self.assertIn(2000 - len(os.listdir(self.world.shared)), range(1, 200))
 
     def test_kills_leave_a_bounded_number_and_an_exit_none(self):
         searching_servers = """
