@@ -20,7 +20,9 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(below_threshold, "it has not yet carried enough traffic to pay for a lane")              \
     X(searching, "it is looking for its peer")                                                 \
     X(switching, "it has a lane, and switches at the next call")                               \
-    X(peer_silent, "the peer did not answer: it runs without the library, or is not yet busy") \
+    X(peer_silent,                                                                             \
+      "the peer did not answer: it has no library, is not yet busy, or is on another "         \
+      "host and cannot use RDMA")                                                              \
     X(peer_version, "the peer runs a release with another lane version")                       \
     X(peer_untrusted, "the process that answered is not the other end of the connection")      \
     X(peer_returned, "the peer took the connection back to the kernel")                        \

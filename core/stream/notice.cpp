@@ -22,23 +22,26 @@ constexpr Flag flags[] = {
     {IP_MULTICAST_ALL, 1, 6}, {IP_MULTICAST_LOOP, 1, 4}, {recverr_rfc4884, 0, 9}};
 
 // By code. The last stands for every other refusal.
-constexpr Reason told[] = {Reason::none,          Reason::stdio,        Reason::exec,
-                           Reason::socket_option, Reason::splice,       Reason::shared_by_fork,
+constexpr Reason told[] = {Reason::none,          Reason::stdio,          Reason::exec,
+                           Reason::socket_option, Reason::no_rdma_device, Reason::shared_by_fork,
                            Reason::switched_off,  Reason::peer_declined};
 
 constexpr Reason untold[] = {
-    Reason::below_threshold, Reason::shut_down,       Reason::requested,
-    Reason::peer_silent,     Reason::peer_version,    Reason::peer_untrusted,
-    Reason::peer_misbehaved, Reason::peer_remote,     Reason::peer_declined,
-    Reason::rdma_refused,    Reason::rdma_timeout,    Reason::no_rdma_library,
-    Reason::no_rdma_device,  Reason::iwarp_not_asked, Reason::no_pinned_memory,
-    Reason::lane_failed,     Reason::peer_unproved,   Reason::rendezvous_dir,
+    Reason::below_threshold, Reason::shut_down,      Reason::requested,       Reason::peer_silent,
+    Reason::peer_version,    Reason::peer_untrusted, Reason::peer_misbehaved, Reason::peer_remote,
+    Reason::peer_declined,   Reason::rdma_refused,   Reason::rdma_timeout,    Reason::lane_failed,
+    Reason::peer_unproved,   Reason::rendezvous_dir,
     Reason::seccomp,  // a filter could punish the calls
 };
 
+// With shared memory allowed, these mean that the peer is too far away to read a notice.
+constexpr Reason of_rdma[] = {Reason::no_rdma_library, Reason::no_rdma_device,
+                              Reason::iwarp_not_asked, Reason::no_pinned_memory};
+
 }  // namespace
 
-std::uint8_t code_of(Reason reason) {
+std::uint8_t code_of(Reason reason, bool via_shm) {
+    if (via_shm && std::ranges::count(of_rdma, reason) != 0) return 0;
     if (std::ranges::count(untold, own_reason(reason)) != 0) return 0;
     return std::find(std::begin(told), std::end(told) - 1, reason) - std::begin(told);
 }

@@ -12,7 +12,7 @@
 namespace rs::stream::notice {
 
 // 0 if there is nothing to tell: the reason is the peer's doing, or is no refusal.
-std::uint8_t code_of(status::Reason reason);
+std::uint8_t code_of(status::Reason reason, bool via_shm);
 // The peer's side of it. Reason::none for 0.
 status::Reason declined_with(std::uint8_t code);
 

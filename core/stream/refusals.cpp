@@ -115,7 +115,7 @@ Reason Stream::true_reason(Reason reason) {
 }
 
 void Stream::post_notice(Reason reason) {
-    const std::uint8_t code = notice::code_of(reason);
+    const std::uint8_t code = notice::code_of(reason, policy().via_shm);
     const std::uint8_t posted = details_ ? details_->notice : 0;
     if (code == posted || reason == Reason::seccomp || closed() || guest::in_vfork_child() ||
         !guest::lanes_are_survivable()) {

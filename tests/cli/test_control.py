@@ -211,6 +211,13 @@ class Reasons(Agents):
             self.assertIn(f"receives by kernel: the peer declined with {reason}: ", text)
             self.assertRegex(text, rf"1 on the kernel: .* with {reason}: .*\(peer_declined\)")
 
+    @unittest.skipIf(os.path.exists("/dev/infiniband"), "this host has an RDMA device")
+    def test_a_peer_that_wants_rdma_and_has_no_device_says_so(self):
+        server, client = self.agent("--via=rdma"), self.agent()
+        self.ask(client, f"connect({self.ask(server, 'serve()')}), exchange(600)")
+        state = self.ask(client, "until(reason='peer_declined')")
+        self.assertEqual(state["peer_reason"], "no_rdma_device")
+
     def test_a_program_that_has_overwritten_its_environment(self):
         erase = ("[ctypes.memset(int(a), 0, int(b) - int(a)) and 0 "
                  "for a, b in [open('/proc/self/stat').read().split()[49:51]]]")
