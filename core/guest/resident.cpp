@@ -8,7 +8,7 @@ namespace {
 struct Residents {
     Mutex mutex;
     base::List<Resident> list;  // only ever grows
-    unsigned count = 0;
+    std::atomic<unsigned> count{0};
 };
 
 constinit PerProcess<Residents> residents;
@@ -31,10 +31,7 @@ void settle_residents(Resident::Occasion occasion) {
         while (index-- != 0) ++position;
         return &*position;
     };
-    for (unsigned index = __atomic_load_n(&residents->count, __ATOMIC_RELAXED); index != 0;
-         --index) {
-        at(index - 1)->settle(occasion);
-    }
+    for (unsigned index = residents->count; index != 0; --index) at(index - 1)->settle(occasion);
 }
 
 }  // namespace rs::guest
