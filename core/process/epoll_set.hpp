@@ -76,7 +76,7 @@ private:
 
     // Guarded by mutex(), which one harvest at a time holds.
     Queue hot_;
-    unsigned hot_count_ = 0;
+    std::atomic<unsigned> hot_count_{0};
     unsigned lined_up_ = 0;  // how many at the front are known to be in order
     struct Report {
         base::Time since;

@@ -179,7 +179,7 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
     timespec left{};
     if (holds_.load(std::memory_order_relaxed) == 0) {
         if (BOOST_UNLIKELY(any_incoming_.load(std::memory_order_relaxed) ||
-                           __atomic_load_n(&hot_count_, __ATOMIC_RELAXED) != 0)) {
+                           hot_count_.load(std::memory_order_relaxed) != 0)) {
             hand_over();  // lets go of members that have left
         }
         const base::Time start = limits.timeout != nullptr ? base::now() : base::Time{};
