@@ -43,19 +43,13 @@ ProcPath path_in_proc(pid_t id, const char* name, const char* rest = "") {
 template <typename Visit>
 int for_each_numbered(const char* path, Visit visit) {
     Fd directory;
-    long length = directory.open(
+    const int result = directory.open(
         [path] { return sys::call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC); });
-    if (length < 0) return static_cast<int>(length);
-    alignas(dirent64) char buffer[2048];
-    while ((length = sys::call(SYS_getdents64, directory.get(), +buffer, sizeof buffer)) > 0) {
-        for (long at = 0; at < length;) {
-            const auto* entry = reinterpret_cast<const dirent64*>(buffer + at);
-            if (entry->d_name[0] >= '0' && entry->d_name[0] <= '9')
-                visit(directory.get(), +entry->d_name);
-            at += entry->d_reclen;
-        }
-    }
-    return static_cast<int>(length);
+    if (result < 0) return result;
+    return for_each_entry<2048>(directory.get(), [&](const dirent64& entry) {
+        if (entry.d_name[0] >= '0' && entry.d_name[0] <= '9') visit(directory.get(), +entry.d_name);
+        return true;
+    });
 }
 
 bool has_ended(long error) {

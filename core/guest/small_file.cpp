@@ -30,6 +30,15 @@ std::optional<std::size_t> read_number(const char* path) {
     return error == std::errc{} ? std::optional(number) : std::nullopt;
 }
 
+std::optional<std::uint64_t> number_after(std::string_view& text, std::string_view key, int base) {
+    const std::size_t at = text.find(key);
+    if (at == std::string_view::npos) return {};
+    text.remove_prefix(std::min(text.find_first_not_of(' ', at + key.size()), text.size()));
+    std::uint64_t number = 0;
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), number, base);
+    return error == std::errc{} ? std::optional(number) : std::nullopt;
+}
+
 int for_each_line(const char* path, const std::function<void(std::string_view)>& visit) {
     constexpr std::size_t room = 4096;  // too much for a program thread's stack
     const std::unique_ptr<char[]> buffer(new (std::nothrow) char[room]);
@@ -74,19 +83,17 @@ int end_of_programs_descriptors(int least) {
     if (fd < 0) return fd;
     int end = least;
     // Descriptor n is at offset n + 2.
-    long length = sys::call(SYS_lseek, fd, least + 2, SEEK_SET);
-    alignas(dirent64) char buffer[512];
-    while (length > 0 && (length = sys::call(SYS_getdents64, fd, +buffer, sizeof buffer)) > 0) {
-        for (long at = 0; at < length;) {
-            const auto* entry = reinterpret_cast<const dirent64*>(buffer + at);
+    long result = sys::call(SYS_lseek, fd, least + 2, SEEK_SET);
+    if (result > 0) {
+        result = for_each_entry<512>(fd, [&](const dirent64& entry) {
             int number = 0;
-            std::from_chars(entry->d_name, entry->d_name + std::strlen(entry->d_name), number);
+            std::from_chars(entry.d_name, entry.d_name + std::strlen(entry.d_name), number);
             if (number != fd && !is_internal(number)) end = std::max(end, number + 1);
-            at += entry->d_reclen;
-        }
+            return true;
+        });
     }
     sys::call(SYS_close, fd);
-    return length < 0 ? static_cast<int>(length) : end;
+    return result < 0 ? static_cast<int>(result) : end;
 }
 
 }  // namespace rs::guest

@@ -89,19 +89,12 @@ bool EpollSet::has_disarmed(int member) const {
     std::to_chars(path + std::string_view(path).size(), std::end(path) - 1, fd());
     std::string_view text = buffer ? guest::read_file(path, {buffer.get(), size}) : "";
     if (text.size() == size) return false;
-    const auto next_number = [&text](std::string_view key, int base) {
-        const std::size_t at = text.find(key);
-        if (at == std::string_view::npos) return -1L;
-        text.remove_prefix(std::min(text.find_first_not_of(' ', at + key.size()), text.size()));
-        long number = -1;
-        std::from_chars(text.begin(), text.end(), number, base);
-        return number;
-    };
     bool found = false;
-    for (long listed = 0; (listed = next_number("tfd:", 10)) >= 0;) {
-        if (listed != member) continue;
+    while (const std::optional<std::uint64_t> listed = guest::number_after(text, "tfd:", 10)) {
+        if (*listed != static_cast<std::uint64_t>(member)) continue;
         // The kernel clears this bit with the others, and nothing else can.
-        if ((next_number("events:", 16) & EPOLLERR) != 0) return false;
+        if ((guest::number_after(text, "events:", 16).value_or(EPOLLERR) & EPOLLERR) != 0)
+            return false;
         found = true;
     }
     return found;

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-#include <charconv>
 #include <optional>
 
 #include "core/base/local_name.hpp"
@@ -22,12 +21,7 @@ base::LocalName dialler_name(std::uint32_t number) {
 }
 
 std::uint64_t hex_after(std::string_view line, std::string_view key) {
-    std::uint64_t number = 0;
-    const std::size_t found = line.find(key);
-    if (found == std::string_view::npos) return 0;
-    line.remove_prefix(std::min(line.find_first_not_of(' ', found + key.size()), line.size()));
-    std::from_chars(line.begin(), line.end(), number, 16);
-    return number;
+    return guest::number_after(line, key, 16).value_or(0);
 }
 
 }  // namespace

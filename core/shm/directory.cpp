@@ -13,6 +13,7 @@
 #include "core/guest/fork.hpp"
 #include "core/guest/resident.hpp"
 #include "core/guest/settings.hpp"
+#include "core/guest/small_file.hpp"
 #include "core/status/log.hpp"
 
 namespace rs::shm {
@@ -132,20 +133,17 @@ private:
 
     // Returns where the next sweep is to start.
     static off_t sweep_from_here(const guest::Fd& list) {
-        alignas(dirent64) char buffer[2048];
         unsigned kept = 0;
-        for (long length = 0;
-             (length = sys::call(SYS_getdents64, list.get(), +buffer, sizeof buffer)) > 0;) {
-            for (long at = 0; at < length;) {
-                const auto* item = reinterpret_cast<const dirent64*>(buffer + at);
-                at += item->d_reclen;
-                const std::string_view name = item->d_name;
-                if (name.size() != entry_length || !name.starts_with(entry_prefix)) continue;
-                const int result = remove_if_dead(base::LocalName::path(directory(), name.data()));
-                if (result == -ENOTUNIQ && ++kept == tuning::most_live_entries) return item->d_off;
-            }
-        }
-        return 0;
+        off_t next = 0;
+        guest::for_each_entry<2048>(list.get(), [&](const dirent64& entry) {
+            const std::string_view name = entry.d_name;
+            if (name.size() != entry_length || !name.starts_with(entry_prefix)) return true;
+            const int result = remove_if_dead(base::LocalName::path(directory(), name.data()));
+            if (result != -ENOTUNIQ || ++kept != tuning::most_live_entries) return true;
+            next = entry.d_off;
+            return false;
+        });
+        return next;
     }
 
     guest::Mutex mutex_;
