@@ -11,7 +11,6 @@
 #include "core/guest/fork.hpp"
 #include "core/guest/loaded_object.hpp"
 #include "core/process/standby.hpp"
-#include "core/status/log_sink.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
 #include "preload/jump.hpp"
@@ -139,7 +138,7 @@ RS_NEEDS_SINGLE_THREAD(initgroups, (const char* user, gid_t group), (user, group
 RS_NEEDS_SINGLE_THREAD(capset, (void* header, const void* data), (header, data))
 
 RS_HOOK(int, chroot, (const char* path)) {
-    if (is_participant()) quietly(status::hold_log_open);
+    if (is_participant()) quietly(process::before_losing_files);
     return real::chroot(path);
 }
 

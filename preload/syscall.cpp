@@ -166,8 +166,13 @@ void before_process_call(long number, const Words& words) {
         case SYS_setresgid:
         case SYS_setgroups:
         case SYS_capset:
-        case SYS_landlock_restrict_self:
             return process::before_losing_rights();
+        case SYS_landlock_restrict_self:
+            process::before_losing_rights();
+            [[fallthrough]];
+        case SYS_chroot:
+        case SYS_pivot_root:
+            return process::before_losing_files();
         default:
             return;
     }

@@ -1,6 +1,7 @@
 core_sources += files(
   'bad_buffer.cpp',
   'fd.cpp',
+  'fdinfo.cpp',
   'filter.cpp',
   'fork.cpp',
   'heap.cpp',

@@ -39,30 +39,32 @@ std::optional<std::uint64_t> number_after(std::string_view& text, std::string_vi
     return error == std::errc{} ? std::optional(number) : std::nullopt;
 }
 
-int for_each_line(const char* path, const std::function<void(std::string_view)>& visit) {
+int for_each_line_of(int fd, const std::function<void(std::string_view)>& visit) try {
     constexpr std::size_t room = 4096;  // too much for a program thread's stack
-    const std::unique_ptr<char[]> buffer(new (std::nothrow) char[room]);
-    if (!buffer) return -ENOMEM;
+    const std::unique_ptr<char[]> buffer(new char[room]);
+    long length = 0;
+    for (std::size_t kept = 0;
+         (length = sys::call(SYS_read, fd, buffer.get() + kept, room - kept)) > 0;) {
+        std::string_view text(buffer.get(), kept + length);
+        for (std::size_t end = 0; (end = text.find('\n')) != std::string_view::npos;
+             text.remove_prefix(end + 1)) {
+            visit(text.substr(0, end));
+        }
+        kept = text.size();
+        std::memmove(buffer.get(), text.data(), kept);
+    }
+    return static_cast<int>(length);
+} catch (const std::bad_alloc&) {
+    return -ENOMEM;
+}
+
+int for_each_line(const char* path, const std::function<void(std::string_view)>& visit) {
     const Lock lock(descriptor_creation_mutex());
     const int fd = sys::call_int(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
     if (fd < 0) return fd;
-    long length = 0;
-    try {
-        for (std::size_t kept = 0;
-             (length = sys::call(SYS_read, fd, buffer.get() + kept, room - kept)) > 0;) {
-            std::string_view text(buffer.get(), kept + length);
-            for (std::size_t end = 0; (end = text.find('\n')) != std::string_view::npos;
-                 text.remove_prefix(end + 1)) {
-                visit(text.substr(0, end));
-            }
-            kept = text.size();
-            std::memmove(buffer.get(), text.data(), kept);
-        }
-    } catch (const std::bad_alloc&) {
-        length = -ENOMEM;
-    }
+    const int result = for_each_line_of(fd, visit);
     sys::call(SYS_close, fd);
-    return static_cast<int>(length);
+    return result;
 }
 
 std::size_t count_lines(const char* path) {

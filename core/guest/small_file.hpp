@@ -21,6 +21,7 @@ std::optional<std::size_t> read_number(const char* path);
 std::optional<std::uint64_t> number_after(std::string_view& text, std::string_view key, int base);
 // Calls `visit` for each line of up to 4 KiB, without its end. Returns 0 or -errno.
 int for_each_line(const char* path, const std::function<void(std::string_view)>& visit);
+int for_each_line_of(int fd, const std::function<void(std::string_view)>& visit);
 // 0 if it cannot be read.
 std::size_t count_lines(const char* path);
 // One more than the highest descriptor that is not ours, and at least `least`. -errno if unknown.

@@ -4,12 +4,11 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <charconv>
-#include <memory>
 #include <vector>
 
 #include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
+#include "core/guest/fdinfo.hpp"
 #include "core/guest/heirs.hpp"
 #include "core/guest/small_file.hpp"
 #include "core/process/epoll.hpp"
@@ -82,22 +81,16 @@ void EpollSet::drop_hold() {
 bool EpollSet::has_disarmed(int member) const {
     // The kernel formats the whole set for each reader.
     constexpr unsigned most_members = 2048;
-    constexpr std::size_t size = std::size_t{most_members} * 128;
     if (member_count_ - holds_ > most_members) return false;
-    const std::unique_ptr<char[]> buffer(new (std::nothrow) char[size]);
-    char path[40] = "/proc/thread-self/fdinfo/";
-    std::to_chars(path + std::string_view(path).size(), std::end(path) - 1, fd());
-    std::string_view text = buffer ? guest::read_file(path, {buffer.get(), size}) : "";
-    if (text.size() == size) return false;
     bool found = false;
-    while (const std::optional<std::uint64_t> listed = guest::number_after(text, "tfd:", 10)) {
-        if (*listed != static_cast<std::uint64_t>(member)) continue;
-        // The kernel clears this bit with the others, and nothing else can.
-        if ((guest::number_after(text, "events:", 16).value_or(EPOLLERR) & EPOLLERR) != 0)
-            return false;
+    bool armed = false;
+    const int result = guest::for_each_fdinfo_line(fd(), [&](std::string_view line) {
+        if (guest::number_after(line, "tfd:", 10) != static_cast<std::uint64_t>(member)) return;
         found = true;
-    }
-    return found;
+        // The kernel clears this bit with the others, and nothing else can.
+        armed |= (guest::number_after(line, "events:", 16).value_or(EPOLLERR) & EPOLLERR) != 0;
+    });
+    return result == 0 && found && !armed;
 }
 
 bool EpollSet::open_flag() {

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include "core/guest/fdinfo.hpp"
 #include "core/guest/filter.hpp"
 #include "core/guest/heirs.hpp"
 #include "core/guest/resident.hpp"
@@ -189,8 +190,14 @@ void before_unshare(int flags) {
     vacate(status::Reason::single_thread);
 }
 
+void before_losing_files() {
+    status::hold_log_open();
+    if (!lanes_forbidden()) guest::hold_fdinfo_open();
+}
+
 void before_losing_rights() {
     status::hold_log_open();
+    if (!lanes_forbidden() && guest::fdinfo_is_private()) guest::hold_fdinfo_open();
     vacate(status::Reason::single_thread);
 }
 
@@ -211,6 +218,7 @@ bool make_room() {
     if (guest::this_thread.foreign_depth != 0 || !guest::internal_within_limit()) return false;
     vacate(status::Reason::no_descriptors);
     status::let_log_go();
+    guest::let_fdinfo_go();
     return true;
 }
 

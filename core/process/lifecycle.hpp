@@ -34,6 +34,8 @@ void before_daemon();
 void before_descriptor_limit(unsigned long limit);
 // unshare() or setns(), with these CLONE_ flags.
 void before_unshare(int flags);
+// chroot() and its kin.
+void before_losing_files();
 // setuid() and its kin, which may also need a single thread.
 void before_losing_rights();
 

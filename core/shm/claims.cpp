@@ -8,6 +8,7 @@
 
 #include "core/base/local_name.hpp"
 #include "core/base/random.hpp"
+#include "core/guest/fdinfo.hpp"
 #include "core/guest/small_file.hpp"
 
 namespace rs::shm {
@@ -62,12 +63,10 @@ void Claims::remove(int socket) const {
 }
 
 int Claims::check_peer(std::uint64_t inode) const {
-    if (!set_) return -EACCES;
-    char path[40];
-    std::snprintf(path, sizeof path, "/proc/thread-self/fdinfo/%d", set_.get());
+    if (!set_ || inode == 0) return -EACCES;
     std::optional<std::uint64_t> claimed_by;
     std::optional<std::uint64_t> open_end;
-    const int result = guest::for_each_line(path, [&](std::string_view line) {
+    const int result = guest::for_each_fdinfo_line(set_.get(), [&](std::string_view line) {
         const std::uint64_t tag = hex_after(line, "data:");
         if ((tag & ~inode_mask) != ((tag_ ^ dialler_bit) & ~inode_mask) ||
             hex_after(line, "sdev:") != socket_device_) {
@@ -77,8 +76,7 @@ int Claims::check_peer(std::uint64_t inode) const {
         if (entry == inode) claimed_by = tag;
         if (entry != inode && entry == (tag & inode_mask)) open_end = tag;
     });
-    // Before Linux 5.14, the file is root's once the process has changed its user.
-    if (result < 0) return result == -EACCES ? -ENOENT : result;
+    if (result < 0) return result;
     return claimed_by && claimed_by == open_end ? 0 : -EACCES;
 }
 

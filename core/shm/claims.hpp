@@ -27,7 +27,7 @@ public:
 
     int add(int socket) const;
     void remove(int socket) const;
-    // -EACCES if the peer has not claimed this socket, or -ENOENT if there is no /proc to say.
+    // -EACCES if the peer has not claimed this socket, or -ENOPKG if there is no /proc to say.
     [[nodiscard]] int check_peer(std::uint64_t inode) const;
 
 private:

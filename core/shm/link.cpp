@@ -168,7 +168,7 @@ void Link::stop_showing(int socket) {
 
 bool Link::peer_holds(const Mirror& mirror) {
     const guest::Lock lock(mutex_);
-    return check_holder(claims_, peer_.user, mirror) == 0;
+    return claims_.check_peer(mirror.inode) == 0;
 }
 
 void Link::keep_spare(base::Ref<Port> port) {

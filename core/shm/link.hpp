@@ -7,6 +7,7 @@
 #include "core/guest/mapping.hpp"
 #include "core/reactor/bell_set.hpp"
 #include "core/reactor/metronome.hpp"
+#include "core/shm/claims.hpp"
 #include "core/shm/layout.hpp"
 #include "core/shm/mirror.hpp"
 #include "core/shm/ringer.hpp"

@@ -133,7 +133,7 @@ int find_mirror(const base::Address& local, const base::Address& peer, Effort ef
             !is_address(socket, socket.id.idiag_dst, local)) {
             return;
         }
-        mirror = {socket.idiag_uid, socket.idiag_inode, socket.idiag_rqueue};
+        mirror = {socket.idiag_inode, socket.idiag_rqueue};
         read_attributes(part, mirror);
         found = true;
     };
@@ -153,15 +153,6 @@ int count_connections_from(const base::Address& local) {
     const int result = Diag(local).dump(
         0xfff & ~idle, [&](const nlmsghdr* /*part*/, const inet_diag_msg& /*socket*/) { ++count; });
     return result < 0 ? result : count;
-}
-
-int check_holder(const Claims& claims, uid_t user, const Mirror& mirror) {
-    if (mirror.inode == 0) return -EACCES;
-    const int result = claims.check_peer(mirror.inode);
-    if (result != -ENOENT) return result;
-    // In a user namespace, every unmapped user shows as this.
-    constexpr uid_t overflow_user = 65534;
-    return user == 0 || (user == mirror.owner && user != overflow_user) ? 0 : -EACCES;
 }
 
 }  // namespace rs::shm

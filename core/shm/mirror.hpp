@@ -1,18 +1,14 @@
 // The TCP socket at the other end of a connection within one host.
 #pragma once
 
-#include <sys/types.h>
-
 #include <cstdint>
 #include <optional>
 
 #include "core/base/address.hpp"
-#include "core/shm/claims.hpp"
 
 namespace rs::shm {
 
 struct Mirror {
-    uid_t owner = 0;
     std::uint64_t inode = 0;  // 0 until it has been accepted
     std::uint32_t unread = 0;
     std::uint64_t traffic = 0;               // bytes received and acknowledged
@@ -28,9 +24,5 @@ int find_mirror(const base::Address& local, const base::Address& peer, Effort ef
 
 // How many connections have this address as their own, or -errno. It is slow.
 int count_connections_from(const base::Address& local);
-
-// Whether the process at the other end of `claims` holds the mirror: 0, -EACCES or another -errno.
-// With no /proc, as in a chroot, it is enough that its `user` is root or the socket's owner.
-int check_holder(const Claims& claims, uid_t user, const Mirror& mirror);
 
 }  // namespace rs::shm

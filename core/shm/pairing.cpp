@@ -74,9 +74,9 @@ int Pairing::take_datagram(std::uint64_t nonce) const {
     return length == sizeof heard && heard == nonce ? 0 : -EAGAIN;
 }
 
-int Pairing::check(const Message& greeting, const Claims& claims, uid_t user) {
+int Pairing::check(const Message& greeting, const Claims& claims) {
     if ((greeting.is_client != 0) == endpoints_.is_client) return -EACCES;
-    if (rendezvous_.place() == Place::here) return check_here(greeting, claims, user);
+    if (rendezvous_.place() == Place::here) return check_here(greeting, claims);
     if (!endpoints_.syn.known() || !greeting.syn.known() || !endpoints_.syn.may_be(greeting.syn))
         return -ENOTUNIQ;
     if (endpoints_.is_client) return take_datagram(greeting.nonce);
@@ -84,7 +84,7 @@ int Pairing::check(const Message& greeting, const Claims& claims, uid_t user) {
     return 0;
 }
 
-int Pairing::check_here(const Message& greeting, const Claims& claims, uid_t user) {
+int Pairing::check_here(const Message& greeting, const Claims& claims) {
     const base::Address server = endpoints_.is_client ? address_in(greeting) : endpoints_.local;
     const bool translated = server != endpoints_.dialled;
     // NAT can also give one client's port to another.
@@ -92,10 +92,10 @@ int Pairing::check_here(const Message& greeting, const Claims& claims, uid_t use
         (translated && !(server && endpoints_.syn.known() && greeting.syn.known()))) {
         return -ENOTUNIQ;
     }
-    if (translated && endpoints_.is_client) return check_redirected(server, claims, user);
+    if (translated && endpoints_.is_client) return check_redirected(server, claims);
     Mirror mirror;
     const int result = find(mirror);
-    return result < 0 ? result : check_holder(claims, user, mirror);
+    return result < 0 ? result : claims.check_peer(mirror.inode);
 }
 
 int Pairing::find(Mirror& mirror) const {
@@ -107,12 +107,12 @@ int Pairing::find(Mirror& mirror) const {
 
 // A client cannot ask the kernel where it was redirected to. But a socket whose peer has our
 // address gets its bytes from us, if no other has that address and the bytes still come.
-int Pairing::check_redirected(const base::Address& server, const Claims& claims, uid_t user) {
+int Pairing::check_redirected(const base::Address& server, const Claims& claims) {
     if (!redirected_ && count_connections_from(endpoints_.local) != 1) return -ENOTUNIQ;
     Mirror mirror;
     if (find_mirror(endpoints_.local, server, Effort::quick, mirror) < 0) return -ENOTUNIQ;
     // Each time, since another dialler may have taken the last one's place.
-    if (const int result = check_holder(claims, user, mirror); result < 0) return result;
+    if (const int result = claims.check_peer(mirror.inode); result < 0) return result;
     if (!redirected_) redirected_ = mirror;
     if (mirror.inode != redirected_->inode) return -ENOTUNIQ;
     return mirror.traffic == redirected_->traffic ? -EAGAIN : 0;

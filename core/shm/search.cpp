@@ -42,6 +42,8 @@ Reason reason_for(int error) {
             return Reason::peer_untrusted;
         case ENOTUNIQ:
             return Reason::peer_unproved;
+        case ENOPKG:
+            return Reason::no_proc;
         case ENOMEDIUM:
             return Reason::rendezvous_dir;
         default:
@@ -226,7 +228,7 @@ private:
     }
 
     int check_greeting() {
-        int result = pairing_.check(greeting_, claims_, peer_.user);
+        int result = pairing_.check(greeting_, claims_);
         if (result == 0) return is_listener() ? make_offer() : take_offer();
         if (result == -EAGAIN && base::now() >= checking_until_) result = -ENOTUNIQ;
         return result == -EAGAIN ? retry_later() : turn_away(result);

@@ -36,8 +36,8 @@ void SocketTable::add(std::string_view line) {
     char other[40];
     unsigned state = 0;
     Row row{};
-    if (std::sscanf(text, "%*s %39s %39s %x %*x:%x %*s %*s %u %*s %" SCNu64, own, other, &state,
-                    &row.socket.unread, &row.socket.owner, &row.socket.inode) != 6 ||
+    if (std::sscanf(text, "%*s %39s %39s %x %*x:%x %*s %*s %*s %*s %" SCNu64, own, other, &state,
+                    &row.socket.unread, &row.socket.inode) != 5 ||
         state != base::tcp_state::established) {
         return;
     }

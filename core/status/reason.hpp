@@ -68,7 +68,8 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(peer_declined, "the peer runs the library, and keeps its end on the kernel")             \
     X(switched_off, "rsocket-stat --off has switched the process's lanes off")                 \
     X(peer_unproved, "it could not be proved that the process that answered is the other end") \
-    X(rendezvous_dir, "RS_RENDEZVOUS_DIR is missing, read-only, full or littered")
+    X(rendezvous_dir, "RS_RENDEZVOUS_DIR is missing, read-only, full or littered")             \
+    X(no_proc, "the process cannot read /proc, which proves that the peer is the other end")
 
 enum class Reason : std::uint8_t {
 #define RS_REASON_ENUM(name, text) name,

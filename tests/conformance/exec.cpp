@@ -6,6 +6,8 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <set>
+
 #include "tests/support/test.hpp"
 
 namespace rs::test {
@@ -210,7 +212,36 @@ TEST_CASE("a new program inherits no descriptor of the library's", "[exec]") {
 TEST_CASE("a connection outlives setuid and chroot", "[confined]") {
     skip_unless_root();
     REQUIRE(survives([] { become_user(nobody); }));
-    REQUIRE(survives([] { must(chroot("/proc/self/fdinfo"), "chroot"); }));
+    REQUIRE(survives(enter_chroot));
+}
+
+TEST_CASE("two processes that have entered a chroot promote new connections", "[confined]") {
+    skip_unless_root();
+    const Listener listener;
+    const auto confine = [](uid_t user) {
+        enter_chroot();
+        become_user(user);
+    };
+    Child client([&] {
+        confine(nobody);
+        for (int i = 0; i < 3; ++i) follow_promotion(dial(listener.address));
+    });
+    Child server([&] {
+        confine(nobody - 1);
+        for (int i = 0; i < 3; ++i) lead_promotion(listener.accept());
+    });
+    REQUIRE(server.wait() == 0);
+    REQUIRE(client.wait() == 0);
+}
+
+TEST_CASE("a process in a chroot can have every descriptor", "[confined]") {
+    skip_unless_root();
+    set_limit(RLIMIT_NOFILE, 64);
+    enter_chroot();
+    std::set<int> made;
+    for (int fd = 0; (fd = dup(STDERR_FILENO)) >= 0;) made.insert(fd);
+    for (const int fd : made) close(fd);
+    for (int fd = 32; fd < 64; ++fd) REQUIRE(made.contains(fd));
 }
 
 TEST_CASE("a process keeps capabilities across setuid, then changes group", "[confined]") {

@@ -332,6 +332,11 @@ TEST_CASE("an offer is taken only from the holder, and with memory that cannot f
 
 // Each has our own user id, which counts for nothing.
 TEST_CASE("a stranger who dials gets nothing, and does not keep the peer out", "[bad-peers]") {
+    // Each section runs in the same process, so the chroot comes last and stays.
+    if (GENERATE(false, true) && access("/proc", F_OK) == 0) {
+        skip_unless_root();
+        enter_chroot();
+    }
     const Meeting meeting;
     meeting.start_search();
     const auto is_refused = [](const Dialler& dialler, const std::vector<int>& enclosed) {
@@ -364,6 +369,21 @@ TEST_CASE("a stranger who dials gets nothing, and does not keep the peer out", "
     holder.claim(meeting.theirs);
     tell(holder.fd, {}, {holder.set});
     REQUIRE(hear(holder.fd).memory);
+}
+
+TEST_CASE("a process that has no /proc takes nobody's word, and says so", "[bad-peers]") {
+    skip_unless_root();
+    enter_chroot();
+    Child forked_inside([] {
+        const Meeting meeting;
+        meeting.start_search();
+        const Dialler holder = meeting.dial_name();
+        holder.claim(meeting.theirs);
+        tell(holder.fd, {}, {holder.set});
+        expect(!hear(holder.fd).memory, "no offer");
+        expect(meeting.outcome() == "no_proc", "the reason");
+    });
+    REQUIRE(forked_inside.wait() == 0);
 }
 
 TEST_CASE("killing both ends leaves no name and no file", "[bad-peers]") {

@@ -210,6 +210,7 @@ def haproxy(port, option):
             global
                 maxconn 100
                 {"uid 65534" if IS_ROOT else ""}
+                {f"chroot {host.dir}" if IS_ROOT else ""}
             listen relay
                 bind {host.address}:{port}
                 {option}
@@ -219,7 +220,8 @@ def haproxy(port, option):
                 server only 127.0.0.1:{port + 1}\n""")
         host.serve(f"haproxy -db -f {config}", port)
 
-    return Scenario(serve, download(f"nc -d {{address}} {port}"), must_accelerate=False, hops=2)
+    return Scenario(serve, download(f"nc -d {{address}} {port}"), must_accelerate=not option,
+                    hops=2)
 
 
 def sshd_serve(host):

@@ -212,6 +212,10 @@ void become_user(uid_t id) {
     must(setuid(id), "setuid");
 }
 
+void enter_chroot() {
+    must(chroot("/proc/self/attr"), "chroot");
+}
+
 void set_limit(int resource, rlim_t value) {
     rlimit limit{};
     must(getrlimit(resource, &limit), "getrlimit");

@@ -86,6 +86,8 @@ int signals_caught();
 void set_handler(int number, void (*handler)(int), int flags = 0);
 
 void become_user(uid_t id);
+// One with no /proc.
+void enter_chroot();
 void set_limit(int resource, rlim_t value);
 // Skips the case if the hard limit is too low.
 void raise_descriptor_limit(rlim_t count);
