@@ -34,6 +34,13 @@ def is_settled(connection):
     return state(connection)["reason"] not in ("below_threshold", "searching", "switching")
 
 
+def outcome(connection):
+    """Its state between searches, since each doubling of the traffic starts another."""
+    while (now := state(connection))["reason"] == "searching" and not job["lane"]:
+        time.sleep(0.01)
+    return now
+
+
 def exchange(connection, number, marker=b""):
     connection.sendall(marker + message(number)[len(marker):])
     answer = connection.recv(SIZE, socket.MSG_WAITALL)
@@ -58,7 +65,7 @@ def client(index):
         time.sleep(0.001 if number < 70 or job["lane"] else 0.1)
     for _ in range(20):
         exchange(connection, number := number + 1)
-    before = state(connection)
+    before = outcome(connection)
     for _ in range(20):
         exchange(connection, number := number + 1)
     exchange(connection, number + 1, b"!")
@@ -74,7 +81,7 @@ def serve(connection):
         number += 1
         assert request[1:] == message(number)[1:], (request, message(number))
         if request.startswith(b"!"):
-            report = state(connection)
+            report = outcome(connection)
             report["saves"] = connection.getsockopt(socket.IPPROTO_TCP, TCP_SAVE_SYN)
             report["syns"] = [len(connection.getsockopt(socket.IPPROTO_TCP, TCP_SAVED_SYN, 256))
                               for _ in range(2)]
