@@ -131,7 +131,10 @@ void Spinner::awaits_kernel_threads(base::Duration patience) {
 
 Spinner::~Spinner() {
     if (stage_ == Stage::fresh) return;
-    if (stage_ == Stage::spinning) habits.spin_halvings = 0;
+    // Yields that found nothing to run were a spin too, and a slower one.
+    if (stage_ == Stage::spinning ||
+        (stage_ == Stage::yielding && switches_ == 0 && recently_ - start_ < tuning::longest_spin))
+        habits.spin_halvings = 0;
     if (stage_ == Stage::over) habits.turn_began = recently_ = base::now();
     if (stage_ != Stage::over || recently_ - start_ < full_budget(patience_)) {
         if (switches_ == 0) habits.idle_halvings = 0;
