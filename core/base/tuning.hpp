@@ -52,8 +52,6 @@ inline constexpr unsigned few_bells = 8;
 // A set that has armed a socket with no bell keeps the inbox from the service thread for this many
 // sleeps. Each costs two more system calls, and saves that socket's news a hop.
 inline constexpr unsigned sleeps_with_inbox = 16;
-// After a sleep of this length, one more system call costs a waiter nothing that could be measured.
-inline constexpr base::Duration long_sleep = 500us;
 // How soon a change of the cgroup's CPU quota is noticed.
 inline constexpr base::Duration quota_interval = 1s;
 

@@ -74,10 +74,10 @@ public:
     int sleep(base::Time deadline, const sigset_t* mask) {
         kernel_count_ = 0;
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
-        const base::Time start = base::now();
         {
             Listed listed(set_);
-            if (const int ours = set_.harvest(events_, start, true, hints_); ours != 0) return ours;
+            if (const int ours = set_.harvest(events_, base::now(), true, hints_); ours != 0)
+                return ours;
             if (hints_.must_look_again)
                 deadline = std::min(deadline, base::now() + Socket::look_again_time);
             std::optional<KernelWaiter> counted;
@@ -87,10 +87,7 @@ public:
                                    : listed.sleep(fds, deadline, mask);
             if (result < 0) return result;
         }
-        // A FIN that came before the bell may still be with the service thread.
-        const base::Time time = base::now();
-        const bool pumped = time - start > tuning::long_sleep && reactor::pump_inbox();
-        return collect(time, fds[0].revents != 0 || pumped);
+        return collect(base::now(), fds[0].revents != 0);
     }
 
     [[nodiscard]] bool kernel_answered() const { return kernel_count_ > 0; }

@@ -154,8 +154,8 @@ int Sleeper::sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_
             const int result = sleep_in_poll(fds, count + spare_entries, deadline, mask);
             if (own.revents != 0) waker_->drain();
             if (inbox.revents != 0) service.pump();
-            // A FIN that came before the bell is to be reported with it.
-            if (rung.revents != 0 && !lead) pump_inbox();
+            // A FIN that came before what woke us is to be reported with it.
+            if (result > 0 && !lead) pump_inbox();
             if (rung.revents != 0) bells->answer();
             if (result != -EINVAL)
                 return result - (own.revents != 0) - (inbox.revents != 0) - (rung.revents != 0);
