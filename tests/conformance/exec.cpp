@@ -215,7 +215,8 @@ TEST_CASE("a connection outlives setuid and chroot", "[confined]") {
     REQUIRE(survives(enter_chroot));
 }
 
-TEST_CASE("two processes that have entered a chroot promote new connections", "[confined]") {
+TEST_CASE("two processes that have entered a chroot promote new connections",
+          "[confined][one-host]") {
     skip_unless_root();
     const Listener listener;
     const auto confine = [](uid_t user) {

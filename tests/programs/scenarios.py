@@ -206,11 +206,13 @@ def memcached_work(host):
 def haproxy(port, option):
     def serve(host):
         host.serve(f"socat -U -b 65536 TCP-LISTEN:{port + 1},bind=127.0.0.1 FILE:payload", port + 1)
+        # RDMA needs files that a chroot lacks.
+        chroots = IS_ROOT and host.address == "127.0.0.1"
         config = host.write("haproxy.cfg", f"""
             global
                 maxconn 100
                 {"uid 65534" if IS_ROOT else ""}
-                {f"chroot {host.dir}" if IS_ROOT else ""}
+                {f"chroot {host.dir}" if chroots else ""}
             listen relay
                 bind {host.address}:{port}
                 {option}
