@@ -9,7 +9,6 @@
 #include "core/base/tuning.hpp"
 #include "core/guest/settings.hpp"
 #include "core/reactor/cpu_quota.hpp"
-#include "core/reactor/yield_allowance.hpp"
 
 namespace rs::reactor {
 namespace {
@@ -28,18 +27,10 @@ struct Habits {
 
 constinit thread_local Habits habits __attribute__((tls_model("initial-exec"))){};
 
-alignas(64) constinit YieldAllowance yield_allowance;
+constinit YieldRecord own_record;
+constinit std::atomic<YieldRecord*> record{&own_record};
 // Of a yield that found nothing else to run, if there has been one.
 constinit std::atomic<base::Duration> quickest_yield{tuning::lost_slice};
-
-// When one of this process's threads last yielded this CPU. Many short turns are no lost slice.
-std::atomic<base::Time>& last_yield_here() {
-    struct alignas(64) Cpu {
-        std::atomic<base::Time> last_yield;
-    };
-    static constinit Cpu cpus[64]{};
-    return cpus[static_cast<unsigned>(sched_getcpu()) % std::size(cpus)].last_yield;
-}
 
 base::Duration full_budget(base::Duration patience) {
     const std::optional<std::uint32_t> chosen = guest::settings().tunables.polling_time_us;
@@ -48,6 +39,10 @@ base::Duration full_budget(base::Duration patience) {
 }
 
 }  // namespace
+
+void keep_yields_in(YieldRecord& shared) {
+    record = &shared;
+}
 
 bool Spinner::again(base::Time deadline, Prospect prospect) {
     if (stage_ == Stage::over || prospect == Prospect::none) return false;
@@ -90,12 +85,14 @@ bool Spinner::may_spin(Prospect prospect) const {
 }
 
 BOOST_NOINLINE Spinner::Stage Spinner::stop_spinning(Prospect prospect) {
-    if (yield_allowance.allows(recently_)) return Stage::yielding;
+    if (record.load(std::memory_order_relaxed)->allowance.allows(recently_)) return Stage::yielding;
     return may_spin(prospect) ? Stage::spinning_on : Stage::over;
 }
 
 BOOST_NOINLINE Spinner::Stage Spinner::yield() {
-    std::atomic<base::Time>& last_yield = last_yield_here();
+    auto& [allowance, cpus] = *record.load(std::memory_order_relaxed);
+    std::atomic<base::Time>& last_yield =
+        cpus[static_cast<unsigned>(sched_getcpu()) % std::size(cpus)].last_yield;
     const base::Time before = base::now();
     last_yield.store(before, std::memory_order_relaxed);
     sys::call(SYS_sched_yield);
@@ -109,10 +106,10 @@ BOOST_NOINLINE Spinner::Stage Spinner::yield() {
 
     if (recently_ - last_yield.load(std::memory_order_relaxed) >
         std::max(tuning::lost_slice, patience_)) {
-        yield_allowance.lost(before, recently_);
+        allowance.lost(before, recently_);
         return Stage::over;
     }
-    yield_allowance.kept();
+    allowance.kept();
     // A soft device's threads take many turns over one message.
     if (patience_ != base::Duration::zero())
         return recently_ - start_ < budget() ? Stage::yielding : Stage::over;

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/base/clock.hpp"
+#include "core/reactor/yield_allowance.hpp"
 
 namespace rs::reactor {
 
@@ -13,6 +14,18 @@ enum class Prospect : std::uint8_t {
     same_cpu,   // the peer last ran on this CPU, so only once it has been given up
     other_cpu,  // at any moment
 };
+
+// How yields have fared. A fresh one is all zeros, and any value only costs speed.
+struct YieldRecord {
+    struct alignas(64) Cpu {
+        std::atomic<base::Time> last_yield;  // many short turns are no lost slice
+    };
+    YieldAllowance allowance;
+    Cpu cpus[63]{};
+};
+
+// So that processes related by fork take turns as threads do. `shared` is never freed.
+void keep_yields_in(YieldRecord& shared);
 
 // One wait. It spins for a moment, and then yields, which costs other threads nothing. Each
 // thread's budgets are restored by a wait that they covered, and halved by any other, so an idle

@@ -9,7 +9,7 @@ namespace rs::reactor {
 
 // A thread that yields may lose its CPU for another program's whole time slice, where one that
 // sleeps would be woken at once. This keeps such losses to a small share of the waits, and of the
-// time. A process's threads share one, and a race between them only loses a count.
+// time. Many threads share one, and a race between them only loses a count.
 //
 // One that yields also loses to those that sleep. So bans end at the multiples of their length, on
 // a clock that all processes share, and they go back to yielding together.

@@ -13,6 +13,7 @@
 #include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
 #include "core/reactor/metronome.hpp"
+#include "core/reactor/spinner.hpp"
 #include "core/status/off_switch.hpp"
 
 namespace rs {
@@ -29,6 +30,7 @@ static_assert(std::endian::native == std::endian::little, "the futex is the word
 
 struct Table {
     static constexpr std::uint32_t size = 1U << 18;
+    reactor::YieldRecord yields;
     alignas(64) std::atomic<std::uint32_t> next;
     alignas(64) std::atomic<std::uint64_t> words[size];
 };
@@ -138,6 +140,7 @@ void note_fork(void (*backfill_all)()) {
                 base::map_pages(sizeof(Table), MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE)) {
             sys::call(SYS_madvise, address, sizeof(Table), MADV_DONTDUMP);
             table = reinterpret_cast<Table*>(address);
+            reactor::keep_yields_in(table.load()->yields);
         }
     }
     if (forks.fetch_add(1) == 0) backfill_all();
