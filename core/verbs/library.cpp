@@ -88,14 +88,17 @@ bool find_cm_functions(void* handle) {
 #undef RS_FIND
 }
 
-// A distribution's libibverbs without its providers, as in a slim container, would say so on the
-// program's stderr. Another build looks for them where we cannot know.
+// A distribution's libibverbs without its providers or their list, as in a slim container, would
+// say so on the program's stderr. Another build looks for them where we cannot know.
 bool lacks_providers() {
     Dl_info library{};
     if (dladdr(reinterpret_cast<void*>(loaded.ibv_open_device), &library) == 0) return false;
     const std::string_view path = library.dli_fname;
-    return (path.starts_with("/lib") || path.starts_with("/usr/lib")) &&
-           sys::call(SYS_faccessat, AT_FDCWD, "/etc/libibverbs.d", F_OK) == -ENOENT;
+    if (!path.starts_with("/lib") && !path.starts_with("/usr/lib")) return false;
+    char providers[128]{};
+    path.copy(providers, std::min(path.rfind(".so"), sizeof providers - 1));
+    return sys::call(SYS_faccessat, AT_FDCWD, "/etc/libibverbs.d", F_OK) == -ENOENT ||
+           sys::call(SYS_faccessat, AT_FDCWD, +providers, F_OK) == -ENOENT;
 }
 
 // A card's queues are the provider's private memory. Before Linux 5.12 a fork can leave the card

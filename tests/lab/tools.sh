@@ -29,6 +29,20 @@ stream() {
 	wait
 }
 
+# lacking DIRECTORY PORT: a stream on a host without it. A guest's files are its own copy.
+lacking() {
+	local log=$LAB_OUT/log-$2 errors
+	mv "$1" "$1.away"
+	socat -u "TCP-LISTEN:$2" OPEN:/dev/null &
+	await_port "$2"
+	errors=$(RS_LOG_FILE=$log "$run" -v --via rdma --promote-after 0 \
+		socat -u OPEN:/dev/zero,readbytes=40000000 "TCP:$LAB_A:$2" 2>&1)
+	check_equal "without $1, a stream works" 0 $?
+	check_equal "without $1, nothing is printed" "" "$errors"
+	check "without $1, the log says why" says "libraries are not installed" cat "$log"
+	mv "$1.away" "$1"
+}
+
 host() {
 	check "an active port" says "rxe0 port 1 +ACTIVE, RoCE on eth0" "$run" --check
 	check "nothing is wrong" says "No problem found" "$run" --via rdma --check
@@ -36,6 +50,8 @@ host() {
 	stream native 7002
 	check "the off switch, and rules by port" env LAB_A="$LAB_A" BUILD_DIR="$build_dir" \
 		/usr/bin/python3 -B "$source_dir/tests/lab/control_cases.py"
+	lacking /etc/libibverbs.d 7003
+	lacking "/usr/lib/$(uname -m)-linux-gnu/libibverbs" 7004
 
 	ip link set eth0 down
 	chmod 0 /dev/infiniband/rdma_cm
