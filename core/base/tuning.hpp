@@ -24,6 +24,9 @@ inline constexpr base::Duration longest_turn = 200us;
 inline constexpr base::Duration idle_spin = 50us;
 // A yield that runs another thread is a quarter as dear as a sleep and a wake-up.
 inline constexpr unsigned most_useful_yields = 4;
+// But it is wasted if a sleep follows. From this many such waits in a row, twice as many sleep at
+// once before the next try.
+inline constexpr unsigned most_vain_turns = 6;
 // No yield that ran another thread is as short as this.
 inline constexpr base::Duration shortest_switch = 1us;
 // Under the kernel's shortest time slice. A yield that took this long met a thread that never

@@ -19,6 +19,8 @@ constexpr unsigned most_halvings = 8;
 struct Habits {
     unsigned spin_halvings;
     unsigned idle_halvings;
+    unsigned vain_turns;  // waits in a row that let others run, and then still slept for long
+    unsigned waits_to_skip;
     base::Time turn_began;  // when it last yielded or slept
     base::Duration patience;
     unsigned streak;
@@ -75,6 +77,10 @@ Spinner::Stage Spinner::first_stage(Prospect prospect) {
     // Even one yield is a spin, if it finds nothing to run and the peer answers meanwhile.
     if (chosen ? *chosen == 0 : prospect == Prospect::other_cpu && cpu_is_rationed())
         return Stage::over;
+    if (habits.waits_to_skip != 0) {
+        --habits.waits_to_skip;
+        return Stage::over;
+    }
     return may_spin(prospect) ? Stage::spinning : stop_spinning(prospect);
 }
 
@@ -135,8 +141,11 @@ Spinner::~Spinner() {
     if (stage_ == Stage::over) habits.turn_began = recently_ = base::now();
     if (stage_ != Stage::over || recently_ - start_ < full_budget(patience_)) {
         if (switches_ == 0) habits.idle_halvings = 0;
-    } else if (habits.idle_halvings < most_halvings) {
-        ++habits.idle_halvings;
+        habits.vain_turns = habits.waits_to_skip = 0;
+    } else {
+        if (habits.idle_halvings < most_halvings) ++habits.idle_halvings;
+        if (switches_ != 0 && ++habits.vain_turns >= tuning::most_vain_turns)
+            habits.waits_to_skip = 2 * tuning::most_vain_turns;
     }
 }
 
