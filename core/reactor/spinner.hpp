@@ -21,7 +21,7 @@ struct YieldRecord {
         std::atomic<base::Time> last_yield;  // many short turns are no lost slice
     };
     YieldAllowance allowance;
-    Cpu cpus[63]{};
+    Cpu cpus[63]{};  // so that the whole is one page
 };
 
 // So that processes related by fork take turns as threads do. `shared` is never freed.
