@@ -135,7 +135,8 @@ void EpollSet::enqueue(EpollMember& member) {
     if (hidden_) update_flag();
 }
 
-int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool, Hints& hints) {
+int EpollSet::harvest(std::span<epoll_event> events, base::Time time, Harvest kind, Hints& hints) {
+    const bool cool = kind == Harvest::all_and_cool;
     const guest::Lock lock(mutex());
     if (any_incoming_.load(std::memory_order_relaxed)) {
         const guest::Lock queue_lock(queue_mutex_);
@@ -143,7 +144,11 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
         any_incoming_.store(false, std::memory_order_relaxed);
     }
     if (!events.empty() && reports_.capacity() < hot_count_) reports_.reserve(2 * hot_count_);
-    if (!events.empty() && events.size() < hot_count_ && lined_up_ == 0) line_up(time);
+    const bool halves = kind == Harvest::earlier_half && hot_count_ > 1;
+    if (!events.empty() && (halves || events.size() < hot_count_) && lined_up_ == 0) {
+        if (line_up(time) && halves && lined_up_ != 0)
+            events = events.first(std::min<std::size_t>(events.size(), (lined_up_ + 1) / 2));
+    }
     // So that their cache misses overlap.
     if (hot_count_ > 1 && hot_count_ <= events.size()) {
         for (const EpollMember& member : hot_) member.prefetch();
@@ -172,7 +177,7 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, bool cool,
 
 // There may not be room for all that are ready, so the earliest go to the front. Those that become
 // ready later belong behind them, so this is not needed again until they have had their turn.
-void EpollSet::line_up(base::Time time) {
+bool EpollSet::line_up(base::Time time) {
     reports_.clear();
     for (unsigned left = hot_count_, place = 0; left != 0; --left) {
         EpollMember* member = hot_.pop_front();
@@ -185,6 +190,10 @@ void EpollSet::line_up(base::Time time) {
         hot_.remove(*report.member);
         hot_.push_back(*report.member);
     }
+    // These two are a member's guesses, for readiness that has no stamp.
+    return std::ranges::none_of(reports_, [time](const Report& report) {
+        return report.since == base::Time{} || report.since == time;
+    });
 }
 
 bool EpollSet::put_back(EpollMember& member, bool stays_hot) {
@@ -199,7 +208,7 @@ bool EpollSet::put_back(EpollMember& member, bool stays_hot) {
 
 void EpollSet::hand_over() {
     Hints unused;
-    harvest({}, base::now(), true, unused);
+    harvest({}, base::now(), Harvest::all_and_cool, unused);
     if (reactor::BellSet* bells = bells_) bells->rest();
     const guest::Lock lock(queue_mutex_);
     update_flag();

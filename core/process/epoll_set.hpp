@@ -61,10 +61,12 @@ private:
         reactor::Prospect prospect = reactor::Prospect::none;
         bool must_look_again = false;  // see Socket::will_notify
     };
+    enum class Harvest : std::uint8_t { all, all_and_cool, earlier_half };
     // Looks at each hot member once, and reports them in the order in which they became ready.
     // With no room in `events`, it only cools them.
-    int harvest(std::span<epoll_event> events, base::Time time, bool cool, Hints& hints);
-    void line_up(base::Time time);
+    int harvest(std::span<epoll_event> events, base::Time time, Harvest kind, Hints& hints);
+    // Returns whether that order is certain.
+    bool line_up(base::Time time);
     bool put_back(EpollMember& member, bool stays_hot);
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();

@@ -44,14 +44,14 @@ public:
 
     int look(base::Time time, bool at_kernel) {
         if (reactor::BellSet* bells = set_.bells_) bells->listen(at_kernel);
-        return collect(time, at_kernel && kernel_may_answer(time));
+        return collect(time, at_kernel && kernel_may_answer(time), Harvest::all);
     }
 
-    int collect(base::Time time, bool at_kernel) {
+    int collect(base::Time time, bool at_kernel, Harvest kind) {
         kernel_count_ = 0;
         const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
         if (kernel_first && !ask_kernel(events_)) return kernel_count_;
-        const int ours = set_.harvest(events_.subspan(kernel_count_), time, false, hints_);
+        const int ours = set_.harvest(events_.subspan(kernel_count_), time, kind, hints_);
         // A member may just have gone back to the kernel.
         at_kernel = at_kernel || (ours == 0 && set_.holds_ == 0) ||
                     set_.gave_back_.load(std::memory_order_relaxed);
@@ -76,7 +76,8 @@ public:
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
         {
             Listed listed(set_);
-            if (const int ours = set_.harvest(events_, base::now(), true, hints_); ours != 0)
+            if (const int ours = set_.harvest(events_, base::now(), Harvest::all_and_cool, hints_);
+                ours != 0)
                 return ours;
             if (hints_.must_look_again)
                 deadline = std::min(deadline, base::now() + Socket::look_again_time);
@@ -87,7 +88,11 @@ public:
                                    : listed.sleep(fds, deadline, mask);
             if (result < 0) return result;
         }
-        return collect(base::now(), fds[0].revents != 0);
+        // Lanes are so quick that a peer can send all its requests during one wake-up. Taken as one
+        // batch they are answered as one, and the two ends then work by turns for good. So this
+        // reports what a wait that had woken sooner would have.
+        const bool at_kernel = fds[0].revents != 0;
+        return collect(base::now(), at_kernel, at_kernel ? Harvest::all : Harvest::earlier_half);
     }
 
     [[nodiscard]] bool kernel_answered() const { return kernel_count_ > 0; }

@@ -9,9 +9,9 @@
 namespace rs::test {
 namespace {
 
-std::vector<int> ready_now(const Epoll& set, int room) {
+std::vector<int> ready_now(const Epoll& set, int room, int timeout_ms = 0) {
     std::vector<epoll_event> events(room);
-    events.resize(must(epoll_wait(set.fd, events.data(), room, 0), "epoll_wait"));
+    events.resize(must(epoll_wait(set.fd, events.data(), room, timeout_ms), "epoll_wait"));
     std::vector<int> members;
     for (const epoll_event& event : events) members.push_back(event.data.fd);
     return members;
@@ -74,6 +74,40 @@ TEST_CASE("the order holds when the waiter stays away for long", "[epoll][one-ho
         for (const int fd : expected) REQUIRE(take(fd, 1) == "x");
     }
     REQUIRE(compared >= 4);
+}
+
+TEST_CASE("a wait that slept leaves out only later events, for the next", "[epoll][one-host]") {
+    const bool then_pipe = GENERATE(false, true);
+    const std::deque<Pair> pairs(8);
+    const Pipe pipe;
+    const Epoll set;
+    set.add(pipe.out, EPOLLIN | EPOLLET);
+    for (const Pair& p : pairs) {
+        set.add(p.b, EPOLLIN | EPOLLET);
+        set_option(p.a, IPPROTO_TCP, TCP_NODELAY, 1);
+    }
+    for (std::size_t round = 0; round < 24; ++round) {
+        std::vector<int> first;
+        Background waiter([&] {
+            first = ready_now(set, 16, patience_ms);
+            return 0;
+        });
+        REQUIRE(waiter.blocked());
+        std::vector<int> written;
+        for (std::size_t i = 0; i < pairs.size(); ++i) {
+            const Pair& p = pairs[(round + 3 * i) % pairs.size()];
+            put(p.a, "x");
+            written.push_back(p.b);
+        }
+        if (then_pipe) REQUIRE(write(pipe.in, "x", 1) == 1);
+        waiter.get();
+        if (std::erase(first, pipe.out) != 0) REQUIRE(first == written);
+        for (const int fd : ready_now(set, 16)) {
+            if (fd != pipe.out) first.push_back(fd);
+        }
+        REQUIRE(first == written);
+        for (const int fd : written) REQUIRE(take(fd, 1) == "x");
+    }
 }
 
 TEST_CASE("a close is reported no later than what the peer then writes elsewhere",
