@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "core/base/local_name.hpp"
@@ -16,6 +17,8 @@ namespace {
 
 constexpr std::uint64_t dialler_bit = 1ULL << 32;
 constexpr std::uint64_t inode_mask = dialler_bit - 1;
+// Far too short for the kernel to give out an inode's number again.
+constexpr base::Duration reading_life = std::chrono::seconds(1);
 
 base::LocalName dialler_name(std::uint32_t number) {
     return base::LocalName("rspreload/from/%08x", number);
@@ -45,6 +48,7 @@ int Claims::adopt(guest::Fd set, int connection) {
 }
 
 int Claims::join(int connection, std::uint32_t name, bool as_dialler) {
+    peers_sockets_.clear();
     struct stat status {};
     sys::call(SYS_fstat, connection, &status);
     socket_device_ = minor(status.st_dev);
@@ -62,9 +66,18 @@ void Claims::remove(int socket) const {
     if (set_) sys::call(SYS_epoll_ctl, set_.get(), EPOLL_CTL_DEL, socket, nullptr);
 }
 
-int Claims::check_peer(std::uint64_t inode) const {
+int Claims::check_peer(std::uint64_t inode) {
     if (!set_ || inode == 0) return -EACCES;
-    std::optional<std::uint64_t> claimed_by;
+    const auto is_listed = [&] { return std::ranges::binary_search(peers_sockets_, inode); };
+    if (base::now() - read_at_ < reading_life && is_listed()) return 0;
+    if (const int result = read(); result < 0) return result;
+    return is_listed() ? 0 : -EACCES;
+}
+
+int Claims::read() try {
+    peers_sockets_.clear();
+    read_at_ = base::now();
+    std::vector<std::pair<std::uint64_t, std::uint64_t>> claims;  // inodes and their tags
     std::optional<std::uint64_t> open_end;
     const int result = guest::for_each_fdinfo_line(set_.get(), [&](std::string_view line) {
         const std::uint64_t tag = hex_after(line, "data:");
@@ -72,12 +85,22 @@ int Claims::check_peer(std::uint64_t inode) const {
             hex_after(line, "sdev:") != socket_device_) {
             return;
         }
-        const std::uint64_t entry = hex_after(line, "ino:");
-        if (entry == inode) claimed_by = tag;
-        if (entry != inode && entry == (tag & inode_mask)) open_end = tag;
+        const std::uint64_t inode = hex_after(line, "ino:");
+        if (inode == (tag & inode_mask)) {
+            open_end = tag;
+        } else {
+            claims.emplace_back(inode, tag);
+        }
     });
     if (result < 0) return result;
-    return claimed_by && claimed_by == open_end ? 0 : -EACCES;
+    for (const auto& [inode, tag] : claims) {
+        if (tag == open_end) peers_sockets_.push_back(inode);
+    }
+    std::ranges::sort(peers_sockets_);
+    return 0;
+} catch (const std::bad_alloc&) {
+    peers_sockets_.clear();
+    return -ENOMEM;
 }
 
 }  // namespace rs::shm

@@ -9,7 +9,9 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
+#include "core/base/clock.hpp"
 #include "core/guest/fd.hpp"
 
 namespace rs::shm {
@@ -28,15 +30,19 @@ public:
     int add(int socket) const;
     void remove(int socket) const;
     // -EACCES if the peer has not claimed this socket, or -ENOPKG if there is no /proc to say.
-    [[nodiscard]] int check_peer(std::uint64_t inode) const;
+    [[nodiscard]] int check_peer(std::uint64_t inode);
 
 private:
     int join(int connection, std::uint32_t name, bool as_dialler);
+    int read();
 
     guest::Fd set_;
     // The dialler's name (31 bits), whether we are the dialler (1), and our end's inode (32).
     std::uint64_t tag_ = 0;
     std::uint64_t socket_device_ = 0;
+    // The kernel formats the whole set for each reading, so one serves all that were in it.
+    std::vector<std::uint64_t> peers_sockets_;  // sorted
+    base::Time read_at_{};
 };
 
 }  // namespace rs::shm

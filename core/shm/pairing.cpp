@@ -74,7 +74,7 @@ int Pairing::take_datagram(std::uint64_t nonce) const {
     return length == sizeof heard && heard == nonce ? 0 : -EAGAIN;
 }
 
-int Pairing::check(const Message& greeting, const Claims& claims) {
+int Pairing::check(const Message& greeting, Claims& claims) {
     if ((greeting.is_client != 0) == endpoints_.is_client) return -EACCES;
     if (rendezvous_.place() == Place::here) return check_here(greeting, claims);
     if (!endpoints_.syn.known() || !greeting.syn.known() || !endpoints_.syn.may_be(greeting.syn))
@@ -84,7 +84,7 @@ int Pairing::check(const Message& greeting, const Claims& claims) {
     return 0;
 }
 
-int Pairing::check_here(const Message& greeting, const Claims& claims) {
+int Pairing::check_here(const Message& greeting, Claims& claims) {
     const base::Address server = endpoints_.is_client ? address_in(greeting) : endpoints_.local;
     const bool translated = server != endpoints_.dialled;
     // NAT can also give one client's port to another.
@@ -107,7 +107,7 @@ int Pairing::find(Mirror& mirror) const {
 
 // A client cannot ask the kernel where it was redirected to. But a socket whose peer has our
 // address gets its bytes from us, if no other has that address and the bytes still come.
-int Pairing::check_redirected(const base::Address& server, const Claims& claims) {
+int Pairing::check_redirected(const base::Address& server, Claims& claims) {
     if (!redirected_ && count_connections_from(endpoints_.local) != 1) return -ENOTUNIQ;
     Mirror mirror;
     if (find_mirror(endpoints_.local, server, Effort::quick, mirror) < 0) return -ENOTUNIQ;

@@ -21,12 +21,12 @@ public:
     // Fills in what the peer needs for its own check, in a hello or an offer.
     int describe(Message& greeting);
     // -EACCES for a stranger, -ENOTUNIQ for doubt, or -EAGAIN if it cannot tell yet.
-    int check(const Message& greeting, const Claims& claims);
+    int check(const Message& greeting, Claims& claims);
 
 private:
-    int check_here(const Message& greeting, const Claims& claims);
+    int check_here(const Message& greeting, Claims& claims);
     int find(Mirror& mirror) const;
-    int check_redirected(const base::Address& server, const Claims& claims);
+    int check_redirected(const base::Address& server, Claims& claims);
     int open_datagram_socket();
     int take_datagram(std::uint64_t nonce) const;
 

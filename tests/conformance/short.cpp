@@ -2,6 +2,7 @@
 // promoted in the middle.
 #include <sys/sendfile.h>
 
+#include <algorithm>
 #include <list>
 #include <set>
 #include <sstream>
@@ -188,6 +189,29 @@ TEST_CASE("a client may be slow to take the spare that it asked for", "[short][o
         const Ending ending = take_pattern_to_end(fd);
         REQUIRE((ending.offset == 100 && ending.result == 0));
     }
+}
+
+TEST_CASE("a pool that gets busy at once costs each connection the same", "[short][one-host]") {
+    restart_with({"RS_PROMOTE_AFTER"});
+    const auto bytes_read_from_files = [] {
+        return std::stol(read_file("/proc/self/io").substr(7));
+    };
+    const Listener listener;
+    std::list<std::pair<Fd, Fd>> pool;
+    while (pool.size() < 300) {
+        Fd client = dial(listener.address);
+        pool.emplace_back(std::move(client), listener.accept());
+    }
+    const long before = bytes_read_from_files();
+    REQUIRE(eventually([&] {
+        for (const auto& [client, server] : pool) put(client, "x");
+        for (const auto& [client, server] : pool) put(server, take(server, 1));
+        for (const auto& [client, server] : pool) take(client, 1);
+        return std::ranges::all_of(pool, [](const auto& ends) { return on_path(ends.first); });
+    }));
+    // The proof of holding a socket is a line of 100 bytes in /proc, beside those of all the
+    // others.
+    CHECK((bytes_read_from_files() - before) / std::ssize(pool) < 10'000);
 }
 
 TEST_CASE("connections to a server without the library seldom search", "[short][one-host]") {
