@@ -90,8 +90,10 @@ TEST_CASE("a removed card's datagrams stay readable, and UD returns with a new c
         REQUIRE(b.receive(MSG_PEEK) == "kept");
         rig.remove_card(1);
         CHECK(b.receive() == "kept");
-        REQUIRE(eventually([&] { return a.info().send_path == std::string("kernel"); }));
-        REQUIRE((passes(a, b) && passes(b, a)));
+        for (Udp* end : {&a, &b})
+            REQUIRE(eventually([&] { return end->info().send_path == std::string("kernel"); }));
+        REQUIRE(passes(a, b));
+        REQUIRE(passes(b, a));
         rig.add_card({.link = Link::infiniband, .addresses = {host_b}});
         CHECK(promote(a, b));
     }
