@@ -175,7 +175,8 @@ void Link::keep_spare(base::Ref<Port> port) {
     const guest::Lock lock(mutex_);
     port->listener = nullptr;
     port->is_stale = false;
-    if (closed_ ||
+    // A search that was cancelled has left it unopened.
+    if (!watch_.started() ||
         (port->header().spare.fetch_or(Header::released_by(side_)) & Header::dropped) != 0)
         return free_slot(*port);
     spares_.push_back(std::move(port));

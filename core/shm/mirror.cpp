@@ -128,11 +128,13 @@ int find_mirror(const base::Address& local, const base::Address& peer, Effort ef
     bool found = false;
     const auto take = [&](const nlmsghdr* part, const inet_diag_msg& socket) {
         // When no connection matches, the answer is the listener on that port.
-        if (socket.idiag_state != base::tcp_state::established ||
-            socket.id.idiag_dport != htons(local.port()) ||
+        if (socket.id.idiag_dport != htons(local.port()) ||
             !is_address(socket, socket.id.idiag_dst, local)) {
             return;
         }
+        // A dump walks every socket of the host, and would not find this one open again.
+        effort = Effort::quick;
+        if (socket.idiag_state != base::tcp_state::established) return;
         mirror = {socket.idiag_inode, socket.idiag_rqueue};
         read_attributes(part, mirror);
         found = true;
