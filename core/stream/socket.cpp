@@ -39,6 +39,18 @@ BOOST_FORCEINLINE ssize_t minding_faults(const msghdr& message, const Cursor& da
     }
 }
 
+int give_count(std::size_t count, void* target) {
+    const int value = static_cast<int>(count);
+    iovec piece{target, sizeof value};
+    Cursor data(&piece, sizeof value);
+    const auto copy = [&] {
+        data.fill_from(reinterpret_cast<const std::byte*>(&value), sizeof value);
+        return ssize_t{0};
+    };
+    return static_cast<int>(minding_faults({nullptr, 0, &piece, 1, nullptr, 0, 0}, data, copy,
+                                           [](std::size_t /*moved*/) {}));
+}
+
 }  // namespace
 
 // With its epoll registration, an unpromoted connection takes 512 bytes.
@@ -301,6 +313,9 @@ int Stream::ioctl(int fd, unsigned long request, void* argument) {
         return after_call(need_of_ioctl(request), Socket::ioctl(fd, request, argument));
     const guest::Lock lock(mutex());
     ready(0);
+    if (request == SIOCINQ && phase_ == Phase::lane && session_->receiver().on_lane() &&
+        argument != nullptr)
+        return give_count(session_->receiver().in_lane(), argument);
     const int result = Socket::ioctl(fd, request, argument);
     if (result < 0 || phase_ != Phase::lane) return result;
     int& count = *static_cast<int*>(argument);

@@ -39,6 +39,7 @@ TEST_CASE("a bad buffer gives EFAULT, and the stream goes on", "[buffers]") {
             REQUIRE(result(send(p.a, buffer, size, 0)) == -EFAULT);
             put(p.a, "good");
             await_queued(p.b, 4);
+            REQUIRE(result(ioctl(p.b, FIONREAD, buffer)) == -EFAULT);
             REQUIRE(result(recv(p.b, buffer, size, 0)) == -EFAULT);
             REQUIRE(take(p.b, 4) == "good");
         }
