@@ -79,11 +79,11 @@ inline constexpr Traffic rdma_threshold{1000, 2 << 20};
 // A client that NAT may have redirected looks here whether its server has begun a search.
 inline constexpr Traffic redirect_probe{160, 384 << 10};
 // A search and a new link cost each process a thread, and pay on a connection of this length.
-inline constexpr Traffic search_payoff{512, 1 << 20};
-// A spare lane costs a few system calls, and pays on a connection of this length.
-inline constexpr Traffic spare_payoff{40, 80 << 10};
+inline constexpr Traffic search_payoff{512, 4 << 20};
+// A spare lane costs each end about 80 system calls, and pays on a connection of this length.
+inline constexpr Traffic spare_payoff{52, 1 << 20};
 // A client with no precedent asks for a spare here, just before one of the server's looks.
-inline constexpr Traffic first_request{28, 96 << 10};
+inline constexpr Traffic first_request{28, 192 << 10};
 // A server looks for a request at least this often, and a client waits a little longer for it.
 inline constexpr Traffic look_interval{16, 128 << 10};
 inline constexpr Traffic request_patience{24, 256 << 10};
@@ -93,12 +93,12 @@ inline constexpr Traffic early_search{8, 64 << 10};
 inline constexpr std::uint32_t least_pool = 16;
 // Further connections to one server wait for these, whose link may serve them too.
 inline constexpr std::uint8_t most_searches = 8;
-// From here on a server looks whether its client is searching. That costs as much as one call.
-inline constexpr Traffic first_probe{32, 128 << 10};
+// From here on a server looks whether its client is searching. That costs as much as a few calls.
+inline constexpr Traffic first_probe{32, 256 << 10};
 // Where searches have not paid, most connections wait this many times longer before theirs.
 inline constexpr unsigned doubt = 8;
 // One in this many still tries, so that a change is noticed.
-inline constexpr std::uint8_t longest_doubt = 64;
+inline constexpr std::uint8_t longest_doubt = 255;
 // A spare lane, its link and the service thread are kept for one to two of these. Making them again
 // is a small cost to a program that connects less often.
 inline constexpr base::Duration spare_time = 500ms;

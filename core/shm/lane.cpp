@@ -104,9 +104,7 @@ void Lane::announce() {
     if (link_) link_->ring(0, *port_, Signal::attention);
 }
 
-// For news that only a writer of the peer's may be waiting for.
-void Lane::mention() {
-    header().changes.fetch_add(1);
+void Lane::wake_writer() {
     if (in().writer_alarms != 0) sound(in().writer_alarms.exchange(0));
 }
 
@@ -201,7 +199,8 @@ reactor::SharedFutex Lane::arm_futex(std::uint32_t events) {
 void Lane::grant(std::uint64_t received) {
     in().granted_at = received & PeerState::offset_mask;
     in().grants.fetch_add(1);
-    mention();
+    header().changes.fetch_add(1);
+    wake_writer();  // nobody else waits for this
 }
 
 void Lane::ask_return() {

@@ -33,6 +33,7 @@ public:
     [[nodiscard]] bool peer_is_on_this_cpu() const override;
 
     void grant(std::uint64_t received) override;
+    void tcp_drained() override { wake_writer(); }
     [[nodiscard]] std::size_t readable() const override { return reader_.readable(); }
     [[nodiscard]] const void* polled_line() const override {
         return &header().pipes[1 - side_].written;
@@ -77,7 +78,7 @@ private:
     void set_alarm(std::uint32_t events, Alarms alarm);
     void sound(Alarms alarms);
     void announce();
-    void mention();
+    void wake_writer();
     void leave_link(bool as_spare);
     void stop_showing();
     [[nodiscard]] bool has_news() const;

@@ -93,6 +93,9 @@ public:
 
     // Receiving. `received` is the TCP socket's count, for the sender to check against its own.
     virtual void grant(std::uint64_t received) = 0;
+    // TCP's bytes have all been read. A sender that waits for its queue to drain hears nothing of
+    // that from the kernel.
+    virtual void tcp_drained() {}
     // Bytes waiting, as of the last poll().
     [[nodiscard]] virtual std::size_t readable() const = 0;
     // When the first of them was written, if that is known. It is only for later writes, once this

@@ -42,7 +42,7 @@ status::Reason Carrier::obstacle() const {
 // Ours first: it follows the kernel's, and leaves out other holders' bytes.
 bool Carrier::counts_agree() const {
     const std::uint64_t ours = socket_.kernel_bytes();
-    return written().total + tcp::received(fd()).total >= ours;
+    return tcp::carried(fd(), is_client_) >= ours;
 }
 
 std::size_t Carrier::room(bool stretched) const {

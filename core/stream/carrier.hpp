@@ -29,6 +29,7 @@ public:
     // Where the connection was meant to go. Empty unless netfilter tracks it, and so may change it.
     [[nodiscard]] base::Address original_destination(int family) const;
     [[nodiscard]] tcp::Written written() const;
+    [[nodiscard]] std::uint64_t acknowledged() const { return tcp::acknowledged(fd(), is_client_); }
     // Why the socket, as it stands, cannot move to a lane, or Reason::none.
     [[nodiscard]] status::Reason obstacle() const;
     // False if bytes that we have seen pass are missing from the kernel's counters.

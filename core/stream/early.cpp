@@ -49,40 +49,58 @@ Early::Traffic Early::look_after(Traffic traffic) {
 Early::Traffic Early::expect(Carrier& carrier, const base::Address& server) {
     precedent_ = &Precedent::of(server, true);
     // The first request is the slowest already, since it includes the connect.
-    if (!precedent_->had_few_calls()) return {2, tuning::early_search.bytes};
-    request_spare(carrier, server, {});
+    if (!precedent_->was_bulk()) return {2, tuning::early_search.bytes};
+    request_spare(carrier, &server, {});
     return {1, 1};
 }
 
-void Early::request_spare(Carrier& carrier, const base::Address& server, Traffic traffic) {
-    if (precedent_ == nullptr) {
-        precedent_ = &Precedent::of(server, true);
-        precedent_->join();
-        joined_ = true;
+const Endpoints& Early::endpoints_of(const Carrier& carrier) {
+    if (!endpoints_.peer || endpoints_.fd != carrier.fd()) endpoints_ = carrier.endpoints();
+    return endpoints_;
+}
+
+void Early::request_spare(Carrier& carrier, const base::Address* dialled, Traffic traffic) {
+    // So many messages pay for a spare, whatever others have done.
+    if (stage_ == Stage::doubting_spares && traffic.calls >= tuning::shm_threshold.calls &&
+        !precedent_->was_bulk()) {
+        stage_ = Stage::fresh;
     }
-    if (!shm::Links::any_warm()) return;
-    Endpoints endpoints = carrier.endpoints();
-    endpoints.peer = server;
-    if (traffic.bytes != 0) acknowledged_ = carrier.written().acknowledged;
+    if (!shm::Links::any_warm() || stage_ == Stage::doubting_spares) return;
+    if (!std::exchange(has_asked_, true) && !precedent_->allows_spare()) {
+        stage_ = Stage::doubting_spares;
+        return;
+    }
+    Endpoints endpoints = endpoints_of(carrier);
+    if (dialled != nullptr) endpoints.peer = *dialled;
+    if (traffic.bytes != 0) acknowledged_ = carrier.acknowledged();
     request_.post(endpoints);
     if (request_.posted()) patient_until_ = traffic + tuning::request_patience;
 }
 
+Precedent& Early::precedent_of(const Carrier& carrier) {
+    if (precedent_ != nullptr) return *precedent_;
+    joined_ = carrier.is_client();
+    const auto server = joined_ ? base::Address::peer_of : base::Address::local_of;
+    precedent_ = &Precedent::of(server(carrier.fd()), joined_);
+    if (joined_) precedent_->join();
+    return *precedent_;
+}
+
 Early::Advice Early::look(Carrier& carrier, Traffic traffic) {
     if (carrier.is_client()) {
-        if (patient_until_.calls == 0 && (precedent_ == nullptr || shm::Links::any_warm()))
-            request_spare(carrier, base::Address::peer_of(carrier.fd()), traffic);
+        precedent_of(carrier);
+        if (patient_until_.calls == 0) request_spare(carrier, nullptr, traffic);
         if (request_.is_answered()) {
-            if (auto spare = request_.take_answer(carrier.endpoints()))
+            if (auto spare = request_.take_answer(endpoints_of(carrier)))
                 return take(std::move(spare));
         }
         if (request_.posted() && !traffic.reaches(patient_until_))
             return {.spare = {}, .next_look = traffic + Traffic{1, 1}};
         request_.withdraw();
     } else if (shm::any_spare_requested()) {
-        const Endpoints endpoints = carrier.endpoints();
-        precedent_ = &Precedent::of(endpoints.local, false);
-        acknowledged_ = carrier.written().acknowledged;
+        const Endpoints& endpoints = endpoints_of(carrier);
+        if (precedent_ == nullptr) precedent_ = &Precedent::of(endpoints.local, false);
+        acknowledged_ = carrier.acknowledged();
         if (auto spare = shm::answer_spare_request(endpoints)) return take(std::move(spare));
     }
     return consider_search(carrier, traffic);
@@ -107,27 +125,25 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
     // sending so fast that it would have to wait for it.
     const Traffic threshold{is_client ? tuning::shm_threshold.calls : ~0ULL,
                             tuning::shm_threshold.bytes};
-    const bool due =
-        stage_ != Stage::doubting && traffic.reaches(expects ? tuning::early_search : threshold);
-    const bool probes =
-        traffic.reaches(next_probe_) && (is_client ? traffic.bytes >= tuning::shm_threshold.bytes
-                                                   : traffic.reaches(tuning::first_probe));
+    const bool due = stage_ == Stage::fresh &&
+                     traffic.reaches(expects ? tuning::early_search : threshold) &&
+                     precedent_of(carrier).has_room_for_search();
+    const bool allowed = due && precedent_->allows_search();
+    if (due && !allowed) stage_ = Stage::doubting;
+    const bool probes = !is_client && traffic.reaches(next_probe_);
     const Traffic last{tuning::shm_threshold.calls * tuning::doubt,
                        tuning::shm_threshold.bytes * tuning::doubt};
-    if (!due && !probes && !traffic.reaches(last))
+    if (!allowed && !probes && !traffic.reaches(last))
         return {.spare = {}, .next_look = look_after(traffic)};
 
-    const Endpoints endpoints = carrier.endpoints();
+    const Endpoints& endpoints = endpoints_of(carrier);
     if (!endpoints.peer || !shm::peer_is_plainly_local(endpoints)) {
         stage_ = Stage::left_alone;
         return {.spare = {}, .next_look = tuning::shm_threshold};
     }
-    if (!is_client) precedent_ = &Precedent::of(endpoints.local, false);
-    if (due && precedent_->has_room_for_search()) {
-        if (precedent_->allows_search()) return search();
-        stage_ = Stage::doubting;
-    }
-    if (traffic.reaches(last) || (probes && shm::peer_is_searching(endpoints))) return search();
+    precedent_of(carrier);
+    if (allowed || traffic.reaches(last) || (probes && shm::peer_is_searching(endpoints)))
+        return search();
     if (probes) next_probe_ = probe_after(traffic);
     return {.spare = {}, .next_look = look_after(traffic)};
 }
@@ -137,19 +153,17 @@ void Early::stop() {
     if (std::exchange(searching_, false)) precedent_->search_ended();
 }
 
-void Early::conclude(Traffic traffic, bool had_lane) {
+void Early::conclude(Traffic by_tcp, std::optional<Traffic> by_lane) {
     stop();
     if (std::exchange(joined_, false)) precedent_->leave();
     const Stage stage = std::exchange(stage_, Stage::concluded);
     if (precedent_ == nullptr || stage >= Stage::left_alone) return;
-    const Precedent::Length length = Precedent::length_of(traffic);
-    precedent_->record(traffic);
-    // One that only left a spare behind has paid once that is used.
-    if (stage == Stage::took_spare || (had_lane && length == Precedent::Length::search_pays)) {
-        precedent_->search_paid();
-    } else if (stage == Stage::searched) {
-        precedent_->search_was_wasted(had_lane);
-    }
+    const Traffic whole = by_tcp + by_lane.value_or(Traffic{});
+    precedent_->record(whole);
+    // Bytes that a close has resent were copied twice, which undoes the gain on as many others.
+    if (by_lane) by_lane->bytes -= std::min(by_lane->bytes, by_tcp.bytes);
+    if (stage == Stage::took_spare) precedent_->judge_spare(by_lane.value_or(Traffic{}));
+    if (stage == Stage::searched) precedent_->judge_search(whole, by_lane);
 }
 
 void Early::forget() {

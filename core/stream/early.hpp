@@ -36,31 +36,38 @@ public:
     // The socket has stopped searching, or must not have a lane.
     void stop();
     // At the end of the connection or of its first lane.
-    void conclude(Traffic traffic, bool had_lane);
+    void conclude(Traffic by_tcp, std::optional<Traffic> by_lane);
     // In a forked child.
     void forget();
 
 private:
     enum class Stage : std::uint8_t {
         fresh,
-        doubting,  // searches have not paid here, so this connection waits longer
+        doubting,         // searches have not paid here, so this connection waits longer
+        doubting_spares,  // and not even those have
         searched,
         took_spare,
         left_alone,
         concluded,
     };
 
-    void request_spare(Carrier& carrier, const base::Address& server, Traffic traffic);
+    // Asked of the kernel until the connection is up.
+    const Endpoints& endpoints_of(const Carrier& carrier);
+    Precedent& precedent_of(const Carrier& carrier);
+    // `dialled` is for a connection that may not be up yet.
+    void request_spare(Carrier& carrier, const base::Address* dialled, Traffic traffic);
     Advice take(std::unique_ptr<Lane> spare);
     Advice search();
     Advice consider_search(Carrier& carrier, Traffic traffic);
 
     shm::SpareRequest request_;
+    Endpoints endpoints_;
     Precedent* precedent_ = nullptr;
     std::uint64_t acknowledged_ = 0;
     Traffic patient_until_{};  // with the request, once it has been posted
-    Traffic next_probe_{};
+    Traffic next_probe_ = tuning::first_probe;
     Stage stage_ = Stage::fresh;
+    bool has_asked_ = false;
     bool joined_ = false;
     bool searching_ = false;
 };

@@ -57,8 +57,7 @@ void Stream::end_session() {
         session_->safe_for_others() || (!session_->resume().traits().dies_with_process &&
                                         session_->handover().sending() == Handover::Sending::done);
     if (session_->is_inherited() && session_->safe_for_others()) share().depose_owner();
-    details_->early.conclude(session_->traffic() + Early::Traffic{promoter_.traffic().calls, 0},
-                             true);
+    details_->early.conclude({promoter_.traffic().calls, kernel_bytes()}, session_->traffic());
     std::exchange(session_, {})->end();
     phase_ = Phase::kernel;
     carrier_.changed();
@@ -245,7 +244,7 @@ void Stream::before_close() {
     discard_inherited();
     begin(Occasion::close, Reason::shut_down);
     finish(Occasion::close);
-    if (details_) details_->early.conclude(promoter_.traffic(), false);
+    if (details_) details_->early.conclude(promoter_.traffic(), {});
     settle_on_kernel();
 }
 

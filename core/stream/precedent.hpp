@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 #include "core/base/address.hpp"
 #include "core/base/tuning.hpp"
@@ -32,11 +33,11 @@ public:
 
     // The shorter of the last two.
     [[nodiscard]] Length expected() const { return std::min(last_.load(), before_last_.load()); }
-    // Whether the last one had few calls, so that its first was a large part of it.
-    [[nodiscard]] bool had_few_calls() const { return had_few_calls_; }
+    // Whether the last one was long by its bytes, so that its first reply was a large part of it.
+    [[nodiscard]] bool was_bulk() const { return was_bulk_; }
     void record(tuning::Traffic traffic) {
         const Length length = length_of(traffic);
-        had_few_calls_.store(traffic.calls < tuning::spare_payoff.calls, std::memory_order_relaxed);
+        was_bulk_.store(traffic.bytes >= tuning::spare_payoff.bytes, std::memory_order_relaxed);
         if (last_ != length || before_last_ != length) before_last_ = last_.exchange(length);
     }
     // Many that are open at once, and have all had some traffic, are a pool, and will last too.
@@ -46,35 +47,59 @@ public:
         return expected() != Length::none_pays || open_ >= tuning::least_pool;
     }
 
-    // Call once for a connection. Each search in a row that did not pay multiplies the number of
-    // connections that are refused.
+    // Call each of these two once for a connection.
+    bool allows_spare() { return spares_.allows(); }
     bool allows_search() {
-        if (peer_answers_ && expected() == Length::search_pays) return true;
-        const std::uint8_t left = to_refuse_;
-        if (left != 0) to_refuse_ = left - 1;
-        return left == 0;
+        return (were_too_short_ && expected() == Length::search_pays) || searches_.allows();
     }
-    void search_paid() { to_refuse_ = next_refusals_ = 0; }
-    void search_was_wasted(bool peer_answered) {
-        peer_answers_ = peer_answered;
-        const std::uint8_t refusals = next_refusals_;
-        to_refuse_ = refusals;
-        next_refusals_ = std::clamp<int>(4 * refusals, 2, tuning::longest_doubt);
+    // `by_lane` is the part of a connection's traffic that its lane has carried.
+    void judge_spare(tuning::Traffic by_lane) {
+        if (!by_lane.reaches(tuning::spare_payoff)) return spares_.wasted();
+        spares_.paid();
+        // So has the search that left it behind.
+        searches_.paid();
+    }
+    void judge_search(tuning::Traffic whole, std::optional<tuning::Traffic> by_lane) {
+        if (by_lane && by_lane->reaches(tuning::search_payoff)) return searches_.paid();
+        were_too_short_ = by_lane && length_of(whole) != Length::search_pays;
+        searches_.wasted();
     }
 
-    [[nodiscard]] bool has_room_for_search() const { return searches_ < tuning::most_searches; }
-    void search_began() { ++searches_; }
-    void search_ended() { --searches_; }
+    [[nodiscard]] bool has_room_for_search() const { return running_ < tuning::most_searches; }
+    void search_began() { ++running_; }
+    void search_ended() { --running_; }
 
 private:
+    // Each try in a row that does not pay multiplies the number of connections that are refused.
+    class Doubt {
+    public:
+        bool allows() {
+            const std::uint8_t left = to_refuse_;
+            // Others are not let through while this one's verdict is out.
+            to_refuse_ = left != 0 ? left - 1 : refusals_.load();
+            return left == 0;
+        }
+        void paid() { to_refuse_ = refusals_ = 0; }
+        // The first is forgiven, since it may have left a spare that will pay.
+        void wasted() {
+            const std::uint8_t before = refusals_;
+            to_refuse_ = before;
+            refusals_ = std::clamp<int>(4 * before, 2, tuning::longest_doubt);
+        }
+
+    private:
+        std::atomic<std::uint8_t> to_refuse_{0};
+        std::atomic<std::uint8_t> refusals_{0};
+    };
+
     std::atomic<std::uint32_t> open_{0};
-    std::atomic<std::uint16_t> searches_{0};
+    std::atomic<std::uint16_t> running_{0};
     std::atomic<Length> last_{};
     std::atomic<Length> before_last_{};
-    std::atomic<bool> had_few_calls_{false};
-    std::atomic<bool> peer_answers_{false};
-    std::atomic<std::uint8_t> to_refuse_{0};
-    std::atomic<std::uint8_t> next_refusals_{0};
+    std::atomic<bool> was_bulk_{false};
+    std::atomic<bool> were_too_short_{false};  // the connections whose searches were wasted
+    Doubt spares_;
+    Doubt searches_;
 };
 
 }  // namespace rs::stream

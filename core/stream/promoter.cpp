@@ -120,7 +120,7 @@ Lookup::Lookup(Owner& owner, Carrier& carrier, const Finder& finder, const Endpo
 int Lookup::start(base::Time lent_since) {
     lent_since_ = lent_since;
     const int fd = carrier_.fd();
-    acknowledged_ = carrier_.written().acknowledged;
+    acknowledged_ = carrier_.acknowledged();
     const bool v4 = endpoints_.peer.family() == AF_INET;
     int tos = 0;
     sys::get_option(fd, v4 ? IPPROTO_IP : IPPROTO_IPV6, v4 ? IP_TOS : IPV6_TCLASS, tos);

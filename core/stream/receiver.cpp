@@ -75,6 +75,8 @@ ssize_t Receiver::read_tcp(Cursor& data, int flags, std::size_t done) {
     if (peeks) return count;
     resume_.count_tcp(count);
     if (source_.kind == Source::Kind::lane) source_.tcp_first -= count;
+    if (source_.kind == Source::Kind::tcp && static_cast<std::size_t>(count) == there)
+        lane_.tcp_drained();
     return count;
 }
 

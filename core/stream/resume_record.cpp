@@ -133,7 +133,7 @@ event::Followed RecordResume::follow(std::uint32_t kernel, const PeerState& peer
         source.kind = Source::Kind::none;
 
     const bool last = stop_ != Stop::none || peer.gone || (kernel & tcp::ended) != 0;
-    const bool resend_is_due = last && resend_ends_ > tcp::received(carrier_.fd()).total;
+    const bool resend_is_due = last && resend_ends_ > tcp::arrived(carrier_.fd());
     source.more_comes = resend_is_due && (kernel & tcp::ended) == 0;
     // The program has taken the error, and whoever reads next would get a clean EOF in their place.
     if (resend_is_due && stop_ >= Stop::sent && (kernel & tcp::dead) == POLLHUP &&

@@ -19,8 +19,7 @@ bool Sender::tell(Told told) {
 event::Committed Sender::commit(const PeerState& peer) {
     using Outcome = event::Committed::Outcome;
     // No later write will come to push out what Nagle's algorithm or a cork holds.
-    tcp::push(carrier_.fd());
-    if (tcp::unsent(carrier_.fd()) != 0) return {Outcome::queue_busy};
+    if (!tcp::push(carrier_.fd())) return {Outcome::queue_busy};
     const tcp::Written written = carrier_.written();
     if (!written.open) return {Outcome::too_late};
     // The peer's count at its grant must lie between two of ours.

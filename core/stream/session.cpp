@@ -104,7 +104,8 @@ BOOST_NOINLINE void Session::catch_up() {
     const bool reading_up =
         receiver_.source().tcp_first != 0 && lane_.poll().changes == changes_seen_ &&
         (socket_->kernel_events() & (POLLIN | tcp::ended)) == POLLIN &&
-        handover_.receiving() == Receiving::open && handover_.sending() != Sending::resending;
+        handover_.receiving() == Receiving::open && handover_.sending() != Sending::resending &&
+        handover_.sending() != Sending::draining;
     if (!reading_up) advance();
 }
 
@@ -165,7 +166,7 @@ Event Session::perform(Action action) {
             // A resend then soon reaches the receiver's kernel, whether or not we read.
             tcp::grow_receive_buffer(carrier_.fd());
             resume_->fit_buffers();
-            lane_.grant(tcp::received(carrier_.fd()).total);
+            lane_.grant(tcp::arrived(carrier_.fd()));
             break;
         case Action::shut_write:
         case Action::shut_read:
@@ -195,9 +196,10 @@ void Session::note_state() {
     alarms_ = tcp::dead;
     if (receiving != Receiving::over)
         alarms_ |= source.kind == Source::Kind::tcp ? tcp::ended : POLLIN;
-    // Another holder may take the bytes, or finish the resend.
-    restless_ =
-        source.tcp_first != 0 || receiving == Receiving::closing || sending == Sending::resending;
+    // Another holder may take the bytes, or finish the resend. TCP's queue may drain.
+    restless_ = source.tcp_first != 0 || receiving == Receiving::closing ||
+                sending == Sending::resending ||
+                (sending == Sending::draining && handover_.may_commit());
 
     const std::uint32_t pauses = handover_.pauses();
     socket_->status()->pauses += pauses - std::exchange(pauses_counted_, pauses);
@@ -274,8 +276,8 @@ void Session::on_idle() {
 }
 
 tuning::Traffic Session::traffic() const {
-    return {2 * sends_, socket_->kernel_bytes() + socket_->status()->lane_sent.get() +
-                            socket_->status()->lane_received.get()};
+    return {2 * sends_,
+            socket_->status()->lane_sent.get() + socket_->status()->lane_received.get()};
 }
 
 bool Session::safe_for_others() const {

@@ -79,6 +79,16 @@ ssize_t transfer(long call, int fd, Cursor& data, const msghdr& ancillary, int f
     return static_cast<ssize_t>(done);
 }
 
+std::uint64_t acknowledged_in(const Info& info, bool is_client) {
+    return info.tcpi_bytes_acked - (is_client && info.tcpi_bytes_acked != 0 ? 1 : 0);  // the SYN
+}
+
+std::uint64_t arrived_in(const Info& info) {
+    const std::uint8_t state = info.tcpi_state;
+    const bool fin = state == close_wait || state == last_ack || state == closing;
+    return info.tcpi_bytes_received - (fin ? 1 : 0);
+}
+
 void disconnect(int fd) {
     const sockaddr nowhere{AF_UNSPEC, {}};
     sys::call(SYS_connect, fd, &nowhere, sizeof nowhere);
@@ -127,9 +137,7 @@ Written written(int fd, bool is_client) {
         const std::size_t queued = queue_length(fd, SIOCOUTQ);
         const Info after = info_of(fd);
         if (after.tcpi_bytes_acked == before.tcpi_bytes_acked) {
-            const std::uint64_t syn = is_client && after.tcpi_bytes_acked != 0 ? 1 : 0;
-            const std::uint64_t acknowledged = after.tcpi_bytes_acked - syn;
-            return {acknowledged + queued, acknowledged,
+            return {acknowledged_in(after, is_client) + queued,
                     after.tcpi_state == established || after.tcpi_state == close_wait};
         }
         before = after;
@@ -141,13 +149,24 @@ Received received(int fd) {
     for (Info before = info_of(fd);;) {
         const std::size_t waiting = unread(fd);
         const Info after = info_of(fd);
-        if (after.tcpi_bytes_received == before.tcpi_bytes_received) {
-            const std::uint8_t state = after.tcpi_state;
-            const bool fin = state == close_wait || state == last_ack || state == closing;
-            return {after.tcpi_bytes_received - (fin ? 1 : 0), waiting, state == closed};
-        }
+        if (after.tcpi_bytes_received == before.tcpi_bytes_received)
+            return {arrived_in(after), waiting, after.tcpi_state == closed};
         before = after;
     }
+}
+
+std::uint64_t acknowledged(int fd, bool is_client) {
+    return acknowledged_in(info_of(fd), is_client);
+}
+
+std::uint64_t arrived(int fd) {
+    return arrived_in(info_of(fd));
+}
+
+std::uint64_t carried(int fd, bool is_client) {
+    const std::size_t queued = queue_length(fd, SIOCOUTQ);
+    const Info info = info_of(fd);
+    return queued + acknowledged_in(info, is_client) + arrived_in(info);
 }
 
 std::size_t unread(int fd) {
@@ -232,11 +251,12 @@ ssize_t send(int fd, std::span<const std::byte> bytes) {
     return sys::call(SYS_sendto, fd, bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-void push(int fd) {
-    if (unsent(fd) == 0) return;
+bool push(int fd) {
+    if (unsent(fd) == 0) return true;
     const int previous = int_option(fd, IPPROTO_TCP, TCP_NODELAY);
     sys::set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     if (previous == 0) sys::set_option(fd, IPPROTO_TCP, TCP_NODELAY, 0);
+    return unsent(fd) == 0;
 }
 
 void set_deaf(int fd, bool deaf) {

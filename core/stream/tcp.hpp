@@ -27,7 +27,6 @@ status::Reason obstacle(int fd);
 // The bytes that have been written to the socket by anyone. Nobody may write meanwhile.
 struct Written {
     std::uint64_t total;
-    std::uint64_t acknowledged;
     bool open;  // more can be written
 };
 Written written(int fd, bool is_client);
@@ -39,6 +38,12 @@ struct Received {
     bool may_count_fin;  // the connection has ended, and `total` may be one too high
 };
 Received received(int fd);
+
+// For fewer system calls: Received::total, and the part of Written::total that the peer has.
+std::uint64_t arrived(int fd);
+std::uint64_t acknowledged(int fd, bool is_client);
+// Both totals together. What is acknowledged meanwhile counts twice.
+std::uint64_t carried(int fd, bool is_client);
 
 std::size_t unread(int fd);
 std::size_t unsent(int fd);
@@ -77,8 +82,8 @@ ssize_t receive(int fd, Cursor& data, int flags);
 ssize_t peek(int fd, Cursor& data, int flags, std::size_t skip);
 ssize_t send(int fd, std::span<const std::byte> bytes);
 
-// Sends what Nagle's algorithm, a cork or MSG_MORE holds back.
-void push(int fd);
+// Sends what Nagle's algorithm, a cork or MSG_MORE holds back. Returns whether all is sent.
+bool push(int fd);
 // While set, arriving bytes are dropped unacknowledged. They then cannot make a closed socket reset
 // the connection, and discard what it has yet to deliver.
 void set_deaf(int fd, bool deaf);
