@@ -366,6 +366,20 @@ TEST_CASE("TCP_CORK and MSG_MORE hold a short write back", "[options][one-host]"
     promote(p.a, p.b);
 }
 
+TEST_CASE("a socket that sends its bulk with MSG_MORE keeps to the lane", "[options][one-host]") {
+    const Pair p;
+    const std::string piece = long_pattern(16384);
+    std::uint64_t before = 0;
+    for (int reply = 0; reply < 30; ++reply) {
+        if (reply == 20) before = kernel_received(p.b);
+        REQUIRE(send(p.a, piece.data(), piece.size(), MSG_MORE) == std::ssize(piece));
+        sleep_ms(2);  // a busy event loop
+        put(p.a, "end");
+        REQUIRE(take(p.b, piece.size() + 3) == piece + "end");
+    }
+    REQUIRE((kernel_received(p.b) - before < 5 * piece.size()) == lane_expected());
+}
+
 TEST_CASE("a socket that corks each header to its body keeps to the lane", "[options][one-host]") {
     const Pair p;
     REQUIRE(eventually([&] {
