@@ -45,6 +45,8 @@ public:
     // This thread has just looked for something that kernel threads produce, and they may need its
     // processor. So its next pause is a yield, and `patience` lengthens the default budget.
     static void awaits_kernel_threads(base::Duration patience);
+    // The same thread will not wait, and its program may be about to look again: one such yield.
+    static void let_kernel_threads_run();
 
 private:
     enum class Stage : std::uint8_t {

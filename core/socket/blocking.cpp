@@ -151,6 +151,7 @@ BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attem
             const guest::Lock lock(mutex());
             return static_cast<bool>(kernel_watch_);
         };
+        reactor::Spinner::let_kernel_threads_run();
         const bool news =
             reactor::InboxPace::due(base::now()) && watches_kernel() && reactor::pump_inbox();
         return news ? try_once(attempt) : -EAGAIN;
