@@ -27,6 +27,7 @@ struct Sizes {
     std::optional<std::uint32_t> send_bytes;
     std::optional<std::uint32_t> receive_bytes;
     std::uint8_t traffic_class = 0;  // IP_TOS; 0 leaves the host's default for RDMA
+    int priority = 0;                // SO_PRIORITY
 };
 
 // What the tunable files and variables ask for.

@@ -58,6 +58,20 @@ int error_of(const verbs::CmEvent& event) {
     }
 }
 
+// On RoCE the service level is the VLAN priority. The CM has seen to one that merely follows from
+// the traffic class, and on InfiniBand the subnet manager decides.
+void set_priority(const verbs::Device& device, const Sizes& sizes, ibv_ah_attr& path) {
+    constexpr int implied_by_tos[] = {0, 2, 6, 4};
+    constexpr int highest = 7;
+    if (sizes.priority <= 0 || sizes.priority > highest ||
+        sizes.priority == implied_by_tos[sizes.traffic_class >> 3 & 3]) {
+        return;
+    }
+    ibv_port_attr port{};
+    if (device.query_port(path.port_num, port) == 0 && port.link_layer == IBV_LINK_LAYER_ETHERNET)
+        path.sl = static_cast<std::uint8_t>(sizes.priority);
+}
+
 }  // namespace
 
 Handshake::Handshake(base::Ref<Link> link, Done done)
@@ -313,6 +327,7 @@ int Handshake::make_ready() {
         }
         if (const std::uint8_t own = request_.sizes.traffic_class)
             wanted.ah_attr.grh.traffic_class = own;
+        if ((mask & IBV_QP_AV) != 0) set_priority(link_->device(), request_.sizes, wanted.ah_attr);
         wanted.timeout = ack_timeout;
         wanted.min_rnr_timer = rnr_delay;
         wanted.retry_cnt = retries;

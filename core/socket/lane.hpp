@@ -155,6 +155,7 @@ struct Endpoints {
     config::Policy policy;
     std::uint64_t inode = 0;         // of our socket
     std::uint8_t traffic_class = 0;  // its DSCP, as IP_TOS has it
+    int priority = 0;                // its SO_PRIORITY
     int fd = -1;                     // off the socket's lock, it may no longer be ours
     // Where the client connected to, before any NAT in this network namespace.
     base::Address dialled{};

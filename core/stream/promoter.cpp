@@ -125,6 +125,7 @@ int Lookup::start(base::Time lent_since) {
     int tos = 0;
     sys::get_option(fd, v4 ? IPPROTO_IP : IPPROTO_IPV6, v4 ? IP_TOS : IPV6_TCLASS, tos);
     endpoints_.traffic_class = tos & 0xfc;
+    sys::get_option(fd, SOL_SOCKET, SO_PRIORITY, endpoints_.priority);
     int reuses = 1;
     if (finder_.shares_port && endpoints_.is_client)
         sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuses);

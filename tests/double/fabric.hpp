@@ -39,9 +39,10 @@ struct Counts {
     std::uint64_t fallible_calls = 0;
     std::uint64_t queue_pairs = 0;  // ever made
     std::uint64_t polls = 0;
-    std::uint64_t requests = 0;      // calls of rdma_connect
-    std::uint64_t marked_bytes = 0;  // of `bytes`, those with a traffic class
-    std::uint64_t vectors = 0;       // a bit for each completion vector that has been used
+    std::uint64_t requests = 0;          // calls of rdma_connect
+    std::uint64_t marked_bytes = 0;      // of `bytes`, those with a traffic class
+    std::uint64_t bytes_by_level[16]{};  // of `bytes`, those with each service level
+    std::uint64_t vectors = 0;           // a bit for each completion vector that has been used
 };
 
 // Plugs the double into core/verbs, and gives it cards. One exists at a time.

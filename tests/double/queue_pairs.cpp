@@ -100,7 +100,10 @@ int modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int mask) {
     if ((mask & IBV_QP_ACCESS_FLAGS) != 0) found->access = attributes->qp_access_flags;
     if ((mask & IBV_QP_QKEY) != 0) found->qkey = attributes->qkey;
     if ((mask & IBV_QP_DEST_QPN) != 0) found->peer = attributes->dest_qp_num;
-    if ((mask & IBV_QP_AV) != 0) found->traffic_class = attributes->ah_attr.grh.traffic_class;
+    if ((mask & IBV_QP_AV) != 0) {
+        found->traffic_class = attributes->ah_attr.grh.traffic_class;
+        found->service_level = attributes->ah_attr.sl;
+    }
     // Some cards do not compare it with the port's.
     if ((mask & IBV_QP_PATH_MTU) != 0) found->mtu = std::size_t{128} << attributes->path_mtu;
     if ((mask & IBV_QP_RNR_RETRY) != 0) found->rnr_retries = attributes->rnr_retry;

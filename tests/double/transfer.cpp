@@ -135,6 +135,7 @@ std::optional<ibv_wc_status> send_connected(Qp& qp, const Send& send) {
         }
     }
     if (qp.traffic_class != 0) world().counts.marked_bytes += data.size();
+    world().counts.bytes_by_level[qp.service_level % 16] += data.size();
     peer->must_hear_first = false;
     if (is_write(send) && (peer->access & IBV_ACCESS_REMOTE_WRITE) == 0) {
         world().violate("a write to a queue pair that does not allow remote writes");

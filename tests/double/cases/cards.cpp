@@ -105,6 +105,19 @@ TEST_CASE("a socket's traffic class marks its lane's packets", "[rc][cards]") {
     CHECK(rig.counts().marked_bytes == (traffic_class != 0 ? rig.counts().bytes : 0));
 }
 
+TEST_CASE("a socket's priority is its lane's, on RoCE", "[rc][cards]") {
+    const Link link = GENERATE(Link::roce, Link::infiniband);
+    const int priority = GENERATE(3, 100);
+    Rig rig(link, 0);
+    {
+        Ends ends = meet(rig, fresh_port(), 0, priority);
+        REQUIRE((ends && duplex(ends, 0, 10'000) == Outcome::complete));
+    }
+    CHECK(rig.faults() == "");
+    const int level = link == Link::roce && priority == 3 ? 3 : 0;
+    CHECK(rig.counts().bytes_by_level[level] == rig.counts().bytes);
+}
+
 TEST_CASE("under TCP_NODELAY each write is posted at once", "[rc][cards]") {
     const bool no_delay = GENERATE(true, false);
     Rig rig(Link::roce, 0);

@@ -82,12 +82,14 @@ inline Ends<rc::Connection> connect(const sockaddr_storage& server, const rc::Si
 
 class Seeker final : public Search::Client {
 public:
-    explicit Seeker(bool is_client, std::uint16_t port = 40000, std::uint8_t traffic_class = 0) {
+    explicit Seeker(bool is_client, std::uint16_t port = 40000, std::uint8_t traffic_class = 0,
+                    int priority = 0) {
         const base::Address client = address(far_a, port);
         const base::Address server = address(far_b, 80);
         endpoints_ = {is_client ? client : server, is_client ? server : client, is_client, {}};
         endpoints_.policy.require = true;
         endpoints_.traffic_class = traffic_class;
+        endpoints_.priority = priority;
         start_.post();
     }
     void lane_found(std::unique_ptr<Lane> lane) override { end(std::move(lane)); }
@@ -124,9 +126,9 @@ inline std::uint16_t fresh_port() {
 }
 
 inline Ends<Lane> meet(const Fabric& rig, std::uint16_t port = fresh_port(),
-                       std::uint8_t traffic_class = 0) {
-    const base::Ref<Seeker> client = base::make_ref<Seeker>(true, port);
-    const base::Ref<Seeker> server = base::make_ref<Seeker>(false, port, traffic_class);
+                       std::uint8_t traffic_class = 0, int priority = 0) {
+    const base::Ref<Seeker> client = base::make_ref<Seeker>(true, port, std::uint8_t{0}, priority);
+    const base::Ref<Seeker> server = base::make_ref<Seeker>(false, port, traffic_class, priority);
     eventually([&] {
         const int finished = int{client->found.filled()} + int{server->found.filled()};
         // After a failure, the other end would wait for seconds.
