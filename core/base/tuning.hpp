@@ -95,8 +95,8 @@ inline constexpr std::uint32_t least_pool = 16;
 inline constexpr std::uint8_t most_searches = 8;
 // From here on a server looks whether its client is searching. That costs as much as a few calls.
 inline constexpr Traffic first_probe{32, 256 << 10};
-// Where searches have not paid, most connections wait this many times longer before theirs.
-inline constexpr unsigned doubt = 8;
+// Where searches have not paid, most connections wait for twice the length at which they would.
+inline constexpr Traffic latest_search = search_payoff + search_payoff;
 // One in this many still tries, so that a change is noticed.
 inline constexpr std::uint8_t longest_doubt = 255;
 // A spare lane, its link and the service thread are kept for one to two of these. Making them again

@@ -131,10 +131,8 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
     const bool allowed = due && precedent_->allows_search();
     if (due && !allowed) stage_ = Stage::doubting;
     const bool probes = !is_client && traffic.reaches(next_probe_);
-    const Traffic last{tuning::shm_threshold.calls * tuning::doubt,
-                       tuning::shm_threshold.bytes * tuning::doubt};
-    if (!allowed && !probes && !traffic.reaches(last))
-        return {.spare = {}, .next_look = look_after(traffic)};
+    const bool overdue = traffic.reaches(tuning::latest_search);
+    if (!allowed && !probes && !overdue) return {.spare = {}, .next_look = look_after(traffic)};
 
     const Endpoints& endpoints = endpoints_of(carrier);
     if (!endpoints.peer || !shm::peer_is_plainly_local(endpoints)) {
@@ -142,8 +140,7 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
         return {.spare = {}, .next_look = tuning::shm_threshold};
     }
     precedent_of(carrier);
-    if (allowed || traffic.reaches(last) || (probes && shm::peer_is_searching(endpoints)))
-        return search();
+    if (allowed || overdue || (probes && shm::peer_is_searching(endpoints))) return search();
     if (probes) next_probe_ = probe_after(traffic);
     return {.spare = {}, .next_look = look_after(traffic)};
 }
