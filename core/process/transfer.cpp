@@ -43,7 +43,8 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length,
     while (done < length) {
         const std::size_t cached = socket.send_cached({file, position, length - done, buffer});
         position += static_cast<off_t>(cached);
-        if (done += cached; done == length) break;
+        done += cached;
+        if (cached != 0) continue;
         const std::size_t wanted = std::min(length - done, buffer.size());
         const ssize_t got = result = sys::call(SYS_pread64, file, buffer.data(), wanted, position);
         if (got <= 0) break;

@@ -2,6 +2,7 @@
 
 #include <netinet/in.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 
 #include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
@@ -118,6 +119,29 @@ ssize_t Carrier::receive(Cursor& data, int flags, std::size_t done) {
     const ssize_t result = tcp::receive(fd(), data, flags);
     if (result > 0) socket_.add_kernel_bytes(result);
     return result;
+}
+
+ssize_t Carrier::receive_part(Cursor& data, int flags) {
+    const ssize_t result = tcp::receive(fd(), data, flags);
+    if (result > 0) socket_.add_kernel_bytes(result);
+    if (!data.empty()) changed();
+    return result;
+}
+
+std::size_t Carrier::send_file(const FileRange& range) {
+    if (!socket_.nonblocking() || socket_.may_have_other_holders() || differs() || dead()) return 0;
+    // Files are read from the front, so if the last byte is cached, no disk is likely to hold the
+    // lock.
+    const iovec last{range.scratch.data(), 1};
+    off_t position = range.position;
+    if (sys::call(SYS_preadv2, range.file, &last, 1, position + range.length - 1, 0, RWF_NOWAIT) !=
+        1)
+        return 0;
+    const long result = sys::call(SYS_sendfile, fd(), range.file, &position, range.length);
+    changed();
+    if (result < 0 && result != -EAGAIN && dead()) error_ = static_cast<std::uint8_t>(-result);
+    if (result > 0) socket_.add_kernel_bytes(result);
+    return std::max(result, 0L);
 }
 
 int Carrier::shutdown(int how) {

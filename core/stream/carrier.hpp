@@ -44,6 +44,11 @@ public:
     std::uint32_t events() const;
     ssize_t send(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t receive(Cursor& data, int flags, std::size_t done);
+    // Short cuts for a sole holder. The first is for fewer bytes than are known to be waiting,
+    // which changes no poll bit. The second returns 0 for whatever it cannot do at once; an error
+    // is kept.
+    ssize_t receive_part(Cursor& data, int flags);
+    std::size_t send_file(const FileRange& range);
     int shutdown(int how);
     // For SO_ERROR. Empty if the kernel is to answer.
     std::optional<int> take_error();

@@ -31,6 +31,7 @@ std::optional<base::Time> Receiver::arrival(base::Time time, bool paused) {
 
 event::Followed Receiver::follow(std::uint32_t kernel, const PeerState& peer) {
     const std::size_t unread = in_lane() != 0 ? source_.tcp_first + in_lane() : 0;
+    in_tcp_ = 0;
     const event::Followed followed = resume_.follow(kernel, peer, source_);
     if (unread != 0) announced_ = in_lane() == 0 ? unread : 0;
     return followed;
@@ -61,7 +62,10 @@ std::size_t Receiver::read_lane_unusually(Cursor& data, int flags, std::size_t s
 ssize_t Receiver::read_tcp(Cursor& data, int flags, std::size_t done) {
     const bool peeks = (flags & MSG_PEEK) != 0;
     const std::size_t peeked = peeks ? done : 0;
-    std::size_t there = source_.kind == Source::Kind::none ? 0 : tcp::unread(carrier_.fd());
+    const bool is_part =
+        in_tcp_ > data.remaining() && !peeks && !carrier_.socket().may_have_other_holders();
+    if (!is_part) in_tcp_ = tcp::unread(carrier_.fd());
+    std::size_t there = source_.kind == Source::Kind::none ? 0 : in_tcp_;
     if (source_.kind == Source::Kind::lane)
         there = std::min<std::uint64_t>(there, source_.tcp_first);
     if (there <= peeked) {
@@ -69,7 +73,9 @@ ssize_t Receiver::read_tcp(Cursor& data, int flags, std::size_t done) {
         return -EAGAIN;
     }
     Cursor part = data.first(there - peeked);
-    const ssize_t count = carrier_.receive(part, flags, peeked);
+    const ssize_t count =
+        is_part ? carrier_.receive_part(part, flags) : carrier_.receive(part, flags, peeked);
+    in_tcp_ = count > 0 && part.empty() && !peeks ? in_tcp_ - count : 0;
     if (count <= 0) return count;
     data.advance(count);
     if (peeks) return count;

@@ -56,6 +56,7 @@ private:
     Lane& lane_;
     Source source_;
     std::size_t announced_ = 0;
+    std::size_t in_tcp_ = 0;  // at least, unless a reader that we cannot see has taken them
 };
 
 }  // namespace rs::stream

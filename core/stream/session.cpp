@@ -296,8 +296,16 @@ std::size_t Session::count_written(std::size_t count) {
 
 std::size_t Session::send_cached(const FileRange& range) {
     refresh();
-    if (handover_.sending() != Sending::lane || !sender_.may_write()) return 0;
-    return count_written(lane_.write_file(range));
+    if (handover_.sending() == Sending::tcp && handover_.may_commit()) run(event::Writing{});
+    if (handover_.sending() == Sending::lane)
+        return sender_.may_write() ? count_written(lane_.write_file(range)) : 0;
+    if (handover_.sending() != Sending::tcp || handover_.shuts_write()) return 0;
+    const std::size_t count = carrier_.send_file(
+        {range.file, range.position, std::min(range.length, tuning::tcp_piece), range.scratch});
+    if (count == 0) return 0;
+    was_full_ = false;
+    run(event::WroteTcp{count});
+    return count;
 }
 
 BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& message, int flags,

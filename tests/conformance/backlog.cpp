@@ -1,6 +1,7 @@
 // Bytes that the peer has not read: where they wait, and what the kernel's limits make of them.
 #include <linux/seccomp.h>
 #include <linux/sockios.h>
+#include <sys/sendfile.h>
 
 #include "tests/support/test.hpp"
 
@@ -64,6 +65,27 @@ TEST_CASE("a reader that bypasses libc gets its bytes, and is soon not late",
         REQUIRE(unseen_call(SYS_read, p.b, word(&byte), 1) == 1);
     }
     REQUIRE(info(p.a).pauses <= 5);
+}
+
+TEST_CASE("a reader that is always late gets a file whole, and is ready only while it has bytes",
+          "[backlog][one-host]") {
+    constexpr off_t size = 300'000;
+    const Pair p;
+    const Fd file = file_with(long_pattern(size));
+    set_nonblocking(p.a);
+    for (int round = 0; round < 6; ++round) {
+        for (off_t sent = 0; sent < size;) {
+            REQUIRE(await(p.a, POLLOUT) == POLLOUT);
+            REQUIRE(sendfile(p.a, file, &sent, size - sent) > 0);
+        }
+        sleep_ms(300);
+        for (off_t taken = 0; taken < size; taken += 5000) {
+            REQUIRE(await(p.b, POLLIN) == POLLIN);
+            take_pattern(p.b, 5000, taken);
+        }
+        REQUIRE((quiet(p.b) && try_recv(p.b, MSG_DONTWAIT) == -EAGAIN));
+    }
+    CHECK((info(p.a).pauses != 0) == lane_expected());
 }
 
 TEST_CASE("SIOCOUTQ and TCP_USER_TIMEOUT see a peer that does not read", "[backlog]") {
