@@ -57,6 +57,9 @@ TEST_CASE("a connection is promoted again once the program that inherited it has
 TEST_CASE("a program that has closed an inherited connection does not hold it back", "[holders]") {
     const Pair p(Start::leaves_lane);
     const Child child = start_shell(R"(eval "exec $1>&- $2>&-"; exec /bin/sleep 100)", p.a, p.b);
+    // Each search that a slow shell still holds back doubles the wait for the next.
+    const std::string name = "/proc/" + std::to_string(child.pid()) + "/comm";
+    REQUIRE(eventually([&] { return read_file(name) == "sleep\n"; }));
     promote(p.a, p.b);
 }
 
