@@ -58,6 +58,8 @@ public:
     // Receiving. `kernel` is the socket's poll bits, from before `peer`.
     virtual event::Followed follow(std::uint32_t kernel, const PeerState& peer, Source& source) = 0;
     virtual void ask(bool exactly) = 0;
+    // The last holder is closing: bytes that may have been read already count as read.
+    virtual void expect_no_reader() {}
     virtual void count_tcp(std::size_t /*bytes*/) {}
     // Whether all that TCP will ever deliver is the program's next bytes, once asked exactly.
     [[nodiscard]] virtual bool tcp_is_clean() const = 0;

@@ -42,6 +42,7 @@ public:
 
     event::Followed follow(std::uint32_t kernel, const PeerState& peer, Source& source) override;
     void ask(bool exactly) override;
+    void expect_no_reader() override { has_reader_ = false; }
     [[nodiscard]] bool tcp_is_clean() const override { return phase_ == Phase::between_epochs; }
     [[nodiscard]] bool wants_tick() const override {
         return stop_ == Stop::sent && !tcp_is_clean();
@@ -66,6 +67,7 @@ private:
 
     Phase phase_ = Phase::between_epochs;
     Stop stop_ = Stop::none;
+    bool has_reader_ = true;
     std::uint32_t epochs_ = 0;
     std::uint64_t duplicates_ = 0;
     std::size_t dropped_ = 0;        // unread bytes of this epoch, which the lane no longer has
@@ -219,8 +221,9 @@ RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const 
     if (stop_ == Stop::sent && incoming.resend < Announced::from_checkpoint &&
         incoming.consumed != incoming.checkpoint) {
         // The lane is about to say which it is, unless it has failed.
-        if (repeats && !peer.gone) return Verdict::fine;
-        from_stop = !repeats || (incoming.stop_delivered && incoming.resend != Announced::coming);
+        if (repeats && has_reader_ && !peer.gone) return Verdict::fine;
+        const bool heard = incoming.stop_delivered && incoming.resend != Announced::coming;
+        from_stop = !repeats || (has_reader_ && heard);
     }
     skip(from_stop ? 0 : incoming.consumed - incoming.checkpoint);
     // Otherwise they were written behind the library's back.

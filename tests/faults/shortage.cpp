@@ -64,7 +64,7 @@ void work(Pair& p, const Epoll& set) {
     static char rest[200'001];
     expect(recv(p.b, rest, sizeof rest, MSG_WAITALL) == 200'000, "the last bytes");
     verify(0, {rest, 200'000});
-    expect(try_recv(p.b) == 0, "EOF");
+    if (const long last = try_recv(p.b)) fail("expected EOF, and got " + std::to_string(last));
     p.b.close();
 }
 
