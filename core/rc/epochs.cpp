@@ -41,6 +41,8 @@ bool Epochs::on_message(Message message, Inbound& inbound) {
         case Control::resend_plain:
             incoming_.resend = message.operand() != 0 ? Resend::from_stop : Resend::from_checkpoint;
             break;
+        case Control::stopping:
+            return true;
         case Control::stop:
             peer_stopped_ = true;
             [[fallthrough]];
@@ -98,8 +100,14 @@ void Epochs::grant(std::uint64_t received) {
     request(Control::grant);
 }
 
-void Epochs::stop() {
-    if (!std::exchange(stopped_, true)) request(Control::stop);
+void Epochs::stop(bool warns) {
+    if (std::exchange(stopped_, true)) return;
+    holds_stop_ = warns;
+    request(warns ? Control::stopping : Control::stop);
+}
+
+void Epochs::release_stop() {
+    if (std::exchange(holds_stop_, false)) request(Control::stop);
 }
 
 void Epochs::take_sample(Inbound& inbound) {

@@ -28,7 +28,9 @@ public:
     void grant(std::uint64_t received);
     void ask() { request(Control::ask); }
     void end_epoch() { cancel(Control::checkpoint_heard); }
-    void stop();
+    // With `warns`, a STOPPING goes first, and the STOP waits for release_stop().
+    void stop(bool warns);
+    void release_stop();
     [[nodiscard]] bool stopped() const { return stopped_; }
     [[nodiscard]] bool has_commit() const { return incoming_.commits != 0; }
     // Before each read.
@@ -66,6 +68,7 @@ private:
     std::uint64_t granted_at_ = 0;
     std::uint32_t grants_ = 0;
     bool stopped_ = false;
+    bool holds_stop_ = false;
 
     std::uint64_t commit_offset_ = 0;
     std::uint64_t checkpoint_ = 0;

@@ -50,9 +50,9 @@ public:
         readable_ = 0;
         link_->change([](Protocol& protocol) { protocol.end_epoch(); });
     }
-    void stop_receiving() override {
+    void stop_receiving(bool reads_on) override {
         readable_ = 0;
-        link_->change([](Protocol& protocol) { protocol.stop_receiving(); });
+        link_->change([reads_on](Protocol& protocol) { protocol.stop_receiving(reads_on); });
     }
 
     void commit(std::uint64_t tcp_offset) override {

@@ -132,9 +132,8 @@ bool Protocol::finished() const {
 
 RemoteLane::Incoming Protocol::incoming() const {
     RemoteLane::Incoming incoming = epochs_.incoming(inbound_);
-    // An iWARP send completes when the device's own TCP has taken it.
-    incoming.stop_delivered =
-        !setup_.iwarp && stop_done_at_ && queue_.completed() >= *stop_done_at_;
+    incoming.stop_delivered = queue_.completed() >= stop_done_at_;
+    incoming.warning_delivered = queue_.completed() >= warning_done_at_;
     return incoming;
 }
 
@@ -144,9 +143,12 @@ void Protocol::end_epoch() {
     epochs_.end_epoch();
 }
 
-void Protocol::stop_receiving() {
+void Protocol::stop_receiving(bool reads_on) {
     inbound_.end_at(inbound_.consumed());
-    epochs_.stop();
+    const bool warns = reads_on && inbound_.consumed() != incoming().checkpoint;
+    // No STOP will follow that warning.
+    if (warns && setup_.iwarp) epochs_.ask();
+    epochs_.stop(warns);
 }
 
 // What the last epoch left unread has gone by TCP. The peer drops its copy at the commit.

@@ -114,7 +114,7 @@ public:
     [[nodiscard]] RemoteLane::Incoming incoming() const;
     void ask_return() { epochs_.ask(); }
     void end_epoch();
-    void stop_receiving();
+    void stop_receiving(bool reads_on);
     void commit(std::uint64_t tcp_offset);
     void set_limit(std::size_t bytes);
     [[nodiscard]] std::size_t limit() const { return limit_; }
@@ -188,7 +188,9 @@ private:
     bool peer_is_parting_ = false;
     bool parting_unheard_ = false;
     Epochs epochs_;
-    std::optional<std::uint64_t> stop_done_at_;  // in queue entries
+    // In queue entries.
+    std::uint64_t warning_done_at_ = UINT64_MAX;
+    std::uint64_t stop_done_at_ = UINT64_MAX;
 
     Inbound inbound_;
     ReceiveCredits receive_credits_;

@@ -35,6 +35,7 @@ bool Protocol::on_message(Message message) {
 void Protocol::on_completed(std::uint64_t id) {
     ring_.complete(queue_.complete(id));
     gatherer_.on_completion(ring_.unsent());
+    if (BOOST_UNLIKELY(queue_.completed() >= warning_done_at_)) epochs_.release_stop();
 }
 
 bool Protocol::on_data(std::uint32_t count) {
@@ -95,7 +96,9 @@ bool Protocol::on_extended_control(Message message) {
 }
 
 bool Protocol::on_lane_control(Message message) {
-    if (message.control() == Control::stop && !on_consumed(message.operand())) return false;
+    const bool reports =
+        message.control() == Control::stopping || message.control() == Control::stop;
+    if (reports && !on_consumed(message.operand())) return false;
     if (!epochs_.on_message(message, inbound_)) return false;
     if (message.control() == Control::commit_low && !epochs_.stopped())
         reported_ = inbound_.consumed();

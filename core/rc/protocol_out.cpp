@@ -84,10 +84,12 @@ bool Protocol::next_lane_control(Action& action, bool has_credit) {
     if (!control) return false;
     if (Epochs::is_charged(*control)) send_credits_.charge();
     std::uint64_t operand = epochs_.operand(*control);
-    if (control == Control::stop) {
+    if (control == Control::stopping || control == Control::stop) {
         operand = inbound_.consumed() - std::exchange(reported_, inbound_.consumed());
         action.signalled = true;
-        stop_done_at_ = queue_.posted() + 1;
+        // An iWARP send completes when the device's own TCP has taken it, which proves nothing.
+        if (!setup_.iwarp)
+            (control == Control::stop ? stop_done_at_ : warning_done_at_) = queue_.posted() + 1;
     }
     action.message = Message(*control, operand);
     return true;

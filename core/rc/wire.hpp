@@ -40,6 +40,7 @@ enum class Control : std::uint8_t {
     resend_coming,
     resend_plain,
     ask,
+    stopping,
     stop,
     // Native, and charged.
     parting,

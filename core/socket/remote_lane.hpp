@@ -30,7 +30,11 @@ public:
         std::array<std::byte, 8> sample{};  // the first bytes that were read after the checkpoint
         std::uint8_t sample_size = 0;
         Resend resend = Resend::unannounced;
-        bool stop_delivered = false;  // the peer's device has it, whether or not the peer runs
+        // The peer's device has them, whether or not the peer runs. The warning says that we have
+        // read past the checkpoint, so no resend that is decided later starts there. The STOP
+        // follows its delivery, so none that is decided earlier starts anywhere else.
+        bool warning_delivered = false;
+        bool stop_delivered = false;
     };
     struct Stopped {
         std::uint64_t from;
@@ -48,8 +52,9 @@ public:
     [[nodiscard]] virtual Incoming incoming() = 0;
     // Drops what is unread, and what comes before the next commit.
     virtual void end_epoch() = 0;
-    // The same for good, and asks for a resend from just where reading stopped.
-    virtual void stop_receiving() = 0;
+    // The same for good, and asks for a resend from just where reading stopped. With
+    // `reads_on`, somebody needs to know where the resend starts even if the lane fails.
+    virtual void stop_receiving(bool reads_on) = 0;
 
     // Ends the sending direction's epoch.
     virtual Stopped stop_sending() = 0;

@@ -115,7 +115,7 @@ void RecordResume::ask(bool exactly) {
     const bool gone = lane_->poll().gone;
     dropped_ += lane_->readable();
     stop_ = gone ? Stop::unsendable : Stop::sent;
-    lane_->stop_receiving();
+    lane_->stop_receiving(has_reader_);
 }
 
 event::Followed RecordResume::follow(std::uint32_t kernel, const PeerState& peer, Source& source) {
@@ -145,7 +145,7 @@ event::Followed RecordResume::follow(std::uint32_t kernel, const PeerState& peer
         result.stage = last ? Stage::closing : Stage::open;
     } else if (last) {
         // A commit that crosses this is resent from its start, with no record.
-        lane_->stop_receiving();
+        lane_->stop_receiving(false);
         result.stage = Stage::over;
     } else {
         result.stage = incoming.grants == epochs_ ? Stage::paused : Stage::open;
@@ -220,10 +220,13 @@ RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const 
     bool from_stop = incoming.resend == Announced::from_stop;
     if (stop_ == Stop::sent && incoming.resend < Announced::from_checkpoint &&
         incoming.consumed != incoming.checkpoint) {
+        const bool in_doubt = repeats && has_reader_;
         // The lane is about to say which it is, unless it has failed.
-        if (repeats && has_reader_ && !peer.gone) return Verdict::fine;
-        const bool heard = incoming.stop_delivered && incoming.resend != Announced::coming;
-        from_stop = !repeats || (has_reader_ && heard);
+        if (in_doubt && !peer.gone) return Verdict::fine;
+        // It failed between the sender's two words, and the warning came at about that moment.
+        if (in_doubt && incoming.warning_delivered && incoming.resend == Announced::coming)
+            return Verdict::violation;
+        from_stop = !repeats || (in_doubt && incoming.warning_delivered);
     }
     skip(from_stop ? 0 : incoming.consumed - incoming.checkpoint);
     // Otherwise they were written behind the library's back.

@@ -138,6 +138,14 @@ void Fabric::set_cable(std::size_t card, bool plugged) {
     wake_cards();
 }
 
+void Fabric::deafen(Side side) {
+    const Call call("deafen");
+    for (const auto& qp : world().qps) {
+        // The dialler's is made first.
+        if ((qp->qp_num < qp->peer) == (side == Side::dialler)) qp->deaf = true;
+    }
+}
+
 void Fabric::limit_packets(std::size_t bytes, bool route_knows) {
     const Call call("limit_packets");
     world().largest_packet = bytes;

@@ -15,6 +15,7 @@
 namespace rs::test_double {
 
 enum class Link : std::uint8_t { roce, iwarp, infiniband };
+enum class Side : std::uint8_t { dialler, acceptor };
 
 // One card with one port. Cards of one link type reach each other.
 struct CardSpec {
@@ -64,6 +65,9 @@ public:
     void change_partition(std::size_t card);
     // While its cable is out, a card's connections run out of retries and its datagrams vanish.
     void set_cable(std::size_t card, bool plugged);
+    // As a firewall on one host would: that end's sends arrive and never complete, and the other's
+    // wait. For the connections that exist.
+    void deafen(Side side);
     // RoCE packets with more payload than this vanish, as at a switch with a small MTU.
     void limit_packets(std::size_t bytes, bool route_knows = false);
     // Loses the nth message from now that one CM sends to another.

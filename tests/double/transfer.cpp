@@ -43,8 +43,8 @@ bool is_write(const Send& send) {
 
 void finish_send(Qp& qp, ibv_wc_status status) {
     const Send& send = qp.sends.front();
-    if (status != IBV_WC_SUCCESS || qp.signal_all ||
-        (send.request.send_flags & IBV_SEND_SIGNALED) != 0) {
+    const bool signalled = qp.signal_all || (send.request.send_flags & IBV_SEND_SIGNALED) != 0;
+    if (status != IBV_WC_SUCCESS || (signalled && !qp.deaf)) {
         ibv_wc wc = blank_completion(qp, send.request.wr_id, status);
         if (status == IBV_WC_SUCCESS) wc.opcode = is_write(send) ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
         qp.late_sends.push_back({wc, true, false, send.sequence});
@@ -113,7 +113,7 @@ std::optional<ibv_wc_status> send_connected(Qp& qp, const Send& send) {
         !card_of(peer->context).up()) {
         return IBV_WC_RETRY_EXC_ERR;
     }
-    if (peer->state < IBV_QPS_RTR || qp.must_hear_first) return std::nullopt;
+    if (peer->state < IBV_QPS_RTR || qp.must_hear_first || peer->deaf) return std::nullopt;
     const bool needs_receive = send.request.opcode != IBV_WR_RDMA_WRITE;
     if (needs_receive && peer->receives.empty()) {
         if (card_of(qp.context).is(Link::iwarp)) {

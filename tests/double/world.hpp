@@ -115,6 +115,7 @@ struct Qp : ibv_qp {
     std::uint8_t traffic_class = 0;
     std::uint8_t service_level = 0;
     std::size_t mtu = SIZE_MAX;
+    bool deaf = false;
     bool must_hear_first = false;  // the accepting end on iWARP
 };
 

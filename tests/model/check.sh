@@ -38,7 +38,7 @@ for fault in CAP ABANDON GUARD IGNORED_SWAP RECOVER; do
 	expect 1 exact.pml -DCHILD=0 -DBREAK_$fault
 done
 for fault in PLAIN_STORE WAIT_FOR_OWNER; do expect 1 exact.pml -DCHILD=1 -DBREAK_$fault; done
-for fault in CAP GUARD RECORD ANNOUNCE STOP; do expect 1 record.pml -DBREAK_$fault; done
+for fault in CAP GUARD RECORD ANNOUNCE STOP WARNING; do expect 1 record.pml -DBREAK_$fault; done
 expect 1 wake.pml -DBREAK_ORDER
 expect 1 wake.pml -DBREAK_RECHECK
 expect 1 wake.pml -DFUTEX -DBREAK_SEEN

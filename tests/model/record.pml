@@ -4,11 +4,12 @@
  * be killed, and a reader that hands over to a blind one. TCP's room is bounded.
  *
  * A message waits in the peer's queue while that is stopped, so a delivered STOP needs no answer.
- * A STOP that is in flight when the lane fails is left out: the code tells its two outcomes apart
- * by the bytes that it has read.
+ * The lane's two ways fail apart, so a message may be delivered and its acknowledgement lost. The
+ * stream repeats itself, so that its bytes do not tell the reader where a resend starts.
  *
  * Checked: the program reads 1, 2, 3... and never a record; a clean EOF comes only after every byte;
- * an error only after a kill; nobody hangs. Each BREAK_ macro removes one rule, and must fail.
+ * an error only after a kill, or a failure between the two words of a resend;
+ * nobody hangs. Each BREAK_ macro removes one rule, and must fail.
  */
 #define BYTES 3
 #define RECORD 100 /* plus the offset to resume from */
@@ -25,11 +26,12 @@ chan tcp = [2 * BYTES + 2] of { byte };
 chan forward = [8] of { mtype, byte }; /* delivered, and not yet taken in */
 chan back = [8] of { mtype, byte };
 byte tcp_written, reported;
-bool fin, rst, zero_linger, killed, failed, exited;
+bool fin, rst, zero_linger, killed, forward_cut, back_cut, exited;
 
 #define has_room (len(tcp) < ROOM)
 inline put(value) { tcp!value; tcp_written++ }
-inline post(lane, kind, value) { atomic { if :: !failed -> lane!kind, value :: else fi } }
+#define failed (forward_cut || back_cut)
+#define post(lane, kind, value) atomic { if :: !lane##_cut -> lane!kind, value :: else fi }
 
 /* Offsets are those of the stream's own bytes. */
 inline take_in_answers() {
@@ -92,7 +94,7 @@ active proctype killer() {
     atomic {
         if
         :: !fin ->
-            killed = true; failed = true; exited = true;
+            killed = true; forward_cut = true; back_cut = true; exited = true;
             if :: zero_linger -> rst = true :: else -> fin = true fi
         :: true
         fi
@@ -100,7 +102,7 @@ active proctype killer() {
 }
 
 active proctype fabric() {
-    if :: failed = true :: true fi
+    if :: forward_cut = true :: back_cut = true :: true fi
 }
 
 inline deliver() { assert(got == expected + 1); expected++; got = 0 }
@@ -125,12 +127,15 @@ inline take_in_messages() {
 
 inline end_epoch(count) { duplicates = count; in_epoch = false; may_grant = true }
 
+inline send_stop() { stop_delivered = !failed; post(back, stop, expected) }
+
 #define ended (fin || rst)
 #define at_lane (in_epoch && tcp_read == commit_offset)
+#define in_doubt (stopping && said < 2 && expected != base && (tcp?[eval(base + 1)] || tcp?[eval(expected + 1)]))
 
 active proctype reader() {
     byte got, expected, tcp_read, commit_offset, start, base, sure, received, duplicates, said, told;
-    bool may_grant = true, fresh, in_epoch, stopping, stop_delivered, blind;
+    bool may_grant = true, fresh, in_epoch, stopping, warned, holds_stop, stop_delivered, blind;
     if
     :: post(back, grant, 0); may_grant = false; exited /* it reads only after that */
     :: true
@@ -145,23 +150,35 @@ active proctype reader() {
     :: atomic { at_lane && !stopping && expected > start && told != expected ->
         told = expected; post(back, consumed, expected) }
 
-    /* find_resend, which may not expected heard the latest */
-    :: atomic { at_lane && nempty(tcp) && !(stopping && stop_delivered && said < 2 && expected != base && tcp?[eval(base + 1)]) ->
+    /* find_resend, which may not have heard the latest */
+    :: atomic { at_lane && nempty(tcp) && !in_doubt ->
         tcp?<got>;
         if
         :: got >= RECORD -> end_epoch(1 + expected - (got - RECORD))
-        :: got < RECORD && (said == 3 || (stopping && stop_delivered && got != base + 1)) -> end_epoch(0)
+        :: got < RECORD && said == 3 -> end_epoch(0)
         :: else -> end_epoch(expected - base)
         fi;
         got = 0 }
-    :: atomic { at_lane && nempty(tcp) && failed && empty(forward) && said < 2 && tcp?[eval(base + 1)] ->
-        end_epoch(expected - base) }
+    :: atomic { at_lane && in_doubt && failed && empty(forward) ->
+        forward_cut = true; back_cut = true;
+        if
+        :: warned && said == 1 -> goto gave_up
+        :: else -> end_epoch((warned -> 0 : expected - base))
+        fi }
     :: atomic { duplicates != 0 && nempty(tcp) -> tcp?_; tcp_read++; duplicates-- }
     :: atomic { (duplicates != 0 || (at_lane && (stopping || expected >= received))) && empty(tcp) && ended ->
         assert(rst || duplicates == 0); end_epoch(0) }
 
     /* It hands over. */
-    :: atomic { !stopping -> stopping = true; stop_delivered = !failed; post(back, stop, expected) }
+    :: atomic { !stopping ->
+        stopping = true;
+        if
+#ifndef BREAK_WARNING
+        :: at_lane && expected != base -> post(back, consumed, expected); warned = !failed; holds_stop = warned
+#endif
+        :: else -> warned = !failed; send_stop()
+        fi }
+    :: atomic { holds_stop -> holds_stop = false; send_stop() }
     :: atomic { stopping && !blind && empty(forward) && duplicates == 0 &&
 #ifndef BREAK_STOP
                 (!in_epoch || expected == sure || said == 3 || (stop_delivered && said == 0)) &&
@@ -174,5 +191,7 @@ active proctype reader() {
         :: else -> assert(expected == reported)
         fi };
         break
-    od
+    od;
+gave_up:
+    skip
 }

@@ -68,7 +68,7 @@ TEST_CASE("a resend from the epoch's start needs no record, and any other does",
 TEST_CASE("a STOP gets a resend from just where reading stopped, with no record", "[rc]") {
     Direction d;
     d.pass("abcdef", 4);
-    d.receiver.protocol.stop_receiving();
+    d.receiver.protocol.stop_receiving(true);
     CHECK(d.receiver.protocol.inbound().readable() == 0);
     CHECK_FALSE(d.receiver.protocol.incoming().stop_delivered);
     d.exchange();
@@ -91,11 +91,14 @@ TEST_CASE("a STOP needs no credit", "[rc]") {
             d.receiver.protocol.on_completed(action.id);
     }
     REQUIRE(d.receiver.messages().empty());
-    d.receiver.protocol.stop_receiving();
-    const std::vector<std::uint32_t> words = d.receiver.messages();
-    REQUIRE(words.size() == 1);
-    CHECK(Message(words[0]).control() == Control::stop);
-    CHECK(Message(words[0]).operand() > 0);
+    d.receiver.protocol.stop_receiving(true);
+    const auto actions = d.receiver.actions();
+    REQUIRE(actions.size() == 1);
+    const Message warning = actions[0].message.value_or(Message(0));
+    CHECK(warning.control() == Control::stopping);
+    CHECK(warning.operand() > 0);
+    d.receiver.protocol.on_completed(actions[0].id);
+    CHECK(d.receiver.messages() == std::vector{Message(Control::stop, 0).word()});
 }
 
 TEST_CASE("an idle lane agrees on a checkpoint, from which a resend needs no record", "[rc]") {

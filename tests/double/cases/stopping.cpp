@@ -1,0 +1,154 @@
+// Whole TCP sockets on an RC lane, whose STOP and resend cross or are lost.
+#include <random>
+
+#include "tests/double/cases/tcp.hpp"
+
+namespace rs::test_double {
+namespace {
+
+// One direction, checked. With a short period, a byte that is lost or repeated shows only in the
+// count.
+struct Flow {
+    [[nodiscard]] char at(std::uint64_t offset) const {
+        return static_cast<char>(pattern(0, offset % period));
+    }
+    void send(std::size_t size) {
+        std::string text(size, 0);
+        for (std::size_t i = 0; i < size; ++i) text[i] = at(sent + i);
+        const ssize_t count = shut ? 0 : from.send(text, MSG_DONTWAIT);
+        if (count < 0 && count != -EAGAIN) error = count;
+        sent += std::max<ssize_t>(count, 0);
+    }
+    void receive(std::size_t size) {
+        std::string text(size, 0);
+        const ssize_t count = to.receive(text, MSG_DONTWAIT);
+        if (count < 0 && count != -EAGAIN) error = count;
+        ended = count == 0;
+        for (ssize_t i = 0; i < count; ++i) wrong += text[i] != at(received++) ? 1 : 0;
+    }
+
+    Tcp& from;
+    Tcp& to;
+    std::uint64_t period;
+    std::uint64_t sent = 0;
+    std::uint64_t received = 0;
+    std::uint64_t wrong = 0;
+    ssize_t error = 0;
+    bool shut = false;
+    bool ended = false;
+};
+
+void take_random_steps(Rig& rig, std::mt19937_64& random, Flow (&flows)[2], bool fails) {
+    for (std::uint64_t steps = random() % 40; steps != 0; --steps) {
+        Flow& flow = flows[random() % 2];
+        const std::size_t size = std::size_t{4} << (random() % 3 != 0 ? 2 : random() % 15);
+        const std::uint64_t step = random() % 40;
+        if (step < 14) {
+            flow.send(size);
+        } else if (step < 28) {
+            flow.receive(size);
+        } else if (step < 32) {
+            std::this_thread::sleep_for(std::chrono::microseconds(random() % 1000));
+        } else if (step < 35) {
+            rig.pause(step == 32);
+        } else if (step == 35) {
+            flow.to.send_stop();
+        } else if (step == 36) {
+            flow.from->evict(status::Reason::requested);
+        } else if (step == 37) {
+            flow.shut = flow.from->shutdown(flow.from.fd(), SHUT_WR) == 0 || flow.shut;
+        } else if (fails) {
+            rig.deafen(step == 38 ? Side::dialler : Side::acceptor);
+        }
+    }
+    rig.pause(false);
+}
+
+}  // namespace
+
+TEST_CASE("a close is no reset for bytes that were read, and then resent", "[rc]") {
+    Rig rig(Link::roce, 0);
+    {
+        Promoted ends;
+        REQUIRE(ends.client.send("request") == 7);
+        REQUIRE(ends.server.receive() == "request");
+
+        // The server's STOP and the client's resend cross, as they can in the middle of a close.
+        rig.pause(true);
+        REQUIRE(ends.server.send("reply") == 5);
+        ends.server.send_stop();
+        ends.client->evict(status::Reason::requested);
+        ends.server.close();
+        rig.pause(false);
+
+        CHECK(ends.client.receive() == "reply");
+        CHECK(ends.client.receive() == "0");
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a repeated message arrives once, whichever way the fabric fails at a STOP", "[rc]") {
+    const bool client_is_deaf = GENERATE(false, true);
+    const bool server_is_deaf = GENERATE(false, true);
+    const Link link = GENERATE(Link::roce, Link::iwarp);
+    CAPTURE(client_is_deaf, server_is_deaf, link);
+    Rig rig(link, 0);
+    {
+        Promoted ends;
+        REQUIRE(ends.client.send("the same again") == 14);
+        REQUIRE(ends.server.receive() == "the same again");
+
+        if (client_is_deaf) rig.deafen(Side::acceptor);
+        if (server_is_deaf) rig.deafen(Side::dialler);
+        REQUIRE(ends.client.send("the same again") == 14);
+        ends.server.send_stop();
+        // The client resends now if it hears the STOP, or else when the lane has failed.
+        pollfd resend{ends.server.fd(), POLLIN, 0};
+        poll(&resend, 1, 100);
+        rig.remove_card(0);
+        rig.remove_card(1);
+        ends.client.close();
+
+        CHECK(ends.server.receive() == "the same again");
+        CHECK(ends.server.receive() == "0");
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a stream is exact through seeded stops, resends and outages", "[rc][concurrent]") {
+    for (std::uint64_t seed = 0; seed < seeds(100); ++seed) {
+        CAPTURE(seed);
+        std::mt19937_64 random(seed);
+        Rig rig(random() % 4 == 0 ? Link::iwarp : Link::roce, seed);
+        {
+            Promoted ends;
+            const std::uint64_t period = random() % 2 == 0 ? 4 : UINT64_MAX;
+            Flow flows[] = {{ends.client, ends.server, period}, {ends.server, ends.client, period}};
+            const bool fails = random() % 2 == 0;
+            take_random_steps(rig, random, flows, fails);
+            if (fails) rig.remove_card(0);
+
+            // One end reads all, replies and closes.
+            const std::size_t which = random() % 2;
+            Flow& request = flows[which];
+            Flow& reply = flows[1 - which];
+            const auto failed = [&] { return request.error != 0 || reply.error != 0; };
+            REQUIRE(eventually([&] {
+                request.receive(1 << 16);
+                return request.received >= request.sent || request.ended || failed();
+            }));
+            reply.send(16 << random() % 12);
+            if (random() % 2 == 0) request.from->evict(status::Reason::requested);
+            request.to.close();
+            REQUIRE(eventually([&] { return reply.receive(1 << 16), reply.ended || failed(); }));
+            for (const Flow& flow : flows) {
+                REQUIRE(flow.wrong == 0);
+                REQUIRE(flow.error == 0);
+                REQUIRE(flow.received == flow.sent);
+            }
+        }
+        REQUIRE(rig.faults() == "");
+    }
+}
+
+}  // namespace rs::test_double

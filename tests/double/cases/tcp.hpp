@@ -1,0 +1,96 @@
+// The two ends of the cases with whole TCP sockets.
+#pragma once
+
+#include "core/base/sys.hpp"
+#include "core/stream/create.hpp"
+#include "rspreload.h"
+#include "tests/double/cases/rig.hpp"
+
+namespace rs::test_double {
+
+inline constexpr config::Policy eager{.via_shm = false, .via_given = true, .promote_after = 0};
+
+// What the hooks would do for a program.
+class Tcp {
+public:
+    explicit Tcp(int fd) : fd_(fd), socket_(stream::create(fd, eager)) { socket_->use(); }
+    ~Tcp() { close(); }
+    Tcp(const Tcp&) = delete;
+    Tcp& operator=(const Tcp&) = delete;
+
+    Socket* operator->() const { return socket_.get(); }
+    [[nodiscard]] int fd() const { return fd_; }
+    void close() {
+        if (!socket_) return;
+        std::exchange(socket_, {})->close();
+        ::close(fd_);
+    }
+    // Once both directions could be on the lane, and neither has carried a byte.
+    bool is_promoted() {
+        socket_->review_wait();
+        rspreload_info info{};
+        socklen_t length = sizeof info;
+        socket_->get_option(fd_, RSPRELOAD_SOL, RSPRELOAD_INFO, &info, &length);
+        return info.reason[0] == 0;
+    }
+    ssize_t send(std::string text, int flags = 0) {
+        return transfer(Direction::send, text, flags | MSG_NOSIGNAL);
+    }
+    ssize_t receive(std::string& buffer, int flags) {
+        return transfer(Direction::receive, buffer, flags);
+    }
+    // The bytes, or else the result as a number.
+    std::string receive() {
+        std::string buffer(64, 0);
+        const ssize_t size = receive(buffer, 0);
+        return size > 0 ? buffer.substr(0, size) : std::to_string(size);
+    }
+    // As an exec does, but this one fails, and so waits for nothing.
+    void send_stop() {
+        socket_->process_execing();
+        socket_->exec_failed();
+    }
+
+private:
+    ssize_t transfer(Direction direction, std::string& buffer, int flags) {
+        iovec piece{buffer.data(), buffer.size()};
+        msghdr message{nullptr, 0, &piece, 1, nullptr, 0, 0};
+        const bool sends = direction == Direction::send;
+        if (!socket_->enter_kernel(direction))
+            return sends ? socket_->send(message, flags) : socket_->receive(message, flags);
+        const ssize_t size = sys::call(sends ? SYS_sendmsg : SYS_recvmsg, fd_, &message, flags);
+        socket_->leave_kernel(direction);
+        if (size > 0) socket_->count_traffic(direction, size, nullptr, 0);
+        return size;
+    }
+
+    int fd_;
+    base::Ref<Socket> socket_;
+};
+
+inline int bound_to(const char* host) {
+    const int fd = socket(AF_INET, SOCK_STREAM, 0);
+    const base::Address name = address(host);
+    REQUIRE(bind(fd, name.get(), name.length()) == 0);
+    return fd;
+}
+
+struct Promoted {
+    Promoted() : client(bound_to(host_a)), server(accept_from(client)) {
+        REQUIRE(eventually([&] { return int{client.is_promoted()} + server.is_promoted() == 2; }));
+    }
+    static int accept_from(const Tcp& end) {
+        const int listener = bound_to(host_b);
+        REQUIRE(listen(listener, 1) == 0);
+        const base::Address name = base::Address::local_of(listener);
+        REQUIRE(end->connect(end.fd(), name.get(), name.length()) == 0);
+        const int fd = accept(listener, nullptr, nullptr);
+        close(listener);
+        return fd;
+    }
+
+    Tcp client;
+    Tcp server;
+};
+
+}  // namespace rs::test_double
