@@ -133,7 +133,7 @@ bool Protocol::finished() const {
 RemoteLane::Incoming Protocol::incoming() const {
     RemoteLane::Incoming incoming = epochs_.incoming(inbound_);
     incoming.stop_delivered = queue_.completed() >= stop_done_at_;
-    incoming.warning_delivered = queue_.completed() >= warning_done_at_;
+    incoming.stop_posted = stop_done_at_ != UINT64_MAX;
     return incoming;
 }
 

@@ -30,11 +30,8 @@ public:
         std::array<std::byte, 8> sample{};  // the first bytes that were read after the checkpoint
         std::uint8_t sample_size = 0;
         Resend resend = Resend::unannounced;
-        // The peer's device has them, whether or not the peer runs. The warning says that we have
-        // read past the checkpoint, so no resend that is decided later starts there. The STOP
-        // follows its delivery, so none that is decided earlier starts anywhere else.
-        bool warning_delivered = false;
-        bool stop_delivered = false;
+        bool stop_posted = false;     // until then, no resend starts from it
+        bool stop_delivered = false;  // the peer's device has it, whether or not the peer runs
     };
     struct Stopped {
         std::uint64_t from;

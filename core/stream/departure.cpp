@@ -49,7 +49,9 @@ void prepare_for(const Plan& plan, Session& session, Carrier& carrier, Undo& und
 
 bool must_wait(const Plan& plan, const Session& session, const Carrier& carrier) {
     if (session.has_posted()) return true;
-    if (plan.grace == Plan::Grace::never || carrier.dead()) return false;
+    if (plan.grace == Plan::Grace::never) return false;
+    // A connection that has ended gets no more resends, but the word on its last may be on its way.
+    if (carrier.dead() && (plan.rest != Plan::Rest::expose || is_clean(session))) return false;
     const Handover& handover = session.handover();
     const base::Duration overdue = base::now() - session.grace_ends();
     if (exposes_too_soon(plan, session)) return overdue < tuning::longest_wait;

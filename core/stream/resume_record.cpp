@@ -223,10 +223,8 @@ RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const 
         const bool in_doubt = repeats && has_reader_;
         // The lane is about to say which it is, unless it has failed.
         if (in_doubt && !peer.gone) return Verdict::fine;
-        // It failed between the sender's two words, and the warning came at about that moment.
-        if (in_doubt && incoming.warning_delivered && incoming.resend == Announced::coming)
-            return Verdict::violation;
-        from_stop = !repeats || (in_doubt && incoming.warning_delivered);
+        if (in_doubt && incoming.stop_posted) return Verdict::violation;
+        from_stop = !repeats;
     }
     skip(from_stop ? 0 : incoming.consumed - incoming.checkpoint);
     // Otherwise they were written behind the library's back.

@@ -8,7 +8,7 @@
  * stream repeats itself, so that its bytes do not tell the reader where a resend starts.
  *
  * Checked: the program reads 1, 2, 3... and never a record; a clean EOF comes only after every byte;
- * an error only after a kill, or a failure between the two words of a resend;
+ * an error only after a kill, or a failure that began after the warning was delivered;
  * nobody hangs. Each BREAK_ macro removes one rule, and must fail.
  */
 #define BYTES 3
@@ -161,10 +161,7 @@ active proctype reader() {
         got = 0 }
     :: atomic { at_lane && in_doubt && failed && empty(forward) ->
         forward_cut = true; back_cut = true;
-        if
-        :: warned && said == 1 -> goto gave_up
-        :: else -> end_epoch((warned -> 0 : expected - base))
-        fi }
+        if :: warned && !holds_stop -> goto gave_up :: else -> end_epoch(expected - base) fi }
     :: atomic { duplicates != 0 && nempty(tcp) -> tcp?_; tcp_read++; duplicates-- }
     :: atomic { (duplicates != 0 || (at_lane && (stopping || expected >= received))) && empty(tcp) && ended ->
         assert(rst || duplicates == 0); end_epoch(0) }

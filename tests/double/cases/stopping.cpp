@@ -35,6 +35,7 @@ struct Flow {
     std::uint64_t wrong = 0;
     ssize_t error = 0;
     bool shut = false;
+    bool stopped = false;
     bool ended = false;
 };
 
@@ -53,6 +54,7 @@ void take_random_steps(Rig& rig, std::mt19937_64& random, Flow (&flows)[2], bool
             rig.pause(step == 32);
         } else if (step == 35) {
             flow.to.send_stop();
+            flow.stopped = true;
         } else if (step == 36) {
             flow.from->evict(status::Reason::requested);
         } else if (step == 37) {
@@ -88,18 +90,18 @@ TEST_CASE("a close is no reset for bytes that were read, and then resent", "[rc]
 }
 
 TEST_CASE("a repeated message arrives once, whichever way the fabric fails at a STOP", "[rc]") {
-    const bool client_is_deaf = GENERATE(false, true);
-    const bool server_is_deaf = GENERATE(false, true);
+    const auto deaf =
+        GENERATE(as<std::vector<Side>>{}, std::vector{Side::dialler}, std::vector{Side::acceptor},
+                 std::vector{Side::dialler, Side::acceptor});
     const Link link = GENERATE(Link::roce, Link::iwarp);
-    CAPTURE(client_is_deaf, server_is_deaf, link);
+    CAPTURE(deaf, link);
     Rig rig(link, 0);
     {
         Promoted ends;
         REQUIRE(ends.client.send("the same again") == 14);
         REQUIRE(ends.server.receive() == "the same again");
 
-        if (client_is_deaf) rig.deafen(Side::acceptor);
-        if (server_is_deaf) rig.deafen(Side::dialler);
+        for (const Side side : deaf) rig.deafen(side);
         REQUIRE(ends.client.send("the same again") == 14);
         ends.server.send_stop();
         // The client resends now if it hears the STOP, or else when the lane has failed.
@@ -110,6 +112,29 @@ TEST_CASE("a repeated message arrives once, whichever way the fabric fails at a 
         ends.client.close();
 
         CHECK(ends.server.receive() == "the same again");
+        CHECK(ends.server.receive() == "0");
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a hand-over after both FINs waits to hear where the resend starts", "[rc]") {
+    Rig rig(Link::roce, 0);
+    {
+        Promoted ends;
+        REQUIRE(ends.client.send("read, unread") == 12);
+        std::string first(6, 0);
+        REQUIRE(ends.server.receive(first, 0) == 6);
+        rig.pause(true);
+        ends.server.send_stop();
+        for (Tcp* end : {&ends.client, &ends.server})
+            REQUIRE((*end)->shutdown(end->fd(), SHUT_WR) == 0);
+
+        const std::jthread late([&] {
+            std::this_thread::sleep_for(std::chrono::milliseconds(20));
+            rig.pause(false);
+        });
+        ends.server.go_blind();
+        CHECK(ends.server.receive() == "unread");
         CHECK(ends.server.receive() == "0");
     }
     CHECK(rig.faults() == "");
@@ -126,7 +151,17 @@ TEST_CASE("a stream is exact through seeded stops, resends and outages", "[rc][c
             Flow flows[] = {{ends.client, ends.server, period}, {ends.server, ends.client, period}};
             const bool fails = random() % 2 == 0;
             take_random_steps(rig, random, flows, fails);
-            if (fails) rig.remove_card(0);
+            const std::chrono::microseconds delay(random() % (1 << random() % 16));
+            std::thread outage([&] {
+                std::this_thread::sleep_for(delay);
+                if (fails) rig.remove_card(0);
+            });
+            for (Flow& flow : flows) {
+                if (random() % 4 != 0) continue;
+                flow.to.go_blind();
+                flow.stopped = true;
+            }
+            outage.join();
 
             // One end reads all, replies and closes.
             const std::size_t which = random() % 2;
@@ -143,9 +178,10 @@ TEST_CASE("a stream is exact through seeded stops, resends and outages", "[rc][c
             REQUIRE(eventually([&] { return reply.receive(1 << 16), reply.ended || failed(); }));
             for (const Flow& flow : flows) {
                 REQUIRE(flow.wrong == 0);
-                REQUIRE(flow.error == 0);
-                REQUIRE(flow.received == flow.sent);
+                REQUIRE((failed() ? flow.received <= flow.sent : flow.received == flow.sent));
             }
+            // The lane may fail between a STOP and its answer.
+            if (failed()) REQUIRE((fails && (request.stopped || reply.stopped)));
         }
         REQUIRE(rig.faults() == "");
     }

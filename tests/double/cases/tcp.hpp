@@ -51,11 +51,15 @@ public:
         socket_->exec_failed();
     }
 
+    // From here on, the library does not see the sends and receives.
+    void go_blind() { blind_ = socket_->leave(status::Reason::stdio); }
+
 private:
     ssize_t transfer(Direction direction, std::string& buffer, int flags) {
         iovec piece{buffer.data(), buffer.size()};
         msghdr message{nullptr, 0, &piece, 1, nullptr, 0, 0};
         const bool sends = direction == Direction::send;
+        if (blind_) return sys::call(sends ? SYS_sendmsg : SYS_recvmsg, fd_, &message, flags);
         if (!socket_->enter_kernel(direction))
             return sends ? socket_->send(message, flags) : socket_->receive(message, flags);
         const ssize_t size = sys::call(sends ? SYS_sendmsg : SYS_recvmsg, fd_, &message, flags);
@@ -65,6 +69,7 @@ private:
     }
 
     int fd_;
+    bool blind_ = false;
     base::Ref<Socket> socket_;
 };
 
