@@ -12,10 +12,10 @@ struct Flow {
     [[nodiscard]] char at(std::uint64_t offset) const {
         return static_cast<char>(pattern(0, offset % period));
     }
-    void send(std::size_t size) {
+    void send(std::size_t size, int flags = 0) {
         std::string text(size, 0);
         for (std::size_t i = 0; i < size; ++i) text[i] = at(sent + i);
-        const ssize_t count = shut ? 0 : from.send(text, MSG_DONTWAIT);
+        const ssize_t count = shut ? 0 : from.send(text, flags | MSG_DONTWAIT);
         if (count < 0 && count != -EAGAIN) error = count;
         sent += std::max<ssize_t>(count, 0);
     }
@@ -40,11 +40,14 @@ struct Flow {
 };
 
 void take_random_steps(Rig& rig, std::mt19937_64& random, Flow (&flows)[2], bool fails) {
-    for (std::uint64_t steps = random() % 40; steps != 0; --steps) {
+    for (std::uint64_t steps = random() % 80; steps != 0; --steps) {
         Flow& flow = flows[random() % 2];
         const std::size_t size = std::size_t{4} << (random() % 3 != 0 ? 2 : random() % 15);
-        const std::uint64_t step = random() % 40;
+        // Most of what ends the lane comes late.
+        const std::uint64_t step = random() % (steps > 20 ? 35 : 40);
         if (step < 14) {
+            // A cork pauses the lane, so that another epoch follows.
+            if (step < 3) flow.send(4, MSG_MORE);
             flow.send(size);
         } else if (step < 28) {
             flow.receive(size);
