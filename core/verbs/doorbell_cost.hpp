@@ -37,7 +37,8 @@ private:
     static constexpr base::Duration most = std::chrono::microseconds(50);
 
     unsigned rung_ = 0;
-    mutable base::Duration typical_ = least;
+    // From above, or the device's own work on the first messages would pass for a busy program's.
+    mutable base::Duration typical_ = most;
 };
 
 }  // namespace rs::verbs

@@ -61,6 +61,7 @@ TEST_CASE("patience follows the usual doorbell, within bounds", "[os]") {
     CHECK(cost.patience() <= 400us);
     cost.add(1s);
     CHECK(cost.patience() <= 500us);
+    CHECK(verbs::DoorbellCost().patience() == 1600us);
     CHECK(after_many(0s).patience() == 32us);
     CHECK(after_many(1s).patience() == 1600us);
 }
