@@ -67,10 +67,15 @@ std::size_t Carrier::resend(std::span<const std::byte> bytes) {
         result = tcp::send(fd(), bytes.subspan(done));
         done += std::max<ssize_t>(result, 0);
     }
-    changed();
-    // Any other failure is a shortage, and the connection lives.
-    if (result < 0 && result != -EAGAIN && dead()) error_ = static_cast<std::uint8_t>(-result);
+    after_own_send(result);
     return done;
+}
+
+// Its error is kept for the program's next call. Any other failure is a shortage, and the
+// connection lives.
+void Carrier::after_own_send(long result) {
+    changed();
+    if (result < 0 && result != -EAGAIN && dead()) error_ = static_cast<std::uint8_t>(-result);
 }
 
 std::uint32_t Carrier::events() const {
@@ -138,8 +143,7 @@ std::size_t Carrier::send_file(const FileRange& range) {
         1)
         return 0;
     const long result = sys::call(SYS_sendfile, fd(), range.file, &position, range.length);
-    changed();
-    if (result < 0 && result != -EAGAIN && dead()) error_ = static_cast<std::uint8_t>(-result);
+    after_own_send(result);
     if (result > 0) socket_.add_kernel_bytes(result);
     return std::max(result, 0L);
 }

@@ -78,9 +78,11 @@ private:
         broken,     // a write has met the closed peer
     };
 
+    void after_own_send(long result);
+
     Socket& socket_;
     Syn syn_;
-    std::uint8_t error_ = 0;  // taken from the kernel by a resend, and not yet reported
+    std::uint8_t error_ = 0;  // taken from the kernel by a send of ours, and not yet reported
     Ending ending_ = Ending::real;
     bool is_client_ = false;
     bool sent_fin_ = false;
