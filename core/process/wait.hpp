@@ -35,7 +35,8 @@ int wait_for(Source& source, const WaitLimits& limits) {
     if (count == 0 && !pumps && deadline == start && reactor::pump_inbox())
         count = source.look(start, true);
 
-    if (count == 0 && deadline == start) reactor::Spinner::let_kernel_threads_run();
+    if (count == 0 && deadline == start && reactor::Spinner::let_kernel_threads_run())
+        count = source.look(start, false);
 
     base::Time kernel_seen = start;
     reactor::Spinner spinner;

@@ -132,11 +132,13 @@ void Spinner::awaits_kernel_threads(base::Duration patience) {
     habits.patience = patience;
 }
 
-void Spinner::let_kernel_threads_run() {
-    if (BOOST_LIKELY(habits.patience == base::Duration::zero())) return;
+bool Spinner::let_kernel_threads_run() {
+    if (BOOST_LIKELY(habits.patience == base::Duration::zero())) return false;
     Spinner once;
     once.patience_ = std::exchange(habits.patience, base::Duration::zero());
-    if (record.load(std::memory_order_relaxed)->allowance.allows(base::now())) once.yield();
+    if (!record.load(std::memory_order_relaxed)->allowance.allows(base::now())) return false;
+    once.yield();
+    return true;
 }
 
 Spinner::~Spinner() {

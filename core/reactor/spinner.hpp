@@ -46,7 +46,8 @@ public:
     // processor. So its next pause is a yield, and `patience` lengthens the default budget.
     static void awaits_kernel_threads(base::Duration patience);
     // The same thread will not wait, and its program may be about to look again: one such yield.
-    static void let_kernel_threads_run();
+    // Returns whether it did.
+    static bool let_kernel_threads_run();
 
 private:
     enum class Stage : std::uint8_t {
