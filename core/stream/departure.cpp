@@ -38,9 +38,9 @@ Conclusion give_up(Session& session, Carrier& carrier, const char* why) {
 
 void prepare_for(const Plan& plan, Session& session, Carrier& carrier, Undo& undo) {
     if (plan.rest != Plan::Rest::discard || carrier.socket().may_have_other_holders()) return;
-    // The last close of a socket with unread bytes is a reset. After an exit or exec has begun, the
-    // program may yet read.
+    // Only a close: after an exit or exec has begun, the program may yet read.
     if (plan.lane == Plan::Lane::drop) session.resume().expect_no_reader();
+    // The last close of a socket with unread bytes is a reset.
     session.refresh();
     if (!has_unread(session) || undo.linger) return;
     undo.linger = session.resume().program_linger();

@@ -223,6 +223,7 @@ RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const 
         const bool in_doubt = repeats && has_reader_;
         // The lane is about to say which it is, unless it has failed.
         if (in_doubt && !peer.gone) return Verdict::fine;
+        // Either guess could lose bytes, or repeat them.
         if (in_doubt && incoming.stop_posted) return Verdict::violation;
         from_stop = !repeats;
     }
