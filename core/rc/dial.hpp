@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/base/ref.hpp"
@@ -23,6 +24,9 @@ struct DialRequest {
     // To find the route, and again for the answer. If it is too short for the CM to repeat a lost
     // packet, a first try with half of it comes before.
     base::Duration timeout = std::chrono::seconds(2);
+    // On iWARP, when nothing listens: how long to wait before trying again, if at all. The queue
+    // pair has not been used, and is kept. Asked on the service thread.
+    std::function<std::optional<base::Duration>()> next_try;
 };
 
 class Dial : public base::RefCounted {

@@ -142,8 +142,23 @@ void Handshake::on_task() {
 bool Handshake::start_again() {
     if (step_ != Step::connecting || !std::exchange(first_of_two_, false)) return false;
     const base::Ref<Link> fresh = base::make_ref<Link>();
-    if (fresh) std::exchange(link_, fresh)->abandon();
-    return static_cast<bool>(fresh);
+    if (!fresh) return false;
+    std::exchange(link_, fresh)->abandon();
+    hello_.reset();
+    return true;
+}
+
+bool Handshake::wait_for_listener() {
+    if (step_ != Step::connecting || !hello_ || !link_->device().is_iwarp() || cancelled_ ||
+        !request_.next_try) {
+        return false;
+    }
+    const std::optional<base::Duration> delay = request_.next_try();
+    if (!delay) return false;
+    step_ = Step::starting;
+    task_.cancel();
+    task_.post_after(*delay);
+    return true;
 }
 
 // Loading rdma-core and opening the device must not use up the time that the peer is given.
@@ -156,7 +171,11 @@ void Handshake::restart_timer() {
 void Handshake::on_event(verbs::CmEvent& event) {
     const base::Ref<Handshake> self(this);
     if (event.type == RDMA_CM_EVENT_ADDR_CHANGE || error_ != -ETIMEDOUT) return;
-    if (const int error = advance(event)) finish(error);
+    const int error = advance(event);
+    // iWARP's refusal by TCP, from rdma_connect itself or in an event. A listener's is another.
+    const bool unheard = error == -ECONNREFUSED && (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED ||
+                                                    (event.status == error && event.length == 0));
+    if (error != 0 && !(unheard && wait_for_listener())) finish(error);
 }
 
 int Handshake::advance(verbs::CmEvent& event) {
@@ -267,7 +286,11 @@ int Handshake::connect() {
                  .buffer = {0, 0, 1},
                  .lane = lane_};
     } else {
-        if (const int error = link_->open(request_.sizes, lane_, hello)) return error;
+        if (!hello_) {
+            if (const int error = link_->open(request_.sizes, lane_, hello_.emplace()))
+                return error;
+        }
+        hello = *hello_;
         iwarp = link_->device().is_iwarp();
         Mtus mtus;
         if (const int error = find_mtus(mtus)) return error;

@@ -63,6 +63,7 @@ private:
     void prove();
     void on_trial(Link::Trial trial);
     bool start_again();
+    bool wait_for_listener();
     rdma_conn_param parameters(const HelloBytes& hello);
     void divert_events();
     void restart_timer();
@@ -72,6 +73,7 @@ private:
     Done done_;
     DialRequest request_;
     std::optional<LaneName> lane_;
+    std::optional<Hello> hello_;  // a dialler's, once its link is open
     base::Address peer_;
     std::uint8_t mtu_ = 0;      // an ibv_mtu
     bool peer_proves_ = false;  // it is this library, and sends a trial too

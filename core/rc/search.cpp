@@ -164,6 +164,10 @@ private:
         request.declines = declines_;
         request.sizes = sizes();
         request.timeout = dial_timeout;
+        request.next_try = [this] {
+            return base::now() - started_ < search_time ? std::optional(next_delay())
+                                                        : std::nullopt;
+        };
         if (const int error = Handshake::dial(request, name_, on_done(), handshake_))
             return fail(error);
         ++searches->dials;
@@ -235,10 +239,11 @@ private:
         fail(error);
     }
 
-    void redial() {
-        task_.post_after(redial_delay_);
-        redial_delay_ = std::min(4 * redial_delay_,
-                                 (base::now() - started_ < eager_time ? 2 : 10) * retry_period);
+    void redial() { task_.post_after(next_delay()); }
+
+    base::Duration next_delay() {
+        const milliseconds longest = (base::now() - started_ < eager_time ? 2 : 10) * retry_period;
+        return std::exchange(redial_delay_, std::min(4 * redial_delay_, longest));
     }
 
     base::Ref<Dial> take_handshake() {

@@ -69,10 +69,13 @@ void refuse(Id& client, bool by_program, const Data& data) {
             .private_data = data;
         return;
     }
-    const int reason = by_program ? consumer_reject : no_such_service;
-    post_event(client, RDMA_CM_EVENT_REJECTED,
-               client.card->is(Link::iwarp) ? -ECONNREFUSED : reason)
-        .private_data = data;
+    int reason = by_program ? consumer_reject : no_such_service;
+    if (client.card->is(Link::iwarp)) {
+        // A TCP connection that has been made takes its queue pair with it.
+        reason = by_program ? -ECONNRESET : -ECONNREFUSED;
+        if (Qp* qp = qp_of(client); qp != nullptr && by_program) qp->state = IBV_QPS_ERR;
+    }
+    post_event(client, RDMA_CM_EVENT_REJECTED, reason).private_data = data;
 }
 
 void tell_disconnected(Id& id) {

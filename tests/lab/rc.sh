@@ -130,6 +130,28 @@ yields_to_the_device() {
 	check_equal "told not to spin, they never do" 0 "$yields"
 }
 
+# The kernel numbers completion queues in turn, and each of our queue pairs has one.
+newest_queue() { queue=$(rdma resource show cq | awk '{print $4}' | sort -n | tail -1) && [[ -n $queue ]]; }
+
+# On iWARP a search takes 3 s, and dials seven times.
+refused_dials() {
+	local server queue first began
+	duplex eager serve "$LAB_A" 7010 RS_VIA=rdma RS_PROMOTE_AFTER=0
+	server=$!
+	await_port 7010
+	duplex plain dial "$LAB_A" 7010 RS_VIA=none
+	await newest_queue
+	first=$queue began=$SECONDS
+	sleep 3
+	await newest_queue
+	check "a plain client costs one queue pair a search" test $((queue - first)) -le $(((SECONDS - began) / 3 + 1))
+	finishes $! plain eager.1
+	duplex late dial "$LAB_A" 7010 RS_VIA=rdma
+	flows "a client that listens late gets a lane" late iwarp
+	finishes $! late eager.2
+	kill "$server"
+}
+
 one_host() {
 	idles
 	if [[ -z ${RDMA_TEST_DEVICE:-} ]]; then
@@ -137,7 +159,10 @@ one_host() {
 	else
 		echo "SKIP yielding: it needs the lab's soft device, and its kernel's tracing"
 	fi
-	[[ $LAB_FABRIC == rxe ]] || return 0
+	if [[ $LAB_FABRIC == siw ]]; then
+		refused_dials
+		return
+	fi
 	short_of_pinned_memory 0 7002 kernel
 	short_of_pinned_memory 64 7009 kernel
 	short_of_pinned_memory 512 7003 rc

@@ -94,6 +94,33 @@ TEST_CASE("a client without the library costs its server no queue pair", "[rc][c
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("on iWARP, a refused dial keeps its queue pair for the next", "[rc][cards]") {
+    Rig rig(Link::iwarp, 0);
+    const std::uint16_t port = fresh_port();
+    const base::Ref<Seeker> server = base::make_ref<Seeker>(false, port);
+    REQUIRE(eventually([&] { return rig.counts().requests >= 4; }));
+    CHECK(rig.counts().queue_pairs == 1);
+    SECTION("and a late client gets it") {
+        const base::Ref<Seeker> client = base::make_ref<Seeker>(true, port);
+        REQUIRE(eventually([&] { return server->found.filled() && client->found.filled(); }));
+        Ends<Lane> lane;
+        lane.a = client->found.take();
+        lane.b = server->found.take();
+        lane.attach();
+        REQUIRE(lane);
+        CHECK(duplex(lane, 0, 200'000) == Outcome::complete);
+        CHECK(rig.counts().queue_pairs == 2);
+    }
+    SECTION("until the search is cancelled") {
+        server->give_up();
+    }
+    SECTION("until the search is over") {
+        REQUIRE(eventually([&] { return server->reason == status::Reason::rdma_refused; }));
+        CHECK(rig.counts().queue_pairs == 1);
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a socket's traffic class marks its lane's packets", "[rc][cards]") {
     const std::uint8_t traffic_class = GENERATE(0, 104);
     Rig rig(Link::roce, 0);
