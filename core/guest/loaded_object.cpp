@@ -84,6 +84,8 @@ LoadedObject::LoadedObject(const dl_phdr_info& info)
         if (entry->d_tag == DT_SONAME) soname = entry;
         if (entry->d_tag == DT_SYMTAB) symbols_ = reinterpret_cast<Elf64_Sym*>(address);
         if (entry->d_tag == DT_STRTAB) names_ = reinterpret_cast<const char*>(address);
+        if (entry->d_tag == DT_RELA) relocations_ = reinterpret_cast<const Elf64_Rela*>(address);
+        if (entry->d_tag == DT_RELASZ) relocation_count_ = entry->d_un.d_val / sizeof(Elf64_Rela);
         if (entry->d_tag == DT_VERSYM) versions_ = reinterpret_cast<const Elf64_Half*>(address);
         if (entry->d_tag == DT_GNU_HASH) hashes_ = reinterpret_cast<const std::uint32_t*>(address);
     }
@@ -199,6 +201,22 @@ int LoadedObject::redirect(std::span<const Redirection> redirections) const {
     }
     sys::call(SYS_mprotect, start, size, protection);
     return 0;
+}
+
+void LoadedObject::rebind(std::string_view variable, void* address) const {
+    const std::uintptr_t page_size = getauxval(AT_PAGESZ);
+    const auto relro = std::ranges::find(segments_, Elf64_Word{PT_GNU_RELRO}, &Elf64_Phdr::p_type);
+    for (const Elf64_Rela& relocation : std::span(relocations_, relocation_count_)) {
+        if (variable != names_ + symbols_[ELF64_R_SYM(relocation.r_info)].st_name) continue;
+        const std::uintptr_t page = relocation.r_offset & -page_size;
+        // The loader seals the pages that end within that segment.
+        const bool sealed = relro != segments_.end() && page + page_size > relro->p_vaddr &&
+                            page + page_size <= relro->p_vaddr + relro->p_memsz;
+        if (sys::call(SYS_mprotect, base_ + page, page_size, PROT_READ | PROT_WRITE) != 0) return;
+        __atomic_store_n(reinterpret_cast<void**>(base_ + relocation.r_offset), address,
+                         __ATOMIC_RELEASE);
+        if (sealed) sys::call(SYS_mprotect, base_ + page, page_size, PROT_READ);
+    }
 }
 
 std::span<const LoadedObject> glibc_objects() {

@@ -44,6 +44,8 @@ public:
     [[nodiscard]] std::vector<Elf64_Sym*> symbols_of(std::string_view name) const;
     // Has later look-ups of these entries find their targets. Returns 0 or -errno.
     [[nodiscard]] int redirect(std::span<const Redirection> redirections) const;
+    // Has this object alone find a variable of another's at `address`, if its table can be written.
+    void rebind(std::string_view variable, void* address) const;
 
 private:
     template <typename Visit>
@@ -58,6 +60,8 @@ private:
     std::string_view soname_;
     Elf64_Sym* symbols_ = nullptr;
     const char* names_ = nullptr;
+    const Elf64_Rela* relocations_ = nullptr;
+    std::size_t relocation_count_ = 0;
     const Elf64_Half* versions_ = nullptr;
     const std::uint32_t* hashes_ = nullptr;  // DT_GNU_HASH
 };

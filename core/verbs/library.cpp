@@ -7,13 +7,13 @@
 
 #include <algorithm>
 #include <cstring>
-#include <string_view>
 #include <vector>
 
 #include "core/base/clock.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/fork.hpp"
 #include "core/status/log.hpp"
+#include "core/verbs/warnings.hpp"
 
 namespace rs::verbs {
 namespace {
@@ -59,7 +59,7 @@ bool has_device() {
     return false;
 }
 
-// libibverbs would say so on the program's stderr.
+// For even one queue pair on a card, so that loading rdma-core would be in vain.
 bool can_pin_too_little() {
     rlimit limit{};
     return sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &limit) == 0 &&
@@ -88,17 +88,19 @@ bool find_cm_functions(void* handle) {
 #undef RS_FIND
 }
 
-// A distribution's libibverbs without its providers or their list, as in a slim container, would
-// say so on the program's stderr. Another build looks for them where we cannot know.
-bool lacks_providers() {
-    Dl_info library{};
-    if (dladdr(reinterpret_cast<void*>(loaded.ibv_open_device), &library) == 0) return false;
-    const std::string_view path = library.dli_fname;
-    if (!path.starts_with("/lib") && !path.starts_with("/usr/lib")) return false;
-    char providers[128]{};
-    path.copy(providers, std::min(path.rfind(".so"), sizeof providers - 1));
-    return sys::call(SYS_faccessat, AT_FDCWD, "/etc/libibverbs.d", F_OK) == -ENOENT ||
-           sys::call(SYS_faccessat, AT_FDCWD, +providers, F_OK) == -ENOENT;
+// False if the device files are there, and no provider is for any of them.
+bool has_provider(void* handle) {
+    decltype(&::ibv_get_device_list) list = nullptr;
+    decltype(&::ibv_free_device_list) free_list = nullptr;
+    if (!find(handle, "ibv_get_device_list", list) ||
+        !find(handle, "ibv_free_device_list", free_list)) {
+        return false;
+    }
+    int count = 0;
+    ibv_device** devices = list(&count);
+    if (devices == nullptr) return false;
+    free_list(devices);
+    return count != 0 || sys::call(SYS_faccessat, AT_FDCWD, "/dev/infiniband", F_OK) != 0;
 }
 
 // A card's queues are the provider's private memory. Before Linux 5.12 a fork can leave the card
@@ -123,7 +125,11 @@ void close_cm() {
 bool open_libraries() {
     if (verbs_handle == nullptr) {
         void* handle = dlopen(verbs_name, RTLD_NOW | RTLD_LOCAL);
-        if (handle == nullptr || !find_verbs_functions(handle) || lacks_providers()) return false;
+        if (handle == nullptr || !find_verbs_functions(handle) ||
+            !divert_warnings(reinterpret_cast<void*>(loaded.ibv_open_device)) ||
+            !has_provider(handle)) {
+            return false;
+        }
         verbs_handle = handle;
     }
     close_cm();  // the parent's, in a forked child

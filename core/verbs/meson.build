@@ -10,4 +10,5 @@ core_sources += files(
   'queue_pair.cpp',
   'removal.cpp',
   'session.cpp',
+  'warnings.cpp',
 )

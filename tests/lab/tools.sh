@@ -29,7 +29,7 @@ stream() {
 	wait
 }
 
-# lacking DIRECTORY PORT: a stream on a host without it. A guest's files are its own copy.
+# lacking PATH PORT WORDS: a stream on a host without it. A guest's files are its own copy.
 lacking() {
 	local log=$LAB_OUT/log-$2 errors
 	mv "$1" "$1.away"
@@ -39,8 +39,17 @@ lacking() {
 		socat -u OPEN:/dev/zero,readbytes=40000000 "TCP:$LAB_A:$2" 2>&1)
 	check_equal "without $1, a stream works" 0 $?
 	check_equal "without $1, nothing is printed" "" "$errors"
-	check "without $1, the log says why" says "libraries are not installed" cat "$log"
+	check "without $1, the log says so" says "$3" cat "$log"
 	mv "$1.away" "$1"
+}
+
+slim_hosts() {
+	local providers missing="libraries are not installed"
+	providers=/usr/lib/$(uname -m)-linux-gnu/libibverbs
+	lacking /etc/libibverbs.d 7003 "$missing"
+	lacking "$providers" 7004 "$missing"
+	lacking "$providers"/librxe-*.so 7005 "$missing"
+	lacking "$providers"/libsiw-*.so 7006 "couldn't load driver 'libsiw"
 }
 
 host() {
@@ -50,8 +59,7 @@ host() {
 	stream native 7002
 	check "the off switch, and rules by port" env LAB_A="$LAB_A" BUILD_DIR="$build_dir" \
 		/usr/bin/python3 -B "$source_dir/tests/lab/control_cases.py"
-	lacking /etc/libibverbs.d 7003
-	lacking "/usr/lib/$(uname -m)-linux-gnu/libibverbs" 7004
+	slim_hosts
 
 	ip link set eth0 down
 	chmod 0 /dev/infiniband/rdma_cm
