@@ -164,9 +164,10 @@ void Handover::BackOff::failed() {
 }
 
 Action Handover::next() {
-    switch (std::exchange(verdict_, Verdict::fine)) {
+    switch (const Verdict verdict = std::exchange(verdict_, Verdict::fine)) {
+        case Verdict::in_doubt:
         case Verdict::violation:
-            reason_ = Reason::peer_misbehaved;
+            reason_ = verdict == Verdict::in_doubt ? Reason::lane_failed : Reason::peer_misbehaved;
             send_wanted_ = Plan::Send::end;
             receiving_ = Receiving::over;
             attempt_due_ = true;

@@ -51,7 +51,8 @@ struct Followed {
         closing,  // no more bytes will come, but the lane still has some, or has something to say
         over,
     };
-    enum class Verdict : std::uint8_t { fine, lane_failed, peer_died, violation };
+    // `in_doubt`: the lane has failed before saying where the resend starts.
+    enum class Verdict : std::uint8_t { fine, lane_failed, peer_died, in_doubt, violation };
     Stage stage = Stage::paused;
     Verdict verdict = Verdict::fine;
     bool tcp_is_empty = false;

@@ -224,7 +224,7 @@ RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const 
         // The lane is about to say which it is, unless it has failed.
         if (in_doubt && !peer.gone) return Verdict::fine;
         // Either guess could lose bytes, or repeat them.
-        if (in_doubt && incoming.stop_posted) return Verdict::violation;
+        if (in_doubt && incoming.stop_posted) return Verdict::in_doubt;
         from_stop = !repeats;
     }
     skip(from_stop ? 0 : incoming.consumed - incoming.checkpoint);

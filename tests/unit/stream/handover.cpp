@@ -254,6 +254,14 @@ TEST_CASE("whatever could give a wrong byte resets the connection, and ends the 
     CHECK((w.handover.finished() && w.handover.hopeless()));
 }
 
+TEST_CASE("a resend in doubt resets the connection, and blames the lane", "[handover]") {
+    World w;
+    w.promote();
+    w.verdict = Verdict::in_doubt;
+    CHECK(w.news() == Actions{reset, resend, end_sending});
+    CHECK(w.handover.reason() == Reason::lane_failed);
+}
+
 TEST_CASE("bytes that someone else wrote behind a backlog reset the connection", "[handover]") {
     World w;
     w.promote();
