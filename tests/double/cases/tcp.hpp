@@ -1,16 +1,14 @@
 // The two ends of the cases with whole TCP sockets.
 #pragma once
 
-#include "core/base/sys.hpp"
 #include "core/stream/create.hpp"
-#include "rspreload.h"
+#include "tests/double/cases/hooks.hpp"
 #include "tests/double/cases/rig.hpp"
 
 namespace rs::test_double {
 
 inline constexpr config::Policy eager{.via_shm = false, .via_given = true, .promote_after = 0};
 
-// What the hooks would do for a program.
 class Tcp {
 public:
     explicit Tcp(int fd) : fd_(fd), socket_(stream::create(fd, eager)) { socket_->use(); }
@@ -28,10 +26,7 @@ public:
     // Once both directions could be on the lane, and neither has carried a byte.
     bool is_promoted() {
         socket_->review_wait();
-        rspreload_info info{};
-        socklen_t length = sizeof info;
-        socket_->get_option(fd_, RSPRELOAD_SOL, RSPRELOAD_INFO, &info, &length);
-        return info.reason[0] == 0;
+        return info_of(*socket_).reason[0] == 0;
     }
     ssize_t send(std::string text, int flags = 0) {
         return transfer(Direction::send, text, flags | MSG_NOSIGNAL);
@@ -58,14 +53,8 @@ private:
     ssize_t transfer(Direction direction, std::string& buffer, int flags) {
         iovec piece{buffer.data(), buffer.size()};
         msghdr message{nullptr, 0, &piece, 1, nullptr, 0, 0};
-        const bool sends = direction == Direction::send;
-        if (blind_) return sys::call(sends ? SYS_sendmsg : SYS_recvmsg, fd_, &message, flags);
-        if (!socket_->enter_kernel(direction))
-            return sends ? socket_->send(message, flags) : socket_->receive(message, flags);
-        const ssize_t size = sys::call(sends ? SYS_sendmsg : SYS_recvmsg, fd_, &message, flags);
-        socket_->leave_kernel(direction);
-        if (size > 0) socket_->count_traffic(direction, size, nullptr, 0);
-        return size;
+        return blind_ ? by_kernel(fd_, direction, message, flags)
+                      : as_hook(*socket_, direction, message, flags);
     }
 
     int fd_;

@@ -3,10 +3,9 @@
 
 #include <future>
 
-#include "core/base/sys.hpp"
 #include "core/datagram/create.hpp"
 #include "core/ud/lookup.hpp"
-#include "rspreload.h"
+#include "tests/double/cases/hooks.hpp"
 #include "tests/double/cases/rig.hpp"
 
 namespace rs::test_double {
@@ -42,7 +41,7 @@ public:
     ssize_t send(const base::Address& to, std::string text) {
         iovec piece{text.data(), text.size()};
         msghdr message{const_cast<sockaddr*>(to.get()), to.length(), &piece, 1, nullptr, 0, 0};
-        return transfer(Direction::send, message, 0);
+        return as_hook(*socket_, Direction::send, message, 0);
     }
     // Empty if there is none.
     std::string receive(int flags = 0) {
@@ -50,7 +49,7 @@ public:
         sockaddr_in from{};
         iovec piece{buffer, sizeof buffer};
         msghdr message{&from, sizeof from, &piece, 1, nullptr, 0, 0};
-        const ssize_t size = transfer(Direction::receive, message, flags);
+        const ssize_t size = as_hook(*socket_, Direction::receive, message, flags);
         source = {reinterpret_cast<sockaddr*>(&from), sizeof from};
         return {buffer, static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
     }
@@ -59,32 +58,14 @@ public:
         char buffer[4096];
         iovec piece{buffer, sizeof buffer};
         msghdr message{nullptr, 0, &piece, 1, nullptr, 0, 0};
-        return transfer(Direction::receive, message, 0);
+        return as_hook(*socket_, Direction::receive, message, 0);
     }
-    [[nodiscard]] rspreload_info info() const {
-        rspreload_info result{};
-        socklen_t length = sizeof result;
-        socket_->get_option(fd_, RSPRELOAD_SOL, RSPRELOAD_INFO, &result, &length);
-        return result;
-    }
+    [[nodiscard]] rspreload_info info() const { return info_of(*socket_); }
     [[nodiscard]] std::string reason() const { return info().reason; }
 
     base::Address source;
 
 private:
-    ssize_t transfer(Direction direction, msghdr& message, int flags) {
-        const bool sends = direction == Direction::send;
-        if (!socket_->enter_kernel(direction)) {
-            return sends ? socket_->send(message, flags) : socket_->receive(message, flags);
-        }
-        const ssize_t size = sys::call(sends ? SYS_sendmsg : SYS_recvmsg, fd_, &message, flags);
-        socket_->leave_kernel(direction);
-        if (size < 0) return size;
-        socket_->count_traffic(direction, size, static_cast<sockaddr*>(message.msg_name),
-                               message.msg_namelen);
-        return size;
-    }
-
     int fd_;
     base::Ref<Socket> socket_;
 };
