@@ -23,7 +23,8 @@ class Control(Agents):
         self.ask(server, f"serve('block', {HOST!r}, 7100), serve_datagrams({HOST!r}, 7100)")
         self.ask(client, f"connect(7100, {DATAGRAMS}), connect(7100, {HOST!r})")
         for end in (server, client):
-            self.ask(client, "promote('ud', 0), pump(20_000, 4, 0.02), promote('rc')")
+            self.ask(client, "promote('ud', 0), exchange(60, index=0)")
+            self.ask(client, "pump(20_000, 4, 0.02), promote('rc')")
             self.assertEqual(self.switch("off", end).stdout.split(";")[0].split()[-1], "off")
             self.ask(client, "until(send_path='kernel', receive_path='kernel'), stop()")
             self.assert_by_tcp(client, 60)
