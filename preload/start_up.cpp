@@ -31,7 +31,9 @@ void say_why_not() {
     quietly([] {
         resolve_next_symbols();
         publish_next_calls();
-        takes_part() ? follow_forks() : say_why_not();
+        if (!takes_part()) return say_why_not();
+        follow_forks();
+        process::adopt_datagram_sockets();
     });
 }
 

@@ -17,4 +17,14 @@ base::Ref<Socket> create(int fd, int domain, const config::Policy& policy) {
     return base::make_ref<AutoSocket>(fd, domain, policy, bar);
 }
 
+std::optional<ino_t> socket_of_backlog(int fd) {
+    return SharedQueue::socket_of(fd);
+}
+
+base::Ref<Socket> create_inherited(int fd, int domain, const config::Policy& policy, int backlog) {
+    base::Ref<NativeSocket> socket = base::make_ref<NativeSocket>(fd, domain, policy);
+    if (socket) socket->inherit(backlog);
+    return socket;
+}
+
 }  // namespace rs::datagram

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/settings.hpp"
 #include "core/status/log.hpp"
@@ -187,8 +188,14 @@ void DatagramSocket::evict(status::Reason reason) {
     withdraw(reason);
 }
 
+// It naps, because a sleeper's descriptor must not be made in a vfork child.
 void DatagramSocket::await_return() {
-    block_until(base::now() + 5s, [this] { return phase_ == Phase::withdrawing ? -EAGAIN : 0; });
+    const auto withdrawing = [this] {
+        const guest::Lock lock(mutex());
+        return phase_ == Phase::withdrawing;
+    };
+    for (const base::Time deadline = base::now() + 5s; withdrawing() && base::now() < deadline;)
+        base::nap(200us);
 }
 
 // Only a queue pair calls this, so lanes_ exists.

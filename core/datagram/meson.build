@@ -12,5 +12,6 @@ core_sources += files(
   'native_peers.cpp',
   'native_socket.cpp',
   'options.cpp',
+  'shared_queue.cpp',
   'source_address.cpp',
 )

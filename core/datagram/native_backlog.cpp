@@ -1,20 +1,48 @@
 // rdma-core's protocol cannot ask a sender to resend. So when a native socket gives up its queue
 // pairs, what they have brought moves to memory that its other holders can read.
+#include <fcntl.h>
 #include <sys/ioctl.h>
 
+#include "core/base/sys.hpp"
 #include "core/datagram/native_socket.hpp"
 
 namespace rs::datagram {
 
 void NativeSocket::process_forking() {
     const guest::Lock lock(mutex());
-    if (!closed()) backlog_.open();
+    if (!closed()) backlog_.open(fd());
+}
+
+void NativeSocket::process_spawning() {
+    bool inherited = false;
+    for (int at = next_descriptor(*this, 0); at >= 0; at = next_descriptor(*this, at + 1))
+        inherited = inherited || sys::call(SYS_fcntl, at, F_GETFD) == 0;
+    if (inherited && !guest::in_vfork_child()) process_forking();
+    backlog_.bequeath(inherited);
+    if (!inherited) return;
+    {
+        const guest::Lock lock(mutex());
+        if (phase() != Phase::active) return;
+        // The program is most likely a helper, and rdma-core never goes back to UDP.
+        bool serves_rdma_core = false;
+        activity_->peers.for_each([&](const Peer& peer) {
+            serves_rdma_core |= !peer.answers_trials && peer.announced_at != base::Time();
+        });
+        if (!serves_rdma_core) withdraw(status::Reason::exec);
+    }
+    await_return();
+}
+
+void NativeSocket::inherit(int backlog) {
+    const guest::Lock lock(mutex());
+    backlog_.inherit(backlog);
+    read_names();
 }
 
 void NativeSocket::before_close() {
     {
         const guest::Lock lock(mutex());
-        if (closed() || phase() == Phase::dormant || !may_have_other_holders()) return;
+        if (closed() || phase() == Phase::dormant || !backlog_.is_open()) return;
         collect();
         if (!has_unread() && activity_->received_at == base::Time()) return;
         withdraw(status::Reason::shared_by_fork);
@@ -39,7 +67,7 @@ void NativeSocket::before_dormant() {
         entry.size = static_cast<std::size_t>(size);
         return size >= 0;
     };
-    if (closed() || !has_unread() || !backlog_.open()) return;
+    if (closed() || !has_unread() || !backlog_.open(fd())) return;
     const int error = std::exchange(error_, 0);
     while (has_unread() && backlog_.add(receive)) continue;
     if (error != 0) error_ = error;

@@ -17,12 +17,16 @@ class NativeSocket final : public DatagramSocket {
 public:
     NativeSocket(int fd, int domain, const config::Policy& policy);
 
+    // It was made by an earlier program, which has left this file: see SharedQueue::bequeath.
+    void inherit(int backlog);
+
     int get_option(int fd, int level, int name, void* value, socklen_t* length) override;
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
     int ioctl(int fd, unsigned long request, void* argument) override;
     bool leave(status::Reason reason) override;
     std::uint32_t ready(std::uint32_t wanted) override;
     void process_forking() override;
+    void process_spawning() override;
     void discard_inherited() override { backlog_.close(); }
 
 private:

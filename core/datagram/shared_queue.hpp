@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <optional>
 #include <span>
 
 #include "core/base/address.hpp"
@@ -11,7 +12,8 @@
 namespace rs::datagram {
 
 // Unread datagrams that a native socket's owner has left for whichever holder reads next. Forked
-// children share it. Only the process that has claimed the socket adds to it.
+// children share it, and so do the programs that inherit the socket. Only the process that has
+// claimed the socket adds to it.
 class SharedQueue {
 public:
     struct Entry {
@@ -22,14 +24,21 @@ public:
         std::byte bytes[ud::UdpHeader::max_packet];
     };
 
+    SharedQueue() = default;
+    SharedQueue(const SharedQueue&) = delete;
+    SharedQueue& operator=(const SharedQueue&) = delete;
+    ~SharedQueue() { close(); }
+
     // False if memory is short. Its pages cost nothing until they are used.
-    bool open() {
-        if (memory_) return true;
-        memory_ = guest::Mapping::shared_anonymous(sizeof(Layout));
-        if (memory_) memory_.pass_to_children();
-        return is_open();
-    }
-    void close() { memory_ = {}; }
+    bool open(int socket);
+    void close();
+    // Whether its file stays open across exec. That tells the next program that the socket is
+    // native.
+    void bequeath(bool inherited) const;
+    // The inode of the socket that `fd` is such a file for.
+    static std::optional<ino_t> socket_of(int fd);
+    bool inherit(int fd);
+
     [[nodiscard]] bool is_open() const { return static_cast<bool>(memory_); }
     [[nodiscard]] bool empty() const { return !memory_ || layout().taken == layout().added; }
 
@@ -60,7 +69,14 @@ private:
     // As many as a queue pair has receive buffers.
     static constexpr std::size_t capacity = 4096;
 
+    static constexpr std::uint64_t mark = 0x3271'6472'6c70'7372;  // ends in the layout's version
+
+    struct Label {
+        std::uint64_t mark;
+        ino_t socket;
+    };
     struct Layout {
+        Label label;
         std::atomic<std::uint64_t> added;
         std::atomic<std::uint64_t> taken;
         Entry entries[capacity];
@@ -69,6 +85,7 @@ private:
     [[nodiscard]] Layout& layout() const { return *reinterpret_cast<Layout*>(memory_.data()); }
 
     guest::Mapping memory_;
+    guest::HereditaryFd file_;
 };
 
 }  // namespace rs::datagram

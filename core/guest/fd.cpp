@@ -17,7 +17,7 @@ constexpr rlim_t highest_start = 32768;
 constinit Mutex creation_mutex;
 constinit Mutex registry_mutex;  // a leaf; guards the rest
 constinit base::Slots<int> registry;
-constinit const int* kept_in_children = nullptr;
+constinit base::List<HereditaryFd> hereditary;
 constinit std::atomic<int> lowest{INT_MAX};
 constinit std::atomic<void (*)(int, int)> move_handler{nullptr};
 
@@ -43,19 +43,23 @@ int duplicate_high(int fd) {
     return -EMFILE;
 }
 
+// False if memory is short.
+bool enter(int fd, int& number) {
+    auto* slot = registry.slot(fd);
+    if (slot == nullptr) return false;
+    slot->store(&number);
+    lowest = std::min(lowest.load(), fd);
+    __atomic_store_n(&number, fd, __ATOMIC_RELAXED);
+    return true;
+}
+
 // Points `number` at a registered, high duplicate of `fd`.
 int place(int fd, int& number) {
     const int high = duplicate_high(fd);
     if (high < 0) return high;
-    auto* slot = registry.slot(high);
-    if (slot == nullptr) {
-        sys::call(SYS_close, high);
-        return -ENOMEM;
-    }
-    slot->store(&number);
-    lowest = std::min(lowest.load(), high);
-    __atomic_store_n(&number, high, __ATOMIC_RELAXED);
-    return 0;
+    if (enter(high, number)) return 0;
+    sys::call(SYS_close, high);
+    return -ENOMEM;
 }
 
 // False for a number that a forked child has already closed.
@@ -82,11 +86,6 @@ int hide_descriptor(int& number) {
     const int result = place(low, number);
     if (result == 0) sys::call(SYS_close, low);
     return result;
-}
-
-void keep_in_children(int& number) {
-    const Lock lock(registry_mutex);
-    kept_in_children = &number;
 }
 
 void unhide_descriptor(int& number) {
@@ -132,6 +131,21 @@ int Fd::duplicate(int fd) {
     if (doomed >= 0) sys::call(SYS_close, doomed);
 }
 
+int HereditaryFd::duplicate(int fd) {
+    const Lock lock(registry_mutex);
+    const int result = place(fd, number_);
+    if (result == 0) hereditary.push_back(*this);
+    return result;
+}
+
+void HereditaryFd::reset() {
+    if (!*this) return;
+    const Lock lock(registry_mutex);
+    hereditary.remove(*this);
+    withdraw(number_);
+    sys::call(SYS_close, __atomic_exchange_n(&number_, -1, __ATOMIC_RELAXED));
+}
+
 [[gnu::hot]] bool is_internal(int fd) {
     return fd >= lowest.load(std::memory_order_relaxed) && registry.get(fd) != nullptr;
 }
@@ -165,16 +179,13 @@ int move_internal(int fd) {
 }
 
 void close_internal_in_child() {
-    int kept = INT_MAX;
+    for (HereditaryFd& kept : hereditary) withdraw(kept.number_);
     for (int fd = next_internal(0); fd >= 0; fd = next_internal(fd + 1)) {
-        if (registry.get(fd) == kept_in_children) {
-            kept = fd;
-            continue;
-        }
         registry.slot(fd)->store(nullptr);
         sys::call(SYS_close, fd);
     }
-    lowest = kept;
+    lowest = INT_MAX;
+    for (HereditaryFd& kept : hereditary) enter(kept.number_, kept.number_);
 }
 
 }  // namespace rs::guest

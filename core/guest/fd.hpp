@@ -7,6 +7,7 @@
 
 #include <utility>
 
+#include "core/base/list.hpp"
 #include "core/guest/mutex.hpp"
 
 namespace rs::guest {
@@ -14,8 +15,6 @@ namespace rs::guest {
 // Makes the descriptor in `number`, which rdma-core owns, an internal one, and updates `number`
 // now and whenever it moves. Returns 0 or -errno; after an error the descriptor is as it was.
 int hide_descriptor(int& number);
-// Such a descriptor, of which there can be one, stays open in forked children.
-void keep_in_children(int& number);
 // Call just before its owner closes it.
 void unhide_descriptor(int& number);
 
@@ -48,6 +47,22 @@ public:
 
 private:
     int take(int created);
+
+    int number_ = -1;
+};
+
+// One that stays open in forked children. It can be a static, so its owner must reset() it.
+class HereditaryFd : public base::ListNode<> {
+public:
+    // Holds a duplicate of `fd`, if it is empty. Returns 0 or -errno.
+    int duplicate(int fd);
+    void reset();
+
+    [[nodiscard]] int get() const { return __atomic_load_n(&number_, __ATOMIC_RELAXED); }
+    explicit operator bool() const { return get() >= 0; }
+
+private:
+    friend void close_internal_in_child();
 
     int number_ = -1;
 };

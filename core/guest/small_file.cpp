@@ -12,6 +12,31 @@
 #include "core/guest/fd.hpp"
 
 namespace rs::guest {
+namespace {
+
+// Those from `first` on that are not ours. Returns 0 or -errno.
+template <typename Visit>
+int for_each_descriptor(int first, Visit visit) {
+    const Lock creation(descriptor_creation_mutex());
+    const Lock placement(descriptor_registry_mutex());
+    const int fd =
+        sys::call_int(SYS_openat, AT_FDCWD, "/proc/thread-self/fd", O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return fd;
+    // Descriptor n is at offset n + 2.
+    long result = sys::call(SYS_lseek, fd, first + 2, SEEK_SET);
+    if (result > 0) {
+        result = for_each_entry<512>(fd, [&](const dirent64& entry) {
+            int number = 0;
+            std::from_chars(entry.d_name, entry.d_name + std::strlen(entry.d_name), number);
+            if (number != fd && !is_internal(number)) visit(number);
+            return true;
+        });
+    }
+    sys::call(SYS_close, fd);
+    return static_cast<int>(result);
+}
+
+}  // namespace
 
 std::string_view read_file(const char* path, std::span<char> buffer) {
     const Lock lock(descriptor_creation_mutex());
@@ -78,24 +103,15 @@ std::size_t count_lines(const char* path) {
 }
 
 int end_of_programs_descriptors(int least) {
-    const Lock creation(descriptor_creation_mutex());
-    const Lock placement(descriptor_registry_mutex());
-    const int fd =
-        sys::call_int(SYS_openat, AT_FDCWD, "/proc/thread-self/fd", O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return fd;
     int end = least;
-    // Descriptor n is at offset n + 2.
-    long result = sys::call(SYS_lseek, fd, least + 2, SEEK_SET);
-    if (result > 0) {
-        result = for_each_entry<512>(fd, [&](const dirent64& entry) {
-            int number = 0;
-            std::from_chars(entry.d_name, entry.d_name + std::strlen(entry.d_name), number);
-            if (number != fd && !is_internal(number)) end = std::max(end, number + 1);
-            return true;
-        });
-    }
-    sys::call(SYS_close, fd);
-    return result < 0 ? static_cast<int>(result) : end;
+    const int result = for_each_descriptor(least, [&end](int fd) { end = std::max(end, fd + 1); });
+    return result < 0 ? result : end;
+}
+
+std::vector<int> programs_descriptors() {
+    std::vector<int> all;
+    for_each_descriptor(0, [&all](int fd) { all.push_back(fd); });
+    return all;
 }
 
 }  // namespace rs::guest

@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "core/base/sys.hpp"
 
@@ -26,6 +27,8 @@ int for_each_line_of(int fd, const std::function<void(std::string_view)>& visit)
 std::size_t count_lines(const char* path);
 // One more than the highest descriptor that is not ours, and at least `least`. -errno if unknown.
 int end_of_programs_descriptors(int least);
+// Empty if unknown.
+std::vector<int> programs_descriptors();
 
 // Calls visit(entry) from the directory's position on, while that returns true. `room` is the stack
 // that it takes. Returns 0 or -errno.

@@ -129,6 +129,8 @@ void before_spawn() {
     });
     for_each_description([&](int fd, Description& description) {
         if (inherited(fd) && !lend_set(description)) leave(description, status::Reason::exec);
+        if (description.kind() == Description::Kind::socket)
+            static_cast<Socket&>(description).process_spawning();
     });
 }
 

@@ -1,11 +1,15 @@
 #include "core/process/sockets.hpp"
 
 #include <netinet/in.h>
+#include <sys/stat.h>
 #include <unistd.h>
+
+#include <algorithm>
 
 #include "core/datagram/create.hpp"
 #include "core/guest/next.hpp"
 #include "core/guest/settings.hpp"
+#include "core/guest/small_file.hpp"
 #include "core/native/create.hpp"
 #include "core/process/table.hpp"
 #include "core/status/log.hpp"
@@ -150,6 +154,34 @@ void adopt_connection(int fd, bool is_client) {
     if (policy == nullptr || policy->handshake == config::Handshake::native || policy->require)
         return;
     enter(fd, stream::create_received(fd, *policy, is_client));
+}
+
+void adopt_datagram_sockets() try {
+    const auto is_native = [](const config::Match& match) {
+        return match.policy.handshake == config::Handshake::native;
+    };
+    if (std::ranges::none_of(guest::settings().matches, is_native)) return;
+    const std::vector<int> descriptors = guest::programs_descriptors();
+    for (const int backlog : descriptors) {
+        const std::optional<ino_t> inode = datagram::socket_of_backlog(backlog);
+        if (!inode) continue;
+        base::Ref<Socket> socket;
+        for (const int fd : descriptors) {
+            struct stat status {};
+            int domain = 0;
+            if (sys::call(SYS_fstat, fd, &status) < 0 || status.st_ino != *inode ||
+                sys::get_option(fd, SOL_SOCKET, SO_DOMAIN, domain) < 0) {
+                continue;
+            }
+            const config::Policy* policy = policy_for(domain, SOCK_DGRAM, IPPROTO_UDP);
+            if (policy == nullptr || policy->handshake != config::Handshake::native) continue;
+            if (!socket) socket = datagram::create_inherited(fd, domain, *policy, backlog);
+            if (socket) install(fd, socket);
+        }
+        sys::call(SYS_close, backlog);
+    }
+} catch (const std::bad_alloc&) {
+    status::log_warning("memory is short: inherited datagram sockets keep their headers");
 }
 
 void forbid_lanes(status::Reason reason) {

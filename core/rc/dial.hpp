@@ -26,7 +26,7 @@ struct DialRequest {
     base::Duration timeout = std::chrono::seconds(2);
     // On iWARP, when nothing listens: how long to wait before trying again, if at all. The queue
     // pair has not been used, and is kept. Asked on the service thread.
-    std::function<std::optional<base::Duration>()> next_try;
+    std::function<std::optional<base::Duration>()> next_try{};
 };
 
 class Dial : public base::RefCounted {

@@ -120,6 +120,8 @@ public:
     virtual void process_exiting() { close(); }
     // It is about to fork, while this is managed.
     virtual void process_forking() {}
+    // It is about to start a program. Unless that inherits it, this may not have been adopted.
+    virtual void process_spawning() {}
     // It is about to exec, which closes this unless it fails. await_return() follows.
     virtual void process_execing() { evict(status::Reason::requested); }
     virtual void exec_failed() {}

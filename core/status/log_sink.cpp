@@ -17,7 +17,7 @@
 namespace rs::status {
 namespace {
 
-constinit int held_log = -1;  // an internal descriptor, which forked children keep
+constinit guest::HereditaryFd held_log;
 constinit std::atomic<bool> has_complained{false};
 
 constexpr std::uint64_t bit_of(int signal) {
@@ -68,9 +68,7 @@ long write_to_file(std::string_view text) {
     const long fd = open_log();
     if (fd < 0) {
         const guest::Lock lock(guest::descriptor_registry_mutex());  // so that it keeps its number
-        return guest::is_internal(__atomic_load_n(&held_log, __ATOMIC_RELAXED))
-                   ? write_quietly(held_log, text)
-                   : fd;
+        return held_log ? write_quietly(held_log.get(), text) : fd;
     }
     const long result = write_quietly(fd, text);
     sys::call(SYS_close, fd);
@@ -102,19 +100,16 @@ void write_log(const char* text, std::size_t length) {
 void hold_log_open() {
     if (guest::settings().log_file.empty() || guest::in_vfork_child()) return;
     const guest::Lock lock(guest::descriptor_creation_mutex());
-    if (held_log >= 0) return;
+    if (held_log) return;
     const long fd = open_log();
     if (fd < 0) return;
-    held_log = static_cast<int>(fd);
-    if (guest::hide_descriptor(held_log) == 0) return guest::keep_in_children(held_log);
-    sys::call(SYS_close, std::exchange(held_log, -1));
+    held_log.duplicate(static_cast<int>(fd));
+    sys::call(SYS_close, fd);
 }
 
 void let_log_go() {
     const guest::Lock lock(guest::descriptor_creation_mutex());
-    if (held_log < 0 || guest::in_vfork_child()) return;
-    guest::unhide_descriptor(held_log);
-    sys::call(SYS_close, __atomic_exchange_n(&held_log, -1, __ATOMIC_RELAXED));
+    if (!guest::in_vfork_child()) held_log.reset();
 }
 
 }  // namespace rs::status

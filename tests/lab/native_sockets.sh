@@ -11,7 +11,7 @@ cases() {
 	[[ $LAB_FABRIC == rxe ]] || path=iwarp
 	check_native "socket cases" 1000 ours_or_tcp EXPECTED_PATH=$path \
 		PYTHONPATH="$source_dir/tests/lab" /usr/bin/python3 -BS -W ignore -m unittest -v \
-		native_stream_cases native_process_cases native_api_cases
+		native_stream_cases native_process_cases native_api_cases native_datagram_cases
 }
 
 # both_ends NAME PACKETS SERVER CLIENT: two commands, in which PORT stands for a fresh port.
