@@ -15,6 +15,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,7 @@ class Work:
     turns: int
     unit: str
     polls: bool = False  # as rstream does by default
+    hogs: int = 0  # busy loops beside the client
 
     def figure(self, microseconds: float) -> float:
         """The headline figure, from the time that one message takes."""
@@ -51,9 +54,21 @@ class Work:
 WORKS = (
     Work("64 B ping-pong", 64, 1, 1000, "us"),
     Work("64 B ping-pong, polling", 64, 1, 1000, "us", polls=True),
+    Work("64 B ping-pong, beside two CPU hogs", 64, 1, 300, "us", hogs=2),
     Work("64 B streaming", 64, 100_000, 1, "k/s"),
     Work("1 MiB transfers", 1 << 20, 100, 1, "MB/s"),
 )
+
+
+@contextmanager
+def busy_loops(count: int) -> Iterator[None]:
+    loops = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
 
 
 def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> Figures:
@@ -73,8 +88,9 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
                            LD_PRELOAD=f"{library} {options.build}/bench/rdma-counters.so")
         for _ in range(50):  # until the server listens
             time.sleep(0.3)
-            client = subprocess.run([*rstream, "-s", options.address], env=environment,
-                                    capture_output=True, text=True, timeout=300)
+            with busy_loops(work.hogs):
+                client = subprocess.run([*rstream, "-s", options.address], env=environment,
+                                        capture_output=True, text=True, timeout=300)
             # A refused connect that does not block is reported as a failed rpoll.
             if not re.search("refused|^rpoll", client.stderr, re.MULTILINE):
                 break
