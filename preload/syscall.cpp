@@ -90,6 +90,20 @@ std::optional<long> on_our_descriptor(long number, const Words& words) {
     }
 }
 
+// Unlike libc's ppoll and pselect, the system calls leave the time that remains, if they can.
+template <typename Wait>
+long leaving_time(long word, Wait wait) {
+    auto* timeout = from_word<timespec*>(word);
+    if (timeout == nullptr || !base::is_valid(*timeout) ||
+        (timeout->tv_sec | timeout->tv_nsec) == 0)
+        return wait();
+    const base::Time deadline = base::now() + base::to_duration(*timeout);
+    const long result = wait();
+    const bool is_writable = sys::call(SYS_clock_gettime, CLOCK_MONOTONIC, timeout) == 0;
+    if (is_writable) *timeout = base::time_left(deadline);
+    return result;
+}
+
 // Calls that may name our descriptors anywhere. A socket() made this way stays a plain one.
 std::optional<long> on_any_descriptor(long number, const Words& words) {
     switch (number) {
@@ -100,15 +114,17 @@ std::optional<long> on_any_descriptor(long number, const Words& words) {
         RS_FORWARD(dup3);
         RS_FORWARD(close_range);
         RS_FORWARD(epoll_ctl);
-        RS_FORWARD(ppoll);
 #ifdef SYS_poll
         RS_FORWARD(poll);
         RS_FORWARD(select);
         RS_FORWARD(dup2);
 #endif
+        case SYS_ppoll:
+            return leaving_time(words[2], [&] { return forward(hook_ppoll, words); });
         case SYS_pselect6: {
             const long mask = words[5] != 0 ? *from_word<const long*>(words[5]) : 0;
-            return forward(hook_pselect, {words[0], words[1], words[2], words[3], words[4], mask});
+            const Words plain{words[0], words[1], words[2], words[3], words[4], mask};
+            return leaving_time(words[4], [&] { return forward(hook_pselect, plain); });
         }
         default:
             return {};

@@ -273,6 +273,27 @@ TEST_CASE("syscall() sees the same stream", "[descriptors]") {
     REQUIRE(got + take(p.b, 1) == "abcd");
 }
 
+TEST_CASE("ppoll and pselect6 by syscall() leave the time that remains", "[descriptors]") {
+    const Pair p;
+    const bool selects = GENERATE(false, true);
+    const auto wait = [&](const timespec* timeout) {
+        pollfd entry{p.b, POLLIN, 0};
+        fd_set set{};
+        FD_SET(p.b, &set);
+        return selects ? syscall(SYS_pselect6, p.b + 1, &set, nullptr, nullptr, timeout, nullptr)
+                       : syscall(SYS_ppoll, &entry, 1, timeout, nullptr, 8);
+    };
+    timespec timeout{0, 2'000'000};
+    REQUIRE(wait(&timeout) == 0);
+    REQUIRE((timeout.tv_sec == 0 && timeout.tv_nsec == 0));
+    static constexpr timespec read_only{0, 1000};
+    REQUIRE(wait(&read_only) == 0);
+    put(p.a, "a");
+    timeout = {1000, 0};
+    REQUIRE(wait(&timeout) == 1);
+    REQUIRE((timeout.tv_sec > 900 && timeout.tv_sec < 1000));
+}
+
 TEST_CASE("io_uring sees the same stream", "[descriptors]") {
     io_uring ring{};
     const bool ring_first = GENERATE(false, true);
