@@ -8,6 +8,12 @@
 
 namespace rs::datagram {
 
+void NativeSocket::evict(status::Reason reason) {
+    const guest::Lock lock(mutex());
+    withdraw(reason);
+    if (reason == status::Reason::no_descriptors) backlog_.close_file();
+}
+
 void NativeSocket::process_forking() {
     const guest::Lock lock(mutex());
     if (!closed()) backlog_.open(fd());

@@ -25,6 +25,7 @@ public:
     int ioctl(int fd, unsigned long request, void* argument) override;
     bool leave(status::Reason reason) override;
     std::uint32_t ready(std::uint32_t wanted) override;
+    void evict(status::Reason reason) override;
     void process_forking() override;
     void process_spawning() override;
     void discard_inherited() override { backlog_.close(); }

@@ -12,8 +12,7 @@
 namespace rs::datagram {
 
 // Unread datagrams that a native socket's owner has left for whichever holder reads next. Forked
-// children share it, and so do the programs that inherit the socket. Only the process that has
-// claimed the socket adds to it.
+// children share it, and so do the programs that inherit the socket.
 class SharedQueue {
 public:
     struct Entry {
@@ -32,8 +31,9 @@ public:
     // False if memory is short. Its pages cost nothing until they are used.
     bool open(int socket);
     void close();
-    // Whether its file stays open across exec. That tells the next program that the socket is
-    // native.
+    // From then on only forked children can share it.
+    void close_file() { file_.reset(); }
+    // Whether its file stays open across exec, which also tells that the socket is native.
     void bequeath(bool inherited) const;
     // The inode of the socket that `fd` is such a file for.
     static std::optional<ino_t> socket_of(int fd);
@@ -42,14 +42,16 @@ public:
     [[nodiscard]] bool is_open() const { return static_cast<bool>(memory_); }
     [[nodiscard]] bool empty() const { return !memory_ || layout().taken == layout().added; }
 
-    // Adds an entry if there is room, and `fill` returns true for it.
+    // Adds an entry if there is room, no other process is adding one, and `fill` returns true.
     template <typename Fill>
     bool add(Fill fill) {
         Layout& queue = layout();
+        if (queue.adding.exchange(true)) return false;
         const std::uint64_t place = queue.added;
-        if (place - queue.taken >= capacity || !fill(queue.entries[place % capacity])) return false;
-        queue.added = place + 1;
-        return true;
+        const bool adds = place - queue.taken < capacity && fill(queue.entries[place % capacity]);
+        if (adds) queue.added = place + 1;
+        queue.adding = false;
+        return adds;
     }
 
     // Shows `read` the oldest entry, and the next if another process takes that one meanwhile.
@@ -77,6 +79,7 @@ private:
     };
     struct Layout {
         Label label;
+        std::atomic<bool> adding;
         std::atomic<std::uint64_t> added;
         std::atomic<std::uint64_t> taken;
         Entry entries[capacity];

@@ -1,12 +1,14 @@
 """A native datagram socket that another program inherits."""
 
+import contextlib
 import os
+import resource
 import select
 import socket
 import subprocess
 import unittest
 
-from native_support import HOST, LANE, PATIENCE, Case, eventually, in_child, info, wait_for
+from native_support import HOST, LANE, PATIENCE, Case, eventually, in_child, info, libc, wait_for
 
 # It answers with send(), so it must know that the socket is connected, and through a copy.
 HEIR = """import socket, sys
@@ -111,3 +113,15 @@ class Datagrams(Case):
             listing = subprocess.check_output(["/bin/ls", "-l", "/proc/self/fd/"], env={},
                                               close_fds=False)
             self.assertEqual(b"rspreload-datagrams" in listing, inheritable)
+
+    def test_the_program_can_have_every_descriptor(self):
+        def fill():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            self.bound()
+            self.assert_succeeds(in_child(lambda: None))
+            with contextlib.suppress(OSError):
+                while True:
+                    os.dup(0)
+            self.assertEqual([number for number in range(64) if libc.fcntl(number, 1) < 0], [])
+
+        self.assert_succeeds(in_child(fill))
