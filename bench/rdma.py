@@ -24,6 +24,7 @@ from typing import Any
 SOURCE = Path(__file__).resolve().parent.parent
 COUNTS = ("work requests", "doorbells", "signalled completions", "system calls")
 Figures = dict[str, float]
+PING_PONG_RUNS = 5  # in each round, because one takes from half to twice as long as the next
 
 # The kernel patches its own code for the first counter and the last, which can crash a guest whose
 # other CPU is running. So the first is opened on one CPU, and never closed.
@@ -71,8 +72,9 @@ def busy_loops(count: int) -> Iterator[None]:
             loop.wait()
 
 
-def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> Figures:
-    """One run. Gives the client's totals, and the microseconds for each message."""
+def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int,
+             counted: bool = False) -> Figures:
+    """One run. Gives the microseconds for each message, or the client's totals."""
     options.port += 1
     rstream = ["rstream", "-p", str(options.port), "-S", str(work.size), "-C", str(work.burst),
                "-I", str(turns), *([] if options.spin or work.polls else ["-T", "b"])]
@@ -83,9 +85,10 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
         server_command = [*shlex.split(options.peer), shlex.join(server_command)]
     with subprocess.Popen(server_command, stdout=subprocess.DEVNULL) as server, \
             tempfile.NamedTemporaryFile("r") as totals:
-        environment = dict(os.environ, RS_REQUIRE="1", RS_LOG="debug",
-                           RDMA_COUNTERS_FILE=totals.name,
-                           LD_PRELOAD=f"{library} {options.build}/bench/rdma-counters.so")
+        environment = dict(os.environ, RS_REQUIRE="1", LD_PRELOAD=library)
+        if counted:
+            environment.update(RS_LOG="debug", RDMA_COUNTERS_FILE=totals.name,
+                               LD_PRELOAD=f"{library} {options.build}/bench/rdma-counters.so")
         for _ in range(50):  # until the server listens
             time.sleep(0.3)
             with busy_loops(work.hogs):
@@ -97,35 +100,49 @@ def run_pair(options: argparse.Namespace, core: str, work: Work, turns: int) -> 
         if client.returncode != 0:
             server.terminate()
             sys.exit(f"rstream failed on {core}: {client.stderr}")
+        if not counted:
+            return {"microseconds": float(client.stdout.split()[-1])}
         figures: Figures = json.load(totals)
     if build:  # it opens the device out of the counting preload's sight, and counts itself
         for count, word in zip(COUNTS, ("work_requests", "doorbells", "signalled")):
             figures[count] = int(re.findall(rf"{word}=(\d+)", client.stderr)[-1])
-    figures["microseconds"] = float(client.stdout.split()[-1])
     return figures
 
 
-def measure(options: argparse.Namespace, work: Work) -> dict[str, Any]:
-    turns = work.turns * options.scale
+def time_work(options: argparse.Namespace, work: Work) -> dict[str, Any]:
     cores = ["rdma-core", "ours", *(["baseline"] if options.baseline else [])]
-    # An empty run's counts are the cost of starting, connecting and closing.
-    idle = {core: run_pair(options, core, Work("", work.size, 1, 1, ""), 1) for core in cores}
-    runs: dict[str, list[Figures]] = {core: [] for core in cores}
-    for number in range(options.rounds):
-        print(f"{work.name}: round {number + 1} of {options.rounds}", file=sys.stderr, flush=True)
+    figures: dict[str, list[float]] = {core: [] for core in cores}
+    rounds = options.rounds * (PING_PONG_RUNS if work.burst == 1 else 1)
+    for number in range(rounds):
+        print(f"{work.name}: round {number + 1} of {rounds}", file=sys.stderr, flush=True)
         for core in cores[::-1] if number % 2 else cores:
-            runs[core].append(run_pair(options, core, work, turns))
-    values = {core: statistics.median(work.figure(run["microseconds"]) for run in runs[core])
-              for core in cores}
+            run = run_pair(options, core, work, work.turns * options.scale)
+            figures[core].append(work.figure(run["microseconds"]))
+    values = {core: statistics.median(figures[core]) for core in cores}
     speed = values["ours"] / values["rdma-core"]
-    return {
-        "name": work.name, "unit": work.unit, "values": values,
-        "speedup": 1 / speed if work.unit == "us" else speed,
-        "per_message": {core: {
-            count: max(statistics.median(run[count] for run in runs[core]) - idle[core][count], 0)
-            / (work.burst * turns - 1) for count in COUNTS if count in idle[core]
-        } for core in cores},
-    }
+    return {"name": work.name, "unit": work.unit, "values": values,
+            "speedup": 1 / speed if work.unit == "us" else speed}
+
+
+def count_work(options: argparse.Namespace, core: str, work: Work) -> Figures:
+    """For each message. An empty run's counts are the cost of starting, connecting and closing."""
+    turns = work.turns * options.scale
+    idle = run_pair(options, core, Work("", work.size, 1, 1, ""), 1, counted=True)
+    runs = [run_pair(options, core, work, turns, counted=True) for _ in range(3)]
+    return {count: max(statistics.median(run[count] for run in runs) - idle[count], 0)
+            / (work.burst * turns - 1) for count in COUNTS if count in idle}
+
+
+def measure(options: argparse.Namespace) -> list[dict[str, Any]]:
+    """All the times come first, since a counter slows every system call of the host."""
+    works = [work for work in WORKS if options.only in work.name]
+    results = [time_work(options, work) for work in works]
+    if options.in_lab:
+        counters = shlex.quote(f"{options.build}/bench/rdma-counters.so")
+        subprocess.run(["bash", "-c", HOLD_A_COUNTER.format(counters)], check=True)
+    for work, result in zip(works, results):
+        result["per_message"] = {core: count_work(options, core, work) for core in result["values"]}
+    return results
 
 
 def show(results: list[dict[str, Any]]) -> None:
@@ -142,13 +159,13 @@ def show(results: list[dict[str, Any]]) -> None:
 
 def run_in_lab(options: argparse.Namespace) -> list[dict[str, Any]]:
     command = shlex.join(["/usr/bin/python3", str(Path(__file__).resolve()), *sys.argv[1:],
-                          "--build", str(options.build), "--address", "10.77.0.1", "--quiet"])
-    counters = shlex.quote(f"{options.build}/bench/rdma-counters.so")
+                          "--build", str(options.build), "--address", "10.77.0.1", "--quiet",
+                          "--in-lab"])
     with tempfile.TemporaryDirectory() as out:
         subprocess.run(
             [SOURCE / "scripts/rdma-lab", "--fabric", options.fabric, "--cpus", "2",
-             "--timeout", str(300 + 120 * options.rounds * options.scale),
-             f"{HOLD_A_COUNTER.format(counters)}{command} --json $LAB_OUT/rdma.json"],
+             "--timeout", str(600 + 180 * options.rounds * options.scale),
+             f"{command} --json $LAB_OUT/rdma.json"],
             env=dict(os.environ, RDMA_LAB_OUT=out), check=True)
         results: list[dict[str, Any]] = json.loads(Path(out, "rdma.json").read_text())["results"]
     return results
@@ -164,16 +181,14 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the works whose names contain this")
     parser.add_argument("--spin", action="store_true", help="non-blocking calls in a busy loop")
     parser.add_argument("--quiet", action="store_true", help="print no table")
+    parser.add_argument("--in-lab", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--fabric", choices=("rxe", "siw"), default="rxe", help="the lab's")
     parser.add_argument("--address", help="the server's address on a real device")
     parser.add_argument("--peer", help="runs a command on the server's host, as in 'ssh b'")
     parser.add_argument("--scale", type=int, default=1, help="lengthens runs: 100 suits cards")
-    parser.add_argument("--port", type=int, default=17400, help="the first of about 100")
+    parser.add_argument("--port", type=int, default=17400, help="the first; each run takes one")
     options = parser.parse_args()
-    if options.address:
-        results = [measure(options, work) for work in WORKS if options.only in work.name]
-    else:
-        results = run_in_lab(options)
+    results = measure(options) if options.address else run_in_lab(options)
     if options.json:
         report = {"emulated": not options.address, "results": results}
         options.json.write_text(json.dumps(report, indent=2) + "\n")
