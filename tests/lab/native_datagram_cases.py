@@ -8,7 +8,8 @@ import socket
 import subprocess
 import unittest
 
-from native_support import HOST, LANE, PATIENCE, Case, eventually, in_child, info, libc, wait_for
+from native_support import (HOST, LANE, PATIENCE, Case, eventually, in_child, info, lane_sent, libc,
+                            wait_for)
 
 # It answers with send(), so it must know that the socket is connected, and through a copy.
 HEIR = """import socket, sys
@@ -90,9 +91,12 @@ class Datagrams(Case):
         eventually(lambda: answered(b""))
         sender.send(b"stop")
         self.assertTrue(wait_for(here, select.POLLIN))
+        before = lane_sent(sender)
         for text in QUEUED:
             sender.send(text)
         self.assertTrue(on_ud(sender))
+        if LANE == "rc":
+            self.assertGreater(lane_sent(sender) - before, len(b"".join(QUEUED)) // 2)
         here.send(b".")
         # The one that probes the kernel's path may overtake others.
         self.assertCountEqual([sender.recv(99) for _ in QUEUED], [b"heir " + t for t in QUEUED])

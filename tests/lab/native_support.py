@@ -29,10 +29,18 @@ def checked(result):
     return result
 
 
+def figures(sock):
+    return struct.unpack_from("8s8sQQ32s", sock.getsockopt(0x10001, 1, 224))
+
+
 def info(sock):
     """The path and the reason."""
-    path, _, _, _, reason = struct.unpack_from("8s8sQQ32s", sock.getsockopt(0x10001, 1, 224))
+    path, _, _, _, reason = figures(sock)
     return path.split(b"\0")[0].decode(), reason.split(b"\0")[0].decode()
+
+
+def lane_sent(sock):
+    return figures(sock)[2] if LANE else 0
 
 
 def plain_socket():
