@@ -40,7 +40,8 @@ meson setup build -Dtests=false >/dev/null
 meson dist -C build --no-tests
 tar -C "$work" -xf build/meson-dist/rspreload-*.tar.xz
 cd "$work"/rspreload-*/
-DEB_BUILD_OPTIONS="noautodbgsym terse" dpkg-buildpackage --no-sign
+# The least optimisation with which _FORTIFY_SOURCE still applies.
+DEB_CXXFLAGS_APPEND="-O1 -g0" DEB_BUILD_OPTIONS="noautodbgsym terse" dpkg-buildpackage --no-sign
 package=$(echo "$work"/rspreload_*.deb)
 lintian --allow-root --fail-on error,warning,info --display-info "$work"/rspreload_*.changes
 

@@ -75,7 +75,7 @@ programs() {
 handshake() {
 	local -x RS_HANDSHAKE=$1 RS_PROMOTE_AFTER=50
 	local port=$2 before
-	check_mostly_ud "$1, IPv6" on_ud "$peer" talk "$port" 1000 900 "$LAB_B6"
+	check_mostly_ud "$1, IPv6" on_ud "$peer" talk "$port" 300 900 "$LAB_B6"
 	check "$1, a restarted peer is reached within two seconds" on_ud "$peer" restart "$port" "$LAB_B"
 	[[ -z $real_device ]] || return 0
 
