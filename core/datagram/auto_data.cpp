@@ -83,6 +83,10 @@ bool AutoSocket::admit(ud::Message& message) {
         on_granters_word(*header);
         return false;
     }
+    if (header && header->kind == Kind::resent) {
+        on_resent(*header);
+        return false;
+    }
     Peer& peer = activity_->peers[header ? header->ticket : 0];
     Grant& grant = peer.grant;
     if (!header || grant.ticket == 0 || grant.ticket != header->ticket ||

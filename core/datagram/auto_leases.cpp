@@ -149,6 +149,7 @@ Verdict AutoSocket::consider(const base::Address& source, std::uint16_t target_p
 
 bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queue_pair) {
     Grant& grant = peer.grant;
+    if (grant.recalled_at) return false;
     // It is another socket now, perhaps on another port.
     if (grant.ticket != 0 && !grant.lookup && (grant.left || grant.queue_pair != queue_pair))
         grant = {};
@@ -160,7 +161,7 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
     }
     // A thread that still waits in the kernel would sleep through UD's datagrams.
     if (!grant.route.usable() || queue_pair == 0 || kernel_in_use(Direction::receive)) return false;
-    if (activity_->stalled || grant.recalled_at) return false;
+    if (activity_->stalled) return false;
     grant.revoked = false;
     if (grant.ticket == 0) {
         // A ticket is random, but for its low bits, which name the peer's entry.

@@ -66,7 +66,8 @@ void AutoSocket::expire(Peer& peer) {
         peer.lease.end();
     }
     Grant& grant = peer.grant;
-    if (now >= grant.expires_at || (grant.ticket != 0 && !grant.route.usable())) {
+    if ((now >= grant.expires_at && !grant.recalled_at) ||
+        (grant.ticket != 0 && !grant.route.usable())) {
         if (grant.ticket != 0) {
             activity_->reason = grant.route.usable() ? Reason::lease_lapsed : Reason::lane_failed;
         }

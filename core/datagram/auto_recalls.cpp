@@ -123,20 +123,22 @@ void AutoSocket::thaw() {
 void AutoSocket::on_holders_word(Grant& grant, const ud::LeaseHeader& header, std::size_t size) {
     if (header.kind == Kind::trial)
         return tell(grant, {Kind::passed, static_cast<std::uint16_t>(size)});
-    if (header.kind == Kind::leaving) {
-        // It waits for one answer, and a recall that is on its way will do.
-        if (!grant.recalled_at) {
-            grant.revoked = false;
-            revoke(grant, inbox().first_unread(grant.ticket) ? Kind::recall : Kind::revoke);
-        }
-        grant.left = true;
-        return;
+    // It is leaving. It waits for one answer, and a recall that is on its way will do.
+    if (!grant.recalled_at) {
+        grant.revoked = false;
+        revoke(grant, inbox().first_unread(grant.ticket) ? Kind::recall : Kind::revoke);
     }
+    grant.left = true;
+}
+
+// The datagrams hold their ticket, so this works after their grant has ended too.
+void AutoSocket::on_resent(const ud::LeaseHeader& header) {
     const bool was_hidden = inbox().frozen();
     ud::Messages resent;
-    inbox().take(grant.ticket, header.sequence, header.count, resent);
+    inbox().take(header.ticket, header.sequence, header.count, resent);
     while (ud::Message* message = resent.pop_front()) ud::QueuePair::recycle(*message);
-    grant.recalled_at.reset();
+    Grant& grant = activity_->peers[header.ticket].grant;
+    if (grant.ticket == header.ticket) grant.recalled_at.reset();
     thaw();
     kernel_changed();
     was_hidden ? notify(POLLIN) : wake();

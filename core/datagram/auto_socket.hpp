@@ -172,6 +172,7 @@ private:
     void revoke(Grant& grant, Kind how);
     void thaw();
     void on_holders_word(Grant& grant, const ud::LeaseHeader& header, std::size_t size);
+    void on_resent(const ud::LeaseHeader& header);
     void on_granters_word(const ud::LeaseHeader& header);
     void after_admitting() override;
     void resend(Peer& peer, std::uint32_t from);

@@ -129,6 +129,46 @@ TEST_CASE("a backlog moves to the kernel, also when its sender is about to close
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a late request for a lease does not make resent datagrams come twice", "[ud]") {
+    using Kind = ud::LeaseHeader::Kind;
+    Rig rig(Link::roce, 0);
+    {
+        Udp b(automatic, host_b);
+        Udp a(plain, host_a);
+        HandPeer peer(b.name());
+        const auto ask = [&] {
+            return peer.look_up(ud::LeaseRequest{ud::lease_version, a.name().port(),
+                                                 peer.port->number(), b.name().port()}
+                                    .encode());
+        };
+        HandPeer::Answer lease;
+        REQUIRE(eventually(
+            [&] { return passes(a, b) && (lease = ask()).second && lease.first.error == 0; }));
+        const auto say = [&](Kind kind, std::uint16_t count, const char* text) {
+            const ud::LeaseHeader header{kind, count, lease.second->ticket};
+            peer.send(lease.first.queue_pair, header.encode().bytes(), text);
+        };
+        const std::chrono::milliseconds patience(250);
+        const base::Time start = base::now();
+        say(Kind::data, 0, "1");
+        say(Kind::leaving, 0, "");
+        REQUIRE(eventually([&] { return peer.hears(Kind::recall); }));
+        ask();
+        std::this_thread::sleep_for(patience / 4);
+        const auto is_readable = [&] {
+            const guest::Lock lock(b->mutex());
+            return (b->ready(POLLIN) & POLLIN) != 0;
+        };
+        CHECK((!is_readable() || base::now() > start + patience));
+        a.send(b.name(), "1");
+        say(Kind::resent, 1, "");
+        CHECK(read_from_kernel(b.fd(), 1) == std::vector{1});
+        std::this_thread::sleep_for(2 * patience);
+        CHECK(eventually([&] { return !is_readable(); }));
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a slow reader gets each datagram once, in order", "[ud][concurrent]") {
     using std::chrono::milliseconds;
     // How often it pauses, and for how long.

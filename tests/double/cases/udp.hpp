@@ -121,6 +121,18 @@ public:
         REQUIRE(route_.send(queue_pair, header, {&piece, text.size()}) == 0);
         port->flush();
     }
+    // Whether such a word is among those that have come since the last call.
+    bool hears(ud::LeaseHeader::Kind kind) {
+        ud::Messages arrived;
+        port->collect(arrived);
+        bool found = false;
+        while (ud::Message* message = arrived.pop_front()) {
+            const auto header = ud::LeaseHeader::parse(message->bytes);
+            found = found || (header && header->kind == kind);
+            ud::QueuePair::recycle(*message);
+        }
+        return found;
+    }
 
     Bell bell;
     base::Ref<ud::QueuePair> port = base::make_ref<ud::QueuePair>(bell, address(host_a));
