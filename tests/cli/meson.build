@@ -16,5 +16,6 @@ foreach name : ['control', 'fabric', 'run', 'stat']
               rsocket_fabric],
     suite: 'host',
     timeout: 600,
+    priority: name == 'control' ? sleepy : 0,
   )
 endforeach

@@ -1,2 +1,2 @@
 test('cpython', find_program('run.py'), args: preload_library,
-  suite: 'host', timeout: 1500, priority: 70)
+  suite: 'host', timeout: 1500, priority: sleepy)

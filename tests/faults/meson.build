@@ -1,3 +1,3 @@
 faults = executable('faults', 'bad_peers.cpp', 'dying.cpp', 'shortage.cpp', 'soak.cpp',
   dependencies: support, override_options: test_options)
-test('faults', faults, kwargs: on_shared_memory, priority: 20)
+test('faults', faults, kwargs: on_shared_memory, priority: sleepy)

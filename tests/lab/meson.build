@@ -1,5 +1,4 @@
-# Tests that need an RDMA device; see lib.sh. Meson starts those of highest priority first, so a
-# test's priority is roughly its length in seconds.
+# Tests that need an RDMA device; see lib.sh.
 lab_test = {
   'suite': 'lab',
   'timeout': 1300,
@@ -22,7 +21,7 @@ test('lab-failover', find_program('failover.sh'), kwargs: lab_test, priority: 10
 outage_peer = executable('outage-peer', 'outage_peer.cpp',
   link_with: support_library, dependencies: [threads, dl], include_directories: root_include,
   override_options: test_options)
-test('lab-outage', find_program('outage.sh'), kwargs: lab_test, priority: 140,
+test('lab-outage', find_program('outage.sh'), kwargs: lab_test, priority: sleepy,
   depends: [preload_library, outage_peer])
 native_transfer = executable('native-transfer', 'native_transfer.cpp')
 foreach fabric : ['rxe', 'siw']
@@ -41,7 +40,7 @@ datagram_peer = executable('datagram-peer', 'datagram_peer.cpp',
 test('lab-datagram', find_program('datagram.sh'), kwargs: lab_test, priority: 250,
   depends: [datagram_peer, conformance])
 
-foreach fabric, seconds : {'rxe': 400, 'siw': 90}
+foreach fabric, seconds : {'rxe': 300, 'siw': 15}
   test('lab-conformance-' + fabric, find_program('conformance.sh'), args: ['--fabric', fabric],
     kwargs: lab_test, priority: seconds,
     depends: [preload_library, support_helpers, conformance, differential, stress, faults,

@@ -3,7 +3,7 @@
 # shellcheck source=tests/lab/lib.sh
 source "$(dirname "$0")/lib.sh"
 need_guests
-need nft
+need nft ibv_devices rping
 
 scenarios=("$@")
 (($#)) || scenarios=(nc nginx-tls)
@@ -14,8 +14,9 @@ trap 'rm -rf "$prepared"' EXIT
 programs() { /usr/bin/python3 -B "$source_dir/tests/programs/run.py" --prepared "$prepared" "$@"; }
 programs --role prepare || exit
 
-# A guest takes a second or two to load rdma-core, and TCP is its faster path meanwhile.
+# A guest takes seconds to read rdma-core for the first time, and TCP is its faster path meanwhile.
 play() {
+	{ ibv_devices && rping -h; } &>/dev/null
 	programs --role "$1" --library "$library" --address "$LAB_B" --meeting "$LAB_OUT" \
 		--mib 192 --seconds 40 --requests 4096 "${scenarios[@]}" || fail "the programs' $1"
 }
