@@ -145,7 +145,8 @@ BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attem
         const guest::Lock lock(mutex());
         if (!closed_) read_blocking_mode();
     }
-    if ((flags & MSG_DONTWAIT) != 0 || nonblocking_) {
+    const base::Duration timeout = timeouts_[static_cast<int>(direction)];
+    if ((flags & MSG_DONTWAIT) != 0 || nonblocking_ || timeout == no_waiting) {
         // The service thread would pass on a FIN or a reset too, but maybe not yet.
         const auto watches_kernel = [this] {
             const guest::Lock lock(mutex());
@@ -157,7 +158,6 @@ BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attem
         return news ? try_once(attempt) : -EAGAIN;
     }
 
-    const base::Duration timeout = timeouts_[static_cast<int>(direction)];
     const base::Time deadline =
         timeout == base::Duration::zero() ? base::never : base::now() + timeout;
     const std::uint32_t events = direction == Direction::send ? POLLOUT : POLLIN;

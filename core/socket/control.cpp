@@ -85,7 +85,12 @@ int Socket::get_option(int fd, int level, int name, void* value, socklen_t* leng
     const int result = guest::call_next(guest::next_calls.setsockopt, SYS_setsockopt, fd, level,
                                         name, value, length);
     if (BOOST_UNLIKELY(result == 0 && is_timeout(level, name))) {
+        time_t seconds = 0;
+        std::memcpy(&seconds, value, sizeof seconds);
+        const bool sends = name == SO_SNDTIMEO_OLD || name == SO_SNDTIMEO_NEW;
         const guest::Lock lock(mutex());
+        timeouts_[static_cast<int>(sends ? Direction::send : Direction::receive)] =
+            seconds < 0 ? no_waiting : base::Duration::zero();
         if (managed() || waiters_ != 0) read_blocking_mode();
     }
     return result;
@@ -107,8 +112,12 @@ int Socket::ioctl(int fd, unsigned long request, void* argument) {
 
 void Socket::read_blocking_mode() {
     nonblocking_ = (sys::call(SYS_fcntl, fd(), F_GETFL) & O_NONBLOCK) != 0;
-    timeouts_[static_cast<int>(Direction::send)] = timeout_of(fd(), SO_SNDTIMEO);
-    timeouts_[static_cast<int>(Direction::receive)] = timeout_of(fd(), SO_RCVTIMEO);
+    for (const auto& [direction, name] :
+         {std::pair(Direction::send, SO_SNDTIMEO), {Direction::receive, SO_RCVTIMEO}}) {
+        base::Duration& known = timeouts_[static_cast<int>(direction)];
+        const base::Duration timeout = timeout_of(fd(), name);
+        if (timeout != base::Duration::zero() || known != no_waiting) known = timeout;
+    }
 }
 
 int Socket::get_info(void* value, socklen_t* length) {

@@ -315,6 +315,8 @@ private:
     std::atomic<std::uint32_t> kernel_calls_[2]{};
     std::atomic<std::uint32_t> edges_[2]{};
     std::atomic<std::uint64_t> kernel_bytes_{0};
+    // A negative time-out. The kernel shows it as none.
+    static constexpr base::Duration no_waiting{-1};
     base::Duration timeouts_[2]{};  // zero means none
 
     guest::Mutex watchers_mutex_;  // a leaf

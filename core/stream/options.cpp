@@ -50,7 +50,7 @@ bool socket_option_needs_kernel(int name, const void* value, socklen_t length) {
     switch (name) {
         case SO_RCVLOWAT:
             return first_of<unsigned>(value, length) > 1;
-        // It means "do not wait", and reads back as "wait for ever".
+        // It means "do not wait", and another holder would read it as "wait for ever".
         case SO_RCVTIMEO_OLD:
         case SO_RCVTIMEO_NEW:
         case SO_SNDTIMEO_OLD:
@@ -126,7 +126,8 @@ Need need_of_ioctl(unsigned long request) {
 }
 
 bool replaces_stream(int level, int name) {
-    return level == IPPROTO_TCP && (name == TCP_ULP || name == TCP_REPAIR);
+    return level == SOL_SOCKET ? name == SO_PEEK_OFF
+                               : level == IPPROTO_TCP && (name == TCP_ULP || name == TCP_REPAIR);
 }
 
 bool changes_room(int level, int name) {

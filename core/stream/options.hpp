@@ -17,7 +17,7 @@ Need need_of_setting(int level, int name, const void* value, socklen_t length);
 Need need_of_getting(int level, int name);
 Need need_of_ioctl(unsigned long request);
 
-// Whether setting it changes what TCP's bytes are, so that not even our own reads may use a lane.
+// Whether setting it changes which bytes a read gives, so that not even ours may use a lane.
 bool replaces_stream(int level, int name);
 // Whether setting it changes how much TCP takes at once.
 bool changes_room(int level, int name);

@@ -190,4 +190,37 @@ TEST_CASE("a peer that asked for a reset gives one when it is killed", "[backlog
     REQUIRE(try_recv(remote.fd) == -ECONNRESET);
 }
 
+TEST_CASE("options that the kernel serves hold while the peer is stopped", "[options]") {
+    Remote remote([](int fd) {
+        put(fd, "abcdef");
+        sleep_forever();
+    });
+    await_queued(remote.fd, 6);
+    remote.child.stop();
+    SECTION("a negative time-out") {
+        const timeval negative{-1, 0};
+        for (const int name : {SO_RCVTIMEO, SO_SNDTIMEO})
+            REQUIRE(setsockopt(remote.fd, SOL_SOCKET, name, &negative, sizeof negative) == 0);
+        REQUIRE(take(remote.fd, 6) == "abcdef");
+        REQUIRE(try_recv(remote.fd) == -EAGAIN);
+        const std::string bytes = long_pattern(24 << 20);
+        REQUIRE(send(remote.fd, bytes.data(), bytes.size(), 0) < std::ssize(bytes));
+    }
+    SECTION("SO_PEEK_OFF, which TCP has from Linux 6.9") {
+        const int start = 2;
+        const bool moves =
+            setsockopt(remote.fd, SOL_SOCKET, SO_PEEK_OFF, &start, sizeof start) == 0;
+        Background waker([&] {
+            sleep_ms(glance_ms);
+            remote.child.resume();
+            return 0;
+        });
+        char got[3] = {};
+        REQUIRE(recv(remote.fd, got, 2, MSG_PEEK) == 2);
+        REQUIRE(std::string(got) == (moves ? "cd" : "ab"));
+        waker.get();
+        REQUIRE(take(remote.fd, 6) == "abcdef");
+    }
+}
+
 }  // namespace rs::test

@@ -190,6 +190,9 @@ TEST_CASE("a blocked receive ends with a datagram, a signal, its time-out or shu
 
     set_timeout(p.b, SO_RCVTIMEO, 30);
     REQUIRE(try_recv(p.b) == -EAGAIN);
+    const timeval negative{-1, 0};
+    REQUIRE(setsockopt(p.b, SOL_SOCKET, SO_RCVTIMEO, &negative, sizeof negative) == 0);
+    REQUIRE(try_recv(p.b) == -EAGAIN);
     set_timeout(p.b, SO_RCVTIMEO, 0);
 
     Background shut(reader);
