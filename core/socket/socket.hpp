@@ -10,6 +10,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -272,6 +273,10 @@ protected:
     void set_managed(bool managed);
     // Until it next becomes managed, another process may change its blocking mode and time-outs.
     void share_blocking_mode() { mode_is_shared_ = true; }
+    // For a socket that nobody else knows yet.
+    void inherit_timeouts(const Socket& listener) {
+        std::ranges::copy(listener.timeouts_, timeouts_);
+    }
     void set_policy(const config::Policy& policy) { policy_ = &policy; }
     void set_review_every_call(bool review) { review_every_call_ = review; }
     // Whether it is in an epoll set that can never report a lane's bytes.

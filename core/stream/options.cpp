@@ -50,12 +50,6 @@ bool socket_option_needs_kernel(int name, const void* value, socklen_t length) {
     switch (name) {
         case SO_RCVLOWAT:
             return first_of<unsigned>(value, length) > 1;
-        // It means "do not wait", and another holder would read it as "wait for ever".
-        case SO_RCVTIMEO_OLD:
-        case SO_RCVTIMEO_NEW:
-        case SO_SNDTIMEO_OLD:
-        case SO_SNDTIMEO_NEW:
-            return first_of<time_t>(value, length) < 0;
         case SO_TIMESTAMP_OLD:
         case SO_TIMESTAMP_NEW:
         case SO_TIMESTAMPNS_OLD:

@@ -122,6 +122,7 @@ int Stream::listen(int fd, int backlog) {
     base::Ref<Stream> stream = base::make_ref<Stream>(accepted.fd, policy());
     if (stream) {
         stream->corked_ = corked_.load();
+        stream->inherit_timeouts(*this);
         stream->carrier_.syn().inherit(carrier_.syn());
     }
     accepted.socket = std::move(stream);

@@ -190,7 +190,7 @@ TEST_CASE("a peer that asked for a reset gives one when it is killed", "[backlog
     REQUIRE(try_recv(remote.fd) == -ECONNRESET);
 }
 
-TEST_CASE("options that the kernel serves hold while the peer is stopped", "[options]") {
+TEST_CASE("options hold while the peer is stopped", "[options]") {
     Remote remote([](int fd) {
         put(fd, "abcdef");
         sleep_forever();

@@ -193,7 +193,8 @@ TEST_CASE("SO_RCVTIMEO ends a wait with EAGAIN, or with the part that came", "[o
 
 TEST_CASE("time-outs that come from the listener hold after promotion", "[options]") {
     const Listener listener;
-    set_timeout(listener.fd, SO_RCVTIMEO, 100);
+    const timeval timeout{GENERATE(0, -1), 100'000};
+    REQUIRE(setsockopt(listener.fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout) == 0);
     const Fd a = dial(listener.address);
     const Fd b = listener.accept();
     promote(a, b);
@@ -336,7 +337,7 @@ TEST_CASE("a Fast Open connection carries its first bytes and the rest", "[optio
 }
 
 TEST_CASE("a negative time-out means no waiting", "[options]") {
-    const Pair p(Start::leaves_lane);
+    const Pair p;
     const timeval negative{-1, 0};
     REQUIRE(setsockopt(p.b, SOL_SOCKET, SO_RCVTIMEO, &negative, sizeof negative) == 0);
     REQUIRE(try_recv(p.b) == -EAGAIN);
