@@ -19,10 +19,14 @@ bool is_timeout(int level, int name) {
                                    name == SO_SNDTIMEO_OLD || name == SO_SNDTIMEO_NEW);
 }
 
+base::Duration duration_of(const timeval& time) {
+    return base::to_duration({time.tv_sec, time.tv_usec * 1000});
+}
+
 base::Duration timeout_of(int fd, int name) {
     timeval time{};
     sys::get_option(fd, SOL_SOCKET, name, time);
-    return base::to_duration({time.tv_sec, time.tv_usec * 1000});
+    return duration_of(time);
 }
 
 template <std::size_t size>
@@ -85,12 +89,12 @@ int Socket::get_option(int fd, int level, int name, void* value, socklen_t* leng
     const int result = guest::call_next(guest::next_calls.setsockopt, SYS_setsockopt, fd, level,
                                         name, value, length);
     if (BOOST_UNLIKELY(result == 0 && is_timeout(level, name))) {
-        time_t seconds = 0;
-        std::memcpy(&seconds, value, sizeof seconds);
+        timeval time{};
+        std::memcpy(&time, value, sizeof time);
         const bool sends = name == SO_SNDTIMEO_OLD || name == SO_SNDTIMEO_NEW;
         const guest::Lock lock(mutex());
         timeouts_[static_cast<int>(sends ? Direction::send : Direction::receive)] =
-            seconds < 0 ? no_waiting : base::Duration::zero();
+            time.tv_sec < 0 ? no_waiting : duration_of(time);
         if (managed() || waiters_ != 0) read_blocking_mode();
     }
     return result;
