@@ -91,6 +91,9 @@ int Socket::get_option(int fd, int level, int name, void* value, socklen_t* leng
     if (BOOST_UNLIKELY(result == 0 && is_timeout(level, name))) {
         timeval time{};
         std::memcpy(&time, value, sizeof time);
+        // Only the kernel can tell another holder of it.
+        if (time.tv_sec < 0 && has_kernel_path() && may_have_other_holders())
+            leave(status::Reason::socket_option);
         const bool sends = name == SO_SNDTIMEO_OLD || name == SO_SNDTIMEO_NEW;
         const guest::Lock lock(mutex());
         timeouts_[static_cast<int>(sends ? Direction::send : Direction::receive)] =

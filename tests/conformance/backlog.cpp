@@ -223,4 +223,19 @@ TEST_CASE("options hold while the peer is stopped", "[options]") {
     }
 }
 
+TEST_CASE("a negative time-out that a forked child sets holds for its parent", "[options]") {
+    const Pair p(Start::leaves_lane);
+    Child child([&] {
+        const timeval negative{-1, 0};
+        must(setsockopt(p.b, SOL_SOCKET, SO_RCVTIMEO, &negative, sizeof negative), "setsockopt");
+    });
+    REQUIRE(child.wait() == 0);
+    for (int round = 0; round < 300; ++round, sleep_ms(1)) {
+        put(p.a, "x");
+        await_queued(p.b, 1);
+        REQUIRE(try_recv(p.b) == 1);
+    }
+    REQUIRE(try_recv(p.b) == -EAGAIN);
+}
+
 }  // namespace rs::test
