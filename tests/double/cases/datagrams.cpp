@@ -181,18 +181,13 @@ TEST_CASE("a lease needs the right version, a source just heard, and its ticket"
         Udp heard(plain, host_a);
         const Udp unheard(plain, host_a);
         HandPeer peer(b.name());
-        const auto ask = [&](const Udp& source, std::uint8_t version = ud::lease_version) {
-            return peer.look_up(ud::LeaseRequest{version, source.name().port(), peer.port->number(),
-                                                 b.name().port()}
-                                    .encode());
-        };
-        REQUIRE(eventually([&] { return passes(heard, b) && ask(unheard).second; }));
-        CHECK(ask(heard, 1).second->verdict == Verdict::wrong_version);
+        REQUIRE(eventually([&] { return passes(heard, b) && peer.ask(unheard).second; }));
+        CHECK(peer.ask(heard, 1).second->verdict == Verdict::wrong_version);
         CHECK(!b->managed());
-        REQUIRE(eventually([&] { return passes(heard, b) && ask(heard).first.error == 0; }));
-        CHECK(ask(unheard).second->verdict == Verdict::not_yet);
+        REQUIRE(eventually([&] { return passes(heard, b) && peer.ask(heard).first.error == 0; }));
+        CHECK(peer.ask(unheard).second->verdict == Verdict::not_yet);
 
-        const auto [result, reply] = ask(heard);
+        const auto [result, reply] = peer.ask(heard);
         const ud::LeaseHeader good{.ticket = reply->ticket};
         const ud::LeaseHeader forged{.ticket = reply->ticket ^ 0x100000};
         peer.send(result.queue_pair, forged.encode().bytes(), "forged");
@@ -203,7 +198,7 @@ TEST_CASE("a lease needs the right version, a source just heard, and its ticket"
         // As when a firewall begins to drop its datagrams.
         CHECK(eventually([&] {
             std::this_thread::sleep_for(100ms);
-            return ask(heard).second->verdict == Verdict::not_yet;
+            return peer.ask(heard).second->verdict == Verdict::not_yet;
         }));
     }
     CHECK(rig.faults() == "");

@@ -136,14 +136,10 @@ TEST_CASE("a late request for a lease does not make resent datagrams come twice"
         Udp b(automatic, host_b);
         Udp a(plain, host_a);
         HandPeer peer(b.name());
-        const auto ask = [&] {
-            return peer.look_up(ud::LeaseRequest{ud::lease_version, a.name().port(),
-                                                 peer.port->number(), b.name().port()}
-                                    .encode());
-        };
         HandPeer::Answer lease;
-        REQUIRE(eventually(
-            [&] { return passes(a, b) && (lease = ask()).second && lease.first.error == 0; }));
+        REQUIRE(eventually([&] {
+            return passes(a, b) && (lease = peer.ask(a)).second && lease.first.error == 0;
+        }));
         const auto say = [&](Kind kind, std::uint16_t count, const char* text) {
             const ud::LeaseHeader header{kind, count, lease.second->ticket};
             peer.send(lease.first.queue_pair, header.encode().bytes(), text);
@@ -153,7 +149,7 @@ TEST_CASE("a late request for a lease does not make resent datagrams come twice"
         say(Kind::data, 0, "1");
         say(Kind::leaving, 0, "");
         REQUIRE(eventually([&] { return peer.hears(Kind::recall); }));
-        ask();
+        peer.ask(a);
         std::this_thread::sleep_for(patience / 4);
         const auto is_readable = [&] {
             const guest::Lock lock(b->mutex());

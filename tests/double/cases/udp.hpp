@@ -116,6 +116,12 @@ public:
                           });
         return promise->get_future().get();
     }
+    // Asks for a lease in the name of `source`.
+    Answer ask(const Udp& source, std::uint8_t version = ud::lease_version) {
+        return look_up(
+            ud::LeaseRequest{version, source.name().port(), port->number(), target_.port()}
+                .encode());
+    }
     void send(std::uint32_t queue_pair, ud::Bytes header, std::string text) {
         const iovec piece{text.data(), text.size()};
         REQUIRE(route_.send(queue_pair, header, {&piece, text.size()}) == 0);
