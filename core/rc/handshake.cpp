@@ -253,7 +253,7 @@ int Handshake::resolve_address() {
     if (traffic_class != 0) cm.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class, 1);
     const bool has_source = request_.source.ss_family != AF_UNSPEC;
     return cm.resolve_address(has_source ? as_address(request_.source) : nullptr,
-                              as_address(request_.target), request_.timeout);
+                              as_address(request_.target));
 }
 
 int Handshake::resolve_route() {

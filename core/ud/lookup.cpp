@@ -40,7 +40,7 @@ void Lookup::on_task() {
 
 int Lookup::begin() {
     if (const int error = id_.open(RDMA_PS_UDP)) return error;
-    return id_.resolve_address(local_.get(), service_address(peer_).get(), time_limit);
+    return id_.resolve_address(local_.get(), service_address(peer_).get());
 }
 
 void Lookup::on_event(const verbs::CmEvent& event) {

@@ -6,6 +6,10 @@
 namespace rs::verbs {
 namespace {
 
+// The kernel misses a neighbour's answer that comes before it has queued our request, and asks a
+// silent neighbour only thrice. Either way it does nothing more until the time-out.
+constexpr int neighbour_timeout_ms = 100;
+
 int milliseconds(base::Duration duration) {
     return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(duration).count());
 }
@@ -66,11 +70,18 @@ int CmId::listen(int backlog) {
     return call([&] { return api().rdma_listen(id_, backlog); });
 }
 
-int CmId::resolve_address(const sockaddr* source, const sockaddr* target, base::Duration timeout) {
+int CmId::resolve_address(const sockaddr* source, const sockaddr* target) {
+    neighbour_ = {target, sizeof(sockaddr_in6)};
     return call([&] {
         return api().rdma_resolve_addr(id_, const_cast<sockaddr*>(source),
-                                       const_cast<sockaddr*>(target), milliseconds(timeout));
+                                       const_cast<sockaddr*>(target), neighbour_timeout_ms);
     });
+}
+
+void CmId::deliver(CmEvent& event) {
+    const bool unanswered = event.type == RDMA_CM_EVENT_ADDR_ERROR && event.status == -ETIMEDOUT;
+    const base::Address neighbour = unanswered ? neighbour_ : base::Address();
+    if (!neighbour || resolve_address(nullptr, neighbour.get()) != 0) callback_(event);
 }
 
 int CmId::resolve_route(base::Duration timeout) {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <span>
 
+#include "core/base/address.hpp"
 #include "core/base/clock.hpp"
 #include "core/base/ref.hpp"
 #include "core/verbs/api.hpp"
@@ -63,7 +64,8 @@ public:
     int set_flag(int name, bool value);  // of level RDMA_OPTION_ID
     int bind(const sockaddr* address);
     int listen(int backlog);
-    int resolve_address(const sockaddr* source, const sockaddr* target, base::Duration timeout);
+    // It waits for an IP neighbour until reset(), so the owner must keep the time.
+    int resolve_address(const sockaddr* source, const sockaddr* target);
     int resolve_route(base::Duration timeout);
     int attributes_for(ibv_qp_state state, ibv_qp_attr& attributes, int& mask);
     // Takes `queue_pair` to INIT, RTR or RTS with the attributes that the CM gives.
@@ -83,11 +85,13 @@ private:
 
     template <typename Call>
     int call(Call function);
+    void deliver(CmEvent& event);
 
     base::RefCounted& owner_;
     Callback callback_;
     rdma_cm_id* id_ = nullptr;
     Session* session_ = nullptr;
+    base::Address neighbour_;  // what resolve_address() was given
 };
 
 }  // namespace rs::verbs

@@ -234,7 +234,7 @@ void Session::dispatch() {
     if (error == -EACCES) cut_off();
     if (error != 0) return;
     try {
-        if (target != nullptr) target->callback_(event);
+        if (target != nullptr) target->deliver(event);
     } catch (const std::bad_alloc&) {
         status::log_debug("memory is short: an RDMA CM event is dropped");
     }

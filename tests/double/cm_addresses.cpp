@@ -166,6 +166,11 @@ void finish_resolving(Id& id) {
     post_event(id, RDMA_CM_EVENT_ADDR_RESOLVED);
 }
 
+void time_out_resolving(Id& id) {
+    id.state = State::bound;
+    post_event(id, RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
+}
+
 void finish_routing(Id& id) {
     set_path(id);
     id.state = State::route_resolved;
@@ -271,7 +276,7 @@ int listen(rdma_cm_id* id, int /*backlog*/) {
     return 0;
 }
 
-int resolve_addr(rdma_cm_id* id, sockaddr* source, sockaddr* destination, int /*timeout_ms*/) {
+int resolve_addr(rdma_cm_id* id, sockaddr* source, sockaddr* destination, int timeout_ms) {
     const Call call("rdma_resolve_addr");
     Id* found = call.live(world().ids, id);
     if (found == nullptr || !call.may_allocate(found->card)) return -1;
@@ -287,7 +292,9 @@ int resolve_addr(rdma_cm_id* id, sockaddr* source, sockaddr* destination, int /*
     }
     id->route.addr.dst_storage = stored(destination);
     found->state = State::resolving;
-    send_to(found->serial, finish_resolving);
+    const bool missed = std::exchange(world().misses_neighbour, false);
+    if (missed) world().counts.address_wait_ms += timeout_ms;
+    send_to(found->serial, missed ? time_out_resolving : finish_resolving);
     return 0;
 }
 

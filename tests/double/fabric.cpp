@@ -157,6 +157,11 @@ void Fabric::lose_cm_message(std::uint64_t nth) {
     world().messages_until_loss = nth;
 }
 
+void Fabric::miss_neighbour() {
+    const Call call("miss_neighbour");
+    world().misses_neighbour = true;
+}
+
 ibv_gid Fabric::gid(std::size_t card) const {
     const Call call("gid");
     return world().cards.at(card)->default_gid();

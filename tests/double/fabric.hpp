@@ -36,6 +36,7 @@ struct Counts {
     std::uint64_t datagrams_dropped = 0;
     std::uint64_t lid_routed_handles = 0;  // address handles with no GRH
     std::uint64_t route_queries = 0;       // calls of rdma_resolve_route
+    std::uint64_t address_wait_ms = 0;     // the time-outs that miss_neighbour() has run out
     std::uint64_t paths_given = 0;         // accepted RDMA_OPTION_IB_PATH
     std::uint64_t fallible_calls = 0;
     std::uint64_t queue_pairs = 0;  // ever made
@@ -72,6 +73,8 @@ public:
     void limit_packets(std::size_t bytes, bool route_knows = false);
     // Loses the nth message from now that one CM sends to another.
     void lose_cm_message(std::uint64_t nth);
+    // The next request for an address times out, as when the kernel misses the answer to ARP.
+    void miss_neighbour();
     // An InfiniBand card has one GID. A RoCE card's first is its first IP address.
     [[nodiscard]] ibv_gid gid(std::size_t card) const;
 

@@ -218,6 +218,7 @@ struct World {
     bool needs_fork_init = false;
     std::size_t largest_packet = SIZE_MAX;
     bool route_knows = false;
+    bool misses_neighbour = false;
     std::uint64_t messages_until_loss = 0;
     std::size_t pinned = 0;
     std::size_t page_size = 4096;

@@ -65,11 +65,26 @@ serve_confined() {
 	done
 }
 
+is_refused() { says 'Connection refused' cat <(ours socat -u "TCP:$1" - 2>&1); }
+
+# The kernel gives up on ARP after 0.3 s, and the other host is heard only later.
+dial_late_neighbour() {
+	local retry=/proc/sys/net/ipv4/neigh/$LAB_NETDEV/retrans_time_ms
+	echo 100 >"$retry"
+	nft 'add table arp lab; add chain arp lab in { type filter hook input priority 0; policy drop; }'
+	ip neigh flush dev "$LAB_NETDEV"
+	check "a dial finds a neighbour that answers late" is_refused "$LAB_B:7019" &
+	await grep -q "^$LAB_B " /proc/net/arp
+	sleep 1
+	echo 1000 >"$retry"
+	nft delete table arp lab
+	wait $!
+}
+
 dial_confined() {
 	local target
 	for target in "$LAB_B:7020" "[$LAB_B6]:7021" "$LAB_B:7022" "$LAB_B:7023"; do
-		check "a bind keeps $target from another host" grep 'Connection refused' \
-			<(ours socat -u "TCP:$target" - 2>&1)
+		check "a bind keeps $target from another host" is_refused "$target"
 	done
 	check "a bind to the device admits it" grep root \
 		<(ours socat -u "TCP:$LAB_B:7024,so-bindtodevice=$LAB_NETDEV" -)
@@ -124,6 +139,7 @@ host_b() {
 
 host_a() {
 	lab_await ready
+	[[ -n ${RDMA_TEST_DEVICE:-} || $LAB_FABRIC == siw ]] || dial_late_neighbour
 	dial_confined
 	check_native "ours to ours, IPv6" 1000 ours "$transfer" bulk "$LAB_B6" 7001 6000000
 	check_native "debian to ours" 1000 debian "$transfer" bulk "$LAB_B" 7001 3000000

@@ -101,6 +101,18 @@ TEST_CASE("a listener admits from another host only whom the kernel would", "[na
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a dial soon asks again for a neighbour whose answer was missed", "[native]") {
+    Rig rig(GENERATE(Link::roce, Link::iwarp), 0);
+    {
+        Program listener(AF_INET);
+        REQUIRE((listener.bind(address("0.0.0.0")) == 0 && listener.listen() == 0));
+        rig.miss_neighbour();
+        CHECK(Program(AF_INET).connect(address(far_b, listener.port())) == 0);
+    }
+    CHECK(rig.counts().address_wait_ms == 100);
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a request from another host cannot claim a loopback address", "[native]") {
     Rig rig(GENERATE(Link::roce, Link::infiniband), 0);
     {
