@@ -217,7 +217,7 @@ lab_run_on_device() {
 # lab_run [--fabric rxe|siw] [--cpus N] [--timeout SECONDS] [--peer 'COMMAND'] COMMAND...
 # Succeeds if host A's COMMAND does, and no check has failed on either host.
 lab_run() {
-	local LAB_FABRIC=rxe lab_options=(--cpus 1) lab_peer='' lab_out lab_status=0 lab_why
+	local LAB_FABRIC=rxe lab_options=(--cpus 1 --timeout 1200) lab_peer='' lab_out lab_status=0 lab_why
 	while [[ $1 == --* ]]; do
 		case $1 in
 		--fabric) LAB_FABRIC=$2 ;;
