@@ -190,14 +190,14 @@ void EpollMember::wake() {
 // What there is to report. It stays pending until seen_edges_ and fresh_ are updated.
 std::uint32_t EpollMember::pending_events() {
     const std::uint32_t wanted = event_.events;
-    std::uint32_t ready = socket_->ready(wanted);
     if ((wanted & EPOLLET) != 0) {
+        // Only for its edges. Bytes on their way from a lane to TCP are not missed by this look.
+        socket_->ready(wanted & ~(EPOLLIN | EPOLLRDNORM));
         const std::uint32_t edges = socket_->edges(wanted);
         if (edges == seen_edges_ && !fresh_) return 0;
-        // Again, because an edge may have come after the first answer.
         seen_edges_ = edges;
-        ready = socket_->ready(wanted);
     }
+    std::uint32_t ready = socket_->ready(wanted);
     // ready() may have ended the lane, and given the registration back to the kernel.
     ready = state_ == State::ours ? ready & (wanted | EPOLLERR | EPOLLHUP) : 0;
     fresh_ = ready != 0;

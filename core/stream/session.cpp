@@ -390,7 +390,7 @@ BOOST_NOINLINE ssize_t Session::receive_by_either(Cursor& data, int flags, std::
     return count == -EAGAIN && ends ? 0 : count;
 }
 
-std::uint32_t Session::events() {
+std::uint32_t Session::events(std::uint32_t wanted) {
     refresh();
     std::uint32_t events = carrier_.events();
     const Source& source = receiver_.source();
@@ -402,7 +402,7 @@ std::uint32_t Session::events() {
     } else if (!goes_by_tcp(handover_.sending())) {
         events = (events & ~output) | (handover_.shuts_write() ? output : 0);
     }
-    if ((events & POLLIN) == 0) receiver_.expect_edge();
+    if ((events & POLLIN) == 0 && (wanted & input) != 0) receiver_.expect_edge();
     if (BOOST_UNLIKELY((events & POLLOUT) == 0)) was_full_ = true;
     return events;
 }

@@ -42,7 +42,7 @@ public:
                                    std::size_t done);
     BOOST_FORCEINLINE ssize_t receive(Cursor& data, int flags, std::size_t done);
     std::size_t send_cached(const FileRange& range);
-    std::uint32_t events();
+    std::uint32_t events(std::uint32_t wanted);
     std::optional<base::Time> arrival(base::Time time) {
         return receiver_.arrival(time, handover_.receiving() == Receiving::paused);
     }

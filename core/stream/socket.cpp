@@ -313,7 +313,7 @@ int Stream::ioctl(int fd, unsigned long request, void* argument) {
     if (!about_queue || !managed())
         return after_call(need_of_ioctl(request), Socket::ioctl(fd, request, argument));
     const guest::Lock lock(mutex());
-    ready(0);
+    ready(request == SIOCINQ ? POLLIN : 0);
     if (request == SIOCINQ && phase_ == Phase::lane && session_->receiver().on_lane() &&
         argument != nullptr)
         return give_count(session_->receiver().in_lane(), argument);
@@ -400,9 +400,9 @@ int Stream::count_queued() {
     return std::max(static_cast<int>(all), 1);
 }
 
-std::uint32_t Stream::ready(std::uint32_t /*wanted*/) {
+std::uint32_t Stream::ready(std::uint32_t wanted) {
     if (BOOST_LIKELY(phase_ == Phase::lane)) {
-        const std::uint32_t events = session_->events();
+        const std::uint32_t events = session_->events(wanted);
         if (BOOST_UNLIKELY(session_->is_ending())) session_advanced();
         return events;
     }

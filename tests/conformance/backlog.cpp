@@ -32,6 +32,25 @@ TEST_CASE("unread bytes go to TCP, and the lane comes back when the reader does"
     promote(p.a, p.b);
 }
 
+TEST_CASE("bytes that go to TCP raise no second edge", "[backlog][epoll]") {
+    const Remote echo([](int fd) {
+        for (;;) put(fd, take(fd, 1));
+    });
+    const Epoll set;
+    set.add(echo.fd, EPOLLIN | EPOLLET);
+    put(echo.fd, "x");
+    REQUIRE(set.wait_for(echo.fd) == EPOLLIN);
+    bool quiet = true;
+    REQUIRE(eventually([&] {
+        quiet = set.quiet();
+        return !quiet || !lane_expected() || info(echo.fd).reason == "paused";
+    }));
+    REQUIRE((quiet && set.quiet()));
+    put(echo.fd, "y");
+    REQUIRE(set.wait_for(echo.fd) == EPOLLIN);
+    REQUIRE(take(echo.fd, 2) == "xy");
+}
+
 TEST_CASE("a reader that waits never needs a pause", "[backlog][one-host]") {
     const int way = GENERATE(0, 1, 2);
     Remote remote([way](int fd) {
