@@ -191,7 +191,7 @@ void EpollMember::wake() {
 std::uint32_t EpollMember::pending_events() {
     const std::uint32_t wanted = event_.events;
     if ((wanted & EPOLLET) != 0) {
-        // Only for its edges. Bytes on their way from a lane to TCP are not missed by this look.
+        // Only for its edges. The program does not learn from this that nothing is readable.
         socket_->ready(wanted & ~(EPOLLIN | EPOLLRDNORM));
         const std::uint32_t edges = socket_->edges(wanted);
         if (edges == seen_edges_ && !fresh_) return 0;

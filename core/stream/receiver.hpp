@@ -1,6 +1,7 @@
 #pragma once
 
 #include <boost/config.hpp>
+#include <utility>
 
 #include "core/stream/resume.hpp"
 
@@ -29,8 +30,9 @@ public:
     }
     // Whether the program has had its edge for all that TCP holds, when the lane held it.
     [[nodiscard]] bool has_only_resent_bytes() const;
-    // The program has read, or found nothing to read, so any arrival is news again.
-    void expect_edge() { announced_ = 0; }
+    // The program has read, or found nothing to read, so any arrival is news again. Returns
+    // whether some were not.
+    bool expect_edge() { return std::exchange(announced_, 0) != 0; }
     // When the first unread byte came, as nearly as can be told. See Lane::arrival.
     std::optional<base::Time> arrival(base::Time time, bool paused);
     // For SIOCINQ, from the kernel's answer.

@@ -62,6 +62,7 @@ void Session::end() {
 void Session::stop_timers() {
     attention_.cancel();
     draining_tick_.cancel();
+    late_edge_.cancel();
     metronomes->ticks.cancel(tick_);
     metronomes->trusting_ticks.cancel(trusting_tick_);
     metronomes->idle.cancel(idle_);
@@ -133,8 +134,16 @@ void Session::run(Event event) {
 std::uint32_t Session::edges_among(std::uint32_t events) {
     if ((socket_->kernel_events() & tcp::dead) != 0 || handover_.shuts_read()) return events;
     if (!was_full_) events &= ~(output | POLLWRBAND);
-    if ((events & POLLRDHUP) == 0 && receiver_.has_only_resent_bytes()) events &= ~input;
+    const bool repeats =
+        (events & (POLLIN | POLLRDHUP)) == POLLIN && receiver_.has_only_resent_bytes();
+    if (repeats && !disconnected_ && late_edge_.post_after(tuning::late_edge) == 0)
+        events &= ~input;
     return events;
+}
+
+void Session::on_late_edge() {
+    const guest::Lock lock(socket_->mutex());
+    if (resume_ && receiver_.expect_edge()) socket_->notify(POLLIN);
 }
 
 Event Session::perform(Action action) {

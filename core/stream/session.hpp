@@ -50,7 +50,8 @@ public:
     void arm(std::uint32_t wanted);
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells);
     reactor::SharedFutex arm_futex(std::uint32_t wanted);
-    // Which of these events of the kernel socket are news to the program.
+    // Which of these events of the kernel socket are news to the program. Bytes that were resent
+    // are not, unless they then stay unread: see tuning::late_edge.
     std::uint32_t edges_among(std::uint32_t events);
     [[nodiscard]] bool awaits_bell(std::uint32_t wanted) const;
     [[nodiscard]] reactor::Prospect prospect() const;
@@ -98,6 +99,7 @@ private:
     void on_tick();
     void on_idle();
     void on_attention();
+    void on_late_edge();
     std::size_t count_written(std::size_t count);
     ssize_t send_by_either(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t send_by_tcp(Cursor& data, const msghdr& message, int flags, std::size_t done);
@@ -132,6 +134,7 @@ private:
     std::optional<event::Occurred> posted_;
     reactor::Task attention_{*this, [this] { on_attention(); }};
     reactor::Task draining_tick_{*this, [this] { on_tick(); }};
+    reactor::Task late_edge_{*this, [this] { on_late_edge(); }};
     reactor::Metronome::Beat tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat trusting_tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat idle_{*this, [this] { on_idle(); }};

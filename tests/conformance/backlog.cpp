@@ -86,6 +86,21 @@ TEST_CASE("a reader that bypasses libc gets its bytes, and is soon not late",
     REQUIRE(info(p.a).pauses <= 5);
 }
 
+TEST_CASE("an edge-triggered reader that bypasses libc gets its bytes", "[backlog][epoll]") {
+    const Pair p(Start::leaves_lane);
+    const Epoll set;
+    set.add(p.b, EPOLLIN | EPOLLET);
+    set_nonblocking(p.b);
+    for (const char* text : {"x", "y"}) {
+        put(p.a, text);
+        char byte = 0;
+        while (byte != *text) {
+            REQUIRE(set.wait_for(p.b, 20'000) == EPOLLIN);
+            unseen_call(SYS_read, p.b, word(&byte), 1);
+        }
+    }
+}
+
 TEST_CASE("a reader that is always late gets a file whole, and is ready only while it has bytes",
           "[backlog][one-host]") {
     constexpr off_t size = 300'000;
