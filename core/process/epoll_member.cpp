@@ -75,6 +75,8 @@ int EpollMember::apply(int operation, const epoll_event& event) {
     } else {
         state_ = State::ours;
         event_ = event;
+        remove_mirror();
+        mirrored_ = needs_mirror() && tell_kernel(EPOLL_CTL_ADD, event_) == 0;
         report_afresh();
     }
     return 0;
@@ -111,9 +113,18 @@ bool EpollMember::hold() {
 
 void EpollMember::take_over() {
     if (!hold()) return;
-    tell_kernel(EPOLL_CTL_DEL, {});
+    mirrored_ = needs_mirror();
+    if (!mirrored_) tell_kernel(EPOLL_CTL_DEL, {});
     state_ = State::ours;
     report_afresh();
+}
+
+bool EpollMember::needs_mirror() const {
+    return set_->wants_mirrors() && socket_->has_kernel_path();
+}
+
+void EpollMember::remove_mirror() {
+    if (BOOST_UNLIKELY(std::exchange(mirrored_, false))) tell_kernel(EPOLL_CTL_DEL, {});
 }
 
 // A program that has moved on to another set may never arm this one again.
@@ -129,6 +140,7 @@ bool EpollMember::take_over_if_fired() {
 }
 
 void EpollMember::become(State state) {
+    remove_mirror();
     if (state != State::deleted) has_asked_place_ = false;
     const auto holds = [](State which) { return which == State::ours || which == State::deleted; };
     if (std::exchange(cold_, false)) socket_->remove_watcher(*this);
@@ -157,7 +169,8 @@ void EpollMember::mode_changed() {
 // Adding it makes the kernel report what is ready, so no edge is lost. If the kernel has no room,
 // the member is stranded: nothing can wake it, so every wait looks at it, and tries this again.
 void EpollMember::give_back() {
-    const int result = disarmed_ ? 0 : tell_kernel(EPOLL_CTL_ADD, event_);
+    const bool is_there = std::exchange(mirrored_, false);
+    const int result = disarmed_ || is_there ? 0 : tell_kernel(EPOLL_CTL_ADD, event_);
     if (result != -ENOSPC && result != -ENOMEM) {
         become(disarmed_ ? State::parked : State::kernel);
     } else {

@@ -16,6 +16,9 @@ struct InQueue;
 //
 // A member that we answer for is hot, on its set's queue and looked at in every wait; or cold, with
 // its socket armed to queue it again.
+//
+// Until the set's first wait, the kernel keeps a mirror of the registration. So a program that
+// waits by inline system calls hears of the bytes that a pause moves to TCP.
 class EpollMember final : public base::RefCounted,
                           public Registration,
                           public Watcher,
@@ -54,6 +57,7 @@ public:
         return state_ == State::kernel && (event_.events & (EPOLLIN | EPOLLRDNORM)) != 0;
     }
     [[nodiscard]] bool stuck() const override;
+    void remove_mirror() override;
     void socket_closed() override;
 
 private:
@@ -72,6 +76,7 @@ private:
     int tell_kernel(int operation, epoll_event event) const;
     bool hold();
     void take_over();
+    [[nodiscard]] bool needs_mirror() const;
     bool take_over_if_fired();
     void give_back();
     [[nodiscard]] bool stranded() const { return state_ == State::ours && !socket_->managed(); }
@@ -88,6 +93,7 @@ private:
     bool fresh_ = false;     // report whatever is ready, edge or not
     bool disarmed_ = false;  // a one-shot that has fired
     bool cold_ = false;      // on the socket's list of watchers
+    bool mirrored_ = false;
     bool has_asked_place_ = false;
     bool hot_alone_ = false;  // at the last look
     std::uint8_t idle_looks_ = 0;

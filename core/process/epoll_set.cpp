@@ -224,6 +224,18 @@ void EpollSet::for_each_member(Visit visit) {
     for (const auto& member : members) visit(*member);
 }
 
+void EpollSet::remove_mirrors() {
+    wants_mirrors_ = false;
+    if (holds_ != 0) {
+        const guest::Critical critical;
+        for_each_member([](EpollMember& member) {
+            const guest::Lock lock(member.socket().mutex());
+            member.remove_mirror();
+        });
+    }
+    may_have_mirrors_ = false;
+}
+
 bool EpollSet::leave(status::Reason /*reason*/) {
     if (hidden_.exchange(true) && (holds_ == 0 || flag_)) return true;
     for_each_member([](EpollMember& member) {

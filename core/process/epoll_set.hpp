@@ -41,6 +41,8 @@ public:
     [[nodiscard]] bool has_disarmed(int member) const;
     [[nodiscard]] bool holds_several() const { return holds_.load(std::memory_order_relaxed) > 1; }
     [[nodiscard]] bool hidden() const { return hidden_; }
+    // Ask after hold().
+    [[nodiscard]] bool wants_mirrors() const { return wants_mirrors_; }
     // In a harvest: has the socket queue its member when it changes.
     void arm(Socket& socket, std::uint32_t wanted);
     // Under any lock.
@@ -70,6 +72,7 @@ private:
     bool put_back(EpollMember& member, bool stays_hot);
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();
+    void remove_mirrors();
     int wait_in_kernel(std::span<epoll_event> events, Attempt direct);
     // Under queue_mutex_.
     bool heirs_have_let_go();
@@ -112,6 +115,9 @@ private:
     std::atomic<base::Time> kernel_asked_{};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};
+    // Until the first wait begins, and until it has removed them: see EpollMember.
+    std::atomic<bool> wants_mirrors_{true};
+    std::atomic<bool> may_have_mirrors_{true};
     // An eventfd in the kernel's set. It is raised to fetch threads out of the kernel's epoll_wait,
     // and to make a hidden set readable for members that cannot go back to the kernel.
     guest::Fd flag_;

@@ -177,6 +177,7 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
 
 [[gnu::hot]] int EpollSet::wait(int fd, std::span<epoll_event> events, const WaitLimits& limits,
                                 Attempt direct) {
+    if (BOOST_UNLIKELY(may_have_mirrors_)) remove_mirrors();
     WaitLimits rest = limits;
     timespec left{};
     if (holds_.load(std::memory_order_relaxed) == 0) {

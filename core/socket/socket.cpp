@@ -132,6 +132,7 @@ void Socket::follow_descriptor() {
 
 void Socket::replace_kernel_socket(int other) {
     unwatch_kernel();
+    for (Registration& registration : registrations_) registration.remove_mirror();
     for (int fd = next_descriptor(*this, 0); fd >= 0; fd = next_descriptor(*this, fd + 1)) {
         const bool closes_on_exec = (sys::call(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC) != 0;
         sys::call(SYS_dup3, other, fd, closes_on_exec ? O_CLOEXEC : 0);

@@ -52,6 +52,8 @@ public:
     [[nodiscard]] virtual bool in_kernel() const = 0;
     // Whether it will stay there, because others can see the set.
     [[nodiscard]] virtual bool stuck() const = 0;
+    // Takes out of the kernel the copy, if any, of a registration that we answer for.
+    virtual void remove_mirror() = 0;
     // The socket is closing. Unlinks itself.
     virtual void socket_closed() = 0;
 

@@ -101,6 +101,34 @@ TEST_CASE("an edge-triggered reader that bypasses libc gets its bytes", "[backlo
     }
 }
 
+TEST_CASE("an epoll_wait that bypasses libc hears of bytes", "[backlog][epoll][one-host]") {
+    const std::uint32_t mode = GENERATE(0U, std::uint32_t{EPOLLET}, std::uint32_t{EPOLLONESHOT});
+    const Pair early(Start::unpromoted);
+    const Pair late(Start::leaves_lane);
+    const Epoll set;
+    set.add(early.b, EPOLLIN | (mode & EPOLLET));
+    promote(early.a, early.b);
+    set.add(late.b, EPOLLIN | mode);
+    const auto wait = [&set](int timeout_ms) {
+        epoll_event event{};
+        const long count = unseen_call(SYS_epoll_pwait, set.fd, word(&event), 1, timeout_ms);
+        return count == 1 ? event.data.fd : -1;
+    };
+    for (const Pair* p : {&early, &late}) {
+        put(p->a, "x");
+        REQUIRE(wait(20'000) == p->b);
+        REQUIRE(take(p->b, 1) == "x");
+    }
+    set.modify(early.b, EPOLLOUT);
+    REQUIRE(set.control(EPOLL_CTL_DEL, early.b) == 0);
+    REQUIRE(wait(0) == -1);
+    set.modify(late.b, EPOLLOUT | mode);
+    REQUIRE(wait(0) == late.b);
+    set.modify(late.b, EPOLLOUT | mode);
+    epoll_event events[2];
+    REQUIRE(epoll_wait(set.fd, events, 2, 0) == 1);
+}
+
 TEST_CASE("a reader that is always late gets a file whole, and is ready only while it has bytes",
           "[backlog][one-host]") {
     constexpr off_t size = 300'000;
