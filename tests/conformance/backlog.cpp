@@ -99,6 +99,7 @@ TEST_CASE("an edge-triggered reader that bypasses libc gets its bytes", "[backlo
             unseen_call(SYS_read, p.b, word(&byte), 1);
         }
     }
+    CHECK((info(p.a).pauses != 0) == lane_expected());
 }
 
 TEST_CASE("an epoll_wait that bypasses libc hears of bytes", "[backlog][epoll][one-host]") {
@@ -118,6 +119,7 @@ TEST_CASE("an epoll_wait that bypasses libc hears of bytes", "[backlog][epoll][o
         put(p->a, "x");
         REQUIRE(wait(20'000) == p->b);
         REQUIRE(take(p->b, 1) == "x");
+        CHECK((info(p->a).pauses != 0) == lane_expected());
     }
     set.modify(early.b, EPOLLOUT);
     REQUIRE(set.control(EPOLL_CTL_DEL, early.b) == 0);
