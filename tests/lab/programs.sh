@@ -28,11 +28,6 @@ server() {
 
 client() {
 	local before
-	nft 'add table inet programs; add counter inet programs tcp_bytes
-		add chain inet programs in { type filter hook input priority 0; }
-		add chain inet programs out { type filter hook output priority 0; }
-		add rule inet programs in meta l4proto tcp counter name tcp_bytes
-		add rule inet programs out meta l4proto tcp counter name tcp_bytes' || return
 	before=$(rdma_packets)
 	play client
 	check_at_least "device packets" 10000 $(($(rdma_packets) - before))
