@@ -162,6 +162,9 @@ inline constexpr unsigned longest_back_off = 1 << 20;
 // A reader that we cannot see spends a lane's epoll edge on an empty TCP queue, and needs another.
 // To any other reader that is one too many, so it comes only if resent bytes lie unread this long.
 inline constexpr base::Duration late_edge = 2s;
+// An epoll set that has had no wait for one to two of these may have a waiter that we cannot see.
+// Finding out wakes the service thread, so it is rare.
+inline constexpr base::Duration unattended_time = 2s;
 
 // How long a call waits for a running peer to move readable bytes into TCP, so that they stay
 // readable. A peer that is stopped costs this much, once, and nothing else.

@@ -76,8 +76,8 @@ int EpollMember::apply(int operation, const epoll_event& event) {
         state_ = State::ours;
         event_ = event;
         remove_mirror();
-        mirrored_ = needs_mirror() && tell_kernel(EPOLL_CTL_ADD, event_) == 0;
         report_afresh();
+        update_mirror();
     }
     return 0;
 }
@@ -121,6 +121,12 @@ void EpollMember::take_over() {
 
 bool EpollMember::needs_mirror() const {
     return set_->wants_mirrors() && socket_->has_kernel_path();
+}
+
+void EpollMember::update_mirror() {
+    if (BOOST_LIKELY(!needs_mirror())) return remove_mirror();
+    if (!mirrored_ && state_ == State::ours && !disarmed_)
+        mirrored_ = tell_kernel(EPOLL_CTL_ADD, event_) == 0;
 }
 
 void EpollMember::remove_mirror() {

@@ -17,8 +17,9 @@ struct InQueue;
 // A member that we answer for is hot, on its set's queue and looked at in every wait; or cold, with
 // its socket armed to queue it again.
 //
-// Until the set's first wait, the kernel keeps a mirror of the registration. So a program that
-// waits by inline system calls hears of the bytes that a pause moves to TCP.
+// Until the set's first wait, and when it has had none for a while, the kernel keeps a mirror of
+// the registration. So a program that waits by inline system calls hears of the bytes that a pause
+// moves to TCP.
 class EpollMember final : public base::RefCounted,
                           public Registration,
                           public Watcher,
@@ -47,6 +48,8 @@ public:
     [[nodiscard]] base::Time ready_since() const { return ready_since_; }
     // For the set, ahead of a look.
     void prefetch() const { __builtin_prefetch(polled_line_); }
+    // Adds or removes its mirror, as the set wants.
+    void update_mirror();
     // Takes the socket's lock, and leaves the set.
     void detach();
     Socket& socket() { return *socket_; }

@@ -36,6 +36,7 @@ bool EpollSet::hold(bool regardless) {
         hidden_ = true;
         return false;
     }
+    if (holds_ == 0 && !wants_mirrors_) review_.post_after(tuning::unattended_time);
     // Pairs with wait_in_kernel(): a waiter is either counted here, or sees the hold.
     if (holds_.fetch_add(1) != 0 || (kernel_waiters_ == 0 && !hidden_)) return true;
     if (!open_flag() && !regardless) {
@@ -214,28 +215,6 @@ void EpollSet::hand_over() {
     update_flag();
 }
 
-template <typename Visit>
-void EpollSet::for_each_member(Visit visit) {
-    std::vector<base::Ref<EpollMember>> members;
-    {
-        const guest::Lock lock(queue_mutex_);
-        for (EpollMember& member : members_) members.emplace_back(&member);
-    }
-    for (const auto& member : members) visit(*member);
-}
-
-void EpollSet::remove_mirrors() {
-    wants_mirrors_ = false;
-    if (holds_ != 0) {
-        const guest::Critical critical;
-        for_each_member([](EpollMember& member) {
-            const guest::Lock lock(member.socket().mutex());
-            member.remove_mirror();
-        });
-    }
-    may_have_mirrors_ = false;
-}
-
 bool EpollSet::leave(status::Reason /*reason*/) {
     if (hidden_.exchange(true) && (holds_ == 0 || flag_)) return true;
     for_each_member([](EpollMember& member) {
@@ -268,6 +247,7 @@ void EpollSet::close() {
     }
     hand_over();
     if (reactor::BellSet* bells = bells_) bells->close();
+    review_.cancel();
     quit();
 }
 
@@ -285,7 +265,9 @@ void EpollSet::forget_parent() {
     any_incoming_ = flag_raised_ = false;
     has_strangers_ = true;
     made_ = base::never;
-    member_count_ = sleeper_count_ = holds_ = kernel_waiters_ = 0;
+    member_count_ = sleeper_count_ = holds_ = kernel_waiters_ = waits_ = 0;
+    attended_ = false;
+    new (&review_) reactor::Task(make_review());
     flag_.reset();
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/process/epoll_member.hpp"
 #include "core/process/wait.hpp"
+#include "core/reactor/service.hpp"
 #include "core/reactor/sleeper.hpp"
 
 namespace rs::process {
@@ -58,7 +59,14 @@ private:
 
     void forget_parent() override;
     template <typename Visit>
-    void for_each_member(Visit visit);
+    void for_each_member(Visit visit) {
+        std::vector<base::Ref<EpollMember>> members;
+        {
+            const guest::Lock lock(queue_mutex_);
+            for (EpollMember& member : members_) members.emplace_back(&member);
+        }
+        for (const auto& member : members) visit(*member);
+    }
     struct Hints {
         reactor::Prospect prospect = reactor::Prospect::none;
         bool must_look_again = false;  // see Socket::will_notify
@@ -72,7 +80,12 @@ private:
     bool put_back(EpollMember& member, bool stays_hot);
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();
-    void remove_mirrors();
+    // Around a Wait, which must not meet a mirror: see EpollMember.
+    void begin_wait();
+    void end_wait();
+    void review_attendance();
+    void update_mirrors();
+    reactor::Task make_review();
     int wait_in_kernel(std::span<epoll_event> events, Attempt direct);
     // Under queue_mutex_.
     bool heirs_have_let_go();
@@ -115,7 +128,10 @@ private:
     std::atomic<base::Time> kernel_asked_{};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};
-    // Until the first wait begins, and until it has removed them: see EpollMember.
+    std::atomic<unsigned> waits_{0};
+    std::atomic<bool> attended_{false};  // a Wait has ended since the last review
+    reactor::Task review_ = make_review();
+    // Until a wait begins, and until it has removed them.
     std::atomic<bool> wants_mirrors_{true};
     std::atomic<bool> may_have_mirrors_{true};
     // An eventfd in the kernel's set. It is raised to fetch threads out of the kernel's epoll_wait,

@@ -35,8 +35,11 @@ private:
 class EpollSet::Wait {
 public:
     Wait(EpollSet& set, int fd, std::span<epoll_event> events)
-        : set_(set), fd_(fd), events_(events) {}
+        : set_(set), fd_(fd), events_(events) {
+        set_.begin_wait();
+    }
     ~Wait() {
+        set_.end_wait();
         if (set_.sleeper_count_ != 0 || set_.hidden_) set_.hand_over();
     }
     Wait(const Wait&) = delete;
@@ -168,6 +171,7 @@ private:
 BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, Attempt direct) {
     KernelWaiter counted(kernel_waiters_);
     const base::OnJump on_jump(counted);
+    if (BOOST_UNLIKELY(wants_mirrors_)) wants_mirrors_ = false;
     if (holds_ != 0) return -EAGAIN;
     const auto count = static_cast<int>(direct());
     if (count <= 0) return count;
@@ -177,7 +181,6 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
 
 [[gnu::hot]] int EpollSet::wait(int fd, std::span<epoll_event> events, const WaitLimits& limits,
                                 Attempt direct) {
-    if (BOOST_UNLIKELY(may_have_mirrors_)) remove_mirrors();
     WaitLimits rest = limits;
     timespec left{};
     if (holds_.load(std::memory_order_relaxed) == 0) {

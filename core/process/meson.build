@@ -3,6 +3,7 @@ core_sources += files(
   'descriptors.cpp',
   'epoll.cpp',
   'epoll_member.cpp',
+  'epoll_mirrors.cpp',
   'epoll_set.cpp',
   'epoll_wait.cpp',
   'lifecycle.cpp',

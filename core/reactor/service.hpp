@@ -56,8 +56,11 @@ class Task : public base::ListNode<> {
 public:
     using Callback = std::function<void()>;
 
-    Task(base::RefCounted& owner, Callback callback)
-        : owner_(owner), callback_(std::move(callback)) {}
+    // A passenger neither starts the thread nor keeps it, and stays pending while there is none.
+    enum class Kind : std::uint8_t { driver, passenger };
+
+    Task(base::RefCounted& owner, Callback callback, Kind kind = Kind::driver)
+        : owner_(owner), callback_(std::move(callback)), kind_(kind) {}
     Task(const Task&) = delete;
     Task& operator=(const Task&) = delete;
 
@@ -75,6 +78,7 @@ private:
     base::RefCounted& owner_;
     Callback callback_;
     base::Time time_{};
+    Kind kind_;
 };
 
 // Runs the inbox callbacks that are due, or waits for the thread that is running them. Returns

@@ -144,9 +144,11 @@ void Service::stop(Watch& watch) {
 
 int Service::post(Task& task, base::Time time) {
     const guest::Lock lock(mutex_);
-    if (const int result = ensure_running(); result < 0) return result;
+    const bool drives = task.kind_ == Task::Kind::driver;
+    if (const int result = drives ? ensure_running() : 0; result < 0) return result;
     if (!base::List<Task>::linked(task)) {
         task.owner_.retain();
+        drivers_ += drives ? 1 : 0;
     } else if (task.time_ <= time) {
         return 0;
     }
@@ -154,15 +156,20 @@ int Service::post(Task& task, base::Time time) {
     // A task that keeps posting itself must not starve timers that are due.
     task.time_ = std::max(time, base::now());
     tasks_.insert_sorted(task, [](const Task& a, const Task& b) { return a.time_ < b.time_; });
-    if (tasks_.front() == &task) kick();
+    if (task.time_ < wakes_by_) kick();
     return 0;
+}
+
+void Service::unlist(Task& task) {
+    base::List<Task>::remove(task);
+    drivers_ -= task.kind_ == Task::Kind::driver ? 1 : 0;
 }
 
 void Service::cancel(Task& task) {
     {
         const guest::Lock lock(mutex_);
         if (!base::List<Task>::linked(task)) return;
-        base::List<Task>::remove(task);
+        unlist(task);
         if (idle()) kick();
     }
     task.owner_.release();
@@ -205,14 +212,16 @@ int Service::run_due_tasks() {
         {
             const guest::Lock lock(mutex_);
             task = tasks_.front();
-            if (task == nullptr) return !idle() ? -1 : joiners_ != 0 ? 0 : idle_grace_ms;
+            wakes_by_ = task == nullptr || idle() ? base::never : task->time_;
+            if (idle()) return joiners_ != 0 ? 0 : idle_grace_ms;
+            if (task == nullptr) return -1;
             const base::Duration left = task->time_ - base::now();
             if (left > 0s) {
                 return static_cast<int>(
                     std::chrono::ceil<std::chrono::milliseconds>(std::min<base::Duration>(left, 1h))
                         .count());
             }
-            base::List<Task>::remove(*task);
+            unlist(*task);
         }
         const auto owner = base::Ref<base::RefCounted>::adopt(&task->owner_);
         run_callback(task->callback_);

@@ -76,9 +76,10 @@ private:
     void dispatch(std::uint64_t key, std::uint32_t events);
     // Returns how long to sleep, in milliseconds, or -1.
     int run_due_tasks();
+    void unlist(Task& task);
     bool retire_if_idle();
     [[nodiscard]] bool idle() const {
-        return watch_count_ == 0 && tasks_.empty() && !led_ && !bells_led_;
+        return watch_count_ == 0 && drivers_ == 0 && !led_ && !bells_led_;
     }
     int control(int operation, const Watch& watch);
     void kick();
@@ -102,6 +103,8 @@ private:
     std::uint32_t first_free_slot_ = 0;  // slots_.size() if there is none
     unsigned watch_count_ = 0;
     base::List<Task> tasks_;  // by time
+    unsigned drivers_ = 0;    // among them
+    base::Time wakes_by_{};   // the thread looks at them again by then, unasked
     base::List<Waker> free_wakers_;
     base::List<Waker> lent_wakers_;
 };

@@ -131,6 +131,35 @@ TEST_CASE("an epoll_wait that bypasses libc hears of bytes", "[backlog][epoll][o
     REQUIRE(epoll_wait(set.fd, events, 2, 0) == 1);
 }
 
+TEST_CASE("waits through libc and past it may take turns on one set",
+          "[backlog][epoll][one-host]") {
+    const Pair reads(Start::leaves_lane);
+    const Pair writes(Start::leaves_lane);
+    const Pair fired(Start::leaves_lane);
+    const Epoll set;
+    set.add(reads.b, EPOLLIN);
+    set.add(writes.a, 0);
+    set.add(fired.a, EPOLLOUT | EPOLLONESHOT);
+    REQUIRE(set.wait_for(fired.a) == EPOLLOUT);
+    epoll_event events[4];
+    const auto wait = [&] {
+        const long count = unseen_call(SYS_epoll_pwait, set.fd, word(events), 4, 30'000);
+        return count == 1 ? events[0].data.fd : -1;
+    };
+
+    put(reads.a, "x");
+    REQUIRE(wait() == reads.b);
+    CHECK((info(reads.a).pauses != 0) == lane_expected());
+    REQUIRE(epoll_wait(set.fd, events, 4, 0) == 1);
+    REQUIRE(take(reads.b, 1) == "x");
+    REQUIRE(set.quiet());
+
+    set.modify(writes.a, EPOLLOUT);
+    REQUIRE(wait() == writes.a);
+    REQUIRE(epoll_wait(set.fd, events, 4, 0) == 1);
+    promote(writes.a, writes.b);
+}
+
 TEST_CASE("a reader that is always late gets a file whole, and is ready only while it has bytes",
           "[backlog][one-host]") {
     constexpr off_t size = 300'000;

@@ -63,6 +63,7 @@ struct Timers final : base::RefCounted {
     reactor::Task a{*this, [this] { note('a'); }};
     reactor::Task b{*this, [this] { note('b'); }};
     reactor::Task c{*this, [this] { note('c'); }};
+    reactor::Task passenger{*this, [this] { note('p'); }, reactor::Task::Kind::passenger};
 
     void note(char name) {
         const guest::Lock lock(mutex);
@@ -123,6 +124,25 @@ TEST_CASE("tasks run in order of time, and then the service thread ends", "[os][
     REQUIRE(reactor::join_service(base::now() + 30s));
     const guest::Lock lock(timers->mutex);
     CHECK(timers->order == "ba");
+}
+
+TEST_CASE("a passenger runs only while the service thread has other work", "[os]") {
+    const auto timers = base::make_ref<Timers>();
+    const auto order_at_rest = [&timers] {
+        REQUIRE(reactor::join_service(base::now() + 30s));
+        const guest::Lock lock(timers->mutex);
+        return timers->order;
+    };
+    guest::settle_residents(guest::Resident::Occasion::vacate);
+    REQUIRE(order_at_rest().empty());
+    REQUIRE(timers->passenger.post() == 0);
+    CHECK(order_at_rest().empty());
+    REQUIRE(timers->a.post_after(1ms) == 0);
+    CHECK(order_at_rest() == "pa");
+    REQUIRE(timers->passenger.post_after(1h) == 0);
+    REQUIRE(timers->b.post() == 0);
+    CHECK(order_at_rest() == "pab");
+    timers->passenger.cancel();
 }
 
 TEST_CASE("no wake-up is lost between sleepers that share the inbox", "[os][concurrent]") {
