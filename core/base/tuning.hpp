@@ -17,7 +17,8 @@ using namespace std::chrono_literals;
 inline constexpr base::Duration longest_spin = 4us;
 inline constexpr base::Duration shortest_spin = 500ns;
 // Two threads that spin for each other keep two CPUs from all others, for a whole time slice.
-inline constexpr base::Duration longest_turn = 200us;
+// That matters only while those yield: one that sleeps takes the CPU when it is woken.
+inline constexpr base::Duration longest_turn = 100us;
 // How long a waiter stays on a CPU that nobody else wants, unless `polling_time` says otherwise.
 // It covers two wake-ups on a virtual machine, so that a pair that has slept can get back to
 // spinning.
@@ -38,6 +39,20 @@ inline constexpr int waits_for_lost_slice = 256;
 inline constexpr int saved_slices = 8;
 // Beyond that, yields are banned. Trying again loses a few percent of this.
 inline constexpr base::Duration yield_ban = 128ms;
+// Two threads that spin for each other keep two CPUs for the work of one. That is a saving only if
+// each works for less time than a switch takes, by a yield or by a sleep.
+inline constexpr base::Duration quick_turn = 1500ns;
+inline constexpr base::Duration quick_turn_after_sleep = 4us;
+// Moving a waiter off its peer's CPU costs about as much as ten waits there, so it comes after this
+// many quick ones. In a crowd or behind a slow peer, the two would seldom be running together.
+inline constexpr unsigned waits_to_part = 256;
+inline constexpr base::Duration quick_wait = 50us;
+inline constexpr unsigned slow_wait_weight = 4;
+// The waiter gives the service thread this long to move it.
+inline constexpr base::Duration longest_parting = 500us;
+// It has paid if spins then answer this many waits. If not, the next try comes twice as late.
+inline constexpr unsigned spins_worth_parting = 256;
+inline constexpr unsigned most_vain_partings = 10;
 // A spin looks at kernel descriptors this often: about as soon as a peer can finish a send to one,
 // and follow it with a write to a lane.
 inline constexpr base::Duration kernel_interval = 3us;

@@ -21,7 +21,7 @@
 namespace rs::guest {
 namespace {
 
-enum class Verdict : std::uint8_t { unknown, untried, survivable, fatal };
+enum class Verdict : std::uint8_t { unknown, unfiltered, untried, survivable, fatal };
 constinit std::atomic<Verdict> verdict{Verdict::unknown};
 
 struct Trial {
@@ -130,14 +130,18 @@ bool lanes_are_known_survivable() {
     if (verdict == Verdict::unknown) {
         Verdict expected = Verdict::unknown;
         verdict.compare_exchange_strong(expected,
-                                        has_filter() ? Verdict::untried : Verdict::survivable);
+                                        has_filter() ? Verdict::untried : Verdict::unfiltered);
     }
-    return verdict == Verdict::survivable;
+    return verdict == Verdict::unfiltered || verdict == Verdict::survivable;
+}
+
+bool is_known_unfiltered() {
+    return verdict == Verdict::unfiltered;
 }
 
 bool lanes_are_survivable() {
     if (!lanes_are_known_survivable() && verdict == Verdict::untried) verdict = try_in_child();
-    return verdict == Verdict::survivable;
+    return lanes_are_known_survivable();
 }
 
 }  // namespace rs::guest

@@ -8,5 +8,7 @@ namespace rs::guest {
 bool lanes_are_survivable();
 // The same, but false in place of a trial.
 bool lanes_are_known_survivable();
+// Whether those two have found no filter, so that a call which they do not try is safe too.
+bool is_known_unfiltered();
 
 }  // namespace rs::guest

@@ -8,6 +8,7 @@
 
 #include "core/base/tuning.hpp"
 #include "core/guest/small_file.hpp"
+#include "core/reactor/cpu_list.hpp"
 
 namespace rs::reactor {
 namespace {
@@ -41,10 +42,9 @@ double quota_of_group(const std::string& directory, bool version_2) {
 }
 
 // Not the affinity mask: other processes in the group may have other CPUs.
-double online_cpus() {
-    char buffer[256];
-    const std::string_view list = guest::read_file("/sys/devices/system/cpu/online", buffer);
-    return list.empty() ? unlimited : number_in(list.substr(list.find_last_of(",-") + 1)) + 1;
+double size_of_machine() {
+    const cpu_set_t cpus = online_cpus();
+    return CPU_COUNT(&cpus) == 0 ? unlimited : CPU_COUNT(&cpus);
 }
 
 }  // namespace
@@ -79,7 +79,7 @@ void review_cpu_quota() {
     next_review = time + tuning::quota_interval;
     char buffer[4096];
     const double quota = cpu_quota(guest::read_file("/proc/self/cgroup", buffer), "/sys/fs/cgroup");
-    rationed = quota != unlimited && quota < online_cpus();
+    rationed = quota != unlimited && quota < size_of_machine();
 }
 
 }  // namespace rs::reactor

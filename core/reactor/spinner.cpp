@@ -9,6 +9,7 @@
 #include "core/base/tuning.hpp"
 #include "core/guest/settings.hpp"
 #include "core/reactor/cpu_quota.hpp"
+#include "core/reactor/parting.hpp"
 
 namespace rs::reactor {
 namespace {
@@ -21,6 +22,7 @@ struct Habits {
     unsigned idle_halvings;
     unsigned vain_turns;  // waits in a row that let others run, and then still slept for long
     unsigned waits_to_skip;
+    PartingPace parting;
     base::Time turn_began;  // when it last yielded or slept
     base::Duration patience;
     unsigned streak;
@@ -53,7 +55,7 @@ bool Spinner::again(base::Time deadline, Prospect prospect) {
         recently_ = base::now();
         if (stage_ == Stage::fresh) {
             start_ = recently_;
-            stage_ = first_stage(prospect);
+            stage_ = first_stage(deadline, prospect);
         } else if (stage_ == Stage::spinning_on) {
             if (recently_ - start_ >= budget()) stage_ = Stage::over;
         } else if (recently_ - start_ >= tuning::longest_spin / (1 << habits.spin_halvings)) {
@@ -72,7 +74,7 @@ bool Spinner::again(base::Time deadline, Prospect prospect) {
     return true;
 }
 
-Spinner::Stage Spinner::first_stage(Prospect prospect) {
+Spinner::Stage Spinner::first_stage(base::Time deadline, Prospect prospect) {
     const std::optional<std::uint32_t> chosen = guest::settings().tunables.polling_time_us;
     // Even one yield is a spin, if it finds nothing to run and the peer answers meanwhile.
     if (chosen ? *chosen == 0 : prospect == Prospect::other_cpu && cpu_is_rationed())
@@ -81,12 +83,19 @@ Spinner::Stage Spinner::first_stage(Prospect prospect) {
         --habits.waits_to_skip;
         return Stage::over;
     }
-    return may_spin(prospect) ? Stage::spinning : stop_spinning(prospect);
+    habits.parting.wait_begins(recently_);
+    shares_cpu_ = prospect != Prospect::other_cpu;
+    if (prospect == Prospect::quick_on_same_cpu && habits.parting.is_due(recently_)) {
+        leave_this_cpu(deadline);
+        start_ = habits.turn_began = recently_ = base::now();
+        return Stage::spinning;
+    }
+    const bool has_turn = recently_ - habits.turn_began < tuning::longest_turn;
+    return has_turn && may_spin(prospect) ? Stage::spinning : stop_spinning(prospect);
 }
 
 bool Spinner::may_spin(Prospect prospect) const {
     return prospect == Prospect::other_cpu && patience_ == base::Duration::zero() &&
-           recently_ - habits.turn_began < tuning::longest_turn &&
            budget() != base::Duration::zero();
 }
 
@@ -128,6 +137,10 @@ base::Duration Spinner::budget() const {
     return full_budget(patience_) / (1 << habits.idle_halvings);
 }
 
+bool Spinner::is_quick() {
+    return habits.parting.is_quick();
+}
+
 void Spinner::awaits_kernel_threads(base::Duration patience) {
     habits.patience = patience;
 }
@@ -148,6 +161,12 @@ Spinner::~Spinner() {
         (stage_ == Stage::yielding && switches_ == 0 && recently_ - start_ < tuning::longest_spin))
         habits.spin_halvings = 0;
     if (stage_ == Stage::over) habits.turn_began = recently_ = base::now();
+    habits.parting.wait_ends(recently_, stage_ == Stage::over);
+    if (shares_cpu_) {
+        habits.parting.waited_together(recently_ - start_);
+    } else {
+        habits.parting.waited_apart(stage_ == Stage::spinning || stage_ == Stage::spinning_on);
+    }
     if (stage_ != Stage::over || recently_ - start_ < full_budget(patience_)) {
         if (switches_ == 0) habits.idle_halvings = 0;
         habits.vain_turns = habits.waits_to_skip = 0;

@@ -10,9 +10,10 @@ namespace rs::reactor {
 
 // How soon what a waiter wants may come.
 enum class Prospect : std::uint8_t {
-    none,       // not before a sleep would be over
-    same_cpu,   // the peer last ran on this CPU, so only once it has been given up
-    other_cpu,  // at any moment
+    none,               // not before a sleep would be over
+    same_cpu,           // the peer last ran on this CPU, so only once it has been given up
+    quick_on_same_cpu,  // the same, but on two CPUs each would answer within the other's spin
+    other_cpu,          // at any moment
 };
 
 // How yields have fared. A fresh one is all zeros, and any value only costs speed.
@@ -42,6 +43,9 @@ public:
     // The time, as of a recent again().
     [[nodiscard]] base::Time recently() const { return recently_; }
 
+    // Whether this thread mostly waits again sooner than it could be switched back in.
+    static bool is_quick();
+
     // This thread has just looked for something that kernel threads produce, and they may need its
     // processor. So its next pause is a yield, and `patience` lengthens the default budget.
     static void awaits_kernel_threads(base::Duration patience);
@@ -58,7 +62,7 @@ private:
         over,
     };
 
-    Stage first_stage(Prospect prospect);
+    Stage first_stage(base::Time deadline, Prospect prospect);
     [[nodiscard]] bool may_spin(Prospect prospect) const;
     Stage stop_spinning(Prospect prospect);
     Stage yield();
@@ -71,6 +75,7 @@ private:
     unsigned rounds_ = 0;
     unsigned switches_ = 0;
     Stage stage_ = Stage::fresh;
+    bool shares_cpu_ = false;
 };
 
 // Whether a thread is so busy with lanes that it looks at the inbox only now and then.

@@ -172,6 +172,15 @@ bool Lane::peer_is_on_this_cpu() const {
     return other_.cpu.load(std::memory_order_relaxed) == sched_getcpu();
 }
 
+reactor::Prospect Lane::prospect() const {
+    if (!peer_is_on_this_cpu()) return reactor::Prospect::other_cpu;
+    if (quick_ != reactor::Spinner::is_quick())
+        self_.is_quick.store((quick_ = !quick_) ? 1 : 0, std::memory_order_relaxed);
+    return quick_ && other_.is_quick.load(std::memory_order_relaxed) != 0
+               ? reactor::Prospect::quick_on_same_cpu
+               : reactor::Prospect::same_cpu;
+}
+
 void Lane::set_alarm(std::uint32_t events, Alarms alarm) {
     note_cpu();
     if ((events & POLLIN) != 0) in().reader_alarms.fetch_or(alarm);

@@ -30,7 +30,7 @@ public:
     void arm(std::uint32_t events) override;
     bool arm_bell(std::uint32_t events, reactor::BellSet& bells) override;
     reactor::SharedFutex arm_futex(std::uint32_t events) override;
-    [[nodiscard]] bool peer_is_on_this_cpu() const override;
+    [[nodiscard]] reactor::Prospect prospect() const override;
 
     void grant(std::uint64_t received) override;
     void tcp_drained() override { wake_writer(); }
@@ -83,6 +83,7 @@ private:
     void stop_showing();
     [[nodiscard]] bool has_news() const;
     void take_in_news();
+    [[nodiscard]] bool peer_is_on_this_cpu() const;
     void note_cpu();
     void note_write();
     void want_room();
@@ -104,6 +105,7 @@ private:
     base::Time next_poll_{};
     std::uint64_t reads_since_write_ = 0;
     int cpu_ = -1;
+    mutable bool quick_ = false;
     int shown_socket_ = -1;
     bool may_be_spare_ = true;
     bool wants_stamps_ = false;

@@ -71,6 +71,7 @@ struct Pipe {
 // What the process that made one end says of itself.
 struct End {
     alignas(apart) std::atomic<std::int32_t> cpu;
+    std::atomic<std::uint32_t> is_quick;  // see Spinner::is_quick; as of its last wait on that CPU
     std::atomic<std::uint32_t> gone;
     std::atomic<std::uint32_t> retired;
     std::atomic<std::uint32_t> has_elders;

@@ -17,6 +17,7 @@
 #include "core/base/ref.hpp"
 #include "core/reactor/bell_set.hpp"
 #include "core/reactor/sleeper.hpp"
+#include "core/reactor/spinner.hpp"
 #include "core/socket/cursor.hpp"
 #include "core/status/reason.hpp"
 
@@ -88,8 +89,10 @@ public:
         arm(events);
         return {};
     }
-    // If so, a spin would only keep it from running.
-    [[nodiscard]] virtual bool peer_is_on_this_cpu() const { return false; }
+    // Where the peer last ran, which decides whether a spin can be answered.
+    [[nodiscard]] virtual reactor::Prospect prospect() const {
+        return reactor::Prospect::other_cpu;
+    }
 
     // Receiving. `received` is the TCP socket's count, for the sender to check against its own.
     virtual void grant(std::uint64_t received) = 0;

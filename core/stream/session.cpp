@@ -438,7 +438,7 @@ bool Session::awaits_bell(std::uint32_t wanted) const {
 reactor::Prospect Session::prospect() const {
     if (restless_ || (handover_.sending() != Sending::lane && !receiver_.on_lane()))
         return reactor::Prospect::none;
-    return lane_.peer_is_on_this_cpu() ? reactor::Prospect::same_cpu : reactor::Prospect::other_cpu;
+    return lane_.prospect();
 }
 
 }  // namespace rs::stream

@@ -2,6 +2,8 @@
 #include <linux/seccomp.h>
 #include <sys/wait.h>
 
+#include <thread>
+
 #include "tests/support/test.hpp"
 
 namespace rs::test {
@@ -56,6 +58,29 @@ TEST_CASE("filters such as Docker's and systemd's leave a program its lanes",
                           SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
     const Pair p;
     REQUIRE(talks(p.a, p.b));
+}
+
+TEST_CASE("pairs that crowd the CPUs outlive a filter that guards their affinity",
+          "[filters][one-host]") {
+    install_unseen_filter({SYS_sched_setaffinity}, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
+    constexpr int requests = 20'000;
+    const Pair pairs[4];
+    std::atomic<int> echoes = 0;
+    std::vector<std::thread> threads;
+    for (const Pair& p : pairs) {
+        threads.emplace_back([&p] {
+            for (int i = 0; i < requests; ++i) put(p.b, take(p.b, 1));
+        });
+        threads.emplace_back([&p, &echoes] {
+            for (int i = 0; i < requests; ++i) {
+                put(p.a, "x");
+                echoes += take(p.a, 1) == "x" ? 1 : 0;
+            }
+        });
+    }
+    for (std::thread& thread : threads) thread.join();
+    REQUIRE(echoes == 4 * requests);
+    for (const Pair& p : pairs) promote(p.a, p.b);
 }
 
 }  // namespace rs::test

@@ -87,7 +87,8 @@ class Structure(unittest.TestCase):
                         "munlock", "recvmmsg", "sendmmsg", "sendfile",
                         # Only for a log that has raised a signal, or might.
                         "rt_sigpending", "rt_sigtimedwait"}
-        callers = set(sources("core", "config")) - {"core/base/linux.hpp"}
+        never_filtered = {"core/base/linux.hpp", "core/reactor/parting.cpp"}
+        callers = set(sources("core", "config")) - never_filtered
         untried = calls(*callers) - calls("core/guest/filter.cpp") - programs_own
         self.assertEqual(untried, set(), "add them to the trials in core/guest/filter.cpp")
 

@@ -1,1 +1,1 @@
-unit_sources += files('copy.cpp', 'loaded_object.cpp', 'os.cpp', 'yielding.cpp')
+unit_sources += files('copy.cpp', 'loaded_object.cpp', 'os.cpp', 'parting.cpp', 'yielding.cpp')
