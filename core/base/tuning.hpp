@@ -43,11 +43,16 @@ inline constexpr base::Duration yield_ban = 128ms;
 // each works for less time than a switch takes, by a yield or by a sleep.
 inline constexpr base::Duration quick_turn = 1500ns;
 inline constexpr base::Duration quick_turn_after_sleep = 4us;
+// Of the last 32. Interrupts and wake-ups lengthen some.
+inline constexpr int most_slow_turns = 8;
 // Moving a waiter off its peer's CPU costs about as much as ten waits there, so it comes after this
 // many quick ones. In a crowd or behind a slow peer, the two would seldom be running together.
 inline constexpr unsigned waits_to_part = 256;
 inline constexpr base::Duration quick_wait = 50us;
 inline constexpr unsigned slow_wait_weight = 4;
+// From then on the clock picks one wait in this many, or the two ends would change places. A prime,
+// since a clock may count in steps.
+inline constexpr unsigned parting_odds = 61;
 // The waiter gives the service thread this long to move it.
 inline constexpr base::Duration longest_parting = 500us;
 // It has paid if spins then answer this many waits. If not, the next try comes twice as late.

@@ -20,7 +20,9 @@ public:
     void wait_ends(base::Time time, bool slept) {
         quick_until_ = time + (slept ? tuning::quick_turn_after_sleep : tuning::quick_turn);
     }
-    [[nodiscard]] bool is_quick() const { return std::popcount(slow_turns_) <= 8; }
+    [[nodiscard]] bool is_quick() const {
+        return std::popcount(slow_turns_) <= tuning::most_slow_turns;
+    }
 
     void waited_together(base::Duration time) {
         score_ = time < tuning::quick_wait ? score_ + 1
@@ -31,11 +33,10 @@ public:
         if (spin_answered && ++spins_ == tuning::spins_worth_parting) vain_tries_ = 0;
     }
 
-    // Before a wait on the peer's CPU. The clock adds chance, or the two would change places.
+    // Before a wait on the peer's CPU.
     bool is_due(base::Time time) {
-        constexpr unsigned odds = 61;
         if (score_ < tuning::waits_to_part << vain_tries_ ||
-            time.time_since_epoch().count() % odds != 0) {
+            time.time_since_epoch().count() % tuning::parting_odds != 0) {
             return false;
         }
         score_ = spins_ = 0;
@@ -45,7 +46,7 @@ public:
 
 private:
     base::Time quick_until_{};
-    std::uint32_t slow_turns_ = 0;  // a bit for each of the last
+    std::uint32_t slow_turns_ = 0;  // a bit for each of the last 32
     unsigned score_ = 0;
     unsigned spins_ = 0;
     unsigned vain_tries_ = 0;

@@ -174,9 +174,9 @@ bool Lane::peer_is_on_this_cpu() const {
 
 reactor::Prospect Lane::prospect() const {
     if (!peer_is_on_this_cpu()) return reactor::Prospect::other_cpu;
-    if (quick_ != reactor::Spinner::is_quick())
-        self_.is_quick.store((quick_ = !quick_) ? 1 : 0, std::memory_order_relaxed);
-    return quick_ && other_.is_quick.load(std::memory_order_relaxed) != 0
+    const std::uint32_t quick = reactor::Spinner::is_quick() ? 1 : 0;
+    if (self_.is_quick.load(std::memory_order_relaxed) != quick) self_.is_quick = quick;
+    return quick != 0 && other_.is_quick.load(std::memory_order_relaxed) != 0
                ? reactor::Prospect::quick_on_same_cpu
                : reactor::Prospect::same_cpu;
 }

@@ -105,7 +105,6 @@ private:
     base::Time next_poll_{};
     std::uint64_t reads_since_write_ = 0;
     int cpu_ = -1;
-    mutable bool quick_ = false;
     int shown_socket_ = -1;
     bool may_be_spare_ = true;
     bool wants_stamps_ = false;
