@@ -113,7 +113,10 @@ Pair::~Pair() noexcept(false) {
         return;
     if (kernel_received(a) + kernel_received(b) == kernel_bytes_) return;
     // Bytes that a case leaves unread go to TCP, but the lane must still be there.
-    const auto attached = [](int fd) { return on_path(fd) || info(fd).reason == "paused"; };
+    // More than once, since a pause may end between the two looks.
+    const auto attached = [](int fd) {
+        return eventually([fd] { return on_path(fd) || info(fd).reason == "paused"; });
+    };
     if (info(a).pauses + info(b).pauses != 0 && attached(a) && attached(b)) return;
     fail("it left the lane: one end " + describe(a) + ", the other " + describe(b));
 }
