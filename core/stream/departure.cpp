@@ -42,7 +42,7 @@ void prepare_for(const Plan& plan, Session& session, Carrier& carrier, Undo& und
     if (plan.lane == Plan::Lane::drop) session.resume().expect_no_reader();
     // The last close of a socket with unread bytes is a reset.
     session.refresh();
-    if (!has_unread(session) || undo.linger) return;
+    if (!(has_unread(session) || session.resume().awaits_unread()) || undo.linger) return;
     undo.linger = session.resume().program_linger();
     session.resume().set_program_linger({1, 0});
 }

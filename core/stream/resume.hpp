@@ -60,6 +60,8 @@ public:
     virtual void ask(bool exactly) = 0;
     // The last holder is closing: bytes that may have been read already count as read.
     virtual void expect_no_reader() {}
+    // Whether unread bytes have left the lane, and have yet to come again by TCP.
+    [[nodiscard]] virtual bool awaits_unread() const { return false; }
     virtual void count_tcp(std::size_t /*bytes*/) {}
     // Whether all that TCP will ever deliver is the program's next bytes, once asked exactly.
     [[nodiscard]] virtual bool tcp_is_clean() const = 0;

@@ -43,6 +43,9 @@ public:
     event::Followed follow(std::uint32_t kernel, const PeerState& peer, Source& source) override;
     void ask(bool exactly) override;
     void expect_no_reader() override { has_reader_ = false; }
+    [[nodiscard]] bool awaits_unread() const override {
+        return dropped_ != 0 || (resends_unread_ && tcp::arrived(carrier_.fd()) < resend_ends_);
+    }
     [[nodiscard]] bool tcp_is_clean() const override { return phase_ == Phase::between_epochs; }
     [[nodiscard]] bool wants_tick() const override {
         return stop_ == Stop::sent && !tcp_is_clean();
@@ -68,6 +71,7 @@ private:
     Phase phase_ = Phase::between_epochs;
     Stop stop_ = Stop::none;
     bool has_reader_ = true;
+    bool resends_unread_ = false;  // the last resend has more than duplicates
     std::uint32_t epochs_ = 0;
     std::uint64_t duplicates_ = 0;
     std::size_t dropped_ = 0;        // unread bytes of this epoch, which the lane no longer has
@@ -236,6 +240,7 @@ void RecordResume::skip(std::uint64_t duplicates) {
     // After a STOP, the count of what was read is still to be reported.
     dropped_ += lane_->readable();
     if (stop_ < Stop::sent) lane_->end_epoch();
+    resends_unread_ = dropped_ != 0;
     resend_ends_ = lane_->incoming().tcp_offset + duplicates + std::exchange(dropped_, 0);
     duplicates_ = duplicates;
     phase_ = Phase::skipping;

@@ -92,6 +92,24 @@ TEST_CASE("a close is no reset for bytes that were read, and then resent", "[rc]
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a close is a reset for unread bytes that are yet to be resent", "[rc]") {
+    Rig rig(Link::roce, 0);
+    {
+        Promoted ends;
+        REQUIRE(ends.client.send("read, unread") == 12);
+        std::string first(6, 0);
+        REQUIRE(ends.server.receive(first, 0) == 6);
+
+        rig.pause(true);
+        ends.server.send_stop();
+        ends.server.close();
+        rig.pause(false);
+
+        CHECK(ends.client.receive() == std::to_string(-ECONNRESET));
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a repeated message arrives once, whichever way the fabric fails at a STOP", "[rc]") {
     const auto deaf =
         GENERATE(as<std::vector<Side>>{}, std::vector{Side::dialler}, std::vector{Side::acceptor},
