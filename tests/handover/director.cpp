@@ -73,6 +73,14 @@ void Actor::send(std::uint64_t count) {
     expect(eventually([&] { return ledger_->sent == ledger_->send_limit; }), "a send");
 }
 
+void Actor::await_arrival(std::uint64_t count) {
+    const auto arrived = [&] {
+        order({Command::Kind::count});
+        return ledger_->arrived >= count;
+    };
+    expect(eventually(arrived), "the bytes to arrive");
+}
+
 void Actor::stop() const {
     ::kill(-group_, SIGSTOP);
     expect(eventually([&] { return is_in_state(ledger_->holder, 'T'); }), "a stop");

@@ -28,6 +28,8 @@ public:
         await(command);
     }
     void send(std::uint64_t count);
+    // Until it has read, or could read, that many bytes in all.
+    void await_arrival(std::uint64_t count);
     void stop() const;
     void resume() const;
     // Every process that holds it.

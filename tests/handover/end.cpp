@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/seccomp.h>
 #include <spawn.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -149,6 +150,8 @@ private:
         const long got = result(read(control_, &command, sizeof command));
         if (got == -EINTR) return;
         if (got != sizeof command) _exit(0);
+        if (command.kind == Command::Kind::count)
+            ledger_.arrived = ledger_.received + ioctl_value(fd_, FIONREAD);
         if (command.kind == Command::Kind::lead) {
             lead_promotion(fd_);
             take(fd_, 1);  // so that it has nothing in flight
@@ -335,19 +338,6 @@ void End::act(Occasion occasion) {
 }
 
 }  // namespace
-
-bool is_in_state(pid_t pid, char state) {
-    const std::string path = "/proc/" + std::to_string(pid) + "/task/";
-    try {
-        const std::vector<std::string> threads = list_directory(path);
-        return std::ranges::all_of(threads, [&](const std::string& thread) {
-            const std::string stat = read_file(path + thread + "/stat");
-            return stat.at(stat.rfind(')') + 2) == state && (state != 'Z' || threads.size() == 1);
-        });
-    } catch (const std::exception&) {
-        return false;  // a thread has just ended
-    }
-}
 
 void serve_end(int socket, int control, int ledger, bool answers) {
     try {

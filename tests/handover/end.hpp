@@ -59,6 +59,7 @@ struct Ledger {
     std::atomic<pid_t> holder;
     std::atomic<std::uint64_t> sent;
     std::atomic<std::uint64_t> received;
+    std::atomic<std::uint64_t> arrived;  // read or readable, at the last `count`
     std::atomic<std::uint64_t> lane_bytes;
     std::atomic<long> ending{open};  // what ended the reads: 0 or -errno
     std::atomic<long> send_error;
@@ -68,13 +69,10 @@ struct Ledger {
 
 // Each is answered with one byte, by whoever then holds the socket, unless it ends the process.
 struct Command {
-    enum class Kind : std::uint8_t { look, lead, follow, fill, settle, occasion };
+    enum class Kind : std::uint8_t { look, count, lead, follow, fill, settle, occasion };
     Kind kind = Kind::look;
     Occasion occasion = Occasion::nothing;
 };
-
-// Whether all of a process is stopped ('T') or dead ('Z').
-bool is_in_state(pid_t pid, char state);
 
 // Obeys the commands on `control`. `ledger` is a memfd. With `answers`, it first answers one that
 // an earlier holder took. A negative `socket` is the channel on which it will be passed.

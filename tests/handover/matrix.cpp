@@ -73,6 +73,11 @@ Result play(const Cell& cell, bool library, std::size_t& on_lane) {
     on_lane += library && b->lane_bytes != 0;
 
     const Command command{Command::Kind::occasion, cell.occasion};
+    // Over a network, a close that comes before the bytes is no reset.
+    if (lane_is_remote() && cell.bytes < Bytes::brim) {
+        if (closes(cell.occasion)) a.await_arrival(b->sent);
+        if (cell.peer == Peer::closed) b.await_arrival(a->sent);
+    }
     if (cell.peer == Peer::stopped) b.stop();
     if (cell.peer == Peer::closed) b.order({Command::Kind::occasion, Occasion::close});
     if (cell.peer == Peer::killed) b.kill();
@@ -113,14 +118,6 @@ bool agrees(const Cell& cell, Outcome ours, Outcome kernel) {
     return by_chance && (ours.whole || !ours.clean);
 }
 
-// Over a network, a close may come before bytes that are on their way, and is then no reset.
-bool may_have_crossed(const Cell& cell, const Result& ours, const Result& kernel) {
-    const auto crossed = [&cell](Outcome our, Outcome kernels) {
-        return !agrees(cell, our, kernels) && our.whole && our.clean && !kernels.clean;
-    };
-    return lane_is_remote() && (crossed(ours.a, kernel.a) || crossed(ours.b, kernel.b));
-}
-
 void check_all(Peer peer) {
     skip_unless_lane();
     std::vector<Cell> cells;
@@ -144,10 +141,7 @@ void check_all(Peer peer) {
         INFO(cell.name());
         try {
             const Result kernel = play(cell, false, on_lane);
-            Result ours = play(cell, true, on_lane);
-            std::size_t uncounted = 0;
-            for (int again = 0; again < 3 && may_have_crossed(cell, ours, kernel); ++again)
-                ours = play(cell, true, uncounted);
+            const Result ours = play(cell, true, on_lane);
             INFO("kernel: " << kernel.story << "\nours:   " << ours.story);
             CHECK((agrees(cell, ours.a, kernel.a) && agrees(cell, ours.b, kernel.b)));
         } catch (const std::exception& error) {

@@ -15,6 +15,7 @@
 #include "core/rc/wire.hpp"
 #include "tests/support/net.hpp"
 #include "tests/support/pattern.hpp"
+#include "tests/support/process.hpp"
 
 namespace {
 
@@ -139,7 +140,7 @@ void misbehave(Peer& peer, const Hello& server, pid_t server_pid, const std::str
     } else if (fault == "overrun") {
         // Running, it would return each credit before the next was used.
         must(kill(server_pid, SIGSTOP), "kill");
-        sleep_ms(500);
+        expect(eventually([&] { return is_in_state(server_pid, 'T'); }), "a stop");
         for (unsigned i = 0; i <= server.credits; ++i) {
             Slot payload;
             payload.address = 0x0101010101010101ULL * static_cast<std::uint8_t>(pattern(i, 1)[0]);

@@ -19,6 +19,10 @@ tcp_info kernel_info(int fd) {
     return figures;
 }
 
+bool is_on_path(const Info& now) {
+    return now.send_path == expected_path() && now.receive_path == expected_path();
+}
+
 void take_probe(int fd, std::uint64_t kernel_before) {
     take_pattern(fd, probe_size);
     const std::uint64_t carried = kernel_received(fd) - kernel_before;
@@ -45,8 +49,7 @@ std::string describe(int fd) {
 }
 
 bool on_path(int fd) {
-    const Info now = info(fd);
-    return now.send_path == expected_path() && now.receive_path == expected_path();
+    return is_on_path(info(fd));
 }
 
 void request_return(int fd) {
@@ -113,9 +116,9 @@ Pair::~Pair() noexcept(false) {
         return;
     if (kernel_received(a) + kernel_received(b) == kernel_bytes_) return;
     // Bytes that a case leaves unread go to TCP, but the lane must still be there.
-    // More than once, since a pause may end between the two looks.
     const auto attached = [](int fd) {
-        return eventually([fd] { return on_path(fd) || info(fd).reason == "paused"; });
+        const Info now = info(fd);
+        return is_on_path(now) || now.reason == "paused";
     };
     if (info(a).pauses + info(b).pauses != 0 && attached(a) && attached(b)) return;
     fail("it left the lane: one end " + describe(a) + ", the other " + describe(b));

@@ -258,6 +258,19 @@ std::vector<std::string> list_directory(const std::string& path) {
     return names;
 }
 
+bool is_in_state(pid_t pid, char state) {
+    const std::string path = "/proc/" + std::to_string(pid) + "/task/";
+    try {
+        const std::vector<std::string> threads = list_directory(path);
+        return std::ranges::all_of(threads, [&](const std::string& thread) {
+            const std::string stat = read_file(path + thread + "/stat");
+            return stat.at(stat.rfind(')') + 2) == state && (state != 'Z' || threads.size() == 1);
+        });
+    } catch (const std::exception&) {
+        return false;  // a thread has just ended
+    }
+}
+
 std::size_t descriptor_count() {
     return list_directory("/proc/self/fd").size() - 1;
 }

@@ -100,6 +100,8 @@ void install_filter(const std::vector<long>& numbers, unsigned action, unsigned 
 int install_unseen_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise);
 
 std::vector<std::string> list_directory(const std::string& path);
+// Whether all of a process is stopped ('T') or dead ('Z').
+bool is_in_state(pid_t pid, char state);
 std::size_t descriptor_count();
 std::size_t thread_count();
 std::size_t mapping_count();
