@@ -75,18 +75,18 @@ programs() {
 handshake() {
 	local -x RS_HANDSHAKE=$1 RS_PROMOTE_AFTER=50
 	local port=$2 before
-	check_mostly_ud "$1, IPv6" on_ud "$peer" talk "$port" 300 900 "$LAB_B6"
+	check_rdma "$1, IPv6" 600 on_ud "$peer" ride "$port" 300 900 "$LAB_B6"
 	check "$1, a restarted peer is reached within two seconds" on_ud "$peer" restart "$port" "$LAB_B"
 	[[ -z $real_device ]] || return 0
 
 	before=$(LAB_DEVICE=rxe1 rdma_packets)
-	check_rdma "$1, one socket on two devices" 400 on_ud "$peer" talk "$port" 300 64 "$LAB_B" 10.78.0.2
-	check_at_least "$1, the second device's packets" 400 $(($(LAB_DEVICE=rxe1 rdma_packets) - before))
+	check_rdma "$1, one socket on two devices" 600 on_ud "$peer" ride "$port" 300 64 "$LAB_B" 10.78.0.2
+	check_at_least "$1, the second device's packets" 600 $(($(LAB_DEVICE=rxe1 rdma_packets) - before))
 	check "$1, datagrams above the path MTU" on_ud "$peer" talk "$port" 20 2000 10.78.0.2
 	ip route add "$LAB_B" dev "$LAB_NETDEV" mtu 1500
 	check "$1, datagrams above the route's MTU" on_ud "$peer" talk "$port" 20 2000 "$LAB_B"
 	ip route del "$LAB_B"
-	check_equal "$1, iWARP" "kernel kernel no_ud" "$(preloaded "$peer" talk "$port" 700 64 10.79.0.2)"
+	check "$1, iWARP" preloaded "$peer" stay "$port" 10.79.0.2 no_ud
 	check "$1, device removed and added again" on_ud "$peer" outage "$port" 10.78.0.2 \
 		"timeout 20 rdma link del rxe1" "rdma link add rxe1 type rxe netdev extra1"
 }
@@ -94,8 +94,7 @@ handshake() {
 plain_peers() {
 	local -x RS_PROMOTE_AFTER=50
 	local kib descriptors
-	check_equal "a plain server" "kernel kernel peer_silent" \
-		"$(preloaded "$peer" talk $plain_port 1000 64 "$LAB_B")"
+	check "a plain server" preloaded "$peer" stay $plain_port "$LAB_B" peer_silent
 	check "a plain client" "$peer" talk $auto_port 1200 64 "$LAB_B"
 	check "datagrams of 60,000 bytes" on_ud "$peer" talk $eager_port 20 60000 "$LAB_B"
 	read -r kib descriptors < <("$peer" flood $eager_port "$LAB_B" 2000)

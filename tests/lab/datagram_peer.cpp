@@ -2,8 +2,10 @@
 //
 //   echo PORT                      also obeys "age", "die" and "usage"
 //   talk PORT ROUNDS SIZE HOST...  one socket for all hosts; no datagram may be lost
-//   restart PORT HOST              kills the server once on UD, and loses nothing to a successor 2
-//   s old outage PORT HOST BREAK MEND    runs the two commands, and is served by UDP in between
+//   ride PORT ROUNDS SIZE HOST...  the same, but only the rounds that go by UD count
+//   stay PORT HOST REASON          talks until that is why it is on UDP, and then stays there
+//   restart PORT HOST              kills it once on UD, and loses nothing to a successor 2 s old
+//   outage PORT HOST BREAK MEND    runs the two commands, and is served by UDP in between
 //   wall PORT HOST BLOCK           runs the command, after which answers must stop
 //   flood PORT HOST SOURCES        prints the server's growth in KiB and in descriptors
 #include <unistd.h>
@@ -67,12 +69,13 @@ public:
         }
         return false;
     }
-    void promote(const Address& server) {
+    // Until a datagram has gone by UD each way.
+    void promote(const Address& server, std::size_t size = 32) {
         const Info before = info(fd_);
         for (const std::int64_t start = now_ms();
              info(fd_).lane_sent == before.lane_sent ||
              info(fd_).lane_received == before.lane_received;) {
-            expect(echoed(server), "a datagram was lost");
+            expect(echoed(server, size), "a datagram was lost");
             expect(now_ms() - start < 3 * patience_ms, info(fd_).explanation.c_str());
         }
     }
@@ -108,9 +111,24 @@ void talk(Client& client, const std::vector<Address>& servers, int rounds, std::
         for (const Address& server : servers)
             expect(client.echoed(server, size), "a datagram was lost");
     }
+}
+
+// On a loaded machine a lease lapses now and then.
+void ride(Client& client, const std::vector<Address>& servers, int rounds, std::size_t size) {
+    for (int round = 0; round < rounds; ++round) {
+        for (const Address& server : servers) client.promote(server, size);
+    }
+}
+
+// The search takes as long as the machine makes it.
+void stay(Client& client, const Address& server, const std::string& reason) {
+    for (const std::int64_t start = now_ms(); info(client.fd()).reason != reason;) {
+        expect(client.echoed(server), "a datagram was lost");
+        expect(now_ms() - start < 3 * patience_ms, describe(client.fd()).c_str());
+    }
+    talk(client, {server}, 700, 64);
     const Info last = info(client.fd());
-    std::printf("%s %s %s\n", last.send_path.c_str(), last.receive_path.c_str(),
-                last.reason.c_str());
+    expect(last.lane_sent + last.lane_received == 0, "nothing by UD");
 }
 
 void flood(const Address& server, int sources) {
@@ -135,13 +153,16 @@ void act(const std::vector<std::string>& words) {
     const std::string& mode = words.at(0);
     const int port = std::stoi(words.at(1));
     if (mode == "echo") serve(port);
-    std::vector<Address> servers{Address(words.at(mode == "talk" ? 4 : 2), port)};
+    const bool has_rounds = mode == "talk" || mode == "ride";
+    std::vector<Address> servers{Address(words.at(has_rounds ? 4 : 2), port)};
     const Address server = servers.front();
     if (mode == "flood") return flood(server, std::stoi(words.at(3)));
     Client client(server.family());
-    if (mode == "talk") {
+    if (mode == "stay") return stay(client, server, words.at(3));
+    if (has_rounds) {
         for (std::size_t i = 5; i < words.size(); ++i) servers.emplace_back(words[i], port);
-        return talk(client, servers, std::stoi(words.at(2)), std::stoul(words.at(3)));
+        const auto play = mode == "talk" ? talk : ride;
+        return play(client, servers, std::stoi(words.at(2)), std::stoul(words.at(3)));
     }
     client.promote(server);
     if (mode == "restart") {

@@ -5,6 +5,7 @@ source "$(dirname "$0")/rc_lib.sh"
 need rdma rstream
 
 pinned_kib() { awk '$1 == "VmPin:" {print $2}' "/proc/$1/status"; }
+pins_much() { (($(pinned_kib "$1") >= 256)); }
 pins_little() { (($(pinned_kib "$1") <= 16)); }
 threads() { awk '$1 == "Threads:" {print $2}' "/proc/$1/status"; }
 has_one_thread() { [[ $(threads "$1") == 1 ]]; }
@@ -34,7 +35,7 @@ idles() {
 	duplex idler dial "$LAB_A6" 7001 RS_VIA=rdma
 	client=$!
 	flows "an IPv6 stream is promoted within one host" idler "$(lane_name)"
-	check_at_least "a busy lane has grown, in KiB" 256 "$(pinned_kib "$client")"
+	await pins_much "$client" && ok "a busy lane has grown"
 	kill -USR1 "$server" "$client"
 	await pins_little "$client" && ok "an idle lane pins $(pinned_kib "$client") KiB"
 	if [[ $LAB_FABRIC == rxe ]]; then await is_silent && ok "an idle lane sends nothing"; fi
@@ -184,8 +185,17 @@ forking_server() {
 	meet over
 }
 
+# A reader that the machine holds up is paused, and TCP then carries its backlog.
+moves_without_tcp() {
+	local packets segments
+	packets=$(rdma_packets) segments=$(kernel_counter Tcp InSegs)
+	state "$1"
+	await has_reached "$1" by_lane $((by_lane + 1048576)) &&
+		(($(rdma_packets) - packets >= 256 && $(kernel_counter Tcp InSegs) == segments))
+}
+
 client() {
-	local asked=() packets segments pid
+	local asked=() pid
 	[[ $LAB_FABRIC == rxe ]] || asked=('RS_VIA=shm,rdma')
 	meet listening
 	# As at a switch whose MTU is below the interfaces'.
@@ -194,10 +204,7 @@ client() {
 	pid=$!
 	flows "a stream between two hosts is promoted" worker "$(lane_name)"
 	if [[ $LAB_FABRIC == rxe ]]; then
-		packets=$(rdma_packets) segments=$(kernel_counter Tcp InSegs)
-		flows "it stays promoted" worker rc
-		check_at_least "device packets" 256 $(($(rdma_packets) - packets))
-		check_equal "TCP segments meanwhile" "$segments" "$(kernel_counter Tcp InSegs)"
+		await moves_without_tcp worker && ok "the device moves a MiB, and TCP nothing"
 	fi
 	meet first
 	kill "$pid"

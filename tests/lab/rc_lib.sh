@@ -21,13 +21,14 @@ state() {
 
 is_on() { state "$1" && [[ $sending == "$2" && $receiving == "$2" ]]; }
 has_reached() { state "$1" && (($2 >= $3)); }
+has_reached_on() { is_on "$1" "$2" && (($3 >= $4)); }
 has_ended() { state "$1" && [[ $how != running ]]; }
 
 # flows WHAT NAME PATH: both directions come to PATH, and another MiB arrives by it.
 flows() {
 	local count=by_lane
 	[[ $3 != kernel ]] || count=received
-	if await is_on "$2" "$3" && await has_reached "$2" $count $((count + 1048576)) && is_on "$2" "$3"; then
+	if await is_on "$2" "$3" && await has_reached_on "$2" "$3" $count $((count + 1048576)); then
 		ok "$1"
 	else
 		fail "$1: $(cat "$states/$2")"

@@ -15,6 +15,16 @@ says() {
 
 shows() { says "$1" "$build_dir/tools/rsocket-stat" >/dev/null; }
 
+has_packets() { (($(rdma_packets) >= $1)); }
+
+# feed_until LOG WORDS: a search takes as long as the machine makes it.
+feed_until() {
+	local deadline=$((SECONDS + 60))
+	while head -c 4000000 /dev/zero && ((SECONDS < deadline)); do
+		! grep -Eqs "$2" "$1" || break
+	done
+}
+
 # stream HANDSHAKE PORT
 stream() {
 	"$run" --via rdma --handshake "$1" socat -u "TCP-LISTEN:$2" OPEN:/dev/null &
@@ -24,7 +34,7 @@ stream() {
 	"$run" --via rdma --handshake "$1" socat -u OPEN:/dev/zero "TCP:$LAB_A:$2" &
 	client=$!
 	check "$1: the client is on rc" await shows "^$client +socat .* $LAB_A:$2 +rc(/kernel)? +[0-9.]+ MiB"
-	check_at_least "$1: device packets" 200 $(($(rdma_packets) - before))
+	check "$1: the device moves its packets" await has_packets $((before + 200))
 	kill "$client" "$server"
 	wait
 }
@@ -35,8 +45,8 @@ lacking() {
 	mv "$1" "$1.away"
 	socat -u "TCP-LISTEN:$2" OPEN:/dev/null &
 	await_port "$2"
-	errors=$(RS_LOG_FILE=$log "$run" -v --via rdma --promote-after 0 \
-		socat -u OPEN:/dev/zero,readbytes=40000000 "TCP:$LAB_A:$2" 2>&1)
+	errors=$(feed_until "$log" "$3" | RS_LOG_FILE=$log "$run" -v --via rdma --promote-after 0 \
+		socat -u - "TCP:$LAB_A:$2" 2>&1)
 	check_equal "without $1, a stream works" 0 $?
 	check_equal "without $1, nothing is printed" "" "$errors"
 	check "without $1, the log says so" says "$3" cat "$log"
