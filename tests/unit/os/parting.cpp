@@ -110,6 +110,9 @@ TEST_CASE("a thread is moved with its choice of CPUs intact", "[os][concurrent]"
     }).join();
     keeper->task.cancel();
     CHECK(changed_sets == 0);
-    if (can_move) CHECK(moves == 100);
-    if (is_pinned) CHECK(moves == 0);
+    if (can_move || is_pinned) {
+        CHECK(moves == (can_move ? 100 : 0));
+    } else {
+        WARN("no move is tested: it needs every CPU, two in a package, and no filter or quota");
+    }
 }
