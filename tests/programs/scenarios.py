@@ -63,7 +63,8 @@ def iperf3(port, options):
 
 
 def sockperf_work(host):
-    report = host.run(f"sockperf ping-pong --tcp -i {host.address} -p 7010 -m 8192"
+    # It sizes its table of times from --mps, and by default overruns it at 600,000 a second.
+    report = host.run(f"sockperf ping-pong --tcp -i {host.address} -p 7010 -m 8192 --mps 3000000"
                       f" -t {host.seconds} --data-integrity")
     expect("data integrity test failed" not in report and "ERROR" not in report, report)
     expect(figure(r"dropped messages = (\d+)", report) == 0, "no dropped message")
