@@ -17,8 +17,11 @@ namespace {
 
 using status::Reason;
 
+class Meeting;
+
 struct Process {
     std::uint64_t token = base::random_number();
+    base::List<Meeting> link_makers;  // each has offered a new link, and awaits the answer
 };
 
 constinit guest::PerProcess<Process> process;
@@ -58,7 +61,7 @@ bool address_space_is_limited() {
     return limit.rlim_cur < 16ULL << 30;
 }
 
-class Meeting final : public Search {
+class Meeting final : public Search, public base::ListNode<> {
 public:
     Meeting(const Endpoints& endpoints, Place place, base::Ref<Client> client)
         : endpoints_(endpoints), client_(std::move(client)), rendezvous_(endpoints_, place) {}
@@ -87,6 +90,8 @@ public:
         hang_up();
         lane_.reset();
         link_ = {};
+        base::List<Meeting>::remove(*this);
+        while (Meeting* follower = followers_.pop_front()) follower->retry_.post();
     }
 
 private:
@@ -94,6 +99,7 @@ private:
         meeting,
         awaiting_greeting,  // a hello if we listen, and an offer if we have dialled
         checking,           // whether that came from the right process
+        awaiting_link,      // which another meeting is offering to the same process
         awaiting_accept,
         over
     };
@@ -127,6 +133,7 @@ private:
 
     int on_retry() {
         if (state_ == State::checking) return check_greeting();
+        if (state_ == State::awaiting_link) return make_offer();
         return state_ == State::meeting ? meet() : 0;
     }
 
@@ -172,15 +179,19 @@ private:
 
     [[nodiscard]] bool is_listener() const { return static_cast<bool>(rendezvous_.listener()); }
 
-    int send_greeting(Message greeting, std::span<const int> descriptors, State next) {
+    int send_greeting(Message greeting, std::span<const int> descriptors, State then) {
         greeting.process = process->token;
         int result = pairing_.describe(greeting);
         if (result == 0) result = send_message(connection_.get(), greeting, descriptors);
         if (result < 0) return result;
-        // The peer may have come at the last moment.
+        renew_deadline();
+        return await(then);
+    }
+
+    // The peer may have come at the last moment.
+    void renew_deadline() {
         deadline_.cancel();
         deadline_.post_after(tuning::search_patience);
-        return await(next);
     }
 
     int send_hello() {
@@ -248,8 +259,22 @@ private:
         return 0;
     }
 
+    // Otherwise searches that begin together would each make a link, and keep its descriptors.
+    bool follow_link_maker() {
+        base::List<Meeting>::remove(*this);
+        for (Meeting& maker : process->link_makers) {
+            if (maker.peer_ != peer_) continue;
+            maker.followers_.push_back(*this);
+            if (std::exchange(state_, State::awaiting_link) != State::awaiting_link)
+                renew_deadline();
+            return true;
+        }
+        return false;
+    }
+
     int make_offer() {
         stop_listening();
+        if (follow_link_maker()) return 0;
         int result = rendezvous_.place() == Place::here ? claims_.add(endpoints_.fd) : 0;
         if (result < 0) return result;
         guest::Fd memory[2];
@@ -265,6 +290,7 @@ private:
                 result < 0)
                 return result;
             link = link_;
+            process->link_makers.push_back(*this);
         }
         const int descriptors[] = {memory[0].get(), memory[1].get()};
         return send_greeting({.kind = Message::Kind::offer, .link = link->id()},
@@ -336,6 +362,7 @@ private:
     Enclosures enclosures_;
     PeerProcess peer_{};
     base::Ref<Link> link_;  // set if this meeting's connection is to become one
+    base::List<Meeting> followers_;
     std::unique_ptr<Lane> lane_;
     reactor::Watch watch_{
         *this, [this](std::uint32_t /*events*/) { run([this] { return on_readable(); }); }};

@@ -43,6 +43,39 @@ TEST_CASE("lanes stay out of core dumps, and a child's go when it closes",
     REQUIRE(talks(p.a, p.b));
 }
 
+TEST_CASE("searches that begin together share one link", "[resources][one-host]") {
+    constexpr int count = 40;
+    const Listener listener;
+    const Gate searching;
+    Child server([&] {
+        const Epoll set;
+        for (int i = 0; i < count; ++i) {
+            const int fd = listener.accept().release();
+            set.add(fd, EPOLLIN);
+            try_recv(fd, MSG_DONTWAIT);
+        }
+        searching.open();
+        for (epoll_event event{};;) {
+            if (epoll_wait(set.fd, &event, 1, -1) == 1) put(event.data.fd, take(event.data.fd, 1));
+        }
+    });
+    std::list<Fd> clients;
+    for (int i = 0; i < count; ++i) clients.push_back(dial(listener.address));
+    searching.wait();
+    // So that the server finds all the hellos at once.
+    sleep_ms(glance_ms);
+    server.stop();
+    for (const Fd& fd : clients) put(fd, "x");
+    sleep_ms(glance_ms);
+    server.resume();
+    for (const Fd& fd : clients) {
+        REQUIRE(eventually([&] { return take(fd, 1) == "x" && (put(fd, "x"), on_path(fd)); }));
+    }
+    // Each end may have offered one.
+    const std::size_t links = mapping_lines("rspreload-link", "Size:").size();
+    CHECK((lane_expected() ? links == 1 || links == 2 : links == 0));
+}
+
 TEST_CASE("a program that is short of mappings keeps those that it has", "[resources][one-host]") {
     if (std::stol(read_file("/proc/sys/vm/max_map_count")) > 2'000'000)
         skip("vm.max_map_count is too high to reach");
