@@ -88,10 +88,16 @@ TEST_CASE("a spare lane shows nothing of its last connection", "[short][one-host
         clients.emplace_back([&, seed] {
             Random random(seed);
             long on_lane = 0;
-            for (int round = 0; round < 150; ++round) {
+            // On a busy machine spares may come too late to pay. Then none is asked for, until
+            // longer connections have shown that they do.
+            const auto needs_more = [&, end = now_ms() + 3 * patience_ms] {
+                return lane_expected() && on_lane <= 30 && now_ms() < end;
+            };
+            for (int round = 0; round < 150 || needs_more(); ++round) {
                 const Fd fd = dial(server.listener.address);
                 // Some end before the server has answered, and some leave bytes in the lane.
-                const std::size_t requests = random.one_in(8) ? random.below(3) : 30;
+                const std::size_t usual = round < 150 ? 30 : 100;
+                const std::size_t requests = random.one_in(8) ? random.below(3) : usual;
                 if (requests != 0 && converse(fd, requests, random.below(1000)) < 0.5) ++on_lane;
                 if (random.one_in(8)) request_return(fd);
                 if (!random.one_in(3)) continue;
