@@ -100,7 +100,7 @@ void AutoSocket::conclude() {
         starting_.succeeded();
         return withdraw(Reason::below_threshold);
     } else if (activity_->unserved && !served && now - activity_->started_at > trial_time) {
-        return withdraw(activity_->reason);
+        return withdraw(refusal_ = activity_->reason);
     } else if (managed() && now > activity_->managed_until) {
         unmanage();
     }

@@ -96,6 +96,7 @@ Reason AutoSocket::start(const base::Address& peer) {
 
     activity_.reset(new (std::nothrow) Activity(base::random_number()));
     if (!activity_ || !activate()) return Reason::no_memory;
+    activity_->reason = std::exchange(refusal_, Reason::below_threshold);
     if (schedule() != 0) {
         withdraw(Reason::no_thread);
         activity_.reset();

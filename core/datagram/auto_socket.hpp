@@ -181,6 +181,8 @@ private:
     std::atomic<std::uint32_t> calls_until_review_;
     std::atomic<bool> counts_peers_{false};
     status::Reason bar_;
+    // Why the last activity gave up. It holds until the next has placed a peer.
+    status::Reason refusal_ = status::Reason::below_threshold;
     bool bar_published_ = false;
     bool corked_ = false;
     Backoff<100, 30'000> starting_;

@@ -126,9 +126,15 @@ void stay(Client& client, const Address& server, const std::string& reason) {
         expect(client.echoed(server), "a datagram was lost");
         expect(now_ms() - start < 3 * patience_ms, describe(client.fd()).c_str());
     }
-    talk(client, {server}, 700, 64);
-    const Info last = info(client.fd());
-    expect(last.lane_sent + last.lane_received == 0, "nothing by UD");
+    // For long enough that a refused socket tries again.
+    const std::int64_t end = now_ms() + 5000;
+    for (int round = 0; round < 1000 || now_ms() < end; ++round) {
+        expect(client.echoed(server, 64), "a datagram was lost");
+        const Info now = info(client.fd());
+        expect(now.reason == reason && now.send_path == "kernel" && now.receive_path == "kernel" &&
+                   now.lane_sent + now.lane_received == 0,
+               ("the same state, and not " + now.reason).c_str());
+    }
 }
 
 void flood(const Address& server, int sources) {
