@@ -63,9 +63,9 @@ def iperf3(port, options):
 
 
 def sockperf_work(host):
-    # It sizes its table of times from --mps, and by default overruns it at 600,000 a second.
-    report = host.run(f"sockperf ping-pong --tcp -i {host.address} -p 7010 -m 8192 --mps 3000000"
-                      f" -t {host.seconds} --data-integrity")
+    # It sizes its table of times from --mps and -t, and by default overruns it at 600,000 a second.
+    report = host.run(f"sockperf ping-pong --tcp -i {host.address} -p 7010 -m 8192"
+                      f" --mps {6_000_000 // host.seconds} -t {host.seconds} --data-integrity")
     expect("data integrity test failed" not in report and "ERROR" not in report, report)
     expect(figure(r"dropped messages = (\d+)", report) == 0, "no dropped message")
     return 2 * 8192 * figure(r"Total Run.*ReceivedMessages=(\d+)", report)
