@@ -23,10 +23,10 @@ namespace {
 
 std::atomic<int> caught{0};
 
-char thread_state(pid_t tid) {
+char thread_state(pid_t tid, const std::string& tasks = "/proc/self/task/") {
     try {
-        const std::string stat = read_file("/proc/self/task/" + std::to_string(tid) + "/stat");
-        return stat[stat.rfind(')') + 2];
+        const std::string stat = read_file(tasks + std::to_string(tid) + "/stat");
+        return stat.at(stat.rfind(')') + 2);
     } catch (const std::exception&) {
         return 'X';  // it has just ended
     }
@@ -263,11 +263,11 @@ bool is_in_state(pid_t pid, char state) {
     try {
         const std::vector<std::string> threads = list_directory(path);
         return std::ranges::all_of(threads, [&](const std::string& thread) {
-            const std::string stat = read_file(path + thread + "/stat");
-            return stat.at(stat.rfind(')') + 2) == state && (state != 'Z' || threads.size() == 1);
+            return thread_state(std::stoi(thread), path) == state &&
+                   (state != 'Z' || threads.size() == 1);
         });
     } catch (const std::exception&) {
-        return false;  // a thread has just ended
+        return false;  // it has just been reaped
     }
 }
 

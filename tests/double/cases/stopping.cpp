@@ -69,6 +69,15 @@ void take_random_steps(Rig& rig, std::mt19937_64& random, Flow (&flows)[2], bool
     rig.pause(false);
 }
 
+// The server leaves "unread", and its STOP waits in the paused fabric.
+void stop_with_unread_bytes(Rig& rig, Promoted& ends) {
+    REQUIRE(ends.client.send("read, unread") == 12);
+    std::string first(6, 0);
+    REQUIRE(ends.server.receive(first, 0) == 6);
+    rig.pause(true);
+    ends.server.send_stop();
+}
+
 }  // namespace
 
 TEST_CASE("a close is no reset for bytes that were read, and then resent", "[rc]") {
@@ -96,12 +105,7 @@ TEST_CASE("a close is a reset for unread bytes that are yet to be resent", "[rc]
     Rig rig(Link::roce, 0);
     {
         Promoted ends;
-        REQUIRE(ends.client.send("read, unread") == 12);
-        std::string first(6, 0);
-        REQUIRE(ends.server.receive(first, 0) == 6);
-
-        rig.pause(true);
-        ends.server.send_stop();
+        stop_with_unread_bytes(rig, ends);
         ends.server.close();
         rig.pause(false);
 
@@ -142,11 +146,7 @@ TEST_CASE("a hand-over after both FINs waits to hear where the resend starts", "
     Rig rig(Link::roce, 0);
     {
         Promoted ends;
-        REQUIRE(ends.client.send("read, unread") == 12);
-        std::string first(6, 0);
-        REQUIRE(ends.server.receive(first, 0) == 6);
-        rig.pause(true);
-        ends.server.send_stop();
+        stop_with_unread_bytes(rig, ends);
         for (Tcp* end : {&ends.client, &ends.server})
             REQUIRE((*end)->shutdown(end->fd(), SHUT_WR) == 0);
 
