@@ -99,7 +99,7 @@ void deliver_request(Id& client, const Data& data) {
     Id* listener = find_listener(client);
     if (listener == nullptr) return refuse(client, false, {});
 
-    Id& id = make_id(listener->channel, listener->context, listener->ps);
+    Id& id = make_id(listener->channel, nullptr, listener->ps);
     attach(id, card);
     id.remote_card = client.card;
     set_path(id);

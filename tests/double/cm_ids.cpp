@@ -93,7 +93,9 @@ int get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
     Event& taken = world().events.make();
     taken = std::move(found->events.front());
     found->events.pop_front();
-    // As in librdmacm, an identifier learns of its device only in a call.
+    // As in librdmacm, an identifier learns of its device and its listener's context only in a
+    // call.
+    if (taken.listen_id != nullptr) taken.id->context = taken.listen_id->context;
     const Id* concerned = static_cast<Id*>(taken.id);
     if (concerned->card != nullptr) taken.id->verbs = &concerned->card->cm_context;
     // The two members of the union begin alike.
