@@ -82,6 +82,7 @@ void tell_disconnected(Id& id) {
     if (id.state == State::accepted) return refuse(id, true, {});
     if (id.state < State::responded || id.state > State::disconnected) return;
     if (std::exchange(id.told_disconnected, true)) return;
+    if (Qp* qp = qp_of(id)) complete_arrivals(*qp);
     post_event(id, RDMA_CM_EVENT_DISCONNECTED);
     // On InfiniBand and RoCE the queue pair lives on until its owner stops it.
     if (id.card->is(Link::iwarp) && qp_of(id) != nullptr) break_qp(*qp_of(id));

@@ -44,6 +44,7 @@ bool is_write(const Send& send) {
 void finish_send(Qp& qp, ibv_wc_status status) {
     const Send& send = qp.sends.front();
     const bool signalled = qp.signal_all || (send.request.send_flags & IBV_SEND_SIGNALED) != 0;
+    if (status == IBV_WC_RETRY_EXC_ERR) complete_arrivals(qp);
     if (status != IBV_WC_SUCCESS || (signalled && !qp.deaf)) {
         ibv_wc wc = blank_completion(qp, send.request.wr_id, status);
         if (status == IBV_WC_SUCCESS) wc.opcode = is_write(send) ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
@@ -236,6 +237,10 @@ std::byte* translate(const ibv_pd* pd, const ibv_sge& piece, unsigned access, bo
     const std::uint64_t offset = piece.addr - reinterpret_cast<std::uintptr_t>(mr->addr);
     if (offset > mr->length || piece.length > mr->length - offset) return nullptr;
     return static_cast<std::byte*>(mr->addr) + offset;
+}
+
+void complete_arrivals(Qp& qp) {
+    while (publish_one(qp.late_receives, qp.recv_cq)) continue;
 }
 
 void break_qp(Qp& qp) {

@@ -297,6 +297,8 @@ void publish(Cq& cq, const Completion& completion);
 // transfer.cpp
 // Does one piece of work for the queue pair. False if it has none that it can do.
 bool step(Qp& qp);
+// A receive completes late, but not later than a time-out, or than the CM's next message.
+void complete_arrivals(Qp& qp);
 void break_qp(Qp& qp);
 // The memory that `piece` names, or null if its key does not allow `access` to all of it.
 std::byte* translate(const ibv_pd* pd, const ibv_sge& piece, unsigned access, bool remote);
