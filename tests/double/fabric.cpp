@@ -173,6 +173,14 @@ void Fabric::pause(bool paused) {
     wake_cards();
 }
 
+void Fabric::catch_up() {
+    const Call call("catch_up");
+    World& w = world();
+    for (bool worked = true; std::exchange(worked, false);) {
+        for (std::size_t i = 0; i < w.qps.size(); ++i) worked = step(w.qps[i]) || worked;
+    }
+}
+
 void Fabric::use_old_system() {
     install(true);
     const Call call("use_old_system");

@@ -80,6 +80,8 @@ public:
 
     // Stops the cards from carrying out work requests, or lets them go on.
     void pause(bool paused);
+    // Carries out all that has been posted, and that waits for nothing.
+    void catch_up();
     // Stands for rdma-core 28 on a kernel that does not copy pinned pages at a fork.
     void use_old_system();
     // As RLIMIT_MEMLOCK does. Queues count too, at the sizes that mlx5 gives them.

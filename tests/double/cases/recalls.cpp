@@ -61,6 +61,7 @@ TEST_CASE("a forked child reads the native datagrams that its parent has left", 
         const std::uint64_t before = a.info().lane_bytes_sent;
         const std::vector<int> sent = send_numbers(a, b, 100);
         CHECK(a.info().lane_bytes_sent > before + 100);
+        rig.catch_up();  // a native sender keeps no copy of those on the wire
         const auto give_back = [&] {
             b->evict(status::Reason::requested);
             b->await_return();
