@@ -85,13 +85,16 @@ TEST_CASE("a removed card's datagrams stay readable, and UD returns with a new c
     {
         Udp a(*policy, host_a);
         Udp b(*policy, host_b);
-        REQUIRE(promote(a, b));
+        // A native socket reports its paths a tick late.
+        const auto both_send_by = [&](const std::string& path) {
+            return a.info().send_path == path && b.info().send_path == path;
+        };
+        REQUIRE(talk_until(a, b, [&] { return both_send_by("ud"); }));
         a.send(b.name(), "kept");
         REQUIRE(b.receive(MSG_PEEK) == "kept");
         rig.remove_card(1);
         CHECK(b.receive() == "kept");
-        for (Udp* end : {&a, &b})
-            REQUIRE(eventually([&] { return end->info().send_path == std::string("kernel"); }));
+        REQUIRE(eventually([&] { return both_send_by("kernel"); }));
         REQUIRE(passes(a, b));
         REQUIRE(passes(b, a));
         rig.add_card({.link = Link::infiniband, .addresses = {host_b}});

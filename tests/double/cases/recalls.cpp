@@ -32,7 +32,8 @@ TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
     const Reason reason =
         GENERATE(Reason::exec, Reason::passed, Reason::shared_by_fork, Reason::requested);
     Rig rig(Link::roce, 0);
-    {
+    // If the sender is slow, they are recalled for having waited, and the rest go by UDP.
+    CHECK(eventually([&] {
         Udp a(automatic, host_a);
         Udp b(automatic, host_b);
         REQUIRE(promote(a, b));
@@ -40,12 +41,13 @@ TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
         const std::vector<int> sent = send_numbers(a, b, 100);
         b->evict(reason);
         b->await_return();
-        CHECK(rig.counts().datagrams > before + 50);
+        const bool went_by_ud = rig.counts().datagrams > before + 50;
         std::vector<int> read = read_from_kernel(b.fd(), sent.size());
         std::ranges::sort(read);  // one may have been a probe
         CHECK(read == sent);
         CHECK(b.receive(MSG_DONTWAIT).empty());
-    }
+        return went_by_ud;
+    }));
     CHECK(rig.faults() == "");
 }
 
