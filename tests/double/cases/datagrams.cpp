@@ -20,7 +20,9 @@ TEST_CASE("datagrams arrive whole under every schedule", "[ud][concurrent]") {
             Udp b(*policy, host_b);
             REQUIRE(promote(a, b));
             // Bursts that the smallest receive queue holds. One size in ten is above the MTU.
-            for (std::uint64_t key = 0; key < 800;) {
+            std::uint64_t key = 0;
+            // A reader that is held up gets its datagrams by UDP for a while.
+            REQUIRE(eventually([&] {
                 std::multiset<std::string> sent;
                 std::multiset<std::string> at_a;
                 std::multiset<std::string> at_b;
@@ -33,9 +35,9 @@ TEST_CASE("datagrams arrive whole under every schedule", "[ud][concurrent]") {
                 while (at_a.size() < sent.size()) at_a.insert(a.receive());
                 while (at_b.size() < sent.size()) at_b.insert(b.receive());
                 REQUIRE((at_a == sent && at_b == sent));
-            }
+                return rig.counts().datagrams > 1400;
+            }));
         }
-        CHECK(rig.counts().datagrams > 800);
         CHECK((rig.counts().lid_routed_handles != 0) == (link == Link::infiniband));
         REQUIRE(rig.faults() == "");
     }
