@@ -132,7 +132,6 @@ void AutoSocket::learn_sources() {
 
 bool AutoSocket::heard(const base::Address& source, bool awaited) {
     Peer* peer = count(source);
-    if (activity_) activity_->stalled = false;
     if (!source && phase() == Phase::active) learn_sources();
     if (peer == nullptr) return false;
     peer->heard_at = activity_->clock;

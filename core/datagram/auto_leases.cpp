@@ -129,7 +129,7 @@ ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const 
     const guest::Lock lock(mutex());
     Peer* peer = phase() == Phase::active ? activity_->peers.find(source) : nullptr;
     if (peer == nullptr || reason != Reason::none) return refuse(Verdict::unavailable);
-    activity_->reason = activity_->stalled ? Reason::paused : Reason::searching;
+    activity_->reason = activity_->stalled_at ? Reason::paused : Reason::searching;
     if (!grant(*peer, *port, request->queue_pair)) return refuse(Verdict::not_yet);
     const ud::LeaseReply reply{Verdict::granted, static_cast<std::uint16_t>(port->max_message()),
                                peer->grant.ticket};
@@ -161,7 +161,11 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
     }
     // A thread that still waits in the kernel would sleep through UD's datagrams.
     if (!grant.route.usable() || queue_pair == 0 || kernel_in_use(Direction::receive)) return false;
-    if (activity_->stalled) return false;
+    // A lease's first datagram has no exact place in a backlog, so that must have been read.
+    if (const std::optional<base::Time> stalled_at = activity_->stalled_at) {
+        if (peer.heard_at <= *stalled_at || has_unread() || kernel_queued() != 0) return false;
+        activity_->stalled_at.reset();
+    }
     grant.revoked = false;
     if (grant.ticket == 0) {
         // A ticket is random, but for its low bits, which name the peer's entry.

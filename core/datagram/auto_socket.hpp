@@ -111,8 +111,8 @@ private:
         Backoff<500, 30'000> learning_sources;
         Retained retained;
         base::Time reviewed_at{};
-        bool stalled = false;   // the program has not read since its backlog was recalled
-        bool recalled = false;  // some lease is
+        std::optional<base::Time> stalled_at;  // from a recall until the program has caught up
+        bool recalled = false;                 // some lease is
     };
 
     // auto_socket.cpp: when to start and stop.

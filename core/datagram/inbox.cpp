@@ -56,6 +56,7 @@ bool Inbox::kernel_read(const base::Address& source) {
         if (message.kernel_before == 0 || message.source != source) continue;
         if (--message.kernel_before == 0) --waiting_;
         kernel_streak_ = 0;
+        end_kernel_turn();
         return true;
     }
     return false;

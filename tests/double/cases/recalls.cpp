@@ -191,6 +191,39 @@ TEST_CASE("a slow reader gets each datagram once, in order", "[ud][concurrent]")
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a reader whose backlog was recalled gets UD again once it has caught up", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(a, b));
+        int sent = 0;
+        int read = 0;
+        // One in seven is too large for UD.
+        const auto send = [&] {
+            const std::string padding(sent % 7 == 6 ? 1500 : 0, ' ');
+            REQUIRE(a.send(b.name(), std::to_string(sent++) + padding) > 0);
+        };
+        const auto receive = [&] { REQUIRE(std::stoi(b.receive()) == read++); };
+        REQUIRE(eventually([&] {
+            if (read != sent) receive();
+            send();
+            std::this_thread::sleep_for(std::chrono::milliseconds(100));
+            return b.reason() == "paused";
+        }));
+        for (int i = 0; i < 30; ++i) send();
+        const std::uint64_t before = a.info().lane_bytes_sent;
+        for (int i = 0; i < 200; ++i, std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+            send();
+            receive();
+        }
+        CHECK(a.info().lane_bytes_sent == before);
+        while (read != sent) receive();
+        CHECK(promote(a, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("only sizes that the path has carried go by UD", "[ud][cards]") {
     const std::size_t largest = GENERATE(4096, 1024, 512);
     const config::Policy* handshake = GENERATE(&automatic, &native);

@@ -75,12 +75,13 @@ public:
             kernel_.erase(0, 1);
             const bool plain = std::isdigit(order.back()) != 0;
             inbox.kernel_read(address("10.0.0.1", plain ? 2 : 1));
-            if (!plain) inbox.end_kernel_turn();
+            if (!plain && leased) inbox.end_kernel_turn();
         }
         return order;
     }
 
     Inbox inbox;
+    bool leased = true;
 
 private:
     std::deque<Message> messages_;
@@ -195,6 +196,17 @@ TEST_CASE("a backlog is read in the order in which it was sent", "[ud]") {
     reader.lane('I', 1);
     reader.lane('J');
     CHECK(reader.read() == "GhIJ");
+}
+
+TEST_CASE("a backlog keeps its order when its lease has run out", "[ud]") {
+    Reader reader;
+    reader.lane('A');
+    reader.kernel("b");
+    CHECK(reader.read(1) == "A");
+    reader.lane('C', 1);
+    reader.kernel("d");
+    reader.leased = false;
+    CHECK(reader.read() == "bCd");
 }
 
 TEST_CASE("a datagram that has overtaken one in the kernel waits, but not for long", "[ud]") {
