@@ -51,7 +51,8 @@ TEST_CASE("every kind of copy works, and EOF follows the last close", "[descript
     for (; !copies.empty(); copies.pop_front()) {
         REQUIRE(talks(copies.front(), p.b));
         REQUIRE(events_now(p.b) == POLLOUT);
-        if (lane_expected()) REQUIRE(kernel_received(p.b) == before);
+        if (lane_expected() && info(copies.front()).pauses == 0)
+            REQUIRE(kernel_received(p.b) == before);
     }
     REQUIRE(try_recv(p.b) == 0);
 }

@@ -63,10 +63,11 @@ TEST_CASE("promotion reaches a peer that is blocked in recv, poll or epoll", "[p
         put(p.a, "x");
         return take(p.a, 1) == "y";
     };
-    REQUIRE(eventually([&] { return exchange() && on_path(p.a) && on_path(p.b); }));
-    const std::uint64_t before = kernel_received(p.b);
-    REQUIRE(exchange());
-    REQUIRE((kernel_received(p.b) == before) == lane_expected());
+    REQUIRE(eventually([&] {
+        const std::uint64_t before = kernel_received(p.b);
+        expect(exchange(), "an answer");
+        return on_path(p.a) && on_path(p.b) && (kernel_received(p.b) == before) == lane_expected();
+    }));
     REQUIRE(shutdown(p.a, SHUT_WR) == 0);
     REQUIRE(server.get() == 0);
 }

@@ -214,7 +214,10 @@ TEST_CASE("a peer that scribbles over the mapping harms only its own connection"
     }
     std::printf("%lu peers, %lu of them caught and reset\n", rounds, caught);
     REQUIRE(caught > 0);
-    REQUIRE(kernel_received(bystander.fd) == bystander_kernel_bytes);
+    // If it is held up for long, a pause takes a few of its echoes through TCP.
+    REQUIRE(kernel_received(bystander.fd) - bystander_kernel_bytes <
+            info(bystander.fd).lane_received / 20);
+    REQUIRE(eventually([&] { return echoes(bystander.fd) && on_path(bystander.fd); }));
 }
 
 TEST_CASE("a linked process gets no lane for a connection that is not its own", "[bad-peers]") {

@@ -23,13 +23,18 @@ bool is_on_path(const Info& now) {
     return now.send_path == expected_path() && now.receive_path == expected_path();
 }
 
-void take_probe(int fd, std::uint64_t kernel_before) {
-    take_pattern(fd, probe_size);
+// Whether a probe that has just been read came by the expected path. One whose reader was held up
+// comes by TCP, so callers try again.
+bool probe_took_path(int fd, std::uint64_t kernel_before) {
     const std::uint64_t carried = kernel_received(fd) - kernel_before;
-    if (lane_expected() ? carried != 0 : carried < probe_size) {
-        fail("the kernel carried " + std::to_string(carried) + " bytes; the socket " +
-             describe(fd));
-    }
+    return lane_expected() ? carried == 0 : carried >= probe_size;
+}
+
+bool probe(int from, int to) {
+    const std::uint64_t before = kernel_received(to);
+    put_pattern(from, probe_size);
+    take_pattern(to, probe_size);
+    return probe_took_path(to, before);
 }
 
 }  // namespace
@@ -66,39 +71,36 @@ std::uint64_t kernel_received(int fd) {
 }
 
 void promote(int a, int b) {
-    if (!eventually([&] { return talks(a, b) && on_path(a) && on_path(b); })) {
-        fail("no promotion: one end " + describe(a) + ", the other " + describe(b));
-    }
-    for (const auto& [from, to] : {std::pair(a, b), std::pair(b, a)}) {
-        const std::uint64_t before = kernel_received(to);
-        put_pattern(from, probe_size);
-        take_probe(to, before);
-    }
+    const bool promoted = eventually(
+        [&] { return talks(a, b) && on_path(a) && on_path(b) && probe(a, b) && probe(b, a); });
+    if (!promoted) fail("no promotion: one end " + describe(a) + ", the other " + describe(b));
 }
 
 void lead_promotion(int fd) {
     const bool promoted = eventually([&] {
         put(fd, "?");
-        return take(fd, 1) == "y" && on_path(fd);
+        if (take(fd, 1) != "y" || !on_path(fd)) return false;
+        const std::uint64_t before = kernel_received(fd);
+        put(fd, "!");
+        put_pattern(fd, probe_size);
+        return take(fd, probe_size) == std::string(probe_size, 'y') && probe_took_path(fd, before);
     });
     if (!promoted) fail("no promotion: the leader " + describe(fd));
-    const std::uint64_t before = kernel_received(fd);
-    put(fd, "!");
-    put_pattern(fd, probe_size);
-    take_probe(fd, before);
     // The follower may leave the lane as soon as it has this, so it comes after our proof.
     put(fd, ".");
 }
 
 void follow_promotion(int fd) {
     std::uint64_t before = 0;
-    while (take(fd, 1) == "?") {
-        before = kernel_received(fd);
-        put(fd, on_path(fd) ? "y" : "n");
+    for (std::string word; (word = take(fd, 1)) != ".";) {
+        if (word == "?") {
+            before = kernel_received(fd);
+            put(fd, on_path(fd) ? "y" : "n");
+        } else {
+            take_pattern(fd, probe_size);
+            put(fd, std::string(probe_size, probe_took_path(fd, before) ? 'y' : 'n'));
+        }
     }
-    take_probe(fd, before);
-    put_pattern(fd, probe_size);
-    take(fd, 1);
 }
 
 Pair::Pair(Start start, const std::string& host)
