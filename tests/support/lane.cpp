@@ -30,6 +30,10 @@ bool probe_took_path(int fd, std::uint64_t kernel_before) {
     return lane_expected() ? carried == 0 : carried >= probe_size;
 }
 
+std::string probe_reply(bool took_path) {
+    return took_path ? long_pattern(probe_size) : std::string(probe_size, 'n');
+}
+
 bool probe(int from, int to) {
     const std::uint64_t before = kernel_received(to);
     put_pattern(from, probe_size);
@@ -83,7 +87,10 @@ void lead_promotion(int fd) {
         const std::uint64_t before = kernel_received(fd);
         put(fd, "!");
         put_pattern(fd, probe_size);
-        return take(fd, probe_size) == std::string(probe_size, 'y') && probe_took_path(fd, before);
+        const std::string reply = take(fd, probe_size);
+        if (reply == probe_reply(false)) return false;
+        expect(reply == probe_reply(true), "the probe's bytes");
+        return probe_took_path(fd, before);
     });
     if (!promoted) fail("no promotion: the leader " + describe(fd));
     // The follower may leave the lane as soon as it has this, so it comes after our proof.
@@ -98,7 +105,7 @@ void follow_promotion(int fd) {
             put(fd, on_path(fd) ? "y" : "n");
         } else {
             take_pattern(fd, probe_size);
-            put(fd, std::string(probe_size, probe_took_path(fd, before) ? 'y' : 'n'));
+            put(fd, probe_reply(probe_took_path(fd, before)));
         }
     }
 }
