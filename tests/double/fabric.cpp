@@ -175,10 +175,7 @@ void Fabric::pause(bool paused) {
 
 void Fabric::catch_up() {
     const Call call("catch_up");
-    World& w = world();
-    for (bool worked = true; std::exchange(worked, false);) {
-        for (std::size_t i = 0; i < w.qps.size(); ++i) worked = step(w.qps[i]) || worked;
-    }
+    while (run_batch(world())) continue;
 }
 
 void Fabric::use_old_system() {

@@ -25,26 +25,6 @@ void replace_in_child() {
     current = fresh;
 }
 
-// Does a seeded amount of work. False if there was none.
-bool run_batch(World& w) {
-    bool worked = false;
-    if (!w.wire.empty()) {
-        worked = true;
-        if (w.below(2) == 0) {
-            const std::function<void()> message = std::move(w.wire.front());
-            w.wire.pop_front();
-            message();
-        }
-    }
-    const std::size_t count = w.paused ? 0 : w.qps.size();
-    const std::size_t first = count == 0 ? 0 : w.below(count);
-    for (std::size_t i = 0; i < count; ++i) {
-        Qp& qp = w.qps[(first + i) % count];
-        for (std::size_t n = std::size_t{1} << w.below(8); n != 0 && step(qp); --n) worked = true;
-    }
-    return worked;
-}
-
 [[noreturn]] void play_cards(World& w) {
     std::unique_lock lock(w.mutex);
     for (;;) {
@@ -92,6 +72,25 @@ bool Call::may_allocate(const Card* card) const {
     w.failed_call = name_;
     errno = ENOMEM;
     return false;
+}
+
+bool run_batch(World& w) {
+    bool worked = false;
+    if (!w.wire.empty()) {
+        worked = true;
+        if (w.below(2) == 0) {
+            const std::function<void()> message = std::move(w.wire.front());
+            w.wire.pop_front();
+            message();
+        }
+    }
+    const std::size_t count = w.paused ? 0 : w.qps.size();
+    const std::size_t first = count == 0 ? 0 : w.below(count);
+    for (std::size_t i = 0; i < count; ++i) {
+        Qp& qp = w.qps[(first + i) % count];
+        for (std::size_t n = std::size_t{1} << w.below(8); n != 0 && step(qp); --n) worked = true;
+    }
+    return worked;
 }
 
 void wake_cards() {

@@ -284,6 +284,8 @@ void close_doorbell(int doorbell);
 // Waits for an event, with no lock held, unless the descriptor is non-blocking.
 void await_doorbell(int doorbell);
 void wake_cards();
+// Does a seeded amount of work. False if there was none.
+bool run_batch(World& w);
 
 // queue_pairs.cpp
 Qp* find_qp(std::uint32_t number);
