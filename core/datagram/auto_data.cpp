@@ -130,11 +130,12 @@ void AutoSocket::learn_sources() {
     manage();
 }
 
-bool AutoSocket::heard(const base::Address& source, bool awaited) {
+bool AutoSocket::heard(const base::Address& source, std::size_t size, bool awaited) {
     Peer* peer = count(source);
     if (!source && phase() == Phase::active) learn_sources();
     if (peer == nullptr) return false;
     peer->heard_at = activity_->clock;
+    peer->largest_heard = std::max(peer->largest_heard, size);
     if (!awaited) count_up(peer->grant.kernel_seen);
     return peer->grant.ticket != 0;
 }

@@ -129,7 +129,7 @@ ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const 
     const guest::Lock lock(mutex());
     Peer* peer = phase() == Phase::active ? activity_->peers.find(source) : nullptr;
     if (peer == nullptr || reason != Reason::none) return refuse(Verdict::unavailable);
-    activity_->reason = activity_->stalled_at ? Reason::paused : Reason::searching;
+    activity_->reason = Reason::searching;
     if (!grant(*peer, *port, request->queue_pair)) return refuse(Verdict::not_yet);
     const ud::LeaseReply reply{Verdict::granted, static_cast<std::uint16_t>(port->max_message()),
                                peer->grant.ticket};
@@ -161,11 +161,12 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
     }
     // A thread that still waits in the kernel would sleep through UD's datagrams.
     if (!grant.route.usable() || queue_pair == 0 || kernel_in_use(Direction::receive)) return false;
-    // A lease's first datagram has no exact place in a backlog, so that must have been read.
-    if (const std::optional<base::Time> stalled_at = activity_->stalled_at) {
-        if (peer.heard_at <= *stalled_at || has_unread() || kernel_queued() != 0) return false;
-        activity_->stalled_at.reset();
+    if (must_catch_up(peer, port)) {
+        activity_->reason = Reason::paused;
+        return false;
     }
+    peer.stalled_at.reset();
+    grant.granted_at = base::now();
     grant.revoked = false;
     if (grant.ticket == 0) {
         // A ticket is random, but for its low bits, which name the peer's entry.
@@ -176,6 +177,17 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
         schedule();
     }
     return true;
+}
+
+// A new lease's first datagram waits until the kernel's queue is empty, so whatever its sender puts
+// there meanwhile goes first. That matters if it sends some that are too large, or if the reader is
+// so slow that a probe may come. Any other reader gets its lease, and UD may be what it needs.
+bool AutoSocket::must_catch_up(const Peer& peer, const ud::QueuePair& port) {
+    const Grant& grant = peer.grant;
+    if (!grant.revoked && base::now() < grant.granted_at + lease_life) return false;
+    if (peer.stalled_at && peer.heard_at <= *peer.stalled_at) return true;
+    const bool mixes_paths = ud::LeaseHeader::size + peer.largest_heard > port.max_message();
+    return (peer.stalled_at || mixes_paths) && (has_unread() || kernel_queued() != 0);
 }
 
 void AutoSocket::on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result) {

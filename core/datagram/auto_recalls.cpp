@@ -90,7 +90,7 @@ void AutoSocket::review_backlog() {
         if (grant.ticket == 0) return;
         if (backlog && !grant.revoked && inbox().first_unread(grant.ticket)) {
             revoke(grant, Kind::recall);
-            activity_->stalled_at = now;
+            peer.stalled_at = now;
             activity_->reason = Reason::paused;
         }
         if (!grant.revoked || grant.recalled_at) schedule(activity_->reviewed_at + review_period);

@@ -66,6 +66,7 @@ private:
         base::Ref<ud::Lookup> lookup;
         std::uint64_t ticket = 0;
         std::uint32_t queue_pair = 0;
+        base::Time granted_at{};
         base::Time expires_at{};
         std::uint16_t kernel_seen = 0;  // since its last UD message
         std::uint32_t sequence = 0;     // of the next datagram
@@ -86,6 +87,8 @@ private:
         base::Time asked_at{};
         base::Time seen_at{};
         base::Time heard_at{};  // through the kernel socket
+        std::size_t largest_heard = 0;
+        std::optional<base::Time> stalled_at;  // from a recall until its next lease
         Backoff<500, 8'000> placing;
         Backoff<10, 16'000> asking;
         base::Ref<ud::Lookup> lookup;
@@ -111,8 +114,7 @@ private:
         Backoff<500, 30'000> learning_sources;
         Retained retained;
         base::Time reviewed_at{};
-        std::optional<base::Time> stalled_at;  // from a recall until the program has caught up
-        bool recalled = false;                 // some lease is
+        bool recalled = false;  // some lease is
     };
 
     // auto_socket.cpp: when to start and stop.
@@ -140,7 +142,7 @@ private:
                                 base::Address& source) override;
     int kernel_queued() override;
     void learn_sources();
-    bool heard(const base::Address& source, bool awaited) override;
+    bool heard(const base::Address& source, std::size_t size, bool awaited) override;
 
     // auto_peers.cpp: on the service thread. Those that take no Peer take the lock themselves.
     void tend() override;
@@ -160,6 +162,7 @@ private:
                                       ud::Bytes question);
     ud::LeaseReply::Verdict consider(const base::Address& source, std::uint16_t target_port);
     bool grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queue_pair);
+    bool must_catch_up(const Peer& peer, const ud::QueuePair& port);
     void on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result);
     void take_lease(Peer& peer, const ud::LeaseReply& reply, std::uint32_t queue_pair,
                     ud::Route route);

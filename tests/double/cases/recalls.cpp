@@ -25,6 +25,40 @@ std::vector<int> read_from_kernel(int fd, std::size_t count) {
     return numbers;
 }
 
+// Numbered datagrams, which must be read in order. One in seven is too large for UD.
+struct MixedFlow {
+    Udp& from;
+    Udp& to;
+    int sent = 0;
+    int read = 0;
+
+    void send() {
+        const std::string padding(sent % 7 == 0 ? 1500 : 0, ' ');
+        REQUIRE(from.send(to.name(), std::to_string(sent++) + padding) > 0);
+    }
+    void receive() { REQUIRE(std::stoi(to.receive()) == read++); }
+    // Until a recall.
+    void stall() {
+        REQUIRE(eventually([&] {
+            catch_up();
+            send();
+            std::this_thread::sleep_for(std::chrono::milliseconds(100));
+            return to.reason() == "paused";
+        }));
+    }
+    // The reader keeps pace, and never catches up.
+    void run_behind() {
+        for (int i = 0; i < 30; ++i) send();
+        for (int i = 0; i < 300; ++i, std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+            send();
+            receive();
+        }
+    }
+    void catch_up() {
+        while (read != sent) receive();
+    }
+};
+
 }  // namespace
 
 TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
@@ -197,29 +231,47 @@ TEST_CASE("a reader whose backlog was recalled gets UD again once it has caught 
         Udp a(automatic, host_a);
         Udp b(automatic, host_b);
         REQUIRE(promote(a, b));
-        int sent = 0;
-        int read = 0;
-        // One in seven is too large for UD.
-        const auto send = [&] {
-            const std::string padding(sent % 7 == 6 ? 1500 : 0, ' ');
-            REQUIRE(a.send(b.name(), std::to_string(sent++) + padding) > 0);
-        };
-        const auto receive = [&] { REQUIRE(std::stoi(b.receive()) == read++); };
-        REQUIRE(eventually([&] {
-            if (read != sent) receive();
-            send();
-            std::this_thread::sleep_for(std::chrono::milliseconds(100));
-            return b.reason() == "paused";
-        }));
-        for (int i = 0; i < 30; ++i) send();
+        MixedFlow flow{a, b};
+        flow.stall();
         const std::uint64_t before = a.info().lane_bytes_sent;
-        for (int i = 0; i < 200; ++i, std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
-            send();
-            receive();
-        }
+        flow.run_behind();
         CHECK(a.info().lane_bytes_sent == before);
-        while (read != sent) receive();
+        flow.catch_up();
         CHECK(promote(a, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a sender of mixed sizes gets its first lease once the reader has caught up", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        MixedFlow flow{a, b};
+        flow.run_behind();
+        CHECK(a.info().lane_bytes_sent == 0);
+        CHECK(eventually([&] { return b.reason() == "paused"; }));
+        flow.catch_up();
+        CHECK(promote(a, b));
+        flow.run_behind();
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("one sender's recall costs another no lease", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        Udp other(plain, host_a);
+        REQUIRE(promote(a, b));
+        MixedFlow flow{a, b};
+        flow.stall();
+        flow.catch_up();
+        HandPeer peer(b.name());
+        // The socket is never empty from here on.
+        REQUIRE(other.send(b.name(), "ping") > 0);
+        CHECK(eventually([&] { return passes(other, b) && peer.ask(other).first.error == 0; }));
     }
     CHECK(rig.faults() == "");
 }
