@@ -1,6 +1,7 @@
 #include "core/shm/wire.hpp"
 
 #include <array>
+#include <boost/algorithm/hex.hpp>
 #include <cstring>
 
 namespace rs::shm {
@@ -15,8 +16,7 @@ struct Control {
 std::array<char, 33> hex_of(const base::Address& address) {
     std::array<char, 33> text{};
     const in6_addr bytes = address.as_v6();
-    for (std::size_t i = 0; i < sizeof bytes; ++i)
-        std::snprintf(&text[2 * i], 3, "%02x", bytes.s6_addr[i]);
+    boost::algorithm::hex_lower(std::begin(bytes.s6_addr), std::end(bytes.s6_addr), text.data());
     return text;
 }
 
