@@ -8,12 +8,13 @@
 
 namespace rs::reactor {
 
-// How soon what a waiter wants may come.
+// How soon what a waiter wants may come. Among several sockets the greatest counts, since a spin
+// for one peer would hold up another that needs this CPU.
 enum class Prospect : std::uint8_t {
     none,               // not before a sleep would be over
-    same_cpu,           // the peer last ran on this CPU, so only once it has been given up
-    quick_on_same_cpu,  // the same, but on two CPUs each would answer within the other's spin
+    quick_on_same_cpu,  // as same_cpu, but on two CPUs each would answer within the other's spin
     other_cpu,          // at any moment
+    same_cpu,           // the peer last ran on this CPU, so only once it has been given up
 };
 
 // How yields have fared. A fresh one is all zeros, and any value only costs speed.
