@@ -75,6 +75,11 @@ inline constexpr unsigned few_bells = 8;
 // A set that has armed a socket with no bell keeps the inbox from the service thread for this many
 // sleeps. Each costs two more system calls, and saves that socket's news a hop.
 inline constexpr unsigned sleeps_with_inbox = 16;
+// An epoll set is nested among its bells after this many sleeps with no new member. That makes the
+// kernel walk all its members, so each next time waits twice as long.
+inline constexpr std::uint64_t sleeps_to_nest = 32;
+// A sleep there lasts whole milliseconds, and may end this much later than it should.
+inline constexpr base::Duration longest_overrun = 100us;
 // How soon a change of the cgroup's CPU quota is noticed.
 inline constexpr base::Duration quota_interval = 1s;
 

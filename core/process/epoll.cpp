@@ -11,6 +11,10 @@ BOOST_FORCEINLINE base::Ref<EpollSet> find_set(int fd) {
     return find_as<EpollSet>(fd, Description::Kind::epoll);
 }
 
+bool is_set(const base::Ref<Description>& description) {
+    return description && description->kind() == Description::Kind::epoll;
+}
+
 }  // namespace
 
 void epoll_created(int fd) {
@@ -24,9 +28,11 @@ bool lend_set(Description& description) {
 }
 
 void epoll_gets_stranger(int set_fd) {
-    if (const base::Ref<Description> set = peek(set_fd);
-        set && set->kind() == Description::Kind::epoll)
-        static_cast<EpollSet&>(*set).expect_strangers();
+    const base::Ref<Description> description = peek(set_fd);
+    if (!is_set(description)) return;
+    auto& set = static_cast<EpollSet&>(*description);
+    set.expect_strangers();
+    set.unnest();
 }
 
 [[gnu::hot]] int epoll_control(int set_fd, int operation, int fd, epoll_event* event,
@@ -37,6 +43,8 @@ void epoll_gets_stranger(int set_fd) {
     if (BOOST_UNLIKELY(!socket || !set)) {
         // A nested set, or a set that we did not see being made.
         if (set) set->expect_strangers();
+        if (set && is_set(peek(fd))) set->expect_inner_set();
+        if (set && operation == EPOLL_CTL_ADD) set->unnest();
         const auto result = static_cast<int>(direct());
         if (result < 0 || operation != EPOLL_CTL_ADD || let_go(fd, status::Reason::epoll_hidden))
             return result;

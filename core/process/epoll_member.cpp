@@ -103,6 +103,7 @@ int EpollMember::apply_in_kernel(int operation, const epoll_event& event) {
 }
 
 int EpollMember::tell_kernel(int operation, epoll_event event) const {
+    if (operation == EPOLL_CTL_ADD) set_->unnest();
     return sys::call_int(SYS_epoll_ctl, set_->fd(), operation, fd_, &event);
 }
 

@@ -215,6 +215,11 @@ void EpollSet::hand_over() {
     update_flag();
 }
 
+void EpollSet::switch_descriptor(int other) {
+    set_fd(other);
+    unnest();
+}
+
 bool EpollSet::leave(status::Reason /*reason*/) {
     if (hidden_.exchange(true) && (holds_ == 0 || flag_)) return true;
     for_each_member([](EpollMember& member) {

@@ -6,6 +6,7 @@
 
 #include "core/process/epoll_member.hpp"
 #include "core/process/wait.hpp"
+#include "core/reactor/bell_set.hpp"
 #include "core/reactor/service.hpp"
 #include "core/reactor/sleeper.hpp"
 
@@ -26,11 +27,17 @@ public:
     // Another program is about to inherit the set. False if it has to leave(), because some process
     // answers for members. Otherwise hold() will look for that program first.
     bool lend();
-    void switch_descriptor(int other) override { set_fd(other); }
+    void switch_descriptor(int other) override;
     void close() override;
 
     // The kernel's set has descriptors that are not members of ours.
     void expect_strangers() { has_strangers_ = true; }
+    // One of them is an epoll set. The kernel limits their depth, and nesting ours would add to it.
+    void expect_inner_set() { has_inner_set_ = true; }
+    // Call before the kernel's set gets any new member of the program's.
+    void unnest() {
+        if (reactor::BellSet* bells = bells_; bells != nullptr && adopted()) bells->unnest();
+    }
 
     // For members, under their socket's lock.
     void add(EpollMember& member);
@@ -124,6 +131,7 @@ private:
     std::atomic<unsigned> member_count_{0};
     std::atomic<unsigned> holds_{0};
     std::atomic<bool> has_strangers_{false};
+    std::atomic<bool> has_inner_set_{false};
     std::atomic<bool> gave_back_{false};  // a member, since the kernel was last asked
     std::atomic<base::Time> kernel_asked_{};
     std::atomic<unsigned> kernel_waiters_{0};

@@ -112,12 +112,8 @@ private:
             attends_ = !std::exchange(set_.bells_attended_, true);
         }
         ~Listed() {
-            const guest::Lock lock(set_.queue_mutex_);
-            set_.sleepers_.remove(*this);
-            --set_.sleeper_count_;
-            if (attends_) set_.bells_attended_ = false;
-            Asleep* heir = set_.sleepers_.front();
-            if (!set_.bells_attended_ && heir != nullptr) heir->sleeper.wake();
+            unlist();
+            if (entered_ != nullptr) entered_->leave();
         }
         Listed(const Listed&) = delete;
         Listed& operator=(const Listed&) = delete;
@@ -129,11 +125,30 @@ private:
             reactor::BellSet* bells = set_.bells_;
             // This thread may have been watching them, while the one that listens slept.
             if (bells != nullptr && !attends_) std::exchange(bells, nullptr)->rest();
-            return sleeper.sleep(fds, 1, deadline, mask, bells, left == 0);
+            if (bells == nullptr || left != 0 || set_.hidden_ || set_.has_inner_set_ ||
+                !reactor::Sleeper::can_sleep_among_bells(deadline) || !bells->enter(set_.fd()))
+                return sleeper.sleep(fds, 1, deadline, mask, bells, left == 0);
+
+            entered_ = bells;
+            const int result = sleeper.sleep_among(*bells, deadline, mask);
+            if (result > 0) fds[0].revents = POLLIN;
+            // A FIN that came before another member's event is to be reported with it.
+            if (result > 0 || set_.holds_several()) reactor::pump_inbox();
+            return result;
         }
 
     private:
+        void unlist() {
+            const guest::Lock lock(set_.queue_mutex_);
+            set_.sleepers_.remove(*this);
+            --set_.sleeper_count_;
+            if (attends_) set_.bells_attended_ = false;
+            Asleep* heir = set_.sleepers_.front();
+            if (!set_.bells_attended_ && heir != nullptr) heir->sleeper.wake();
+        }
+
         EpollSet& set_;
+        reactor::BellSet* entered_ = nullptr;
         bool attends_;
     };
 

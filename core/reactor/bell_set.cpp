@@ -1,14 +1,11 @@
 #include "core/reactor/bell_set.hpp"
 
-#include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <boost/container/static_vector.hpp>
-#include <span>
 
 #include "core/base/sys.hpp"
-#include "core/base/tuning.hpp"
 
 namespace rs::reactor {
 namespace {
@@ -16,6 +13,14 @@ namespace {
 constexpr int bell_batch = 32;
 // A socket reports each new byte, so they are read only before they could fill its buffer.
 constexpr unsigned most_unread_bytes = 16;
+// A bell's key is its index.
+constexpr std::uint64_t waker_key = ~0ULL;
+constexpr std::uint64_t nested_key = ~1ULL;
+
+int watch(const guest::Fd& epoll, int fd, std::uint32_t events, std::uint64_t key) {
+    epoll_event event{events, {.u64 = key}};
+    return sys::call_int(SYS_epoll_ctl, epoll.get(), EPOLL_CTL_ADD, fd, &event);
+}
 
 }  // namespace
 
@@ -29,11 +34,9 @@ int BellSet::add(Bell& bell) {
     }
     int result = 0;
     if (!epoll_) result = epoll_.open([] { return sys::call(SYS_epoll_create1, EPOLL_CLOEXEC); });
-    epoll_event event{EPOLLIN | EPOLLET, {.u64 = index}};
-    if (result == 0)
-        result = sys::call_int(SYS_epoll_ctl, fd(), EPOLL_CTL_ADD, bell.socket_.get(), &event);
+    if (result == 0) result = watch(epoll_, bell.socket_.get(), EPOLLIN | EPOLLET, index);
     if (result < 0) {
-        if (count_ == 0) epoll_.reset();
+        close_if_unused();
         return result;
     }
     bells_[index] = &bell;
@@ -50,7 +53,8 @@ void BellSet::remove(Bell& bell) {
     cool(bell);
     bells_[bell.index_] = nullptr;
     while (!bells_.empty() && bells_.back() == nullptr) bells_.pop_back();
-    if (--count_ == 0) epoll_.reset();
+    --count_;
+    close_if_unused();
 }
 
 void BellSet::close() {
@@ -58,8 +62,73 @@ void BellSet::close() {
     for (Bell& bell : hot_) cool(bell);
     bells_.clear();
     count_ = 0;
-    epoll_.reset();
+    close_if_unused();
     closed_ = true;
+}
+
+void BellSet::close_if_unused() {
+    if (count_ != 0) return;
+    if (entered_ != 0) return waker_.ring();
+    epoll_.reset();
+    waker_.fd.reset();
+    nested_ = -1;
+}
+
+bool BellSet::enter(int set) {
+    const guest::Lock lock(mutex_);
+    if (count_ == 0) return false;
+    if (nested_ < 0) {
+        if (++sleeps_ < sleeps_to_nest_) return false;
+        sleeps_to_nest_ *= 2;
+        sleeps_ = 0;
+        if (!nest(set)) return false;
+    }
+    ++entered_;
+    return true;
+}
+
+bool BellSet::nest(int set) {
+    if (!waker_.fd &&
+        (waker_.open() < 0 || watch(epoll_, waker_.fd.get(), EPOLLIN, waker_key) < 0)) {
+        waker_.fd.reset();
+        return false;
+    }
+    if (watch(epoll_, set, EPOLLIN, nested_key) == 0) nested_ = set;
+    return nested_ >= 0;
+}
+
+void BellSet::leave() {
+    const guest::Lock lock(mutex_);
+    --entered_;
+    close_if_unused();
+}
+
+void BellSet::unnest() {
+    const guest::Lock lock(mutex_);
+    sleeps_ = 0;
+    const int set = std::exchange(nested_, -1);
+    if (set < 0) return;
+    // If the number was closed behind our back, it may be a bell's by now.
+    if (!guest::is_internal(set)) sys::call(SYS_epoll_ctl, fd(), EPOLL_CTL_DEL, set, nullptr);
+    if (entered_ != 0) waker_.ring();
+}
+
+bool BellSet::answer(std::span<const epoll_event> events) {
+    {
+        const guest::Lock lock(mutex_);
+        warm_rung(events, true);
+    }
+    listen(false);
+    return std::ranges::any_of(
+        events, [](const epoll_event& event) { return event.data.u64 == nested_key; });
+}
+
+void BellSet::warm_rung(std::span<const epoll_event> events, bool drains_waker) {
+    for (const epoll_event& event : events) {
+        const std::uint64_t key = event.data.u64;
+        if (key == waker_key && drains_waker) waker_.drain();
+        if (key < bells_.size() && bells_[key] != nullptr) warm(*bells_[key]);
+    }
 }
 
 void BellSet::cool(Bell& bell) {
@@ -90,10 +159,7 @@ void BellSet::hear() {
     for (long count = bell_batch, heard = 0; count == bell_batch && heard <= std::ssize(bells_);
          heard += count) {
         count = std::max(0L, sys::call(SYS_epoll_pwait, fd(), +events, bell_batch, 0, nullptr, 0));
-        for (const epoll_event& event : std::span(events, count)) {
-            Bell* bell = event.data.u64 < bells_.size() ? bells_[event.data.u64] : nullptr;
-            if (bell != nullptr) warm(*bell);
-        }
+        warm_rung(std::span(events, count), entered_ == 0);
     }
 }
 

@@ -1,13 +1,18 @@
 // How other processes wake the very thread that waits in poll or on an epoll set.
 #pragma once
 
+#include <sys/epoll.h>
+
 #include <atomic>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/base/list.hpp"
 #include "core/base/ref.hpp"
+#include "core/base/tuning.hpp"
 #include "core/guest/fd.hpp"
+#include "core/reactor/waker.hpp"
 
 namespace rs::reactor {
 
@@ -66,9 +71,27 @@ public:
     // -1 if there is no bell.
     [[nodiscard]] int fd() const { return epoll_.get(); }
 
+    // To sleep in fd() itself costs much less than a ppoll on it, but the program's epoll set must
+    // then be nested there. The kernel is slow to add to a nested set, and may refuse, so that is
+    // only for one that has stopped growing.
+    //
+    // One waiter at a time calls this. If it is true, the waiter may sleep in fd() until waker() is
+    // rung, and must call leave() once nobody can be ringing it.
+    bool enter(int set);
+    void leave();
+    [[nodiscard]] const Waker& waker() const { return waker_; }
+    // Takes what that sleep returned. True if the program's set is ready.
+    bool answer(std::span<const epoll_event> events);
+    // Under any lock, before the program's set gets a new member or a new number.
+    void unnest();
+
 private:
     void find_rung();
     void hear();
+    // Under the lock.
+    bool nest(int set);
+    void close_if_unused();
+    void warm_rung(std::span<const epoll_event> events, bool drains_waker);
     void warm(Bell& bell);
     void answer_hot(bool rest);
     void cool(Bell& bell);
@@ -80,6 +103,11 @@ private:
     base::List<Bell, Bell> hot_;
     std::atomic<unsigned> hot_count_{0};
     std::atomic<bool> closed_{false};
+    Waker waker_;
+    int nested_ = -1;
+    unsigned entered_ = 0;
+    std::uint64_t sleeps_ = 0;  // since the program's set last grew
+    std::uint64_t sleeps_to_nest_ = tuning::sleeps_to_nest;
 };
 
 }  // namespace rs::reactor

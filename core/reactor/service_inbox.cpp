@@ -1,6 +1,5 @@
 // How the program's own threads take the inbox's events in the service thread's place.
 #include <poll.h>
-#include <sys/eventfd.h>
 
 #include <memory>
 
@@ -8,20 +7,6 @@
 #include "core/reactor/service_loop.hpp"
 
 namespace rs::reactor {
-
-int Waker::open() {
-    return fd.open([] { return sys::call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK); });
-}
-
-void Waker::ring() const {
-    const std::uint64_t one = 1;
-    sys::call(SYS_write, fd.get(), &one, sizeof one);
-}
-
-void Waker::drain() const {
-    std::uint64_t count = 0;
-    sys::call(SYS_read, fd.get(), &count, sizeof count);
-}
 
 bool Service::take_lead() {
     if (led_.load(std::memory_order_relaxed)) return false;

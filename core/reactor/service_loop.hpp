@@ -10,17 +10,9 @@
 #include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
 #include "core/reactor/service.hpp"
+#include "core/reactor/waker.hpp"
 
 namespace rs::reactor {
-
-// An eventfd that wakes a thread out of ppoll or epoll_wait.
-struct Waker : base::ListNode<> {
-    guest::Fd fd;
-
-    int open();
-    void ring() const;
-    void drain() const;
-};
 
 class Service {
 public:

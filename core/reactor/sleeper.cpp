@@ -12,6 +12,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr int event_room = 16;
+
+// As epoll_pwait takes it.
+long milliseconds_until(base::Time deadline) {
+    if (deadline == base::never) return -1;
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - base::now());
+    return std::clamp<long>(left.count(), 0, INT_MAX);
+}
+
 // Holds the inbox for one sleep, also when the thread is cancelled in it.
 class Lead {
 public:
@@ -32,7 +41,6 @@ class BellLead {
 public:
     BellLead() : waker_(Service::get().take_bells()) {}
     ~BellLead() {
-        guest::this_thread.sleep_event = nullptr;
         if (waker_ != nullptr) Service::get().give_up_bells(answered_);
     }
     BellLead(const BellLead&) = delete;
@@ -58,6 +66,7 @@ void SharedFutex::wake(std::atomic<std::uint32_t>& word) {
 
 Sleeper::~Sleeper() {
     guest::this_thread.sleep_word = nullptr;
+    guest::this_thread.sleep_event = nullptr;
     if (waker_ != nullptr) Service::get().return_waker(*waker_);
 }
 
@@ -71,9 +80,9 @@ void Sleeper::wake() {
 
 // Not libc's wrappers: they copy the time-out, which a deferred signal must be able to clear until
 // the kernel has read it.
-long Sleeper::call(long number, long a, long b, long c, long d, long e) const {
-    return cancellable_ ? sys::invoke_cancellable(number, a, b, c, d, e)
-                        : sys::invoke(number, a, b, c, d, e);
+long Sleeper::call(long number, long a, long b, long c, long d, long e, long f) const {
+    return cancellable_ ? sys::invoke_cancellable(number, a, b, c, d, e, f)
+                        : sys::invoke(number, a, b, c, d, e, f);
 }
 
 // False if there is already a reason to be awake.
@@ -124,17 +133,43 @@ void Sleeper::sleep_for_bell() {
     if (state_ != prepared) return;
     BellLead lead;
     if (lead.waker() == nullptr) return sleep_in_futex(base::never);
-    bell_waker_ = lead.waker();
-    guest::this_thread.sleep_event = bell_waker_->fd.number();
-    constexpr long room = 16;
-    epoll_event events[room];
+    epoll_event events[event_room];
+    const int count =
+        sleep_in_epoll(Service::get().bells_fd(), *lead.waker(), events, base::never, nullptr);
+    lead.answer(std::span(events, std::max(count, 0)), count < event_room);
+}
+
+int Sleeper::sleep_in_epoll(int epoll, const Waker& waker, std::span<epoll_event> events,
+                            base::Time deadline, const sigset_t* mask) {
+    bell_waker_ = &waker;
+    guest::this_thread.sleep_event = waker.fd.number();
     long count = 0;
     std::uint32_t expected = prepared;
-    if (state_.compare_exchange_strong(expected, at_bells) && !guest::interrupted()) {
-        count = call(SYS_epoll_pwait, Service::get().bells_fd(), sys::to_word(events), room, -1, 0);
+    if (state_.compare_exchange_strong(expected, at_bells) && !guest::interrupted(mask)) {
+        count = call(SYS_epoll_pwait, epoll, sys::to_word(events.data()), std::ssize(events),
+                     milliseconds_until(deadline), sys::to_word(mask), sizeof(std::uint64_t));
     }
+    guest::this_thread.sleep_event = nullptr;
     state_ = awake;
-    lead.answer({events, static_cast<std::size_t>(std::max(count, 0L))}, count < room);
+    return static_cast<int>(count);
+}
+
+bool Sleeper::can_sleep_among_bells(base::Time deadline) {
+    if (deadline == base::never) return true;
+    const base::Duration left = deadline - base::now();
+    return left > tuning::longest_overrun &&
+           std::chrono::ceil<std::chrono::milliseconds>(left) - left <= tuning::longest_overrun;
+}
+
+int Sleeper::sleep_among(BellSet& bells, base::Time deadline, const sigset_t* mask) {
+    bells.rest();
+    epoll_event events[event_room];
+    const int count = sleep_in_epoll(bells.fd(), bells.waker(), events, deadline, mask);
+    // Any other error is from a number that has just been moved.
+    if (count <= 0) return count == -EINTR ? count : 0;
+    const bool set_is_ready = bells.answer(std::span(events, count));
+    if (count == event_room) bells.answer();
+    return set_is_ready || count == event_room ? 1 : 0;
 }
 
 int Sleeper::sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask,

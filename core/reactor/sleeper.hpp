@@ -2,10 +2,12 @@
 #pragma once
 
 #include <poll.h>
+#include <sys/epoll.h>
 
 #include <atomic>
 #include <csignal>
 #include <cstdint>
+#include <span>
 
 #include "core/base/clock.hpp"
 #include "core/base/ref.hpp"
@@ -60,6 +62,10 @@ public:
     // service thread.
     int sleep(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask, BellSet* bells,
               bool all_by_bell);
+    // The same after BellSet::enter(), for that one epoll set. It does not look at the inbox.
+    int sleep_among(BellSet& bells, base::Time deadline, const sigset_t* mask);
+    // Whether that can keep to this deadline.
+    static bool can_sleep_among_bells(base::Time deadline);
     // The same for the kernel alone: it takes no descriptor of ours, and wake() does not end it.
     int sleep_in_kernel(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask);
     // The same with nothing else to wait for, when a Watch::Queue::bell is what will end it. It
@@ -73,8 +79,10 @@ private:
 
     bool begin(State state, base::Time deadline, const sigset_t* mask);
     void sleep_in_futex(base::Time deadline);
+    int sleep_in_epoll(int epoll, const Waker& waker, std::span<epoll_event> events,
+                       base::Time deadline, const sigset_t* mask);
     int sleep_in_poll(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask);
-    long call(long number, long a, long b, long c, long d, long e) const;
+    long call(long number, long a, long b, long c, long d, long e, long f = 0) const;
 
     std::atomic<std::uint32_t> state_{awake};
     Waker* waker_ = nullptr;

@@ -5,6 +5,7 @@ conformance_sources = files(
   'ending.cpp',
   'epoll.cpp',
   'epoll_order.cpp',
+  'epoll_steady.cpp',
   'exec.cpp',
   'filters.cpp',
   'fork.cpp',
