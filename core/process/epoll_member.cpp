@@ -121,7 +121,7 @@ void EpollMember::take_over() {
 }
 
 bool EpollMember::needs_mirror() const {
-    return set_->wants_mirrors() && socket_->has_kernel_path();
+    return set_->mirrors().wanted() && socket_->has_kernel_path();
 }
 
 void EpollMember::update_mirror() {

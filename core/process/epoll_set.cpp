@@ -36,7 +36,7 @@ bool EpollSet::hold(bool regardless) {
         hidden_ = true;
         return false;
     }
-    if (holds_ == 0 && !wants_mirrors_) review_.post_after(tuning::unattended_time);
+    if (holds_ == 0) mirrors_.first_held();
     // Pairs with wait_in_kernel(): a waiter is either counted here, or sees the hold.
     if (holds_.fetch_add(1) != 0 || (kernel_waiters_ == 0 && !hidden_)) return true;
     if (!open_flag() && !regardless) {
@@ -252,7 +252,7 @@ void EpollSet::close() {
     }
     hand_over();
     if (reactor::BellSet* bells = bells_) bells->close();
-    review_.cancel();
+    mirrors_.close();
     quit();
 }
 
@@ -270,9 +270,8 @@ void EpollSet::forget_parent() {
     any_incoming_ = flag_raised_ = false;
     has_strangers_ = true;
     made_ = base::never;
-    member_count_ = sleeper_count_ = holds_ = kernel_waiters_ = waits_ = 0;
-    attended_ = false;
-    new (&review_) reactor::Task(make_review());
+    member_count_ = sleeper_count_ = holds_ = kernel_waiters_ = 0;
+    mirrors_.forget_parent();
     flag_.reset();
 }
 

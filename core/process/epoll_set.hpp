@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/process/epoll_member.hpp"
+#include "core/process/epoll_mirrors.hpp"
 #include "core/process/wait.hpp"
 #include "core/reactor/bell_set.hpp"
 #include "core/reactor/service.hpp"
@@ -49,14 +50,14 @@ public:
     [[nodiscard]] bool has_disarmed(int member) const;
     [[nodiscard]] bool holds_several() const { return holds_.load(std::memory_order_relaxed) > 1; }
     [[nodiscard]] bool hidden() const { return hidden_; }
-    // Ask after hold().
-    [[nodiscard]] bool wants_mirrors() const { return wants_mirrors_; }
+    [[nodiscard]] const EpollMirrors& mirrors() const { return mirrors_; }
     // In a harvest: has the socket queue its member when it changes.
     void arm(Socket& socket, std::uint32_t wanted);
     // Under any lock.
     void enqueue(EpollMember& member);
 
 private:
+    friend class EpollMirrors;
     class Wait;
     struct Asleep : base::ListNode<> {
         reactor::Sleeper sleeper;
@@ -87,12 +88,6 @@ private:
     bool put_back(EpollMember& member, bool stays_hot);
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();
-    // Around a Wait, which must not meet a mirror: see EpollMember.
-    void begin_wait();
-    void end_wait();
-    void review_attendance();
-    void update_mirrors();
-    reactor::Task make_review();
     int wait_in_kernel(std::span<epoll_event> events, Attempt direct);
     // Under queue_mutex_.
     bool heirs_have_let_go();
@@ -136,12 +131,7 @@ private:
     std::atomic<base::Time> kernel_asked_{};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};
-    std::atomic<unsigned> waits_{0};
-    std::atomic<bool> attended_{false};  // a Wait has ended since the last review
-    reactor::Task review_ = make_review();
-    // Until a wait begins, and until it has removed them.
-    std::atomic<bool> wants_mirrors_{true};
-    std::atomic<bool> may_have_mirrors_{true};
+    EpollMirrors mirrors_{*this};
     // An eventfd in the kernel's set. It is raised to fetch threads out of the kernel's epoll_wait,
     // and to make a hidden set readable for members that cannot go back to the kernel.
     guest::Fd flag_;

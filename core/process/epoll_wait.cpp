@@ -36,10 +36,10 @@ class EpollSet::Wait {
 public:
     Wait(EpollSet& set, int fd, std::span<epoll_event> events)
         : set_(set), fd_(fd), events_(events) {
-        set_.begin_wait();
+        set_.mirrors_.begin_wait();
     }
     ~Wait() {
-        set_.end_wait();
+        set_.mirrors_.end_wait();
         if (set_.sleeper_count_ != 0 || set_.hidden_) set_.hand_over();
     }
     Wait(const Wait&) = delete;
@@ -186,7 +186,7 @@ private:
 BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, Attempt direct) {
     KernelWaiter counted(kernel_waiters_);
     const base::OnJump on_jump(counted);
-    if (BOOST_UNLIKELY(wants_mirrors_)) wants_mirrors_ = false;
+    mirrors_.note_kernel_wait();
     if (holds_ != 0) return -EAGAIN;
     const auto count = static_cast<int>(direct());
     if (count <= 0) return count;
