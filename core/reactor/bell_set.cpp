@@ -6,6 +6,7 @@
 #include <boost/container/static_vector.hpp>
 
 #include "core/base/sys.hpp"
+#include "core/reactor/epoll_control.hpp"
 
 namespace rs::reactor {
 namespace {
@@ -16,11 +17,6 @@ constexpr unsigned most_unread_bytes = 16;
 // A bell's key is its index.
 constexpr std::uint64_t waker_key = ~0ULL;
 constexpr std::uint64_t nested_key = ~1ULL;
-
-int watch(const guest::Fd& epoll, int fd, std::uint32_t events, std::uint64_t key) {
-    epoll_event event{events, {.u64 = key}};
-    return sys::call_int(SYS_epoll_ctl, epoll.get(), EPOLL_CTL_ADD, fd, &event);
-}
 
 }  // namespace
 
@@ -34,7 +30,8 @@ int BellSet::add(Bell& bell) {
     }
     int result = 0;
     if (!epoll_) result = epoll_.open([] { return sys::call(SYS_epoll_create1, EPOLL_CLOEXEC); });
-    if (result == 0) result = watch(epoll_, bell.socket_.get(), EPOLLIN | EPOLLET, index);
+    if (result == 0)
+        result = epoll_control(epoll_, EPOLL_CTL_ADD, bell.socket_.get(), EPOLLIN | EPOLLET, index);
     if (result < 0) {
         close_if_unused();
         return result;
@@ -88,12 +85,12 @@ bool BellSet::enter(int set) {
 }
 
 bool BellSet::nest(int set) {
-    if (!waker_.fd &&
-        (waker_.open() < 0 || watch(epoll_, waker_.fd.get(), EPOLLIN, waker_key) < 0)) {
+    if (!waker_.fd && (waker_.open() < 0 || epoll_control(epoll_, EPOLL_CTL_ADD, waker_.fd.get(),
+                                                          EPOLLIN, waker_key) < 0)) {
         waker_.fd.reset();
         return false;
     }
-    if (watch(epoll_, set, EPOLLIN, nested_key) == 0) nested_ = set;
+    if (epoll_control(epoll_, EPOLL_CTL_ADD, set, EPOLLIN, nested_key) == 0) nested_ = set;
     return nested_ >= 0;
 }
 
@@ -109,7 +106,7 @@ void BellSet::unnest() {
     const int set = std::exchange(nested_, -1);
     if (set < 0) return;
     // If the number was closed behind our back, it may be a bell's by now.
-    if (!guest::is_internal(set)) sys::call(SYS_epoll_ctl, fd(), EPOLL_CTL_DEL, set, nullptr);
+    if (!guest::is_internal(set)) epoll_control(epoll_, EPOLL_CTL_DEL, set, 0, 0);
     if (entered_ != 0) waker_.ring();
 }
 

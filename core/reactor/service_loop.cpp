@@ -80,12 +80,6 @@ void Service::kick() {
     if (running_ && !guest::this_thread.is_service && !std::exchange(kicked_, true)) kick_.ring();
 }
 
-int Service::epoll_control(const guest::Fd& epoll, int operation, int fd, std::uint32_t events,
-                           std::uint64_t key) {
-    epoll_event event{events, {.u64 = key}};
-    return sys::call_int(SYS_epoll_ctl, epoll.get(), operation, fd, &event);
-}
-
 // The kernel tells exclusive sets in the order of their joining, until one has a waiter.
 int Service::control(int operation, const Watch& watch) {
     const std::uint64_t key = std::uint64_t{slots_[watch.slot_].generation} << 32 | watch.slot_;

@@ -9,6 +9,7 @@
 
 #include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
+#include "core/reactor/epoll_control.hpp"
 #include "core/reactor/service.hpp"
 #include "core/reactor/waker.hpp"
 
@@ -58,8 +59,6 @@ private:
 
     static constinit guest::PerProcess<Service> instance;
 
-    static int epoll_control(const guest::Fd& epoll, int operation, int fd, std::uint32_t events,
-                             std::uint64_t key);
     int ensure_running();
     int start_thread();
     void close_descriptors();

@@ -144,8 +144,7 @@ int Sleeper::sleep_in_epoll(int epoll, const Waker& waker, std::span<epoll_event
     bell_waker_ = &waker;
     guest::this_thread.sleep_event = waker.fd.number();
     long count = 0;
-    std::uint32_t expected = prepared;
-    if (state_.compare_exchange_strong(expected, at_bells) && !guest::interrupted(mask)) {
+    if (begin(at_bells, deadline, mask)) {
         count = call(SYS_epoll_pwait, epoll, sys::to_word(events.data()), std::ssize(events),
                      milliseconds_until(deadline), sys::to_word(mask), sizeof(std::uint64_t));
     }
