@@ -322,9 +322,9 @@ bool Lane::write_small(std::span<const std::byte> bytes) {
     return written;
 }
 
-Lane::Claim Lane::claim() {
+Lane::Claim Lane::claim(unsigned turn) {
     wants_room_ = false;
-    const Claim claim = writer_.claim();
+    const Claim claim = writer_.claim(turn);
     header().changes.fetch_add(1);  // resent() rings
     return claim;
 }

@@ -60,7 +60,8 @@ public:
         return writer_.retained(offset);
     }
     void rest() override { writer_.trim(); }
-    Claim claim() override;
+    Turns& turns() override { return out().turns; }
+    Claim claim(unsigned turn) override;
     void resent(const Claim& claim, std::uint64_t up_to) override;
     void close_sending() override;
     void expect_elders() override { self_.has_elders = 1; }

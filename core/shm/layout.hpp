@@ -9,9 +9,11 @@
 #include <cstdint>
 #include <new>
 
+#include "core/socket/shared_lane.hpp"
+
 namespace rs::shm {
 
-inline constexpr std::uint32_t version = 3;
+inline constexpr std::uint32_t version = 4;
 
 // Two cache lines, because CPUs fetch them in pairs.
 inline constexpr std::size_t apart = 128;
@@ -45,6 +47,14 @@ struct Pipe {
     // In `consumed`, while a resend has the unread bytes. It ends by moving `tcp_offset`, and then
     // `consumed`, past those that TCP took.
     static constexpr std::uint64_t claimed = 1ULL << 63;
+    // The word then names the resend's turn, and has only the low half of the offset.
+    static constexpr std::uint64_t claim_of(std::uint64_t offset, unsigned turn) {
+        return claimed | std::uint64_t{turn} << 32 | static_cast<std::uint32_t>(offset);
+    }
+    static constexpr unsigned turn_in(std::uint64_t word) { return (word & ~claimed) >> 32; }
+    static constexpr std::uint64_t offset_in(std::uint64_t word, std::uint64_t written) {
+        return (word & claimed) == 0 ? word : written - static_cast<std::uint32_t>(written - word);
+    }
 
     // Set by a sleeper, and taken by the other end, which then sounds them.
     alignas(apart) std::atomic<Alarms> reader_alarms;
@@ -62,10 +72,13 @@ struct Pipe {
     // Whether the socket's zero linger is only ours. Once sending has ended, it never is again.
     enum Guard : std::uint32_t { unguarded, guarded, guard_ended };
     std::atomic<Guard> guard;
-    // For a resend that is cut short: `tcp_offset` less `consumed`, and where it began.
+    // For a resend that is cut short: `tcp_offset` less `consumed`, and where it began. Within an
+    // epoch these two only fall and `tcp_offset` only rises, so a holder that continues after a
+    // stop cannot put back an old value.
     std::atomic<std::uint64_t> skew;
     std::atomic<std::uint64_t> resent_from;
-    static constexpr std::uint64_t not_resent = ~0ULL;
+    static constexpr std::uint64_t not_resent = INT64_MAX;
+    SharedLane::Turns turns;
 };
 
 // What the process that made one end says of itself.

@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <sys/uio.h>
 
+#include <functional>
+
 #include "core/base/clock.hpp"
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
@@ -17,6 +19,15 @@ using namespace std::chrono_literals;
 // the same bytes. Spilling instead would move the stream out of the cache.
 constexpr base::Duration reader_pause = 15us;
 constexpr base::Duration longest_wait = 100us;
+
+// Stores `value` if it is `better`. Only a hostile peer outlasts one try for each other holder.
+template <typename Better>
+void improve(std::atomic<std::uint64_t>& word, std::uint64_t value, Better better) {
+    std::uint64_t seen = word;
+    for (std::size_t tries = SharedLane::Turns::last; tries != 0 && better(value, seen); --tries) {
+        if (word.compare_exchange_strong(seen, value)) return;
+    }
+}
 
 }  // namespace
 
@@ -49,7 +60,7 @@ void Reader::reload() {
     const std::uint64_t consumed = pipe_.consumed.load();
     const std::uint64_t written = pipe_.written.load();
     tcp_offset_ = pipe_.tcp_offset.load();
-    written_ = consumed_ = consumed & ~Pipe::claimed;
+    written_ = consumed_ = Pipe::offset_in(consumed, written & ~Pipe::closed);
     claimed_ = (consumed & Pipe::claimed) != 0;
     // If `consumed` has moved, the three do not belong together.
     stale_ = pipe_.consumed.load() != consumed;
@@ -108,27 +119,29 @@ bool Reader::recover(std::uint64_t received) {
     const std::uint64_t offset = received - pipe_.skew;
     if (offset < pipe_.resent_from || offset > (pipe_.written & ~Pipe::closed)) return false;
     // Another holder may be doing the same, or have finished.
-    if (!pipe_.consumed.compare_exchange_strong(word, word | Pipe::claimed)) return true;
-    word |= Pipe::claimed;
+    std::uint64_t ours = Pipe::claim_of(word, 0);
+    if (!pipe_.consumed.compare_exchange_strong(word, ours)) return true;
     pipe_.tcp_offset = received;
-    pipe_.consumed.compare_exchange_strong(word, offset);
+    pipe_.consumed.compare_exchange_strong(ours, offset);
     return true;
 }
 
 void Writer::commit(std::uint64_t tcp_offset) {
     backlog();
     restart();
-    pipe_.resent_from = Pipe::not_resent;
+    pipe_.skew = pipe_.resent_from = Pipe::not_resent;
+    pipe_.turns.current = SharedLane::Turns::first;
     pipe_.tcp_offset = tcp_offset;
 }
 
 void Writer::close() {
-    const std::uint64_t consumed = pipe_.consumed.load() & ~Pipe::claimed;
+    const std::uint64_t consumed = pipe_.consumed.load();
     const std::uint64_t written = pipe_.written.fetch_or(Pipe::closed) & ~Pipe::closed;
     if (written == written_) return;
     // The writes were another process's.
     written_ = written;
-    consumed_ = std::max(consumed, written - std::min(written, spill_size));
+    consumed_ =
+        std::max(Pipe::offset_in(consumed, written), written - std::min(written, spill_size));
     rings_.base = pipe_.base;
     rings_.spill_from = pipe_.spill_from;
     if (consumed_ > written_) {
@@ -137,32 +150,34 @@ void Writer::close() {
     }
 }
 
-SharedLane::Claim Writer::claim() {
+SharedLane::Claim Writer::claim(unsigned turn) {
     // A swap fails only when the reader has taken at least a byte, unless the peer is hostile.
     for (std::size_t tries = 0; tries <= spill_size && !corrupt_; ++tries) {
         std::uint64_t word = pipe_.consumed.load();
-        const std::uint64_t from = word & ~Pipe::claimed;
+        const std::uint64_t from = Pipe::offset_in(word, written_);
         if (from < consumed_ || from > written_) break;
-        if (word != from) return {from, pipe_.skew, true};
+        const bool interrupted = (word & Pipe::claimed) != 0;
+        const std::uint64_t skew = interrupted ? pipe_.skew.load() : pipe_.tcp_offset - from;
         // First, so that they are right whenever this process dies.
-        const std::uint64_t skew = pipe_.tcp_offset - from;
-        pipe_.skew = skew;
-        if (pipe_.resent_from == Pipe::not_resent) pipe_.resent_from = from;
-        if (from == written_ || pipe_.consumed.compare_exchange_strong(word, from | Pipe::claimed))
-            return {from, skew, false};
+        improve(pipe_.skew, skew, std::less<std::int64_t>());
+        improve(pipe_.resent_from, from, std::less<>());
+        if (from == written_ || (interrupted && Pipe::turn_in(word) > turn) ||
+            pipe_.consumed.compare_exchange_strong(word, Pipe::claim_of(from, turn))) {
+            return {from, skew, interrupted, turn};
+        }
     }
     corrupt_ = true;
-    return {written_, 0, false};
+    return {written_, 0, false, turn};
 }
 
 void Writer::resent(const SharedLane::Claim& claim, std::uint64_t up_to) {
-    pipe_.tcp_offset = up_to + claim.skew;
-    std::uint64_t expected = claim.from | Pipe::claimed;
+    improve(pipe_.tcp_offset, up_to + claim.skew, std::greater<>());
+    std::uint64_t expected = Pipe::claim_of(claim.from, claim.turn);
     pipe_.consumed.compare_exchange_strong(expected, up_to);
 }
 
 std::size_t Writer::backlog() {
-    const std::uint64_t consumed = pipe_.consumed.load() & ~Pipe::claimed;
+    const std::uint64_t consumed = Pipe::offset_in(pipe_.consumed.load(), written_);
     if (consumed < consumed_ || consumed > written_) {
         corrupt_ = true;
     } else {

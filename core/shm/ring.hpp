@@ -121,7 +121,7 @@ public:
     // Has the reader sound the writer's alarms when there is room. Look at has_room() afterwards.
     void want_room();
     // See SharedLane.
-    SharedLane::Claim claim();
+    SharedLane::Claim claim(unsigned turn);
     void resent(const SharedLane::Claim& claim, std::uint64_t up_to);
     [[nodiscard]] std::span<const std::byte> retained(std::uint64_t offset) const;
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/socket.h>
+
 #include <optional>
 
 #include "core/socket/lane.hpp"
@@ -24,7 +26,16 @@ public:
     struct Claim {
         std::uint64_t from;
         std::uint64_t skew;
-        bool interrupted;  // its last claimant died, having sent any number of bytes
+        bool interrupted;  // its last claimant died or stopped, having sent any number of bytes
+        unsigned turn;
+    };
+    // A control message that TCP ignores, whatever else the peer writes here: see stream::Turn.
+    struct Turns {
+        static constexpr std::size_t first = sizeof(cmsghdr);
+        // The kernel needs no memory for a message of up to this length.
+        static constexpr std::size_t last = first + 20;
+        std::atomic<std::size_t> current;
+        std::byte rest[last - sizeof current];
     };
 
     // Looks afresh, also at readable().
@@ -38,8 +49,10 @@ public:
     // Finds out now whether the peer's process is gone. Empty if there is no link to tell.
     virtual std::optional<bool> check_gone() = 0;
 
-    // One holder at a time, from claim() to resent(). A resend up to written() ends the epoch.
-    virtual Claim claim() = 0;
+    virtual Turns& turns() = 0;
+    // Takes the backlog from the reader, or from a claim of no later turn, whose resent() then does
+    // nothing. A resend up to written() ends the epoch.
+    virtual Claim claim(unsigned turn) = 0;
     virtual void resent(const Claim& claim, std::uint64_t up_to) = 0;
     // After the last resend. From now on no holder can write, or set the guard.
     virtual void close_sending() = 0;

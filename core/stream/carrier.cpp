@@ -59,16 +59,20 @@ std::size_t Carrier::room(bool stretched) const {
     return low_water == 0 ? room : std::min(room, std::max(low_water, tuning::largest_segment));
 }
 
-std::size_t Carrier::resend(std::span<const std::byte> bytes) {
-    ssize_t result = tcp::send(fd(), bytes);
-    std::size_t done = std::max<ssize_t>(result, 0);
-    if (result == -EAGAIN || (result >= 0 && done < bytes.size())) {
+bool Carrier::needs_extra_room(std::size_t count) const {
+    return count > tcp::buffer_size(fd(), SO_SNDBUF) / 2 || tcp::unsent_low_water(fd()) != 0;
+}
+
+std::size_t Carrier::resend(Cursor data, const msghdr& ancillary) {
+    const std::size_t length = data.remaining();
+    ssize_t result = tcp::send(fd(), data, ancillary, MSG_NOSIGNAL);
+    if (result == -EAGAIN || (result >= 0 && !data.empty())) {
         const tcp::ExtraRoom extra(fd());
-        result = tcp::send(fd(), bytes.subspan(done));
-        done += std::max<ssize_t>(result, 0);
+        result = tcp::send(fd(), data, ancillary, MSG_NOSIGNAL);
     }
-    after_own_send(result);
-    return done;
+    // EINVAL: the turn has passed to another holder.
+    after_own_send(result == -EINVAL ? 0 : result);
+    return length - data.remaining();
 }
 
 // Its error is kept for the program's next call. Any other failure is a shortage, and the

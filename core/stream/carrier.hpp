@@ -37,8 +37,10 @@ public:
     // How much a resend can count on TCP to take at once. With `stretched`, that includes what
     // resend() can borrow, unless the program has asked for a small buffer.
     [[nodiscard]] std::size_t room(bool stretched) const;
+    // Whether a resend of that many bytes is likely to borrow.
+    [[nodiscard]] bool needs_extra_room(std::size_t count) const;
     // Sends what TCP will take at once, and returns how much that was. An error is kept.
-    std::size_t resend(std::span<const std::byte> bytes);
+    std::size_t resend(Cursor data, const msghdr& ancillary);
 
     // The program's calls. They never wait. `done` is as for Socket::try_send.
     std::uint32_t events() const;

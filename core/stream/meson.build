@@ -12,6 +12,7 @@ core_sources += files(
   'promotion.cpp',
   'receiver.cpp',
   'refusals.cpp',
+  'resume.cpp',
   'resume_exact.cpp',
   'resume_record.cpp',
   'sender.cpp',
@@ -20,4 +21,5 @@ core_sources += files(
   'stand_in.cpp',
   'syn.cpp',
   'tcp.cpp',
+  'turn.cpp',
 )

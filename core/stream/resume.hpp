@@ -75,18 +75,7 @@ public:
 
 protected:
     // Sends the lane's bytes from `offset` on, and returns how far TCP took them.
-    std::uint64_t send_backlog(std::uint64_t offset) {
-        const std::uint64_t end = lane().written();
-        for (bool room = true; room && offset < end && !carrier_.dead();) {
-            const std::span<const std::byte> bytes = lane().retained(offset);
-            const std::size_t count = carrier_.resend(bytes);
-            offset += count;
-            room = count == bytes.size();
-            // No later write may come to push them out.
-            if (!room || offset == end) tcp::push(carrier_.fd());
-        }
-        return offset;
-    }
+    std::uint64_t send_backlog(std::uint64_t offset, const msghdr& ancillary = {});
 
     Carrier& carrier_;
     ZeroLinger linger_;

@@ -1,45 +1,13 @@
 // Resuming on a lane that both ends see. A resend takes its bytes from the reader, so TCP never
 // carries anything but the stream's next bytes, whoever reads it.
-#include <fcntl.h>
-
 #include "core/base/futex.hpp"
-#include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
 #include "core/socket/shared_lane.hpp"
 #include "core/stream/resume.hpp"
+#include "core/stream/turn.hpp"
 
 namespace rs::stream {
 namespace {
-
-// Lets one of the processes that hold a socket resend. It never waits, and the kernel
-// releases it if that process dies.
-class HolderLock {
-public:
-    explicit HolderLock(const Carrier& carrier)
-        : fd_(carrier.socket().may_have_other_holders() ? carrier.fd() : -1) {
-        const int result = set(F_WRLCK);
-        held_ = result != -EAGAIN && result != -EACCES;
-    }
-    ~HolderLock() {
-        if (held_) set(F_UNLCK);
-    }
-    HolderLock(const HolderLock&) = delete;
-    HolderLock& operator=(const HolderLock&) = delete;
-    explicit operator bool() const { return held_; }
-
-private:
-    int set(short type) const {
-        // One byte, far from any that a program would lock.
-        struct flock range {};
-        range.l_type = type;
-        range.l_start = 0x727370726c64;
-        range.l_len = 1;
-        return fd_ < 0 ? 0 : sys::call_int(SYS_fcntl, fd_, F_SETLK, &range);
-    }
-
-    int fd_;
-    bool held_;
-};
 
 template <typename Done>
 void nap_until(base::Duration limit, Done done) {
@@ -135,17 +103,27 @@ void ExactResume::release_linger() {
 
 event::Resent::Outcome ExactResume::resend(bool /*lane_failed*/, std::size_t& count) {
     using Outcome = event::Resent::Outcome;
-    const HolderLock lock(carrier_);
-    held_up_ = !lock && lane_->backlog() != 0;
+    const bool has_backlog = lane_->backlog() != 0;
+    const Turn turn(carrier_.fd(), lane_->turns(),
+                    has_backlog && carrier_.socket().may_have_other_holders());
+    held_up_ = !turn.is_ours() && lane_->backlog() != 0;
     if (held_up_) return Outcome::partial;
     const std::uint64_t end = lane_->written();
-    const SharedLane::Claim claim = lane_->claim();
+    // The reader can have nothing from the claim until TCP has it, and this process may be stopped
+    // after any system call. So all but the send come first.
+    const bool sends = has_backlog && !carrier_.dead();
+    std::optional<tcp::ExtraRoom> extra;
+    if (sends && carrier_.needs_extra_room(lane_->backlog())) extra.emplace(carrier_.fd());
+    const std::uint64_t in_tcp = sends ? carrier_.written().total : 0;
+    const SharedLane::Claim claim = lane_->claim(turn.number());
     std::uint64_t offset = claim.from;
-    if (offset != end && !carrier_.dead()) {
-        // The kernel knows how far a dead claimant got, and whether anyone else has written.
-        const std::uint64_t next = carrier_.written().total - claim.skew;
+    held_up_ = offset != end && !turn.is_ours();
+    if (held_up_) return Outcome::partial;
+    if (offset != end && sends) {
+        // The kernel knows how far the last claimant got, and whether anyone else has written.
+        const std::uint64_t next = in_tcp - claim.skew;
         if (claim.interrupted ? next >= offset && next <= end : next == offset) {
-            offset = send_backlog(next);
+            offset = send_backlog(next, turn.ticket());
             count += offset - next;
         } else if (!fell_short_) {
             return Outcome::out_of_place;

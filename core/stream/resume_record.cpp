@@ -92,8 +92,9 @@ event::Resent::Outcome RecordResume::resend(bool lane_failed, std::size_t& count
     if (has_bytes && !carrier_.dead()) {
         if (carrier_.written().total != commit_offset_) return Outcome::out_of_place;
         if (resend_->needs_record) {
-            const Record record{lane_->token(), resend_->from, lane_failed};
-            const std::size_t sent = carrier_.resend(std::as_bytes(std::span(&record, 1)));
+            Record record{lane_->token(), resend_->from, lane_failed};
+            const iovec vector{&record, sizeof record};
+            const std::size_t sent = carrier_.resend(Cursor(&vector, sizeof record), {});
             if (sent != 0 && sent != sizeof record) return Outcome::out_of_place;
             resend_->needs_record = sent == 0;
             commit_offset_ += sent;

@@ -18,6 +18,7 @@ conformance_sources = files(
   'rings.cpp',
   'short.cpp',
   'signals.cpp',
+  'stepped.cpp',
   'threads.cpp',
   'transfer.cpp',
   'udp.cpp',

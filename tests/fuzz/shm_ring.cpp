@@ -52,7 +52,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* input, std::size_t siz
                 reader.reload();
                 break;
             default:
-                const SharedLane::Claim claim = writer.claim();
+                const SharedLane::Claim claim = writer.claim(input[1]);
                 writer.resent(claim, std::min(claim.from + amount, writer.written()));
                 for (std::uint64_t offset = claim.from; offset < writer.written();) {
                     const std::span<const std::byte> bytes = writer.retained(offset);

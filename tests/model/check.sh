@@ -19,7 +19,7 @@ expect() {
 	cp "$here/$model" .
 	spin "$@" -a "$model" >/dev/null
 	cc -O1 -w -DSAFETY -o pan pan.c
-	./pan -w22 -m100000 >result
+	./pan -w24 -m100000 >result
 	if grep -q "errors: $errors\$" result && ! grep -q 'too small' result; then
 		echo "ok: $model $* ($(awk '/states, stored/ {print $1}' result) states, $errors errors)"
 	else
@@ -37,7 +37,9 @@ expect 0 wake.pml -DFUTEX
 for fault in CAP ABANDON GUARD IGNORED_SWAP RECOVER; do
 	expect 1 exact.pml -DCHILD=0 -DBREAK_$fault
 done
-for fault in PLAIN_STORE WAIT_FOR_OWNER; do expect 1 exact.pml -DCHILD=1 -DBREAK_$fault; done
+for fault in PLAIN_STORE WAIT_FOR_OWNER LOCK TICKET SECOND_LOOK OLD_VALUES NAMELESS_CLAIM; do
+	expect 1 exact.pml -DCHILD=1 -DBREAK_$fault
+done
 for fault in CAP GUARD RECORD ANNOUNCE STOP WARNING; do expect 1 record.pml -DBREAK_$fault; done
 expect 1 wake.pml -DBREAK_ORDER
 expect 1 wake.pml -DBREAK_RECHECK

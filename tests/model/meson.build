@@ -1,1 +1,1 @@
-test('model', find_program('check.sh'), suite: 'host', timeout: 300, priority: 40)
+test('model', find_program('check.sh'), suite: 'host', timeout: 600, priority: 40)

@@ -112,7 +112,7 @@ TEST_CASE("a byte goes to the reader or to the resend, never to both", "[shm]") 
     p.reader.reload();
     REQUIRE(p.write(100) == 100);
     REQUIRE(p.read(30) == 30);
-    const SharedLane::Claim claim = p.writer.claim();
+    const SharedLane::Claim claim = p.writer.claim(1);
     CHECK(claim.from == 30);
     CHECK(claim.from + claim.skew == 1000);
     CHECK(p.read(20) == 0);
@@ -127,9 +127,20 @@ TEST_CASE("a byte goes to the reader or to the resend, never to both", "[shm]") 
         CHECK(p.read(100) == 60);
     }
     SECTION("the next claimant learns that the last was interrupted") {
-        const SharedLane::Claim next = p.writer.claim();
+        const SharedLane::Claim next = p.writer.claim(GENERATE(1, 2));
         CHECK(next.interrupted);
         CHECK(next.skew == claim.skew);
+    }
+    SECTION("one that has lost its turn can neither end the next claim nor undo its work") {
+        const SharedLane::Claim next = p.writer.claim(2);
+        p.writer.resent(p.writer.claim(1), 30);
+        p.reader.reload();
+        CHECK(p.reader.claimed());
+        p.writer.resent(next, 60);
+        p.writer.resent(claim, 40);
+        p.reader.reload();
+        CHECK(p.reader.tcp_offset() == 1030);
+        CHECK(p.read(100) == 40);
     }
     SECTION("a reader recovers what a dead sender's reset has discarded") {
         if (GENERATE(false, true)) p.writer.resent(claim, 100);
