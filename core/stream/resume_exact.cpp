@@ -80,7 +80,8 @@ bool ExactResume::commit(std::uint64_t tcp_offset, bool has_elders) {
     fell_short_ = false;
     has_elders_ = has_elders;
     if (has_elders) lane_->expect_elders();
-    // The flag first, and cleared last: it only says what a reset would mean.
+    // The offset and the flag first, and the flag cleared last: they say what a reset would mean.
+    lane_->commit(tcp_offset);
     if (!linger_.is_programs()) lane_->set_guarded(true);
     linger_.hold(carrier_.fd());
     // Another holder may have taken over meanwhile, and released the linger before we held it.
@@ -89,7 +90,6 @@ bool ExactResume::commit(std::uint64_t tcp_offset, bool has_elders) {
         lane_->set_guarded(false);
         return false;
     }
-    lane_->commit(tcp_offset);
     return true;
 }
 

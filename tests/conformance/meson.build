@@ -1,4 +1,5 @@
 conformance_sources = files(
+  'any_step.cpp',
   'backlog.cpp',
   'buffers.cpp',
   'descriptors.cpp',

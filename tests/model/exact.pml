@@ -165,12 +165,13 @@ active proctype owner() provided (!stopped) {
         do
         :: !on_lane && !resending && !closed && empty(queue) -> /* commit */
             from = tcp_written;
+            atomic { skew = NONE; resent_from = NONE; tcp_offset = from; from = 0 };
 #ifndef BREAK_GUARD
             guard();
 #endif
             if
-            :: closed -> zero_linger = false; guarded = false; from = 0
-            :: else -> atomic { skew = NONE; resent_from = NONE; tcp_offset = from; from = 0; on_lane = true }
+            :: closed -> zero_linger = false; guarded = false
+            :: else -> on_lane = true
             fi
 #ifdef BREAK_PLAIN_STORE
         :: on_lane && !closed && reported < BYTES && written - consumed < LIMIT ->
