@@ -188,15 +188,15 @@ struct Life {
                                   &Reported::received, &Reported::sent);
     }
 
-    // False if the victim has fewer steps.
-    [[nodiscard]] bool play(Step step) const {
+    // False if the victim has fewer steps. After a failure, the survivor goes on with `self`.
+    [[nodiscard]] bool play(Step step, const std::shared_ptr<const Life>& self) const {
         const Gate start;
         Child victim([&] {
             start.wait();
             be_victim();
         });
         const pid_t pid = victim.pid();
-        Background survivor([&] { return be_survivor(), 0; });
+        Background survivor([self] { return self->be_survivor(), 0; });
         const bool signalled =
             Background([&] { return signal_at_step(pid, start, step, signal); }).get() != 0;
         expect(eventually([&] { return is_in_state(pid, 'T') || is_in_state(pid, 'Z'); }),
@@ -229,9 +229,9 @@ void try_steps(int signal, Heir heir, long only = any_call) {
     for (Step step{only, 0};; step.count += 1 + random.below(stride)) {
         const bool by_epoll = random.one_in(2);
         CAPTURE(signal, heir, victim_dials, by_epoll, step.count);
-        const Life life{signal, victim_dials, by_epoll, heir};
-        if (life.play(step)) continue;
-        REQUIRE(life.accounts->used_lane == lane_expected());
+        const std::shared_ptr<const Life> life(new Life{signal, victim_dials, by_epoll, heir});
+        if (life->play(step, life)) continue;
+        REQUIRE(life->accounts->used_lane == lane_expected());
         break;
     }
 }

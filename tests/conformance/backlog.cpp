@@ -1,6 +1,8 @@
 // Bytes that the peer has not read: where they wait, and what the kernel's limits make of them.
+#include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <linux/sockios.h>
+#include <sys/prctl.h>
 #include <sys/sendfile.h>
 
 #include "tests/support/test.hpp"
@@ -9,8 +11,19 @@ namespace rs::test {
 namespace {
 
 // From now on a resend, and a doorbell, meet a shortage. The program's own write() does not.
-void make_sendto_fail() {
-    install_unseen_filter({SYS_sendto}, SECCOMP_RET_ERRNO | ENOBUFS, SECCOMP_RET_ALLOW);
+void make_our_sends_fail() {
+    sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_sendto, 3, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_sendmsg, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
+        BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, MSG_NOSIGNAL, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOBUFS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    const sock_fprog program{std::size(code), code};
+    must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "PR_SET_NO_NEW_PRIVS");
+    must(unseen_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, word(&program)), "seccomp");
 }
 
 bool write_pattern(int fd, std::size_t count, std::uint64_t offset = 0) {
@@ -220,7 +233,7 @@ TEST_CASE("a resend that TCP refuses holds nobody up, and loses nothing", "[back
     const int way = GENERATE(0, 1, 2, 3);
     const Gate done;
     Remote remote([&](int fd) {
-        make_sendto_fail();
+        make_our_sends_fail();
         REQUIRE(write_pattern(fd, 50'000));
         if (way == 1) close(fd);
         if (way == 2) REQUIRE(seteuid(geteuid()) == 0);
@@ -242,7 +255,7 @@ TEST_CASE("a wake-up that meets a shortage is sent again", "[backlog][one-host]"
     const std::uint64_t pauses = info(remote.fd).pauses;
     for (int i = 0; i < 10; ++i) {
         Background([&] {
-            make_sendto_fail();
+            make_our_sends_fail();
             return write(remote.fd, "x", 1);
         }).get();
         REQUIRE(take(remote.fd, 1) == "x");
