@@ -208,11 +208,16 @@ void vacate(status::Reason reason) {
         guest::this_thread.is_service || guest::in_vfork_child()) {
         return;
     }
+    const reactor::Dismissal dismissal;
     return_all(reason);
     guest::settle_residents(guest::Resident::Occasion::vacate);
     bool still_needed = false;
     for_each_own_socket([&](Socket& socket) { still_needed |= socket.needs_service(); });
-    if (!still_needed) reactor::join_service(base::now() + join_limit);
+    if (still_needed) return;
+    // A lane that another thread was still closing becomes a spare after the caches were emptied.
+    const base::Time deadline = base::now() + join_limit;
+    while (!dismissal.await(base::now() + 1ms) && base::now() < deadline)
+        guest::settle_residents(guest::Resident::Occasion::vacate);
 }
 
 bool make_room() {

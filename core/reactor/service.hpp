@@ -14,6 +14,8 @@
 
 namespace rs::reactor {
 
+class Service;
+
 // Calls back when a descriptor is ready. Keeps its owner alive while started.
 class Watch {
 public:
@@ -85,7 +87,21 @@ private:
 // whether there may have been any. Call with no lock held.
 bool pump_inbox();
 
-// Waits until nothing is watched or pending, then until the thread is gone. False on a time-out.
-bool join_service(base::Time deadline);
+// While one exists, the thread ends as soon as nothing is watched or pending.
+class Dismissal {
+public:
+    Dismissal();
+    ~Dismissal();
+    Dismissal(const Dismissal&) = delete;
+    Dismissal& operator=(const Dismissal&) = delete;
+
+    // Whoever would give the thread new work should wait.
+    static bool is_under_way();
+    // Until the thread is gone. False on a time-out.
+    bool await(base::Time deadline) const;
+
+private:
+    Service& service_;
+};
 
 }  // namespace rs::reactor

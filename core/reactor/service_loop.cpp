@@ -207,7 +207,7 @@ int Service::run_due_tasks() {
             const guest::Lock lock(mutex_);
             task = tasks_.front();
             wakes_by_ = task == nullptr || idle() ? base::never : task->time_;
-            if (idle()) return joiners_ != 0 ? 0 : idle_grace_ms;
+            if (idle()) return dismissals_ != 0 ? 0 : idle_grace_ms;
             if (task == nullptr) return -1;
             const base::Duration left = task->time_ - base::now();
             if (left > 0s) {
@@ -257,25 +257,13 @@ void Service::run() {
     }
 }
 
-bool Service::join(base::Time deadline) {
-    {
-        const guest::Lock lock(mutex_);
-        ++joiners_;
-        kick();
-    }
-    // Not pthread_join, which returns while the kernel still counts the thread.
-    const auto gone = [this] {
-        const guest::Lock lock(mutex_);
-        return !running_ && lent_wakers_.empty() &&
-               (thread_id_ == 0 ||
-                sys::call(SYS_tgkill, guest::process_id(), thread_id_.load(), 0) < 0);
-    };
-    while (!gone() && base::now() < deadline) base::nap(100us);
-    const bool joined = gone();
+// Not by pthread_join, which returns while the kernel still counts the thread.
+bool Service::is_gone() {
     const guest::Lock lock(mutex_);
-    --joiners_;
-    if (joined && !running_) thread_id_ = 0;
-    return joined;
+    if (running_ || !lent_wakers_.empty()) return false;
+    if (thread_id_ != 0 && sys::call(SYS_tgkill, guest::process_id(), thread_id_.load(), 0) < 0)
+        thread_id_ = 0;
+    return thread_id_ == 0;
 }
 
 int Watch::start(int fd, std::uint32_t events, Queue queue) {
@@ -298,8 +286,26 @@ bool pump_inbox() {
     return Service::running() && Service::get().pump_what_is_due();
 }
 
-bool join_service(base::Time deadline) {
-    return Service::get().join(deadline);
+Dismissal::Dismissal() : service_(Service::get()) {
+    const guest::Lock lock(service_.mutex_);
+    ++service_.dismissals_;
+    service_.kick();
+}
+
+Dismissal::~Dismissal() {
+    --service_.dismissals_;
+}
+
+bool Dismissal::is_under_way() {
+    return Service::instance.exists() && Service::get().dismissals_ != 0;
+}
+
+bool Dismissal::await(base::Time deadline) const {
+    while (!service_.is_gone()) {
+        if (base::now() >= deadline) return false;
+        base::nap(100us);
+    }
+    return true;
 }
 
 }  // namespace rs::reactor

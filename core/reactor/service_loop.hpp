@@ -24,7 +24,6 @@ public:
     void stop(Watch& watch);
     int post(Task& task, base::Time time);
     void cancel(Task& task);
-    bool join(base::Time deadline);
     // An internal descriptor has a new number. The old one is still open.
     void renumber(int from, int to);
 
@@ -47,6 +46,8 @@ public:
     void return_waker(Waker& waker);
 
 private:
+    friend class Dismissal;
+
     struct Slot {
         Watch* watch;
         std::uint32_t generation;
@@ -69,6 +70,7 @@ private:
     int run_due_tasks();
     void unlist(Task& task);
     bool retire_if_idle();
+    bool is_gone();
     [[nodiscard]] bool idle() const {
         return watch_count_ == 0 && drivers_ == 0 && !led_ && !bells_led_;
     }
@@ -83,7 +85,7 @@ private:
     std::atomic<bool> led_{false};
     std::atomic<bool> bells_led_{false};
     bool kicked_ = false;
-    unsigned joiners_ = 0;
+    std::atomic<unsigned> dismissals_{0};
     std::atomic<pid_t> thread_id_{0};
     guest::Fd epoll_;
     guest::Fd inbox_;

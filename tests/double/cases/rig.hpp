@@ -93,7 +93,8 @@ public:
             guest::settle_residents(guest::Resident::Occasion::vacate);
             return live_objects().empty();
         });
-        const bool stopped = clean && reactor::join_service(base::now() + std::chrono::seconds(20));
+        const bool stopped =
+            clean && reactor::Dismissal().await(base::now() + std::chrono::seconds(20));
         return violations() + live_objects() + (stopped ? "" : " and the service thread runs");
     }
 };

@@ -121,7 +121,7 @@ TEST_CASE("tasks run in order of time, and then the service thread ends", "[os][
     REQUIRE(timers->c.post_at(start + 1h) == 0);
     timers->c.cancel();
     guest::settle_residents(guest::Resident::Occasion::vacate);
-    REQUIRE(reactor::join_service(base::now() + 30s));
+    REQUIRE(reactor::Dismissal().await(base::now() + 30s));
     const guest::Lock lock(timers->mutex);
     CHECK(timers->order == "ba");
 }
@@ -129,7 +129,7 @@ TEST_CASE("tasks run in order of time, and then the service thread ends", "[os][
 TEST_CASE("a passenger runs only while the service thread has other work", "[os]") {
     const auto timers = base::make_ref<Timers>();
     const auto order_at_rest = [&timers] {
-        REQUIRE(reactor::join_service(base::now() + 30s));
+        REQUIRE(reactor::Dismissal().await(base::now() + 30s));
         const guest::Lock lock(timers->mutex);
         return timers->order;
     };
