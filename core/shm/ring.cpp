@@ -35,7 +35,9 @@ bool Reader::take_in(std::uint64_t word) {
     // Read after `written`, so that bytes of a new epoch are never taken for the last one's.
     stale_ = stale_ || claimed_ || (word & Pipe::closed) != 0 ||
              pipe_.tcp_offset.load(std::memory_order_relaxed) != tcp_offset_;
-    if (BOOST_UNLIKELY(stale_) || !accept(word)) return false;
+    // An offset that is too far ahead may only mean that another holder has been reading.
+    stale_ = stale_ || !accept(word);
+    if (BOOST_UNLIKELY(stale_)) return false;
     const std::byte* first = rings_.at(consumed_).data();
     __builtin_prefetch(first);
     __builtin_prefetch(first + std::min<std::size_t>(readable() - 1, 64));
@@ -44,10 +46,7 @@ bool Reader::take_in(std::uint64_t word) {
 
 bool Reader::accept(std::uint64_t word) {
     const std::uint64_t written = word & ~Pipe::closed;
-    if (written < written_ || written - consumed_ > spill_size) {
-        corrupt_ = true;
-        return false;
-    }
+    if (written < written_ || written - consumed_ > spill_size) return false;
     written_word_ = word;
     written_ = written;
     // Read after `written`: these change only for later bytes, or when there are none left to read.
@@ -65,7 +64,7 @@ void Reader::reload() {
     // If `consumed` has moved, the three do not belong together.
     stale_ = pipe_.consumed.load() != consumed;
     claimed_ = claimed_ || stale_;
-    if (!stale_) accept(written);
+    if (!stale_ && !accept(written)) corrupt_ = true;
     if (claimed_) written_ = consumed_;
 }
 

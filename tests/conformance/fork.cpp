@@ -103,6 +103,24 @@ TEST_CASE("a child goes on where its parent stopped, and the parent after it", "
     REQUIRE(remote.child.wait() == 0);
 }
 
+TEST_CASE("a child goes on with a long stream whose first byte came by lane", "[fork]") {
+    restart_with({"RS_REQUIRE=1"});
+    constexpr std::size_t before_fork = 9 << 20;
+    const Listener listener;
+    Child sender([&] {
+        const Fd fd = listener.accept();
+        put_pattern(fd, before_fork + 1000);
+        REQUIRE(take(fd, 1) == "x");
+    });
+    const Fd fd = dial(listener.address);
+    take_pattern(fd, before_fork);
+    REQUIRE((info(fd).lane_received != 0) == lane_expected());
+    REQUIRE(Child([&] { take_pattern(fd, 1000, before_fork); }).wait() == 0);
+    put(fd, "x");
+    REQUIRE(try_recv(fd) == 0);
+    REQUIRE(sender.wait() == 0);
+}
+
 TEST_CASE("a child keeps the connection when its parent closes or exits", "[fork]") {
     const int way = GENERATE(0, 1, 2);
     const Gate parent_gone;

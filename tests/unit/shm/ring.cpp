@@ -169,8 +169,10 @@ TEST_CASE("offsets that cannot be true mark the pipe corrupt", "[shm]") {
     Pair p;
     REQUIRE(p.write(100) == 100);
     REQUIRE(p.read(50) == 50);
-    p.pipe.written = GENERATE(std::uint64_t{99}, spill_size + 51, ~Pipe::closed);
+    p.pipe.written = GENERATE(std::uint64_t{49}, spill_size + 51, ~Pipe::closed);
     CHECK_FALSE(p.reader.poll());
+    REQUIRE(p.reader.stale());
+    p.reader.reload();
     CHECK(p.reader.corrupt());
     p.pipe.consumed = 101;
     p.writer.backlog();
