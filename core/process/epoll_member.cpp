@@ -3,6 +3,7 @@
 #include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
 #include "core/process/epoll_set.hpp"
+#include "core/process/table.hpp"
 
 namespace rs::process {
 namespace {
@@ -25,6 +26,16 @@ EpollMember* EpollMember::find(Socket& socket, const EpollSet* set, int fd) {
     return nullptr;
 }
 
+EpollMember* EpollMember::find_or_make(Socket& socket, EpollSet& set, int fd) {
+    if (EpollMember* member = find(socket, &set, fd)) return member;
+    // The socket's list holds this first reference.
+    auto* member = new (std::nothrow) EpollMember(set, socket, fd);
+    if (member == nullptr) return nullptr;
+    socket.registrations().push_back(*member);
+    set.add(*member);
+    return member;
+}
+
 bool EpollMember::registered_as(Socket& socket, int fd) {
     const guest::Lock lock(socket.mutex());
     return find(socket, nullptr, fd) != nullptr;
@@ -33,14 +44,8 @@ bool EpollMember::registered_as(Socket& socket, int fd) {
 [[gnu::hot]] int EpollMember::control(EpollSet& set, int operation, Socket& socket, int fd,
                                       const epoll_event& event) {
     const guest::Lock lock(socket.mutex());
-    EpollMember* member = find(socket, &set, fd);
-    if (member == nullptr) {
-        // The socket's list holds this first reference.
-        member = new (std::nothrow) EpollMember(set, socket, fd);
-        if (member == nullptr) return -ENOMEM;
-        socket.registrations().push_back(*member);
-        set.add(*member);
-    }
+    EpollMember* member = find_or_make(socket, set, fd);
+    if (member == nullptr) return -ENOMEM;
     const bool was_in_kernel = member->in_kernel();
     const int result = member->apply(operation, event);
     bool changed = was_in_kernel != member->in_kernel();
@@ -56,8 +61,11 @@ bool EpollMember::registered_as(Socket& socket, int fd) {
 
 int EpollMember::apply(int operation, const epoll_event& event) {
     if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::absent &&
-        operation == EPOLL_CTL_ADD && hold()) {
-        state_ = State::deleted;
+        operation == EPOLL_CTL_ADD) {
+        // Only the kernel knows what a relative has registered.
+        if (is_shared() && tell_kernel(operation, {0, event.data}) == -EEXIST) return -EEXIST;
+        if (is_shared()) tell_kernel(EPOLL_CTL_DEL, {});
+        if (hold()) state_ = State::deleted;
     }
     // Armed in the kernel even for a moment, a one-shot could fire there as well as here.
     if (BOOST_UNLIKELY(socket_->managed()) && state_ == State::kernel &&
@@ -68,10 +76,10 @@ int EpollMember::apply(int operation, const epoll_event& event) {
         return apply_in_kernel(operation, event);
 
     if (const int result = check(operation, event); result < 0) return result;
+    if (state_ == State::parked && (operation == EPOLL_CTL_DEL || !socket_->managed() || !hold()))
+        return apply_parked(operation, event);
     if (operation == EPOLL_CTL_DEL) {
-        become(state_ == State::parked ? State::absent : State::deleted);
-    } else if (state_ == State::parked && !(socket_->managed() && hold())) {
-        return apply_in_kernel(EPOLL_CTL_ADD, event);
+        become(State::deleted);
     } else {
         state_ = State::ours;
         event_ = event;
@@ -79,6 +87,15 @@ int EpollMember::apply(int operation, const epoll_event& event) {
         report_afresh();
         update_mirror();
     }
+    return 0;
+}
+
+// A process related by fork may have armed it since.
+int EpollMember::apply_parked(int operation, const epoll_event& event) {
+    const int result = apply_in_kernel(operation, event);
+    if (result != -ENOENT) return result;
+    if (operation == EPOLL_CTL_MOD) return apply_in_kernel(EPOLL_CTL_ADD, event);
+    become(State::absent);
     return 0;
 }
 
@@ -168,9 +185,19 @@ void EpollMember::mode_changed() {
         take_over_if_fired();
     } else if (state_ == State::deleted) {
         socket_closed();
-    } else if (state_ == State::ours) {
-        give_back();
+    } else {
+        renew_edges();
+        if (state_ == State::ours) give_back();
     }
+}
+
+// The kernel knows nothing of a write that we refused, so it would give no edge when there is room.
+void EpollMember::renew_edges() {
+    if (state_ != State::kernel && !mirrored_) return;
+    if ((event_.events & (EPOLLOUT | EPOLLET | EPOLLONESHOT)) != (EPOLLOUT | EPOLLET)) return;
+    // An exclusive registration cannot be modified.
+    if (tell_kernel(EPOLL_CTL_MOD, event_) == -EINVAL && tell_kernel(EPOLL_CTL_DEL, {}) == 0)
+        tell_kernel(EPOLL_CTL_ADD, event_);
 }
 
 // Adding it makes the kernel report what is ready, so no edge is lost. If the kernel has no room,
@@ -189,7 +216,37 @@ bool EpollMember::stuck() const {
     return state_ == State::kernel && set_->hidden();
 }
 
+bool EpollMember::is_shared() const {
+    return socket_->forked_since_birth() && set_->forked_since_birth() &&
+           socket_->has_kernel_path();
+}
+
+// A registration lasts as long as any process has both the set and the socket.
+void EpollMember::leave_to_relatives() {
+    // If the socket was closed behind our back, its number may be another file's.
+    if (disarmed_ || !is_shared() || socket_->fd() == -1) return;
+    if (!std::exchange(mirrored_, false)) tell_kernel(EPOLL_CTL_ADD, event_);
+}
+
+void EpollMember::inherit(bool owner_has_died) {
+    if (state_ == State::absent || state_ == State::deleted) return;
+    if (peek(fd_).get() != socket_.get() || !socket_->has_kernel_path()) return;
+    // One that was still the kernel's at the fork may have been taken over since.
+    if (owner_has_died && (state_ == State::kernel || !disarmed_))
+        tell_kernel(EPOLL_CTL_ADD, event_);
+    if ((event_.events & EPOLLONESHOT) == 0 || state_ == State::kernel) return;
+    // Whether or not it has fired, this process may arm it again.
+    socket_->adopt();
+    const guest::Lock lock(socket_->mutex());
+    EpollMember* heir = find_or_make(*socket_, *set_, fd_);
+    if (heir == nullptr) return;
+    heir->event_ = event_;
+    heir->disarmed_ = true;
+    heir->state_ = State::parked;
+}
+
 [[gnu::hot]] void EpollMember::socket_closed() {
+    if (BOOST_UNLIKELY(state_ == State::ours)) leave_to_relatives();
     become(State::absent);
     socket_->registrations().remove(*this);
     set_->remove(*this);

@@ -52,6 +52,8 @@ public:
     void update_mirror();
     // Takes the socket's lock, and leaves the set.
     void detach();
+    // In a forked child, on the parent's object: brings over what the kernel's set does not know.
+    void inherit(bool owner_has_died);
     Socket& socket() { return *socket_; }
 
     void wake() override;
@@ -73,6 +75,7 @@ private:
     };
 
     static EpollMember* find(Socket& socket, const EpollSet* set, int fd);
+    BOOST_FORCEINLINE static EpollMember* find_or_make(Socket& socket, EpollSet& set, int fd);
     BOOST_FORCEINLINE int apply(int operation, const epoll_event& event);
     int check(int operation, const epoll_event& event) const;
     BOOST_FORCEINLINE int apply_in_kernel(int operation, const epoll_event& event);
@@ -81,7 +84,12 @@ private:
     void take_over();
     [[nodiscard]] bool needs_mirror() const;
     bool take_over_if_fired();
+    void renew_edges();
     void give_back();
+    // Whether a process related by fork may have both the set and the socket.
+    [[nodiscard]] bool is_shared() const;
+    void leave_to_relatives();
+    int apply_parked(int operation, const epoll_event& event);
     [[nodiscard]] bool stranded() const { return state_ == State::ours && !socket_->managed(); }
     void become(State state);
     void report_afresh();

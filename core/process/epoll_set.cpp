@@ -264,6 +264,8 @@ void EpollSet::forget_parent() {
     bells_ = nullptr;
     queue_mutex_.reset();
     bells_attended_ = false;
+    // Followed forwards, the list is whole even if another thread was changing it.
+    for (EpollMember& member : members_) inherited_.push_back(member);
     members_.forget();
     incoming_.forget();
     sleepers_.forget();
@@ -273,6 +275,12 @@ void EpollSet::forget_parent() {
     member_count_ = sleeper_count_ = holds_ = kernel_waiters_ = 0;
     mirrors_.forget_parent();
     flag_.reset();
+}
+
+void EpollSet::meet_owner() {
+    const bool has_died = await_owner() == Share::Owner::died;
+    const guest::Lock lock(mutex());
+    while (EpollMember* member = inherited_.pop_front()) member->inherit(has_died);
 }
 
 }  // namespace rs::process

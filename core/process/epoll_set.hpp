@@ -66,6 +66,7 @@ private:
     using Queue = base::List<EpollMember, InQueue>;
 
     void forget_parent() override;
+    void meet_owner() override;
     template <typename Visit>
     void for_each_member(Visit visit) {
         std::vector<base::Ref<EpollMember>> members;
@@ -95,6 +96,7 @@ private:
     void update_flag();
 
     // Guarded by mutex(), which one harvest at a time holds.
+    base::List<EpollMember, InSet> inherited_;  // the parent's members, until the first use
     Queue hot_;
     std::atomic<unsigned> hot_count_{0};
     unsigned lined_up_ = 0;  // how many at the front are known to be in order

@@ -49,9 +49,9 @@ Description::Description(Kind kind, int fd)
 }
 
 // An owner that is stopped returns its lanes when it continues. Nothing is lost by going on.
-[[gnu::hot]] void Description::meet_owner() {
-    if (BOOST_UNLIKELY(share_.has_owner()))
-        share_.await_owner(base::now() + std::chrono::milliseconds(500));
+[[gnu::hot]] Share::Owner Description::await_owner() {
+    if (BOOST_LIKELY(!share_.has_owner())) return Share::Owner::none;
+    return share_.await_owner(base::now() + std::chrono::milliseconds(500));
 }
 
 bool Description::may_have_other_holders() const {

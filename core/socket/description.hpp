@@ -82,7 +82,8 @@ protected:
     // free, but another thread may have been half way through any change.
     virtual void forget_parent() = 0;
     // At this process's first use, with no lock held: has any other that owns a lane return it.
-    virtual void meet_owner();
+    virtual void meet_owner() { await_owner(); }
+    Share::Owner await_owner();
     void set_fd(int fd) { fd_.store(fd, std::memory_order_relaxed); }
     // Once open, it stands in for the program's descriptor as fd().
     guest::Fd& held() { return held_; }

@@ -217,9 +217,12 @@ void Stream::process_execing() {
 void Stream::exec_failed() {
     const guest::Lock lock(mutex());
     if (closed() || !details_) return;
-    const Undo undo = std::exchange(details_->undo, {});
-    if (undo.deaf) tcp::set_deaf(fd(), false);
-    if (undo.linger) set_linger(*undo.linger);
+    if (std::exchange(details_->undo.deaf, false)) tcp::set_deaf(fd(), false);
+    restore_linger();
+}
+
+void Stream::restore_linger() {
+    if (const auto linger = std::exchange(details_->undo.linger, {})) set_linger(*linger);
 }
 
 void Stream::process_exiting() {
@@ -242,6 +245,8 @@ void Stream::before_close() {
     if (BOOST_UNLIKELY(holding_ == Holding::offered)) release_to_recipient();
     if (BOOST_LIKELY(!details_ && !managed())) return;
     discard_inherited();
+    // Another thread's exec may have found bytes unread that have been read since.
+    if (details_) restore_linger();
     begin(Occasion::close, Reason::shut_down);
     finish(Occasion::close);
     if (details_) details_->early.conclude(promoter_.traffic(), {});

@@ -218,6 +218,7 @@ void Stream::not_found(Reason reason, bool tried) {
 }
 
 void Stream::found(std::unique_ptr<Resume> resume, std::uint64_t acknowledged) {
+    if (registration_stuck()) promoter_.pin(Reason::epoll_hidden);
     Reason refusal = promoter_.pinned() != Reason::none ? promoter_.pinned() : carrier_.obstacle();
     // A program that inherited it may have passed it on before it closed it.
     if (refusal == Reason::none && holding_ == Holding::lent && custody::has_strayed(fd())) {

@@ -136,6 +136,7 @@ private:
     void finish(Occasion occasion);
     void before_close() override;
     void on_close() override;
+    void restore_linger();
 
     // For Reason::exec and Reason::passed, before the socket is pinned.
     void gains_holder(status::Reason reason);

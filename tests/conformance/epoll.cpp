@@ -330,26 +330,4 @@ TEST_CASE("a set that is nested or polled wakes its waiter", "[epoll]") {
     }
 }
 
-TEST_CASE("a set that another process inherits or receives reports there", "[epoll]") {
-    const Pair p(Start::leaves_lane);
-    Epoll set;
-    const UnixPair channel;
-    Child child;
-    SECTION("by fork") {
-        set.add(p.b, EPOLLIN);
-        child = Child([&] { REQUIRE(set.wait_for(p.b) == EPOLLIN); });
-    }
-    SECTION("by SCM_RIGHTS") {
-        child = Child([&] {
-            set.fd = receive_descriptor(channel.b);
-            REQUIRE(set.wait_for(p.b) == EPOLLIN);
-        });
-        set.add(p.b, EPOLLIN);
-        send_descriptor(channel.a, set.fd);
-    }
-    put(p.a, "x");
-    REQUIRE(child.wait() == 0);
-    REQUIRE(take(p.b, 1) == "x");
-}
-
 }  // namespace rs::test

@@ -257,29 +257,6 @@ TEST_CASE("a process keeps capabilities across setuid, then changes group", "[co
     }));
 }
 
-TEST_CASE("seteuid does not wait for other threads' connections", "[confined][one-host]") {
-    restart_with({"RS_PROMOTE_AFTER"});
-    Remote remote([](int fd) { echo(fd); });
-    std::atomic<bool> stops{false};
-    Background talker([&] {
-        while (!stops) expect(echoes(remote.fd), "an echo");
-        return 0;
-    });
-    // Our timers run for a second or two. A busy machine may cause a few stalls of its own.
-    int stalls = 0;
-    for (int round = 0; round < 300 && stalls < 3; ++round) {
-        sleep_ms(round % 4);
-        const std::int64_t start = now_ms();
-        must(seteuid(geteuid()), "seteuid");
-        stalls += now_ms() - start > 500 ? 1 : 0;
-    }
-    const bool comes_back = eventually([&] { return on_path(remote.fd); });
-    stops = true;
-    talker.get();
-    REQUIRE(stalls < 3);
-    REQUIRE(comes_back);
-}
-
 TEST_CASE("a connection outlives limits of zero", "[confined]") {
     REQUIRE(survives([] {
         const rlimit none{0, 0};

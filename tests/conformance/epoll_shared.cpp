@@ -1,0 +1,118 @@
+// An epoll set that another process has too.
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+enum class Parting : std::uint8_t { close_socket, close_set, exit, exec, kill };
+
+void part(Parting parting, int fd, Epoll& set) {
+    if (parting == Parting::close_socket) close(fd);
+    if (parting == Parting::close_set) set.fd.close();
+    if (parting == Parting::exit) _exit(0);
+    if (parting == Parting::exec) execlp("true", "true", nullptr);
+    if (parting == Parting::kill) raise(SIGKILL);
+}
+
+}  // namespace
+
+TEST_CASE("a set that another process inherits or receives reports there", "[epoll]") {
+    const Pair p(Start::leaves_lane);
+    Epoll set;
+    const UnixPair channel;
+    Child child;
+    SECTION("by fork") {
+        set.add(p.b, EPOLLIN);
+        child = Child([&] { REQUIRE(set.wait_for(p.b) == EPOLLIN); });
+    }
+    SECTION("by SCM_RIGHTS") {
+        child = Child([&] {
+            set.fd = receive_descriptor(channel.b);
+            REQUIRE(set.wait_for(p.b) == EPOLLIN);
+        });
+        set.add(p.b, EPOLLIN);
+        send_descriptor(channel.a, set.fd);
+    }
+    put(p.a, "x");
+    REQUIRE(child.wait() == 0);
+    REQUIRE(take(p.b, 1) == "x");
+}
+
+TEST_CASE("a child keeps the registrations that its parent lets go of", "[epoll][fork]") {
+    const Parting parting = GENERATE(Parting::close_socket, Parting::close_set, Parting::exit,
+                                     Parting::exec, Parting::kill);
+    const std::uint32_t trigger = GENERATE(0U, +EPOLLET, +EPOLLONESHOT);
+    const bool has_fired = GENERATE(false, true);
+    CAPTURE(parting, trigger, has_fired);
+    if (parting == Parting::kill && result_of_death() != 0) return;
+    const Gate has_parted;
+    const Gate child_starts;
+    Remote remote([&](int fd) {
+        must(fcntl(fd, F_SETFD, FD_CLOEXEC), "F_SETFD");
+        Epoll set;
+        must(fcntl(set.fd, F_SETFD, FD_CLOEXEC), "F_SETFD");
+        set.add(fd, EPOLLIN | trigger);
+        REQUIRE(set.wait_for(fd) == EPOLLIN);
+        REQUIRE(take(fd, 1) == "a");
+        if (!has_fired) set.modify(fd, EPOLLIN | trigger);
+        REQUIRE(set.wait_for(fd, 0) == 0);
+        if (must(fork(), "fork") != 0) {
+            part(parting, fd, set);
+            has_parted.open();
+            sleep_forever();
+        }
+        child_starts.wait();
+        REQUIRE(set.control(EPOLL_CTL_ADD, fd) == -EEXIST);
+        if (has_fired && trigger == EPOLLONESHOT) {
+            REQUIRE(set.quiet());
+            set.modify(fd, EPOLLIN | trigger);
+        }
+        REQUIRE(set.wait_for(fd) == EPOLLIN);
+        const std::string request = take(fd, 1);
+        REQUIRE(set.control(EPOLL_CTL_DEL, fd) == 0);
+        put(fd, request);
+    });
+    put(remote.fd, "a");
+    if (parting <= Parting::close_set) {
+        has_parted.wait();
+    } else {
+        remote.child.wait();
+    }
+    child_starts.open();
+    put(remote.fd, "b");
+    REQUIRE(take(remote.fd, 1) == "b");
+}
+
+TEST_CASE("a parent and its child take turns to arm a one-shot", "[epoll][fork]") {
+    const Pair p(Start::leaves_lane);
+    const Epoll set;
+    set.add(p.b, EPOLLIN | EPOLLONESHOT);
+    put(p.a, "x");
+    REQUIRE(set.wait_for(p.b) == EPOLLIN);
+    const auto fires_again = [&] {
+        set.modify(p.b, EPOLLIN | EPOLLONESHOT);
+        REQUIRE(set.wait_for(p.b) == EPOLLIN);
+        REQUIRE(set.quiet());
+    };
+    REQUIRE(Child(fires_again).wait() == 0);
+    fires_again();
+}
+
+TEST_CASE("a child does not bring back a registration that its parent deleted", "[epoll][fork]") {
+    const Pair p(Start::leaves_lane);
+    const Epoll set;
+    set.add(p.b, EPOLLIN);
+    put(p.a, "x");
+    REQUIRE(set.wait_for(p.b) == EPOLLIN);
+    const Gate deleted;
+    Child child([&] {
+        deleted.wait();
+        REQUIRE(set.quiet());
+    });
+    REQUIRE(set.control(EPOLL_CTL_DEL, p.b) == 0);
+    deleted.open();
+    REQUIRE(child.wait() == 0);
+    REQUIRE(set.quiet());
+}
+
+}  // namespace rs::test
