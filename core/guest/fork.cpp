@@ -1,5 +1,7 @@
 #include "core/guest/fork.hpp"
 
+#include <link.h>
+
 #include "core/base/futex.hpp"
 #include "core/guest/fd.hpp"
 
@@ -24,6 +26,7 @@ void build_once(std::atomic<std::uint32_t>& epoch, void* storage, void (*constru
 namespace {
 
 constinit std::atomic<std::uint32_t> fork_steps{0};  // odd during a fork
+constinit bool loader_interrupted = false;
 
 }  // namespace
 
@@ -33,6 +36,10 @@ std::uint32_t fork_mark() {
 
 bool no_fork_since(std::uint32_t mark) {
     return mark % 2 == 0 && mark == fork_steps;
+}
+
+bool loader_was_interrupted() {
+    return loader_interrupted;
 }
 
 // With these held, the child knows every internal descriptor that it has inherited.
@@ -50,6 +57,7 @@ void after_fork_in_parent() {
 
 void after_fork_in_child() {
     fork_epoch.fetch_add(1);
+    loader_interrupted = _r_debug.r_state != r_debug::RT_CONSISTENT;
     forget_parent_process();
     close_internal_in_child();
     after_fork_in_parent();

@@ -27,6 +27,10 @@ void after_fork_in_child();
 std::uint32_t fork_mark();
 bool no_fork_since(std::uint32_t mark);
 
+// Whether this process was forked while another thread was in dlopen or dlclose. The next dlopen
+// would abort.
+bool loader_was_interrupted();
+
 // Serialises first uses of PerProcess objects. A T's constructor may use another one.
 [[gnu::cold]] void build_once(std::atomic<std::uint32_t>& epoch, void* storage,
                               void (*construct)(void*));

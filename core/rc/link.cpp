@@ -251,9 +251,8 @@ void Link::on_completion(const ibv_wc& completion) {
 }
 
 void Link::receive(std::uint32_t immediate) {
-    // The last message of the CM's handshake may have been lost.
     if (!std::exchange(heard_, true) && accepted_ && !iwarp_ && phase_ == Phase::connecting)
-        chore_.post();
+        await_last_word();
     corrupt_ |= !protocol_.on_message(poster_.take_message(immediate, protocol_.swaps()));
     was_starved_ |= protocol_.inbound().starved();
 }

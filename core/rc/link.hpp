@@ -119,6 +119,7 @@ private:
     bool review();
     void review_memory();
     void on_keepalive();
+    void await_last_word();
     void on_chore();
 
     base::Ref<verbs::Device> device_;
@@ -160,6 +161,7 @@ private:
     base::Duration keepalive_{};
     base::Time listen_until_ = base::never;
     base::Time end_at_ = base::never;
+    base::Time last_word_lost_at_ = base::never;
 
     verbs::CmId cm_;
     verbs::CmId::Callback handshake_;

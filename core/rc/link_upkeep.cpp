@@ -9,6 +9,7 @@ namespace rs::rc {
 namespace {
 
 constexpr auto tick_period = std::chrono::milliseconds(500);
+constexpr auto last_word_time = std::chrono::milliseconds(50);
 constexpr unsigned ticks_to_shrink = 2;
 constexpr unsigned ticks_to_orphan = 120;
 // The first gives idle lanes time to make way.
@@ -123,11 +124,19 @@ void Link::follow_tcp(std::size_t send_bytes, std::size_t receive_bytes) {
     announce();
 }
 
+// The last message of the CM's handshake is usually just slower than the peer's first. rdma_notify
+// stands in for one that is lost, but if the connection ends right after that call, Linux goes on
+// repeating its reply, and rdma_destroy_id blocks for a minute.
+void Link::await_last_word() {
+    last_word_lost_at_ = base::now() + last_word_time;
+    chore_.post_at(last_word_lost_at_);
+}
+
 void Link::on_chore() {
     Buffers::Growth window;
     Buffers::Growth ring;
     bool ended = false;
-    bool heard_early = false;
+    bool last_word_is_lost = false;
     std::optional<Trial> trial;
     {
         const guest::Lock lock(mutex());
@@ -147,7 +156,10 @@ void Link::on_chore() {
         window = std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::window)], {});
         if (!window) window = buffers_.window_for_unread(protocol_.inbound());
         ring = std::exchange(wanted_[static_cast<unsigned>(Buffers::Use::ring)], {});
-        heard_early = heard_ && accepted_ && !iwarp_ && phase_ == Phase::connecting;
+        if (phase_ == Phase::connecting && last_word_lost_at_ != base::never) {
+            last_word_is_lost = base::now() >= last_word_lost_at_;
+            if (!last_word_is_lost) chore_.post_at(last_word_lost_at_);
+        }
         // A native peer may have spoken and closed already, and its bytes must not be lost.
         const bool passed = protocol_.queue().completed() != 0 || (ended && heard_ && !is_lane_);
         if (trying_ && (passed || ended)) {
@@ -156,7 +168,7 @@ void Link::on_chore() {
             if (passed) trial = Trial::passed;
         }
     }
-    if (heard_early) cm_.notify_established();
+    if (last_word_is_lost) cm_.notify_established();
     if (trial) std::exchange(tried_, nullptr)(*trial);
     if (ended) {
         if (!handshake_) release_device();

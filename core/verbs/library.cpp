@@ -194,6 +194,7 @@ status::Reason reason_for(int error) {
 int load_library() {
     if (use->count == 0 && !replaced()) {
         if (can_pin_too_little()) return -ENOBUFS;
+        if (guest::loader_was_interrupted()) return -ELIBACC;
         errno = 0;
         if (!open_libraries()) {
             if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) return -errno;

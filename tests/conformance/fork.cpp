@@ -1,4 +1,6 @@
 // fork and descriptor passing: one socket, several processes.
+#include <dlfcn.h>
+#include <link.h>
 #include <sys/wait.h>
 
 #include "tests/support/test.hpp"
@@ -223,6 +225,19 @@ TEST_CASE("fork is safe while other threads are busy on sockets", "[fork]") {
     }
     REQUIRE(write(stop.in, "x", 1) == 1);
     REQUIRE(client.get() + server.get() == 0);
+}
+
+TEST_CASE("a child that was forked during another thread's dlclose has connections", "[fork]") {
+    const Listener listener;
+    auto& loader = *static_cast<r_debug*>(dlsym(RTLD_DEFAULT, "_r_debug"));
+    loader.r_state = r_debug::RT_DELETE;
+    Child child([&] { echo(dial(listener.address)); });
+    loader.r_state = r_debug::RT_CONSISTENT;
+    Fd fd = listener.accept();
+    // For as long as a search takes to begin.
+    for (int round = 0; round < 100; ++round, sleep_ms(5)) REQUIRE(echoes(fd));
+    fd.close();
+    REQUIRE(child.wait() == 0);
 }
 
 TEST_CASE("a connection passed in mid-stream goes on in the receiver", "[fork]") {

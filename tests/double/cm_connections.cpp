@@ -251,6 +251,9 @@ int notify(rdma_cm_id* id, ibv_event_type event) {
     Id* found = call.live(world().ids, id);
     if (found == nullptr || !call.require(event == IBV_EVENT_COMM_EST, "an unknown event"))
         return -1;
+    call.require(
+        std::chrono::steady_clock::now() - found->accepted_at > std::chrono::milliseconds(10),
+        "the last message may only be slow");
     if (found->state != State::accepted) return fail(EISCONN);
     establish_accepted(*found);
     return 0;
@@ -288,6 +291,7 @@ int accept(rdma_cm_id* id, rdma_conn_param* parameters) {
     if (!data || !valid(call, *parameters)) return fail(EINVAL);
     if (!call.may_allocate(found->card)) return -1;
     found->offered = *parameters;
+    found->accepted_at = std::chrono::steady_clock::now();
     Qp* qp = qp_of(*found);
     if (!call.require(qp != nullptr && (found->card->is(Link::iwarp) || qp->state >= IBV_QPS_RTR),
                       "it names no queue pair that is ready to receive")) {

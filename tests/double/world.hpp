@@ -147,6 +147,7 @@ struct Id : rdma_cm_id {
     std::uint64_t serial = 0;
     std::uint64_t peer = 0;
     State state = State::idle;
+    std::chrono::steady_clock::time_point accepted_at;
     Card* card = nullptr;
     Card* remote_card = nullptr;
     std::uint16_t port = 0;
