@@ -186,18 +186,10 @@ void EpollMember::mode_changed() {
     } else if (state_ == State::deleted) {
         socket_closed();
     } else {
-        renew_edges();
+        if ((state_ == State::kernel || mirrored_) && (event_.events & EPOLLET) != 0)
+            socket_->renew_edges();
         if (state_ == State::ours) give_back();
     }
-}
-
-// The kernel knows nothing of a write that we refused, so it would give no edge when there is room.
-void EpollMember::renew_edges() {
-    if (state_ != State::kernel && !mirrored_) return;
-    if ((event_.events & (EPOLLOUT | EPOLLET | EPOLLONESHOT)) != (EPOLLOUT | EPOLLET)) return;
-    // An exclusive registration cannot be modified.
-    if (tell_kernel(EPOLL_CTL_MOD, event_) == -EINVAL && tell_kernel(EPOLL_CTL_DEL, {}) == 0)
-        tell_kernel(EPOLL_CTL_ADD, event_);
 }
 
 // Adding it makes the kernel report what is ready, so no edge is lost. If the kernel has no room,

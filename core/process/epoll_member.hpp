@@ -84,7 +84,6 @@ private:
     void take_over();
     [[nodiscard]] bool needs_mirror() const;
     bool take_over_if_fired();
-    void renew_edges();
     void give_back();
     // Whether a process related by fork may have both the set and the socket.
     [[nodiscard]] bool is_shared() const;

@@ -203,6 +203,8 @@ public:
     [[nodiscard]] std::uint32_t edges(std::uint32_t wanted) const;
     // Under the lock.
     base::List<Registration, Registration>& registrations() { return registrations_; }
+    // Has the kernel report what is ready to the registrations that it has.
+    virtual void renew_edges() {}
     void registrations_changed() { kernel_users_left(); }
     void switch_descriptor(int other) final;
     void close() final;

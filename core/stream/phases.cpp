@@ -46,9 +46,18 @@ void Stream::session_advanced() {
     if (session_->is_inherited()) return share().depose_owner();
     // One that cannot see the lane must not meet the stream's end ahead of what we still hold.
     const bool holds_some = session_->receiver().in_lane() != 0 || carrier_.keeps_error();
-    if (!holds_some || !session_->has_elders() || session_->disconnected())
-        return share().release();
-    if ((carrier_.dead() || session_->peer_gone()) && share().contested()) share().forfeit();
+    if (!holds_some || !session_->has_elders() || session_->disconnected()) return end_claim(true);
+    if ((carrier_.dead() || session_->peer_gone()) && share().contested()) end_claim(false);
+}
+
+void Stream::end_claim(bool is_whole) {
+    const bool was_awaited = share().claimed() && share().contested();
+    is_whole ? share().release() : share().forfeit();
+    if (was_awaited) renew_edges();
+}
+
+void Stream::renew_edges() {
+    tcp::renew_edges(fd());
 }
 
 void Stream::end_session() {
@@ -76,7 +85,7 @@ void Stream::end_session() {
     report(status::Path::kernel, status::Path::kernel,
            promoter_.pinned() != Reason::none ? promoter_.pinned() : reason);
     settle_on_kernel();
-    safe || !may_have_other_holders() ? share().release() : share().forfeit();
+    end_claim(safe || !may_have_other_holders());
     notify(POLLIN | POLLOUT);
 }
 

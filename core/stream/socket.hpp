@@ -126,6 +126,8 @@ private:
     Session* advance();
     void session_advanced() override;
     void end_session();
+    void end_claim(bool is_whole);
+    void renew_edges() override;
     void settle_on_kernel();
     void kernel_users_left() override { advance(); }
     void on_kernel_event(std::uint32_t events) override;

@@ -74,6 +74,9 @@ private:
 // Does what autotuning would have, had the lane's traffic come this way. No thread may be receiving
 // in the kernel.
 void grow_receive_buffer(int fd);
+// Has every epoll set, in any process, report what is ready. The kernel knows nothing of a call
+// that we refused, so it would give no edge when that can succeed.
+void renew_edges(int fd);
 
 // These never wait. They return a count, and advance `data` by it, or -errno.
 ssize_t send(int fd, Cursor& data, const msghdr& ancillary, int flags);

@@ -83,6 +83,35 @@ TEST_CASE("a child keeps the registrations that its parent lets go of", "[epoll]
     REQUIRE(take(remote.fd, 1) == "b");
 }
 
+TEST_CASE("a child that was refused behind its stopped parent gets an edge", "[epoll][fork]") {
+    const Listener listener;
+    const Gate child_starts;
+    Child parent([&] {
+        const Fd fd = dial(listener.address);
+        Epoll set;
+        set.add(fd, EPOLLOUT | EPOLLET);
+        Child child([&] {
+            child_starts.wait();
+            while (result(send(fd, "c", 1, MSG_DONTWAIT)) == -EAGAIN)
+                REQUIRE(set.wait_for(fd) == EPOLLOUT);
+        });
+        set.fd.close();
+        follow_promotion(fd);
+        put(fd, "ab");
+        raise(SIGSTOP);
+        REQUIRE(child.wait() == 0);
+    });
+    const Fd fd = listener.accept();
+    lead_promotion(fd);
+    REQUIRE(eventually([&] { return is_in_state(parent.pid(), 'T'); }));
+    child_starts.open();
+    // Longer than the child waits for an answer.
+    sleep_ms(800);
+    parent.resume();
+    REQUIRE(parent.wait() == 0);
+    REQUIRE(take(fd, 3) == "abc");
+}
+
 TEST_CASE("a parent and its child take turns to arm a one-shot", "[epoll][fork]") {
     const Pair p(Start::leaves_lane);
     const Epoll set;
