@@ -142,7 +142,7 @@ void AutoSocket::evict(Reason reason) {
 
 bool AutoSocket::leave(Reason reason) {
     bar(reason);
-    await_return();
+    await_withdrawal();
     return true;
 }
 

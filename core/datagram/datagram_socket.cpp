@@ -189,7 +189,7 @@ void DatagramSocket::evict(status::Reason reason) {
 }
 
 // It naps, because a sleeper's descriptor must not be made in a vfork child.
-void DatagramSocket::await_return() {
+void DatagramSocket::await_withdrawal() {
     const auto withdrawing = [this] {
         const guest::Lock lock(mutex());
         return phase_ == Phase::withdrawing;

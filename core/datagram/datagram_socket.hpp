@@ -25,7 +25,8 @@ public:
     [[nodiscard]] bool worth_spinning() const override { return last_turn_ == Inbox::Turn::lane; }
     void attention() override;
     void evict(status::Reason reason) override;
-    void await_return() override;
+    void await_return(Occasion /*occasion*/) override { await_withdrawal(); }
+    void await_withdrawal();
 
 protected:
     // dormant -> active by activate(); active -> withdrawing by withdraw(); withdrawing -> dormant

@@ -36,7 +36,7 @@ void NativeSocket::process_spawning() {
         });
         if (!serves_rdma_core) withdraw(status::Reason::exec);
     }
-    await_return();
+    await_withdrawal();
 }
 
 void NativeSocket::inherit(int backlog) {
@@ -53,7 +53,7 @@ void NativeSocket::before_close() {
         if (!has_unread() && activity_->received_at == base::Time()) return;
         withdraw(status::Reason::shared_by_fork);
     }
-    await_return();
+    await_withdrawal();
 }
 
 // By ordinary receives, so that those in the kernel's queue keep their places among them.

@@ -148,7 +148,7 @@ void Socket::process_execing() {
 }
 
 // Neither wait needs the peer's program. A stopped peer's device takes the word without an answer.
-void Socket::await_return() {
+void Socket::await_return(Occasion /*occasion*/) {
     using namespace std::chrono_literals;
     const auto await = [this](base::Duration limit, auto waits) {
         for (;; base::nap(200us)) {

@@ -42,7 +42,7 @@ public:
     bool leave(status::Reason reason) override;
     void evict(status::Reason reason) override;
     void process_execing() override;
-    void await_return() override;
+    void await_return(Occasion occasion) override;
     void exec_failed() override;
 
     // riomap, riounmap and riowrite. They return -errno on failure.

@@ -47,7 +47,7 @@ void answer_knock() {
 // In two passes, so that the peers work on all of them at once.
 void return_all(status::Reason reason) {
     for_each_own_socket([reason](Socket& socket) { socket.evict(reason); });
-    for_each_own_socket([](Socket& socket) { socket.await_return(); });
+    for_each_own_socket([reason](Socket& socket) { socket.await_return(occasion_for(reason)); });
 }
 
 void use_all() {
@@ -142,7 +142,7 @@ void before_exec() {
     before_spawn();
     if (guest::in_vfork_child()) return;
     for_each_own_socket([](Socket& socket) { socket.process_execing(); });
-    for_each_own_socket([](Socket& socket) { socket.await_return(); });
+    for_each_own_socket([](Socket& socket) { socket.await_return(Occasion::exec); });
     guest::settle_residents(guest::Resident::Occasion::exit);
 }
 
@@ -160,7 +160,7 @@ void before_exit() {
     if (guest::in_vfork_child()) return;
     for_each_own_socket([](Socket& socket) { socket.process_exiting(); });
     for_each_own_socket([](Socket& socket) {
-        socket.await_return();
+        socket.await_return(Occasion::exit);
         socket.retire_status();
     });
     guest::settle_residents(guest::Resident::Occasion::exit);

@@ -22,6 +22,7 @@
 #include "core/socket/cursor.hpp"
 #include "core/socket/description.hpp"
 #include "core/socket/lane.hpp"
+#include "core/socket/occasion.hpp"
 #include "core/status/status.hpp"
 
 namespace rs {
@@ -117,8 +118,9 @@ public:
     virtual void count_traffic(Direction /*direction*/, std::size_t /*bytes*/,
                                const sockaddr* /*peer*/, socklen_t /*length*/) {}
 
-    // Waits until an evict() or close() has taken full effect. With no lock held.
-    virtual void await_return() {}
+    // Waits until what the caller began has taken full effect, whatever other threads have begun
+    // since. With no lock held.
+    virtual void await_return(Occasion /*occasion*/) {}
     // The process is exiting, and will not close it. By default, the same as close().
     virtual void process_exiting() { close(); }
     // It is about to fork, while this is managed.

@@ -99,7 +99,6 @@ void Stream::end_session() {
 
 void Stream::begin(Occasion occasion, Reason reason) {
     const Plan& plan = plan_for(occasion);
-    begun_ = occasion;
     const bool spreads = reason == Reason::exec || reason == Reason::passed;
     if (spreads) gains_holder(reason);
     const bool was_pinned = promoter_.pinned() != Reason::none;
@@ -133,7 +132,7 @@ void Stream::begin(Occasion occasion, Reason reason) {
 }
 
 // It naps, because the caller may be a vfork child or a signal handler. Handlers run meanwhile.
-void Stream::await(Occasion occasion) {
+void Stream::await_return(Occasion occasion) {
     const Plan& plan = plan_for(occasion);
     if (!managed()) return;
     const bool acts = !guest::in_vfork_child();
@@ -189,7 +188,7 @@ void Stream::hand_over(Occasion occasion, Reason reason) {
         if (closed() || (phase_ == Phase::listening && reason != Reason::socket_option)) return;
         begin(occasion, reason);
     }
-    await(occasion);
+    await_return(occasion);
 }
 
 bool Stream::leave(Reason reason) {
@@ -201,10 +200,6 @@ bool Stream::leave(Reason reason) {
 void Stream::evict(Reason reason) {
     const guest::Lock lock(mutex());
     if (!closed() && phase_ != Phase::listening) begin(occasion_for(reason), reason);
-}
-
-void Stream::await_return() {
-    await(begun_);
 }
 
 void Stream::process_forking() {
@@ -247,7 +242,7 @@ void Stream::before_close() {
         if (phase_ != Phase::lane || closed() || has_waiters() || !may_have_other_holders()) return;
         begin(Occasion::close, Reason::shut_down);
     }
-    await(Occasion::close);
+    await_return(Occasion::close);
 }
 
 [[gnu::hot]] void Stream::on_close() {

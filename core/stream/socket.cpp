@@ -135,7 +135,7 @@ int Stream::listen(int fd, int backlog) {
 int Stream::shutdown(int fd, int how) {
     if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR) return Socket::shutdown(fd, how);
     // Its FIN would overtake the owner's bytes.
-    if (BOOST_UNLIKELY(phase_ == Phase::behind_owner)) await(Occasion::blind_holder);
+    if (BOOST_UNLIKELY(phase_ == Phase::behind_owner)) await_return(Occasion::blind_holder);
     {
         const guest::Lock lock(mutex());
         if (advance() == nullptr || carrier_.dead()) {
@@ -153,7 +153,7 @@ int Stream::shutdown(int fd, int how) {
         if (phase_ != Phase::lane) return std::max(carrier_.shutdown(SHUT_RD), 0);
         begin(Occasion::shut_read, Reason::shut_down);
     }
-    await(Occasion::shut_read);
+    await_return(Occasion::shut_read);
     return 0;
 }
 
@@ -222,7 +222,7 @@ int Stream::after_call(Need need, int result) {
         level == SOL_SOCKET && name == SO_LINGER && value != nullptr && length >= sizeof(::linger);
     if (BOOST_LIKELY(!lingers && !changes_room(level, name))) {
         const int result = Socket::set_option(fd, level, name, value, length);
-        if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL)) await(Occasion::request);
+        if (BOOST_UNLIKELY(result == 0 && level == RSPRELOAD_SOL)) await_return(Occasion::request);
         if (level == IPPROTO_TCP && name == TCP_NODELAY && managed()) {
             const guest::Lock lock(mutex());
             if (phase_ == Phase::lane) session_->resume().fit_buffers();

@@ -52,7 +52,7 @@ public:
 
     bool leave(status::Reason reason) override;
     void evict(status::Reason reason) override;
-    void await_return() override;
+    void await_return(Occasion occasion) override;
     void process_forking() override;
     void process_execing() override;
     void exec_failed() override;
@@ -134,7 +134,6 @@ private:
 
     void hand_over(Occasion occasion, status::Reason reason);  // with no lock held
     void begin(Occasion occasion, status::Reason reason);
-    void await(Occasion occasion);  // with no lock held
     void finish(Occasion occasion);
     void before_close() override;
     void on_close() override;
@@ -163,7 +162,6 @@ private:
     bool in_hold_ : 1 = false;  // Details::cork has had a write, and no release
     [[no_unique_address]] Carrier carrier_{*this};
     std::atomic<Phase> phase_{Phase::kernel};
-    std::atomic<Occasion> begun_{Occasion::room_changes};  // for await_return()
     std::atomic<bool> ever_promoted_{false};
     std::atomic<bool> requirement_failed_{false};
 };

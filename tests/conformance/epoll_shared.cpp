@@ -1,4 +1,6 @@
 // An epoll set that another process has too.
+#include <list>
+
 #include "tests/support/test.hpp"
 
 namespace rs::test {
@@ -13,6 +15,69 @@ void part(Parting parting, int fd, Epoll& set) {
     if (parting == Parting::exec) execlp("true", "true", nullptr);
     if (parting == Parting::kill) raise(SIGKILL);
 }
+
+// Keeps a request of a random size in flight on each of its connections to an echo server.
+class EventLoop {
+public:
+    EventLoop(const Address& server, std::size_t count, std::uint64_t seed) : random_(seed) {
+        must(fcntl(set_.fd, F_SETFD, FD_CLOEXEC), "F_SETFD");
+        while (connections_.size() < count) {
+            Connection& connection = connections_.emplace_back(dial(server, SOCK_CLOEXEC));
+            follow_promotion(connection.fd);
+            set_option(connection.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+            epoll_event event{EPOLLIN | EPOLLOUT | EPOLLET, {&connection}};
+            must(epoll_ctl(set_.fd, EPOLL_CTL_ADD, connection.fd, &event), "epoll_ctl");
+        }
+    }
+
+    void start(unsigned requests) {
+        for (Connection& connection : connections_) {
+            connection.requests = requests;
+            serve(connection);
+        }
+    }
+    // False once every reply has come.
+    bool step() {
+        if (std::ranges::all_of(connections_, &Connection::is_done)) return false;
+        epoll_event event{};
+        expect(epoll_wait(set_.fd, &event, 1, patience_ms) == 1, "an edge");
+        serve(*static_cast<Connection*>(event.data.ptr));
+        return true;
+    }
+
+private:
+    struct Connection {
+        explicit Connection(Fd connected) : fd(std::move(connected)) {}
+        [[nodiscard]] bool is_done() const { return requests == 0 && received == due; }
+
+        Fd fd;
+        unsigned requests = 0;
+        std::uint64_t due = 0;
+        std::uint64_t sent = 0;
+        std::uint64_t received = 0;
+    };
+
+    static std::size_t moved(long count) {
+        return result(count) == -EAGAIN ? 0 : must(count, "a transfer");
+    }
+
+    void serve(Connection& c) {
+        std::string reply(1 << 17, 0);
+        const std::size_t count = moved(recv(c.fd, reply.data(), reply.size(), MSG_DONTWAIT));
+        verify(c.received, std::string_view(reply).substr(0, count));
+        c.received += count;
+        if (c.received == c.due && c.requests != 0) {
+            --c.requests;
+            c.due += random_.size(16);
+        }
+        const std::string_view rest = pattern(c.sent, c.due - c.sent);
+        if (!rest.empty()) c.sent += moved(send(c.fd, rest.data(), rest.size(), MSG_DONTWAIT));
+    }
+
+    Random random_;
+    Epoll set_;
+    std::list<Connection> connections_;
+};
 
 }  // namespace
 
@@ -81,6 +146,36 @@ TEST_CASE("a child keeps the registrations that its parent lets go of", "[epoll]
     child_starts.open();
     put(remote.fd, "b");
     REQUIRE(take(remote.fd, 1) == "b");
+}
+
+TEST_CASE("a busy event loop goes on in its child", "[epoll][fork]") {
+    const Parting parting = GENERATE(Parting::exit, Parting::exec);
+    const std::uint64_t seed = GENERATE(0U, 1U, 2U) + first_seed();
+    CAPTURE(parting, seed);
+    constexpr std::size_t count = 12;
+    const Listener listener;
+    const Shared<std::atomic<bool>> finished;
+    Child parent([&] {
+        EventLoop loop(listener.address, count, seed);
+        loop.start(12);
+        for (int i = 0; i < 40; ++i) loop.step();
+        Epoll unused;
+        if (must(fork(), "fork") != 0) part(parting, -1, unused);
+        while (loop.step()) {
+        }
+        *finished = true;
+    });
+    std::list<Fd> accepted;
+    std::list<Background> echoes;
+    while (echoes.size() < count) {
+        const int fd = accepted.emplace_back(listener.accept());
+        lead_promotion(fd);
+        set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        echoes.emplace_back([fd] { return echo(fd), 0; });
+    }
+    REQUIRE(parent.wait() == 0);
+    for (Background& thread : echoes) thread.get();
+    REQUIRE(*finished);
 }
 
 TEST_CASE("a child that was refused behind its stopped parent gets an edge", "[epoll][fork]") {

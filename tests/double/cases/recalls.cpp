@@ -74,7 +74,7 @@ TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
         const std::uint64_t before = rig.counts().datagrams;
         const std::vector<int> sent = send_numbers(a, b, 100);
         b->evict(reason);
-        b->await_return();
+        b->await_return(occasion_for(reason));
         const bool went_by_ud = rig.counts().datagrams > before + 50;
         std::vector<int> read = read_from_kernel(b.fd(), sent.size());
         std::ranges::sort(read);  // one may have been a probe
@@ -100,7 +100,7 @@ TEST_CASE("a forked child reads the native datagrams that its parent has left", 
         rig.catch_up();  // a native sender keeps no copy of those on the wire
         const auto give_back = [&] {
             b->evict(status::Reason::requested);
-            b->await_return();
+            b->await_return(Occasion::request);
         };
         if (parent == Parent::returns_first) give_back();
         b->process_forking();
