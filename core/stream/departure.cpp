@@ -21,6 +21,12 @@ bool exposes_too_soon(const Plan& plan, const Session& session) {
     return plan.rest == Plan::Rest::expose && (!is_clean(session) || session.resume().is_held_up());
 }
 
+// The same for a relative that is using it, and would be reset if we left now.
+bool leaves_too_soon(const Plan& plan, const Session& session, const Carrier& carrier) {
+    return plan.rest == Plan::Rest::discard && !is_clean(session) &&
+           carrier.socket().share().contested();
+}
+
 // Whether a holder would miss bytes, or the error after them, that only we still have.
 bool is_stranded(const Session& session, const Carrier& carrier) {
     return is_clean(session) && (carrier.keeps_error() ||
@@ -54,7 +60,8 @@ bool must_wait(const Plan& plan, const Session& session, const Carrier& carrier)
     if (carrier.dead() && (plan.rest != Plan::Rest::expose || is_clean(session))) return false;
     const Handover& handover = session.handover();
     const base::Duration overdue = base::now() - session.grace_ends();
-    if (exposes_too_soon(plan, session)) return overdue < tuning::longest_wait;
+    if (exposes_too_soon(plan, session) || leaves_too_soon(plan, session, carrier))
+        return overdue < tuning::longest_wait;
     if (overdue >= base::Duration::zero()) return false;
     if (plan.send == Plan::Send::end && handover.sending() != Handover::Sending::done) return true;
     if (plan.grace == Plan::Grace::always) return handover.receiving() != Handover::Receiving::over;

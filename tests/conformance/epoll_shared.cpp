@@ -149,9 +149,9 @@ TEST_CASE("a child keeps the registrations that its parent lets go of", "[epoll]
 }
 
 TEST_CASE("a busy event loop goes on in its child", "[epoll][fork]") {
-    const Parting parting = GENERATE(Parting::exit, Parting::exec);
-    const std::uint64_t seed = GENERATE(0U, 1U, 2U) + first_seed();
-    CAPTURE(parting, seed);
+    const std::string way = GENERATE("exit", "exec", "close", "daemon");
+    const std::uint64_t seed = GENERATE(0U, 1U) + first_seed();
+    CAPTURE(way, seed);
     constexpr std::size_t count = 12;
     const Listener listener;
     const Shared<std::atomic<bool>> finished;
@@ -159,8 +159,13 @@ TEST_CASE("a busy event loop goes on in its child", "[epoll][fork]") {
         EventLoop loop(listener.address, count, seed);
         loop.start(12);
         for (int i = 0; i < 40; ++i) loop.step();
-        Epoll unused;
-        if (must(fork(), "fork") != 0) part(parting, -1, unused);
+        if (way == "daemon") {
+            must(daemon(1, 1), "daemon");
+        } else if (must(fork(), "fork") != 0) {
+            if (way == "exit") _exit(0);
+            if (way == "exec") execlp("true", "true", nullptr);
+            return;
+        }
         while (loop.step()) {
         }
         *finished = true;

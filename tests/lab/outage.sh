@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Programs close, exit, exec and hand over RC connections while the peer is stopped, or unreachable,
-# for 30 s. No call waits for it, and nothing is lost or reset.
+# for 30 s. Nothing is lost or reset, and only a busy daemon's parent waits for the peer.
 # shellcheck source=tests/lab/rc_lib.sh
 source "$(dirname "$0")/rc_lib.sh"
 need_guests

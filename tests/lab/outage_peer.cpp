@@ -2,7 +2,8 @@
 //
 // It prints "ready" when they are promoted. At the end of its input, by when the server is stopped
 // or unreachable, the dialler writes and leaves, and prints "left" when every one of those calls
-// has returned. Each side then fails unless every byte arrived, and every stream ended cleanly.
+// has returned or has a child to go on. Each side then fails unless every byte arrived, and every
+// stream ended cleanly.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -17,7 +18,7 @@ using namespace rs::test;
 
 constexpr std::size_t size = 60'000;
 // These close the socket. The rest hand it over, and go on talking.
-enum Way : char { closes, exits, execs, system_call, stdio, seteuid_call, way_count };
+enum Way : char { closes, exits, execs, system_call, stdio, seteuid_call, daemonizes, way_count };
 
 void leave(Way way, int fd) {
     if (way == closes) close(fd);
@@ -35,6 +36,7 @@ void leave(Way way, int fd) {
 void serve(int fd) {
     const char way = take(fd, 1)[0];
     follow_promotion(fd);
+    while (way == daemonizes && quiet(fd)) put(fd, ".");
     pollfd bytes{fd, POLLIN, 0};
     poll(&bytes, 1, -1);
     take_pattern(fd, size);
@@ -58,6 +60,30 @@ void dial_and_leave(const Address& address, Way way, bool forks, const Gate& rea
     expect(recv(fd, reply, sizeof reply, MSG_WAITALL) == sizeof reply &&
                std::string_view(reply, sizeof reply) == "thanks",
            "the reply");
+}
+
+// The lane is never idle, so only the peer can say where its bytes resume.
+void dial_and_daemonize(const Address& address, const Gate& ready, const Gate& broken,
+                        const Gate& left) {
+    Pipe thanked;
+    Child parent([&] {
+        const int fd = dial(address).release();
+        put(fd, std::string(1, daemonizes));
+        lead_promotion(fd);
+        ready.open();
+        Background until_broken([&] { return broken.wait(), 0; });
+        for (; !until_broken.done(); sleep_ms(20)) try_recv(fd, MSG_DONTWAIT);
+        until_broken.get();
+        put_pattern(fd, size);
+        if (must(fork(), "fork") != 0) _exit(0);
+        left.open();
+        std::string reply;
+        for (char byte = 0; !reply.ends_with("thanks") && read(fd, &byte, 1) == 1;) reply += byte;
+        if (reply.ends_with("thanks")) must(write(thanked.in, "!", 1), "write");
+    });
+    thanked.in.close();
+    char byte = 0;
+    expect(read(thanked.out, &byte, 1) == 1 && parent.wait() == 0, "the daemon's reply");
 }
 
 void say(const char* word) {
@@ -84,8 +110,10 @@ int main(int /*argc*/, char** argv) {
         const Gate broken;
         const Gate left;
         for (int i = 0; i < count; ++i) {
-            children.emplace_back(
-                [&] { dial_and_leave(address, Way(i / 2), i % 2 != 0, ready, broken, left); });
+            children.emplace_back([&] {
+                if (i / 2 == daemonizes) return dial_and_daemonize(address, ready, broken, left);
+                dial_and_leave(address, Way(i / 2), i % 2 != 0, ready, broken, left);
+            });
             ready.wait();
         }
         say("ready");
