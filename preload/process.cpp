@@ -105,7 +105,9 @@ RS_HOOK(int, clone, (int (*function)(void*), void* stack, int flags, void* argum
 // Its parent exits inside libc.
 RS_HOOK(int, daemon, (int keep_directory, int keep_stdio)) {
     quietly(process::before_daemon);
-    return real::daemon(keep_directory, keep_stdio);
+    const int result = real::daemon(keep_directory, keep_stdio);
+    quietly(process::after_daemon);
+    return result;
 }
 
 #define RS_EXITS(name)                  \

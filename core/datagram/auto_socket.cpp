@@ -62,8 +62,7 @@ void AutoSocket::review(const base::Address& peer) {
     calls_until_review_ = std::max(threshold(), calls_between_reviews);
     const base::Time now = base::now();
     // Under a filter, even publishing the reason could be fatal.
-    if (bar_ == Reason::seccomp || !starting_.due(now) || reactor::Dismissal::is_under_way())
-        return;
+    if (bar_ == Reason::seccomp || !starting_.due(now) || !reactor::takes_new_work()) return;
     const Reason reason = start(peer);
     if (reason == Reason::none) return;
     if (reason != Reason::switched_off) starting_.failed(now);

@@ -139,6 +139,7 @@ void after_spawn() {
 }
 
 void before_exec() {
+    if (!guest::in_vfork_child()) reactor::process_may_end();
     before_spawn();
     if (guest::in_vfork_child()) return;
     for_each_own_socket([](Socket& socket) { socket.process_execing(); });
@@ -148,7 +149,9 @@ void before_exec() {
 
 void after_failed_exec() {
     after_spawn();
-    if (!guest::in_vfork_child()) for_each_own_socket([](Socket& socket) { socket.exec_failed(); });
+    if (guest::in_vfork_child()) return;
+    for_each_own_socket([](Socket& socket) { socket.exec_failed(); });
+    reactor::process_goes_on();
 }
 
 void before_exit() {
@@ -158,6 +161,7 @@ void before_exit() {
     if (descriptions.end() != 0 && !is_filtered() && sys::call(SYS_getpid) != guest::process_id())
         return;
     if (guest::in_vfork_child()) return;
+    reactor::process_may_end();
     for_each_own_socket([](Socket& socket) { socket.process_exiting(); });
     for_each_own_socket([](Socket& socket) {
         socket.await_return(Occasion::exit);
@@ -169,9 +173,14 @@ void before_exit() {
 }
 
 void before_daemon() {
+    reactor::process_may_end();
     return_all(status::Reason::requested);
     guest::settle_residents(guest::Resident::Occasion::exit);
     for_each_description([](int /*fd*/, Description& description) { description.quit(); });
+}
+
+void after_daemon() {
+    reactor::process_goes_on();
 }
 
 void before_descriptor_limit(unsigned long limit) {

@@ -30,6 +30,7 @@ void after_failed_exec();
 void before_exit();
 // The process is about to fork and exit at once.
 void before_daemon();
+void after_daemon();
 // The soft limit on descriptors is about to be set.
 void before_descriptor_limit(unsigned long limit);
 // unshare() or setns(), with these CLONE_ flags.

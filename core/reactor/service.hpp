@@ -87,6 +87,12 @@ private:
 // whether there may have been any. Call with no lock held.
 bool pump_inbox();
 
+// Around an exit or exec, which ends the thread at a moment that nobody here chooses.
+void process_may_end();
+void process_goes_on();
+// False then, and during a Dismissal. No lane may begin, since none would be handed over.
+bool takes_new_work();
+
 // While one exists, the thread ends as soon as nothing is watched or pending.
 class Dismissal {
 public:
@@ -95,8 +101,6 @@ public:
     Dismissal(const Dismissal&) = delete;
     Dismissal& operator=(const Dismissal&) = delete;
 
-    // Whoever would give the thread new work should wait.
-    static bool is_under_way();
     // Until the thread is gone. False on a time-out.
     bool await(base::Time deadline) const;
 

@@ -19,6 +19,8 @@ using namespace std::chrono_literals;
 // Spares a process whose lanes come and go a new thread for each.
 constexpr int idle_grace_ms = 100;
 
+constinit guest::PerProcess<std::atomic<unsigned>> endings;
+
 int open_epoll(guest::Fd& fd) {
     return fd.open([] { return sys::call(SYS_epoll_create1, EPOLL_CLOEXEC); });
 }
@@ -286,6 +288,19 @@ bool pump_inbox() {
     return Service::running() && Service::get().pump_what_is_due();
 }
 
+void process_may_end() {
+    ++endings.get();
+}
+
+// daemon() also returns in the child, which has counted none.
+void process_goes_on() {
+    if (endings.exists()) --endings.get();
+}
+
+bool takes_new_work() {
+    return !(endings.exists() && endings.get() != 0) && !Service::is_dismissed();
+}
+
 Dismissal::Dismissal() : service_(Service::get()) {
     const guest::Lock lock(service_.mutex_);
     ++service_.dismissals_;
@@ -294,10 +309,6 @@ Dismissal::Dismissal() : service_(Service::get()) {
 
 Dismissal::~Dismissal() {
     --service_.dismissals_;
-}
-
-bool Dismissal::is_under_way() {
-    return Service::instance.exists() && Service::get().dismissals_ != 0;
 }
 
 bool Dismissal::await(base::Time deadline) const {

@@ -41,6 +41,8 @@ public:
     void answer_bells(std::span<const epoll_event> events);
     void give_up_bells(bool answered);
 
+    static bool is_dismissed() { return instance.exists() && get().dismissals_ != 0; }
+
     // Null if none can be made.
     Waker* borrow_waker();
     void return_waker(Waker& waker);

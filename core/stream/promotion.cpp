@@ -76,8 +76,8 @@ void Stream::hold_ended() {
 
 void Stream::expect_gain(const base::Address& server) {
     if (details_ || phase_ != Phase::kernel || promoter_.pinned() != Reason::none ||
-        status::was_switched_off() || guest::in_vfork_child() ||
-        reactor::Dismissal::is_under_way() || !make_details()) {
+        status::was_switched_off() || guest::in_vfork_child() || !reactor::takes_new_work() ||
+        !make_details()) {
         return;
     }
     promoter_.look_at(details_->early.expect(carrier_, server));
@@ -150,7 +150,7 @@ void Stream::consider_search() {
     if (promoter_.pinned() != Reason::none) return stay_pinned();
     if (phase_ != Phase::kernel) return;
     if (guest::in_vfork_child()) return;
-    if (reactor::Dismissal::is_under_way() && !policy().require) return promoter_.retry_soon();
+    if (!reactor::takes_new_work() && !policy().require) return promoter_.retry_soon();
     if ((status::was_switched_off() && stays_off()) || awaits_turn()) return;
     if (Promoter::may_be_early(policy()) && holding_ == Holding::alone &&
         !(details_ && details_->early.is_over())) {

@@ -1,6 +1,7 @@
 // Threads that go on with their connections while another thread does something to the whole
 // process.
 #include <linux/seccomp.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 
 #include <list>
@@ -161,6 +162,43 @@ TEST_CASE("a close during another thread's exec is no reset", "[bystanders]") {
     put(remote.fd, "x");
     REQUIRE(try_recv(remote.fd) == 0);
     REQUIRE(remote.child.wait() == 0);
+}
+
+TEST_CASE("what is written during another thread's exec or exit arrives", "[bystanders]") {
+    const long call = GENERATE(SYS_execve, SYS_exit_group);
+    CAPTURE(call);
+    constexpr std::size_t size = 20'000;
+    const Listener listener;
+    Remote remote([&](int earlier) {
+        must(fcntl(earlier, F_SETFD, FD_CLOEXEC), "F_SETFD");
+        std::atomic<int> supervisor{-1};
+        const Background leaver([&] {
+            supervisor = install_unseen_filter({call}, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_ALLOW);
+            if (call == SYS_exit_group) _exit(0);
+            return execl("/bin/true", "true", nullptr);
+        });
+        REQUIRE(eventually([&] { return supervisor >= 0; }));
+        seccomp_notif request{};
+        must(ioctl(supervisor, SECCOMP_IOCTL_NOTIF_RECV, &request), "the held call");
+        const Fd later = dial(listener.address);
+        for (const int fd : {earlier, int{later}}) {
+            for (int i = 0; i < 200; ++i, sleep_ms(1)) put(fd, "?"), take(fd, 1);
+            put(fd, ".");
+            put_pattern(fd, size);
+        }
+        seccomp_notif_resp answer{request.id, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE};
+        must(ioctl(supervisor, SECCOMP_IOCTL_NOTIF_SEND, &answer), "letting it go on");
+        sleep_forever();
+    });
+    const Fd later = listener.accept();
+    for (const int fd : {int{remote.fd}, int{later}}) {
+        while (take(fd, 1) == "?") put(fd, "!");
+    }
+    REQUIRE(remote.child.wait() == 0);
+    for (const int fd : {int{remote.fd}, int{later}}) {
+        take_pattern(fd, size);
+        REQUIRE(try_recv(fd) == 0);
+    }
 }
 
 TEST_CASE("running out of descriptors stalls no other thread", "[bystanders][one-host]") {

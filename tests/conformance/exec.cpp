@@ -116,6 +116,7 @@ TEST_CASE("a failed exec loses nothing", "[exec]") {
     REQUIRE(take(p.b, 5) == "there");
     REQUIRE(take(p.a, 4) == "back");
     REQUIRE(talks(p.a, p.b));
+    promote(p.a, p.b);
 }
 
 TEST_CASE("exec closes a close-on-exec connection after its last bytes", "[exec]") {
