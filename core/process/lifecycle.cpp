@@ -13,6 +13,7 @@
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
 #include "core/reactor/service.hpp"
+#include "core/socket/closing.hpp"
 #include "core/status/board.hpp"
 #include "core/status/log_sink.hpp"
 #include "core/status/off_switch.hpp"
@@ -34,20 +35,26 @@ void follow_leader() {
     if (has_leader_key) pthread_setspecific(leader_key, &leader_key);
 }
 
+template <typename Visit>
+void for_each_open_socket(Visit visit) {
+    for_each_own_socket(visit);
+    for (const base::Ref<Socket>& socket : closing::sockets()) visit(*socket);
+}
+
 void answer_knock() {
     for_each_description([](int /*fd*/, Description& description) {
         if (description.contested()) description.evict(status::Reason::shared_by_fork);
     });
     if (!status::read_off_switch()) return;
-    for_each_own_socket([](Socket& socket) {
+    for_each_open_socket([](Socket& socket) {
         if (socket.has_kernel_path()) socket.evict(status::Reason::switched_off);
     });
 }
 
 // In two passes, so that the peers work on all of them at once.
 void return_all(status::Reason reason) {
-    for_each_own_socket([reason](Socket& socket) { socket.evict(reason); });
-    for_each_own_socket([reason](Socket& socket) { socket.await_return(occasion_for(reason)); });
+    for_each_open_socket([reason](Socket& socket) { socket.evict(reason); });
+    for_each_open_socket([reason](Socket& socket) { socket.await_return(occasion_for(reason)); });
 }
 
 void use_all() {
@@ -142,15 +149,15 @@ void before_exec() {
     if (!guest::in_vfork_child()) reactor::process_may_end();
     before_spawn();
     if (guest::in_vfork_child()) return;
-    for_each_own_socket([](Socket& socket) { socket.process_execing(); });
-    for_each_own_socket([](Socket& socket) { socket.await_return(Occasion::exec); });
+    for_each_open_socket([](Socket& socket) { socket.process_execing(); });
+    for_each_open_socket([](Socket& socket) { socket.await_return(Occasion::exec); });
     guest::settle_residents(guest::Resident::Occasion::exit);
 }
 
 void after_failed_exec() {
     after_spawn();
     if (guest::in_vfork_child()) return;
-    for_each_own_socket([](Socket& socket) { socket.exec_failed(); });
+    for_each_open_socket([](Socket& socket) { socket.exec_failed(); });
     reactor::process_goes_on();
 }
 
@@ -162,8 +169,8 @@ void before_exit() {
         return;
     if (guest::in_vfork_child()) return;
     reactor::process_may_end();
-    for_each_own_socket([](Socket& socket) { socket.process_exiting(); });
-    for_each_own_socket([](Socket& socket) {
+    for_each_open_socket([](Socket& socket) { socket.process_exiting(); });
+    for_each_open_socket([](Socket& socket) {
         socket.await_return(Occasion::exit);
         socket.retire_status();
     });
@@ -221,7 +228,7 @@ void vacate(status::Reason reason) {
     return_all(reason);
     guest::settle_residents(guest::Resident::Occasion::vacate);
     bool still_needed = false;
-    for_each_own_socket([&](Socket& socket) { still_needed |= socket.needs_service(); });
+    for_each_open_socket([&](Socket& socket) { still_needed |= socket.needs_service(); });
     if (still_needed) return;
     // A lane that another thread was still closing becomes a spare after the caches were emptied.
     const base::Time deadline = base::now() + join_limit;

@@ -1,6 +1,7 @@
 #include "core/process/table.hpp"
 
 #include "core/process/epoll_member.hpp"
+#include "core/socket/closing.hpp"
 
 namespace rs::process {
 namespace {
@@ -10,6 +11,26 @@ void drop_stale(Description& stale, int fd) {
     if (stale.fd() == fd) stale.switch_descriptor(find_descriptor(stale, 0));
     if (stale.drop_descriptor() == 0 && stale.adopted()) stale.close();
     if (stale.adopted()) stale.release();
+}
+
+[[gnu::hot]] void vacate_slot(int fd) {
+    Description* description = descriptions.slot(fd)->exchange(nullptr);
+    if (description == nullptr) return;
+    if (description->drop_descriptor() != 0) {
+        // The kernel keeps such a registration, under a number by which we could not restore it.
+        if (description->kind() == Description::Kind::socket && description->adopted() &&
+            EpollMember::registered_as(static_cast<Socket&>(*description), fd)) {
+            description->leave(status::Reason::epoll_hidden);
+        }
+        if (description->fd() == fd)
+            description->switch_descriptor(find_descriptor(*description, 0));
+    } else if (description->adopted()) {
+        description->close();
+    } else {
+        description->discard_inherited();
+    }
+    // What a forked child never touched is the parent's, and must not be destroyed.
+    if (description->adopted()) description->release();
 }
 
 }  // namespace
@@ -41,23 +62,15 @@ void forget_closed(int fd) {
 
 [[gnu::hot]] void uninstall(int fd) {
     if (!is_ours(fd) || guest::in_vfork_child()) return;
-    Description* description = descriptions.slot(fd)->exchange(nullptr);
-    if (description == nullptr) return;
-    if (description->drop_descriptor() != 0) {
-        // The kernel keeps such a registration, under a number by which we could not restore it.
-        if (description->kind() == Description::Kind::socket && description->adopted() &&
-            EpollMember::registered_as(static_cast<Socket&>(*description), fd)) {
-            description->leave(status::Reason::epoll_hidden);
-        }
-        if (description->fd() == fd)
-            description->switch_descriptor(find_descriptor(*description, 0));
-    } else if (description->adopted()) {
-        description->close();
-    } else {
-        description->discard_inherited();
-    }
-    // What a forked child never touched is the parent's, and must not be destroyed.
-    if (description->adopted()) description->release();
+    const base::Ref<Description> description = peek(fd);
+    if (!description) return;
+    if (description->kind() != Description::Kind::socket || !description->adopted())
+        return vacate_slot(fd);
+    auto& socket = static_cast<Socket&>(*description);
+    if (BOOST_LIKELY(!socket.managed())) return vacate_slot(fd);
+    closing::begin(socket);
+    vacate_slot(fd);
+    closing::end(socket);
 }
 
 }  // namespace rs::process

@@ -1,5 +1,6 @@
 core_sources += files(
   'blocking.cpp',
+  'closing.cpp',
   'control.cpp',
   'description.cpp',
   'sharing.cpp',

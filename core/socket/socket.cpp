@@ -5,6 +5,7 @@
 
 #include <csignal>
 
+#include "core/socket/closing.hpp"
 #include "core/socket/kernel_watch.hpp"
 #include "core/status/log.hpp"
 
@@ -137,6 +138,7 @@ void Socket::replace_kernel_socket(int other) {
         const bool closes_on_exec = (sys::call(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC) != 0;
         sys::call(SYS_dup3, other, fd, closes_on_exec ? O_CLOEXEC : 0);
     }
+    if (held()) sys::call(SYS_dup3, other, held().get(), O_CLOEXEC);
 }
 
 [[gnu::hot]] void Socket::close() {
@@ -146,11 +148,10 @@ void Socket::replace_kernel_socket(int other) {
     for (Registration& registration : registrations_) registration.socket_closed();
     // As in the kernel, a call that is blocked on the socket keeps it open.
     close_pending_ = waiters_ != 0 && hold_open() == 0;
-    if (!close_pending_) finish_close();
+    close_pending_ ? closing::begin(*this) : finish_close();
 }
 
 [[gnu::hot]] void Socket::finish_close() {
-    close_pending_ = false;
     closed_ = true;
     on_close();
     unwatch_kernel();
@@ -159,6 +160,13 @@ void Socket::replace_kernel_socket(int other) {
     share().quit();
     status_.retire(kernel_bytes_);
     wake();
+    if (BOOST_UNLIKELY(std::exchange(close_pending_, false))) closing::end(*this);
+}
+
+// If a blocked call keeps it open, it ends as it would in an exec.
+void Socket::process_exiting() {
+    close();
+    process_execing();
 }
 
 void Socket::retire_status() {

@@ -121,8 +121,8 @@ public:
     // Waits until what the caller began has taken full effect, whatever other threads have begun
     // since. With no lock held.
     virtual void await_return(Occasion /*occasion*/) {}
-    // The process is exiting, and will not close it. By default, the same as close().
-    virtual void process_exiting() { close(); }
+    // The process is exiting, and will not close it. await_return() follows.
+    virtual void process_exiting();
     // It is about to fork, while this is managed.
     virtual void process_forking() {}
     // It is about to start a program. Unless that inherits it, this may not have been adopted.

@@ -1,4 +1,5 @@
 conformance_sources = files(
+  'abrupt_end.cpp',
   'any_step.cpp',
   'backlog.cpp',
   'buffers.cpp',

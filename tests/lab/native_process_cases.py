@@ -2,11 +2,13 @@
 
 import ctypes
 import errno
+import itertools
 import os
 import select
 import signal
 import socket
 import subprocess
+import threading
 import time
 
 from native_support import (HOST, LANE, Case, eventually, in_child, info, libc, native_only,
@@ -43,6 +45,25 @@ class Processes(Case):
         child = in_child(send)
         self.assertEqual(len(read_all(self.accept(listener))), 3_000_000)
         self.assert_succeeds(child)
+
+    def test_a_blocked_reader_does_not_spoil_the_end(self):
+        listener = self.listener()
+
+        def send(closes, execs):
+            client = socket.create_connection(address)
+            threading.Thread(target=os.read, args=(client.fileno(), 1), daemon=True).start()
+            time.sleep(0.2)
+            client.sendall(bytes(1_000_000))
+            client.close() if closes else client.detach()
+            if execs:
+                os.execv("/bin/true", ["true"])
+
+        address = listener.getsockname()
+        for closes, execs in itertools.product((False, True), repeat=2):
+            with self.subTest(closes=closes, execs=execs):
+                child = in_child(lambda: send(closes, execs))
+                self.assertEqual(len(read_all(self.accept(listener))), 1_000_000)
+                self.assert_succeeds(child)
 
     def test_an_exec_closes_cleanly_and_a_failed_one_does_not(self):
         listener = self.listener()

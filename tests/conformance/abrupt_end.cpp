@@ -1,0 +1,101 @@
+// A process that ends, by one thread's call, while its other threads are using its sockets.
+#include <list>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+constexpr unsigned writer_count = 3;
+
+// Each thread has a listener of its own, so both ends number the connections alike.
+struct Account {
+    std::atomic<std::uint64_t> written;  // by calls that have returned, over all connections
+    std::atomic<bool> used_lane;
+};
+
+void write_for_ever(const Address& server, Account& account, Random random) {
+    for (;;) {
+        const Fd fd(must(socket(server.family(), SOCK_STREAM | SOCK_CLOEXEC, 0), "socket"));
+        must(connect(fd, server.get(), server.length), "connect");
+        std::uint64_t offset = 0;
+        for (std::size_t left = random.size(9); left != 0; --left) {
+            const std::size_t size = random.size(14);
+            put_pattern(fd, size, std::exchange(offset, offset + size));
+            account.written += size;
+            if (random.one_in(8)) sleep_ms(1);
+        }
+        if (info(fd).lane_sent != 0) account.used_lane = true;
+        if (random.one_in(2)) shutdown(fd, SHUT_WR);
+    }
+}
+
+void end_process(const std::string& way) {
+    if (way == "exec") execl("/bin/true", "true", nullptr);
+    if (way == "daemon") must(daemon(1, 1), "daemon");
+    _exit(0);
+}
+
+}  // namespace
+
+TEST_CASE("a socket that only a blocked call holds open ends with its process", "[bystanders]") {
+    const std::string way = GENERATE("exit", "exec", "daemon");
+    CAPTURE(way);
+    constexpr std::size_t size = 50'000;
+    Remote remote([&](int fd) {
+        const Background reader([&] { return try_recv(fd); });
+        REQUIRE(reader.blocked());
+        put_pattern(fd, size);
+        close(fd);
+        end_process(way);
+    });
+    REQUIRE(remote.child.wait() == 0);
+    take_pattern(remote.fd, size);
+    REQUIRE(try_recv(remote.fd) == 0);
+}
+
+TEST_CASE("what busy threads wrote outlives their process", "[bystanders]") {
+    const std::string way = GENERATE("exit", "exec", "daemon");
+    const std::uint64_t seed =
+        first_seed() + GENERATE(range(0U, unsigned(setting("RSTEST_ROUNDS", 4))));
+    CAPTURE(way, seed);
+    const std::array<Listener, writer_count> listeners;
+    const Shared<std::array<Account, writer_count>> accounts;
+    Child writer([&] {
+        std::list<Background> threads;
+        for (unsigned i = 0; i < writer_count; ++i) {
+            threads.emplace_back([&, i] {
+                return write_for_ever(listeners[i].address, (*accounts)[i], Random(seed * 8 + i)),
+                       0;
+            });
+        }
+        expect(eventually([&] { return !lane_expected() || (*accounts)[0].used_lane; }), "a lane");
+        sleep_ms(static_cast<int>(Random(seed).below(30)));
+        end_process(way);
+    });
+    std::atomic<bool> has_ended{false};
+    std::list<Background> readers;
+    std::array<std::uint64_t, writer_count> received{};
+    for (unsigned i = 0; i < writer_count; ++i) {
+        readers.emplace_back([&, i] {
+            for (;;) {
+                const bool is_last = has_ended;
+                pollfd entry{listeners[i].fd, POLLIN, 0};
+                if (poll(&entry, 1, 5) == 0) {
+                    if (is_last) return 0;
+                    continue;
+                }
+                const Fd fd = listeners[i].accept();
+                const Ending ending = take_pattern_to_end(fd);
+                received[i] += ending.offset;
+                expect(ending.result == 0, "a clean end");
+            }
+        });
+    }
+    REQUIRE(writer.wait() == 0);
+    has_ended = true;
+    for (Background& reader : readers) reader.get();
+    for (unsigned i = 0; i < writer_count; ++i) REQUIRE(received[i] >= (*accounts)[i].written);
+}
+
+}  // namespace rs::test
