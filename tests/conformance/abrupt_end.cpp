@@ -55,7 +55,7 @@ TEST_CASE("a socket that only a blocked call holds open ends with its process", 
 }
 
 TEST_CASE("what busy threads wrote outlives their process", "[bystanders]") {
-    const std::string way = GENERATE("exit", "exec", "daemon");
+    const std::string way = GENERATE("exit", "exec", "daemon", "handler");
     const std::uint64_t seed =
         first_seed() + GENERATE(range(0U, unsigned(setting("RSTEST_ROUNDS", 4))));
     CAPTURE(way, seed);
@@ -71,7 +71,10 @@ TEST_CASE("what busy threads wrote outlives their process", "[bystanders]") {
         }
         expect(eventually([&] { return !lane_expected() || (*accounts)[0].used_lane; }), "a lane");
         sleep_ms(static_cast<int>(Random(seed).below(30)));
-        end_process(way);
+        if (way != "handler") end_process(way);
+        set_handler(SIGTERM, [](int /*number*/) { _exit(0); });
+        threads.front().signal(SIGTERM);
+        sleep_forever();
     });
     std::atomic<bool> has_ended{false};
     std::list<Background> readers;

@@ -2,6 +2,7 @@ conformance_sources = files(
   'abrupt_end.cpp',
   'any_step.cpp',
   'backlog.cpp',
+  'blocked_calls.cpp',
   'buffers.cpp',
   'bystanders.cpp',
   'descriptors.cpp',
