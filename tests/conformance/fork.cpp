@@ -106,7 +106,7 @@ TEST_CASE("a child goes on where its parent stopped, and the parent after it", "
 }
 
 TEST_CASE("a child goes on with a long stream whose first byte came by lane", "[fork]") {
-    restart_with({"RS_REQUIRE=1"});
+    if (lane_expected()) restart_with({"RS_REQUIRE=1"});
     constexpr std::size_t before_fork = 9 << 20;
     const Listener listener;
     Child sender([&] {
