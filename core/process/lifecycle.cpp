@@ -57,6 +57,12 @@ void return_all(status::Reason reason) {
     for_each_open_socket([reason](Socket& socket) { socket.await_return(occasion_for(reason)); });
 }
 
+// Whether we have had a socket, and this is not a child that a bare clone made behind our back.
+bool speaks_for_sockets() {
+    return descriptions.end() != 0 && !guest::in_vfork_child() &&
+           (is_filtered() || sys::call(SYS_getpid) == guest::process_id());
+}
+
 void use_all() {
     for_each_description([](int /*fd*/, Description& description) { description.use(); });
 }
@@ -146,7 +152,7 @@ void after_spawn() {
 }
 
 void before_exec() {
-    if (!guest::in_vfork_child()) reactor::process_may_end();
+    if (speaks_for_sockets()) reactor::process_may_end();
     before_spawn();
     if (guest::in_vfork_child()) return;
     for_each_open_socket([](Socket& socket) { socket.process_execing(); });
@@ -164,11 +170,11 @@ void after_failed_exec() {
 void before_exit() {
     // A crash handler, on top of our locks. The peers see what they see of a killed process.
     if (guest::this_thread.critical_depth != 0) return;
-    // Also guards against a child made by an inline clone, which we never heard of.
-    if (descriptions.end() != 0 && !is_filtered() && sys::call(SYS_getpid) != guest::process_id())
+    if (speaks_for_sockets()) {
+        reactor::process_may_end();
+    } else if (descriptions.end() != 0 || guest::in_vfork_child()) {
         return;
-    if (guest::in_vfork_child()) return;
-    reactor::process_may_end();
+    }
     for_each_open_socket([](Socket& socket) { socket.process_exiting(); });
     for_each_open_socket([](Socket& socket) {
         socket.await_return(Occasion::exit);

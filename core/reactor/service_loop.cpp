@@ -292,9 +292,11 @@ void process_may_end() {
     ++endings.get();
 }
 
-// daemon() also returns in the child, which has counted none.
+// The caller may have counted none, as in the child of daemon().
 void process_goes_on() {
-    if (endings.exists()) --endings.get();
+    unsigned count = endings.get();
+    while (count != 0 && !endings->compare_exchange_weak(count, count - 1)) {
+    }
 }
 
 bool takes_new_work() {

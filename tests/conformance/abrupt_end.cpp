@@ -1,4 +1,7 @@
 // A process that ends, by one thread's call, while its other threads are using its sockets.
+#include <sched.h>
+#include <sys/wait.h>
+
 #include <list>
 
 #include "tests/support/test.hpp"
@@ -52,6 +55,20 @@ TEST_CASE("a socket that only a blocked call holds open ends with its process", 
     REQUIRE(remote.child.wait() == 0);
     take_pattern(remote.fd, size);
     REQUIRE(try_recv(remote.fd) == 0);
+}
+
+TEST_CASE("the end of a child that shares our memory costs us no lane", "[exec]") {
+    bool execs = GENERATE(false, true);
+    CAPTURE(execs);
+    const auto child = [](void* argument) -> int {
+        if (*static_cast<bool*>(argument)) execl("/bin/true", "true", nullptr);
+        _exit(0);
+    };
+    std::vector<std::max_align_t> stack(1 << 14);
+    const long id = must(clone(child, &stack.back(), CLONE_VM | SIGCHLD, &execs), "clone");
+    REQUIRE(waitpid(static_cast<pid_t>(id), nullptr, 0) == id);
+    const Pair p;
+    REQUIRE(on_path(p.a));
 }
 
 TEST_CASE("what busy threads wrote outlives their process", "[bystanders]") {
