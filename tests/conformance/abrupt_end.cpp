@@ -11,7 +11,7 @@ namespace {
 
 constexpr unsigned writer_count = 3;
 
-// Each thread has a listener of its own, so both ends number the connections alike.
+// One for each writer, which has a listener of its own.
 struct Account {
     std::atomic<std::uint64_t> written;  // by calls that have returned, over all connections
     std::atomic<bool> used_lane;

@@ -14,11 +14,9 @@ void fork_briefly() {
     REQUIRE(Child([] {}).wait() == 0);
 }
 
-void exhaust_descriptors() {
+void run_short() {
     set_limit(RLIMIT_NOFILE, 128);
-    std::list<Fd> all;
-    while (all.emplace_back(open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0) {
-    }
+    exhaust_descriptors();
 }
 
 const std::map<std::string, void (*)()> process_events{
@@ -26,7 +24,7 @@ const std::map<std::string, void (*)()> process_events{
     {"system", [] { REQUIRE(system("true") == 0); }},
     {"fork", fork_briefly},
     {"failed exec", [] { execl("/nonexistent", "none", nullptr); }},
-    {"shortage", exhaust_descriptors},
+    {"shortage", run_short},
     {"filter", [] { install_filter({SYS_acct}, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW); }},
     {"closefrom", [] { closefrom(100); }},
 };

@@ -46,9 +46,6 @@ public:
     }
 
 private:
-    static std::size_t moved(long count) {
-        return result(count) == -EAGAIN ? 0 : must(count, "a transfer");
-    }
     void await_edge() const {
         epoll_event event{};
         expect(epoll_wait(set_, &event, 1, patience_ms) != 0, "an edge");
@@ -203,11 +200,7 @@ TEST_CASE("what is written during another thread's exec or exit arrives", "[byst
 
 TEST_CASE("running out of descriptors stalls no other thread", "[bystanders][one-host]") {
     set_limit(RLIMIT_NOFILE, 256);
-    repeat_among_bystanders(19, 500, [] {
-        std::list<Fd> all;
-        while (all.emplace_back(open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0) {
-        }
-    });
+    repeat_among_bystanders(19, 500, exhaust_descriptors);
 }
 
 }  // namespace rs::test

@@ -164,18 +164,13 @@ TEST_CASE("the program can open as many descriptors as its limit allows", "[desc
         set_limit(RLIMIT_NOFILE, limit.rlim_cur);
     }
     Child child([] {
-        const auto room = [] {
-            std::list<Fd> taken;
-            while (taken.emplace_back(open("/dev/null", O_RDONLY)) >= 0) continue;
-            return taken.size();
-        };
         const Pair p(Start::unpromoted);
-        const std::size_t before = room();
+        const std::size_t before = exhaust_descriptors();
         for (int i = 0; i < 200 && !(on_path(p.a) && on_path(p.b)); ++i) {
             talks(p.a, p.b);
             sleep_ms(2);
         }
-        REQUIRE(room() == before);
+        REQUIRE(exhaust_descriptors() == before);
         REQUIRE(talks(p.a, p.b));
     });
     REQUIRE(child.wait() == 0);

@@ -57,10 +57,6 @@ private:
         std::uint64_t received = 0;
     };
 
-    static std::size_t moved(long count) {
-        return result(count) == -EAGAIN ? 0 : must(count, "a transfer");
-    }
-
     void serve(Connection& c) {
         std::string reply(1 << 17, 0);
         const std::size_t count = moved(recv(c.fd, reply.data(), reply.size(), MSG_DONTWAIT));

@@ -103,12 +103,7 @@ TEST_CASE("threads that wait on lanes do not keep the program from its descripto
           "[resources]") {
     const rlimit limit{128, 128};
     REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
-    const auto room = [] {
-        std::list<Fd> taken;
-        while (taken.emplace_back(open("/dev/null", O_RDONLY)) >= 0) continue;
-        return taken.size();
-    };
-    const std::size_t before = room();
+    const std::size_t before = exhaust_descriptors();
     std::list<Pair> pairs;
     std::list<Epoll> sets;
     std::list<Background> waiters;
@@ -121,7 +116,7 @@ TEST_CASE("threads that wait on lanes do not keep the program from its descripto
         });
         REQUIRE(waiters.back().blocked());
     }
-    REQUIRE(room() == before - 3 * waiters.size());
+    REQUIRE(exhaust_descriptors() == before - 3 * waiters.size());
     for (const Pair& p : pairs) put(p.a, "x");
     for (Background& waiter : waiters) REQUIRE(waiter.get() == 1);
 }

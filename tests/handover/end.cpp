@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <list>
 #include <optional>
 
 #include "tests/support/lane.hpp"
@@ -262,7 +261,7 @@ void End::act(Occasion occasion) {
             must(seteuid(geteuid()), "seteuid");
             return;
         case Occasion::out_of_descriptors:
-            for (std::list<Fd> all; all.emplace_back(open("/dev/null", O_RDONLY)) >= 0;) continue;
+            exhaust_descriptors();
             return;
         case Occasion::smaller_buffer:
             return set_option(fd_, SOL_SOCKET, SO_SNDBUF, 8192);

@@ -39,6 +39,10 @@ inline long result(long value) {
 }
 // A call's result. Throws if it failed.
 int must(long value, const char* what);
+// What a non-blocking send or receive moved: 0 for EAGAIN. Any other error throws.
+inline std::size_t moved(long count) {
+    return result(count) == -EAGAIN ? 0 : must(count, "a transfer");
+}
 
 // Makes a system call that the library cannot see, as a Go program does.
 long unseen_call(long number, long a = 0, long b = 0, long c = 0, long d = 0, long e = 0);

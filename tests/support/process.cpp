@@ -1,6 +1,7 @@
 #include "tests/support/process.hpp"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <grp.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -17,6 +18,7 @@
 #include <atomic>
 #include <cstdio>
 #include <exception>
+#include <list>
 
 namespace rs::test {
 namespace {
@@ -221,6 +223,12 @@ void set_limit(int resource, rlim_t value) {
     must(getrlimit(resource, &limit), "getrlimit");
     limit.rlim_cur = value;
     must(setrlimit(resource, &limit), "setrlimit");
+}
+
+std::size_t exhaust_descriptors() {
+    std::list<Fd> taken;
+    while (taken.emplace_back(open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0) continue;
+    return taken.size();
 }
 
 void raise_descriptor_limit(rlim_t count) {

@@ -89,6 +89,8 @@ void become_user(uid_t id);
 // One with no /proc.
 void enter_chroot();
 void set_limit(int resource, rlim_t value);
+// Opens files until that fails, and closes them again. Returns how many it tried.
+std::size_t exhaust_descriptors();
 // Skips the case if the hard limit is too low.
 void raise_descriptor_limit(rlim_t count);
 // Moves to a new network namespace with only loopback, or skips the case.
