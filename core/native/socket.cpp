@@ -7,6 +7,7 @@
 #include "core/base/sys.hpp"
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"
+#include "core/rc/flushing.hpp"
 #include "core/status/log.hpp"
 #include "core/verbs/api.hpp"
 
@@ -143,7 +144,7 @@ void Socket::process_execing() {
     if (state_ == State::stream && !closed() && stream_.connection() != nullptr &&
         sys::call(SYS_fcntl, fd(), F_GETFD) == FD_CLOEXEC && stream_.unread() == 0 &&
         !options_.resets_on_close()) {
-        execing_since_ = base::now();
+        departure_ = {base::now(), stream_.unsent()};
     }
 }
 
@@ -153,22 +154,25 @@ void Socket::await_return(Occasion /*occasion*/) {
     const auto await = [this](base::Duration limit, auto waits) {
         for (;; base::nap(200us)) {
             const guest::Lock lock(mutex());
-            if (!execing_since_ || stream_.connection() == nullptr) return false;
-            if (stream_.unsent() == 0 && (stream_.broken() || !waits())) return true;
-            if (base::now() > *execing_since_ + limit) return false;
+            if (!departure_ || stream_.connection() == nullptr) return false;
+            const std::size_t unsent = stream_.unsent();
+            if (unsent == 0 && (stream_.broken() || !waits())) return true;
+            if (unsent < departure_->least_unsent) departure_ = {base::now(), unsent};
+            if (base::now() > departure_->last_progress + limit) return false;
         }
     };
     const auto part = [this] {
         stream_.connection()->set_parting(true);
-        execing_since_ = base::now();
+        departure_ = {base::now(), 0};
         return false;
     };
-    if (await(10s, part)) await(1s, [this] { return stream_.connection()->parting_unheard(); });
+    if (await(rc::flushing::patience, part))
+        await(1s, [this] { return stream_.connection()->parting_unheard(); });
 }
 
 void Socket::exec_failed() {
     const guest::Lock lock(mutex());
-    if (std::exchange(execing_since_, std::nullopt) && stream_.connection() != nullptr)
+    if (std::exchange(departure_, std::nullopt) && stream_.connection() != nullptr)
         stream_.connection()->set_parting(false);
 }
 

@@ -9,8 +9,6 @@
 namespace rs::rc::flushing {
 namespace {
 
-constexpr auto patience = std::chrono::seconds(10);
-
 class Flushes final : public guest::Resident {
 public:
     void settle(Occasion occasion) override {

@@ -2,7 +2,12 @@
 // the process has gone; we cannot, so exit waits for them.
 #pragma once
 
+#include <chrono>
+
 namespace rs::rc::flushing {
+
+// How long a process that is ending waits for a peer that takes nothing.
+inline constexpr std::chrono::seconds patience{10};
 
 // Any thread, under any lock.
 void begin();
