@@ -1,6 +1,7 @@
 // The entry points that other entry points call.
 #pragma once
 
+#include <linux/filter.h>
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
@@ -65,6 +66,6 @@ namespace rs::preload {
 // Fills guest::next_calls.
 void publish_next_calls();
 // What a prctl() with these arguments needs first.
-void before_prctl(long option);
+void before_prctl(long option, long mode, const sock_fprog* filter);
 
 }  // namespace rs::preload

@@ -1,9 +1,11 @@
 // Forking, exiting, and changes to what the process may do. fork() itself is followed by atfork.
+#include <linux/seccomp.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstdarg>
 #include <cstdlib>
 
@@ -167,9 +169,12 @@ RS_HOOK(int, mlockall, (int flags)) {
     return result;
 }
 
-void rs::preload::before_prctl(long option) {
+void rs::preload::before_prctl(long option, long mode, const sock_fprog* filter) {
     if (option == PR_SET_SECCOMP) {
-        quietly([] { process::let_go_of_everything(status::Reason::seccomp); });
+        // Programs probe for filters with a null one.
+        const bool has_code = mode == SECCOMP_MODE_FILTER;
+        if (!has_code || filter != nullptr)
+            quietly([=] { process::before_filter(has_code ? filter : nullptr); });
     } else if (option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ||
                option == PR_CAPBSET_DROP) {
         need_single_thread();
@@ -182,8 +187,7 @@ RS_HOOK(int, prctl, (int option, ...)) {
     unsigned long values[4];
     for (unsigned long& value : values) value = va_arg(arguments, unsigned long);
     va_end(arguments);
-    // Programs probe for filters with a null one.
-    if (option != PR_SET_SECCOMP || values[0] != 2 || values[1] != 0) before_prctl(option);
+    before_prctl(option, static_cast<long>(values[0]), std::bit_cast<const sock_fprog*>(values[1]));
     return real::prctl(option, values[0], values[1], values[2], values[3]);
 }
 

@@ -150,15 +150,14 @@ void before_process_call(long number, const Words& words) {
             if (sys::call(SYS_gettid) == guest::process_id()) process::before_leader_ends();
             return;
         case SYS_prctl:
-            return before_prctl(words[0]);
+            return before_prctl(words[0], words[1], from_word<const sock_fprog*>(words[2]));
         case SYS_seccomp:
             // Programs probe for filters with a null one, and libseccomp for strict mode with
             // flags.
-            if (words[0] == SECCOMP_SET_MODE_STRICT
-                    ? words[1] == 0
-                    : words[0] == SECCOMP_SET_MODE_FILTER && words[2] != 0) {
-                process::let_go_of_everything(status::Reason::seccomp);
-            }
+            if (words[0] == SECCOMP_SET_MODE_STRICT && words[1] == 0)
+                process::before_filter(nullptr);
+            if (words[0] == SECCOMP_SET_MODE_FILTER && words[2] != 0)
+                process::before_filter(from_word<const sock_fprog*>(words[2]));
             return;
         case SYS_unshare:
             return process::before_unshare(static_cast<int>(words[0]));

@@ -1,6 +1,7 @@
 #include "core/guest/filter.hpp"
 
 #include <fcntl.h>
+#include <linux/audit.h>
 #include <linux/futex.h>
 #include <linux/netlink.h>
 #include <sched.h>
@@ -10,10 +11,14 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <memory>
 
 #include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
+#include "core/guest/filter_code.hpp"
+#include "core/guest/fork.hpp"
+#include "core/guest/marks.hpp"
 #include "core/guest/settings.hpp"
 #include "core/guest/small_file.hpp"
 #include "core/guest/thread.hpp"
@@ -29,6 +34,7 @@ struct Trial {
     long arguments[4] = {-1, -1, -1, -1};
 };
 
+constexpr long trial_flags = CLONE_FILES | CLONE_VFORK;
 constexpr long socket_flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 // glibc's, but for CLONE_SIGHAND, without which the call fails.
 constexpr long thread_flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_THREAD | CLONE_SYSVSEM |
@@ -69,7 +75,33 @@ constexpr Trial directory_trials[] = {
     {SYS_socket, {AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0}},
     {SYS_fchmodat, {-1, -1, 0666}}, {SYS_unlinkat}, {SYS_statfs},
 };
+// What it takes to try those, and to warn of a later filter.
+constexpr Trial means_of_trial[] = {
+    {SYS_clone, {trial_flags}}, {SYS_wait4, {-1, 0, __WCLONE, 0}}, {SYS_exit, {0}},
+    {SYS_prctl, {PR_SET_DUMPABLE, 0}}, {SYS_prlimit64, {0, RLIMIT_NOFILE, -1, 0}},
+    {SYS_rt_sigprocmask, {SIG_BLOCK}},
+    {SYS_prlimit64, {0, mark_resource, 0, -1}}, {SYS_prlimit64, {0, mark_resource, -1, 0}},
+};
 // clang-format on
+
+bool kills_for_any(const sock_fprog& filter, std::span<const Trial> calls) {
+#ifdef __x86_64__
+    constexpr std::uint32_t architecture = AUDIT_ARCH_X86_64;
+#else
+    constexpr std::uint32_t architecture = AUDIT_ARCH_AARCH64;
+#endif
+    return std::ranges::any_of(calls, [&](const Trial& trial) {
+        seccomp_data call{static_cast<int>(trial.number), architecture, 0, {}};
+        std::ranges::copy(trial.arguments, call.args);
+        return filter_kills({filter.filter, filter.len}, call);
+    });
+}
+
+rlimit read_marks() {
+    rlimit limit{};
+    sys::call(SYS_prlimit64, 0, mark_resource, nullptr, &limit);
+    return limit;
+}
 
 bool has_filter() {
     constexpr std::size_t size = 16 << 10;
@@ -114,7 +146,7 @@ Verdict try_in_child() {
     if (progress == nullptr) return Verdict::untried;
     std::uint64_t outer = 0;
     change_mask(SIG_BLOCK, ~0ULL, &outer);
-    const long child = sys::call(SYS_clone, CLONE_FILES | CLONE_VFORK);
+    const long child = sys::call(SYS_clone, trial_flags);
     if (child == 0) run_trials(*progress);
     const Progress reached = *progress;
     if (reached != Progress::none) sys::call(SYS_wait4, child, nullptr, __WCLONE, nullptr);
@@ -126,11 +158,33 @@ Verdict try_in_child() {
 
 }  // namespace
 
+void warn_heirs_of(const sock_fprog& filter) {
+    // Once is enough, and under that filter a second time could be fatal.
+    static constinit std::atomic<bool> has_warned{false};
+    if (has_warned || filter.filter == nullptr || was_warned_of_filter()) return;
+    const bool kills =
+        kills_for_any(filter, trials) || kills_for_any(filter, means_of_trial) ||
+        (!settings().rendezvous_dir.empty() && kills_for_any(filter, directory_trials));
+    if (!kills) return;
+    has_warned = !in_vfork_child();
+    if (rlimit limit = read_marks(); put_mark(limit, Mark::fatal_filter))
+        sys::call(SYS_prlimit64, 0, mark_resource, &limit, nullptr);
+}
+
+[[gnu::hot]] bool was_warned_of_filter() {
+    enum class Answer : std::uint8_t { unknown, no, yes };
+    static constinit std::atomic<Answer> answer{Answer::unknown};
+    if (BOOST_UNLIKELY(answer == Answer::unknown))
+        answer = has_mark(read_marks(), Mark::fatal_filter) ? Answer::yes : Answer::no;
+    return answer == Answer::yes;
+}
+
 bool lanes_are_known_survivable() {
     if (verdict == Verdict::unknown) {
         Verdict expected = Verdict::unknown;
-        verdict.compare_exchange_strong(expected,
-                                        has_filter() ? Verdict::untried : Verdict::unfiltered);
+        Verdict found = Verdict::fatal;
+        if (!was_warned_of_filter()) found = has_filter() ? Verdict::untried : Verdict::unfiltered;
+        verdict.compare_exchange_strong(expected, found);
     }
     return verdict == Verdict::unfiltered || verdict == Verdict::survivable;
 }

@@ -3,6 +3,7 @@ core_sources += files(
   'fd.cpp',
   'fdinfo.cpp',
   'filter.cpp',
+  'filter_code.cpp',
   'fork.cpp',
   'heap.cpp',
   'heirs.cpp',

@@ -1,5 +1,6 @@
 #include "core/guest/settings.hpp"
 
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -27,7 +28,7 @@ struct StartUp {
     std::array<char, 16> first_name{};
 
     StartUp() {
-        sys::call(SYS_fstat, STDERR_FILENO, &first_stderr);
+        sys::call(SYS_newfstatat, STDERR_FILENO, "", &first_stderr, AT_EMPTY_PATH);
         try {
             settings = config::load(program_invocation_name, environ, arguments());
         } catch (const std::bad_alloc&) {

@@ -131,6 +131,11 @@ void let_go_of_everything(status::Reason reason) {
     if (reason == status::Reason::seccomp) status::keep_board_mapped();
 }
 
+void before_filter(const sock_fprog* filter) {
+    let_go_of_everything(status::Reason::seccomp);
+    if (filter != nullptr) guest::warn_heirs_of(*filter);
+}
+
 void before_spawn() {
     guest::spawn_begins();
     const auto inherited = [](int fd) { return sys::call(SYS_fcntl, fd, F_GETFD) == 0; };

@@ -1,6 +1,8 @@
 // What happens to sockets when the process forks, execs, exits or changes what it may do.
 #pragma once
 
+#include <linux/filter.h>
+
 #include "core/status/reason.hpp"
 
 namespace rs::process {
@@ -19,6 +21,8 @@ void after_fork_in_child();
 bool let_go(int fd, status::Reason reason);
 // The same for every descriptor, now and from now on.
 void let_go_of_everything(status::Reason reason);
+// The program is about to install a seccomp filter, which is null for strict mode.
+void before_filter(const sock_fprog* filter);
 
 // Another program is about to inherit the descriptors that are not close-on-exec.
 void before_spawn();

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/datagram/create.hpp"
+#include "core/guest/filter.hpp"
 #include "core/guest/next.hpp"
 #include "core/guest/settings.hpp"
 #include "core/guest/small_file.hpp"
@@ -91,8 +92,9 @@ int open_infiniband(int type, const config::Policy& policy) {
     if (policy->excludes()) return status::Reason::excluded;
     // These two must not fall back in silence.
     const bool insists = policy->require || policy->handshake == config::Handshake::native;
-    return neighbours_function != nullptr && !insists ? status::Reason::other_library
-                                                      : status::Reason::none;
+    if (insists) return status::Reason::none;
+    if (neighbours_function != nullptr) return status::Reason::other_library;
+    return guest::was_warned_of_filter() ? status::Reason::seccomp : status::Reason::none;
 }
 
 status::Reason refusal_of_program() {

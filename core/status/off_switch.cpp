@@ -12,7 +12,7 @@ constinit std::atomic<bool> switched_off{false};
 
 bool ask_limit() {
     rlimit limit{};
-    sys::call(SYS_prlimit64, 0, switch_resource, nullptr, &limit);
+    sys::call(SYS_prlimit64, 0, guest::mark_resource, nullptr, &limit);
     return says_off(limit);
 }
 

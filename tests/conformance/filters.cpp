@@ -1,4 +1,4 @@
-// Seccomp filters that a program inherits, and so installs without the library's knowledge.
+// Seccomp filters that a program inherits.
 #include <linux/seccomp.h>
 #include <sys/wait.h>
 
@@ -7,6 +7,53 @@
 #include "tests/support/test.hpp"
 
 namespace rs::test {
+namespace {
+
+// 0 if busy-program's bytes stayed on TCP, and 1 if they took a lane.
+int busy_program_under(const std::function<void()>& install) {
+    return Child([&] {
+               const std::string path = helper("busy-program");
+               install();
+               execl(path.c_str(), path.c_str(), nullptr);
+           })
+        .wait();
+}
+
+}  // namespace
+
+TEST_CASE("a program outlives its starter's filter that forbids children", "[filters][one-host]") {
+    for (const unsigned action : {SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP}) {
+        const auto install = [=] { install_filter({SYS_clone}, action, SECCOMP_RET_ALLOW); };
+        REQUIRE(busy_program_under(install) == 0);
+    }
+}
+
+TEST_CASE("a program outlives its starter's filter that allows only the program's own calls",
+          "[filters][one-host]") {
+    // clang-format off
+    const std::vector<long> calls{
+#ifdef __x86_64__
+        SYS_access, SYS_arch_prctl,
+#else
+        SYS_faccessat,
+#endif
+        SYS_execve, SYS_brk, SYS_mmap, SYS_mprotect, SYS_munmap, SYS_openat, SYS_newfstatat,
+        SYS_pread64, SYS_close, SYS_set_tid_address, SYS_set_robust_list, SYS_rseq, SYS_prlimit64,
+        SYS_getrandom, SYS_futex, SYS_exit_group,
+        SYS_socket, SYS_bind, SYS_listen, SYS_getsockname, SYS_connect, SYS_accept, SYS_read,
+        SYS_write, SYS_getsockopt};
+    // clang-format on
+    REQUIRE(busy_program_under(
+                [&] { install_filter(calls, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS); }) == 0);
+}
+
+TEST_CASE("a starter's filter that spares a lane's calls leaves a program its lanes",
+          "[filters][one-host]") {
+    REQUIRE(busy_program_under([] {
+                install_filter({SYS_clone3}, SECCOMP_RET_ERRNO | ENOSYS, SECCOMP_RET_ALLOW);
+                install_filter({SYS_mount}, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
+            }) == (lane_expected() ? 1 : 0));
+}
 
 TEST_CASE("an inherited filter that kills on a lane's calls keeps the program on TCP",
           "[filters][one-host]") {

@@ -11,6 +11,7 @@ support = declare_dependency(
   dependencies: [catch2_found, threads, dl], include_directories: root_include)
 
 support_helpers = [
+  executable('busy-program', 'busy_program.cpp', override_options: ['b_sanitize=none']),
   executable('echo-program', 'echo_program.cpp', override_options: ['b_sanitize=none']),
   executable('echo-program-static', 'echo_program.cpp', link_args: '-static',
     override_options: ['b_sanitize=none']),

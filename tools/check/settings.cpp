@@ -204,8 +204,7 @@ void check_settings(const config::Report& report, const std::string& program,
     }
     print_rules(printer, report, program, has_rdma, findings);
 
-    if (rlimit limit{};
-        getrlimit(status::switch_resource, &limit) == 0 && status::says_off(limit)) {
+    if (rlimit limit{}; getrlimit(guest::mark_resource, &limit) == 0 && status::says_off(limit)) {
         findings.push_back({"lanes are switched off here: what this shell starts inherits that",
                             "run 'ulimit -S -x hard' in it"});
     }

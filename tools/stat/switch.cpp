@@ -30,11 +30,10 @@ constexpr int most_rounds = 20;
 // Returns 0 or an errno value.
 int write_limit(int pid, bool off) {
     rlimit limit{};
-    if (prlimit(pid, status::switch_resource, nullptr, &limit) != 0) return errno;
-    if (status::says_off(limit) == off) return 0;
-    if (limit.rlim_max == 0) return ERANGE;
-    limit.rlim_cur = limit.rlim_max - (off ? 1 : 0);
-    return prlimit(pid, status::switch_resource, &limit, nullptr) == 0 ? 0 : errno;
+    if (prlimit(pid, guest::mark_resource, nullptr, &limit) != 0) return errno;
+    if (status::says_off(limit) == off || has_mark(limit, guest::Mark::fatal_filter)) return 0;
+    if (!put_mark(limit, off ? guest::Mark::switched_off : guest::Mark::none)) return ERANGE;
+    return prlimit(pid, guest::mark_resource, &limit, nullptr) == 0 ? 0 : errno;
 }
 
 // Root often lacks CAP_SYS_RESOURCE, as in containers, and does not need it under the process's
