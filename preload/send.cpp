@@ -1,5 +1,6 @@
 // The write and send family, sendfile and splice.
 #include "core/process/passing.hpp"
+#include "core/process/splice.hpp"
 #include "preload/hooks.hpp"
 #include "preload/route.hpp"
 
@@ -106,11 +107,9 @@ RS_HOOK(ssize_t, sendfile64, (int fd, int file, off_t* offset, size_t length)) {
 
 RS_HOOK(ssize_t, splice,
         (int from, loff_t* from_offset, int to, loff_t* to_offset, size_t length, unsigned flags)) {
-    return to_libc([&]() -> ssize_t {
-        // EINVAL is how the kernel says that a descriptor cannot splice, and programs then copy.
-        if (!process::let_go(from, status::Reason::splice) ||
-            !process::let_go(to, status::Reason::splice))
-            return -EINVAL;
+    const auto direct = [=] {
         return sys::from_libc(real::splice(from, from_offset, to, to_offset, length, flags));
-    });
+    };
+    const bool has_offset = from_offset != nullptr || to_offset != nullptr;
+    return to_libc([&] { return process::splice({from, to, length, flags, has_offset}, direct); });
 }

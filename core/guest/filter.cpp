@@ -55,7 +55,7 @@ constexpr Trial trials[] = {
     {SYS_read}, {SYS_write}, {SYS_pread64}, {SYS_lseek}, {SYS_close}, {SYS_dup3}, {SYS_ioctl},
     {SYS_fcntl, {-1, F_DUPFD_CLOEXEC}}, {SYS_fcntl, {-1, F_ADD_SEALS}}, {SYS_getdents64},
     {SYS_fcntl, {-1, F_GETLK}}, {SYS_fcntl, {-1, F_OFD_SETLK}},
-    {SYS_preadv2}, {SYS_fstat}, {SYS_fstatfs}, {SYS_ftruncate}, {SYS_memfd_create},
+    {SYS_preadv2}, {SYS_vmsplice}, {SYS_fstat}, {SYS_fstatfs}, {SYS_ftruncate}, {SYS_memfd_create},
     {SYS_eventfd2}, {SYS_epoll_create1}, {SYS_epoll_ctl}, {SYS_epoll_pwait}, {SYS_ppoll},
 
     {SYS_mmap, {0, 0, PROT_READ | PROT_WRITE, MAP_SHARED}}, {SYS_munmap},

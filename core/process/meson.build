@@ -12,6 +12,7 @@ core_sources += files(
   'ring.cpp',
   'select.cpp',
   'sockets.cpp',
+  'splice.cpp',
   'standby.cpp',
   'table.cpp',
   'transfer.cpp',

@@ -62,6 +62,7 @@ public:
         link_->change([bytes](Protocol& protocol) { protocol.set_limit(bytes); });
     }
     bool writable() override { return link_->writable(); }
+    std::size_t make_room(std::size_t wanted) override { return link_->make_room(wanted); }
     std::size_t write(Cursor& data) override { return link_->write(data); }
     [[nodiscard]] std::uint64_t written() const override {
         return link_->inspect([](Protocol& protocol) { return protocol.ring().written(); });

@@ -85,6 +85,22 @@ bool Link::writable() {
     return false;
 }
 
+std::size_t Link::make_room(std::size_t wanted) {
+    for (bool may_grow = true;; may_grow = false) {
+        Buffers::Growth larger;
+        {
+            const guest::Lock lock(mutex());
+            wanted = phase_ == Phase::ended ? 0 : std::min(wanted, protocol_.allowance());
+            const std::size_t room = std::min(wanted, protocol_.ring().room());
+            if (may_grow && room < wanted)
+                larger = buffers_.ring_wanted(protocol_.ring(), wanted - room);
+            wants_room_ |= room == 0 && !larger;
+            if (!larger) return room;
+        }
+        grow(Buffers::Use::ring, larger);
+    }
+}
+
 std::size_t Link::write(Cursor& data, bool poll_first) {
     const std::size_t wanted = data.remaining();
     for (;;) {

@@ -44,6 +44,7 @@ public:
     std::size_t read(Cursor& data, ReadMode mode, std::size_t skip, Ending* polled = nullptr);
     std::size_t write(Cursor& data, bool poll_first = false);
     bool writable();
+    std::size_t make_room(std::size_t wanted);
     ssize_t place(Cursor& data, std::uint64_t offset, const Buffer& mapped_source);
     RemoteLane::Stopped stop_sending();
     bool source_in_use();

@@ -51,6 +51,9 @@ public:
     void commit(std::uint64_t tcp_offset) override;
     void set_limit(std::size_t bytes) override { writer_.set_limit(bytes); }
     [[nodiscard]] bool writable() override;
+    [[nodiscard]] std::size_t make_room(std::size_t wanted) override {
+        return writable() ? std::min(wanted, writer_.room()) : 0;
+    }
     std::size_t write(Cursor& data) override;
     std::size_t write_file(const FileRange& range) override;
     bool write_small(std::span<const std::byte> bytes) override;

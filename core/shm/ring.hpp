@@ -99,6 +99,7 @@ public:
     [[nodiscard]] std::uint64_t written() const { return written_; }
     [[nodiscard]] bool corrupt() const { return corrupt_; }
     std::size_t backlog();
+    std::size_t room() { return limit_ - std::min(limit_, backlog()); }
     // As in TCP, a third of the limit must be free.
     bool has_room() { return written_ - consumed_ <= low_water() || backlog() <= low_water(); }
 

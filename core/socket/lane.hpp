@@ -120,6 +120,9 @@ public:
     virtual void set_limit(std::size_t bytes) = 0;
     // When false, and after a short write(), notify(POLLOUT) follows once there is room.
     [[nodiscard]] virtual bool writable() = 0;
+    // How many of `wanted` bytes the next write() will take, unless the epoch ends. After 0,
+    // notify(POLLOUT) follows too.
+    [[nodiscard]] virtual std::size_t make_room(std::size_t wanted) = 0;
     // Takes what fits and advances `data`. Those bytes need no further call to reach the peer.
     virtual std::size_t write(Cursor& data) = 0;
     // A short cut that needs no poll(): takes all of `bytes`, or none.

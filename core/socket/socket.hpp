@@ -136,6 +136,12 @@ public:
     ssize_t receive(msghdr& message, int flags);
     // A short cut for sendfile, which never waits or fails. Returns how much it took.
     virtual std::size_t send_cached(const FileRange& /*range*/) { return 0; }
+    // For splice, on a non-blocking socket: takes from the pipe what it can send, up to the size of
+    // `scratch`. `done` is as for try_send. -EOPNOTSUPP leaves the call to the kernel.
+    virtual ssize_t send_from_pipe(int /*pipe*/, std::span<std::byte> /*scratch*/,
+                                   std::size_t /*done*/) {
+        return -EOPNOTSUPP;
+    }
 
     // Under the lock: the poll bits, all of them, that the kernel would report. It makes progress,
     // and should make no system call while busy. `wanted` says which ones the caller needs.

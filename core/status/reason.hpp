@@ -44,7 +44,7 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(exec, "another program inherits it")                                                     \
     X(passed, "it was passed to another process")                                              \
     X(stdio, "it is used through stdio, or as descriptor 0, 1 or 2")                           \
-    X(splice, "it is used with splice")                                                        \
+    X(splice, "it is used with a splice that may block")                                       \
     X(urgent_data, "it carries urgent data")                                                   \
     X(socket_option, "it uses a socket option or flag that only the kernel provides")          \
     X(async_io, "the program uses io_uring or asynchronous I/O")                               \

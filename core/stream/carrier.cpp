@@ -1,5 +1,6 @@
 #include "core/stream/carrier.hpp"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -150,6 +151,13 @@ std::size_t Carrier::send_file(const FileRange& range) {
     after_own_send(result);
     if (result > 0) socket_.add_kernel_bytes(result);
     return std::max(result, 0L);
+}
+
+ssize_t Carrier::send_from_pipe(int pipe, std::size_t length) {
+    const long result = sys::call(SYS_splice, pipe, 0, fd(), 0, length, SPLICE_F_NONBLOCK);
+    changed();
+    if (result > 0) socket_.add_kernel_bytes(result);
+    return result;
 }
 
 int Carrier::shutdown(int how) {

@@ -51,6 +51,8 @@ public:
     // is kept.
     ssize_t receive_part(Cursor& data, int flags);
     std::size_t send_file(const FileRange& range);
+    // For a non-blocking socket that does not differ.
+    ssize_t send_from_pipe(int pipe, std::size_t length);
     int shutdown(int how);
     // For SO_ERROR. Empty if the kernel is to answer.
     std::optional<int> take_error();

@@ -18,6 +18,7 @@ core_sources += files(
   'sender.cpp',
   'session.cpp',
   'socket.cpp',
+  'splice.cpp',
   'stand_in.cpp',
   'syn.cpp',
   'tcp.cpp',

@@ -46,6 +46,10 @@ ssize_t Stream::send_by_kernel(Cursor& data, const msghdr& message, int flags, s
     Cursor piece = data.first(may_promote_soon() ? tuning::tcp_piece : data.remaining());
     const ssize_t result = carrier_.send(piece, message, flags, done);
     if (result > 0) data.advance(result);
+    return after_send_by_kernel(result);
+}
+
+ssize_t Stream::after_send_by_kernel(ssize_t result) {
     if (phase_ == Phase::searching && result > 0 && promoter_.count(result)) hold_writes();
     return after_tcp(result);
 }

@@ -311,10 +311,18 @@ std::size_t Session::send_cached(const FileRange& range) {
     if (handover_.sending() != Sending::tcp || handover_.shuts_write()) return 0;
     const std::size_t count = carrier_.send_file(
         {range.file, range.position, std::min(range.length, tuning::tcp_piece), range.scratch});
-    if (count == 0) return 0;
-    was_full_ = false;
-    run(event::WroteTcp{count});
+    if (count != 0) wrote_tcp(static_cast<ssize_t>(count));
     return count;
+}
+
+std::size_t Session::send_on_lane(Cursor& data) {
+    return sender_.may_write() ? count_written(lane_.write(data)) : 0;
+}
+
+void Session::wrote_tcp(ssize_t result) {
+    was_full_ = result == -EAGAIN;
+    if (handover_.sending() == Sending::tcp && result > 0)
+        run(event::WroteTcp{static_cast<std::size_t>(result)});
 }
 
 BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& message, int flags,
@@ -351,9 +359,7 @@ ssize_t Session::send_by_tcp(Cursor& data, const msghdr& message, int flags, std
         advance();
         return carrier_.hung_up() ? carrier_.send(data, message, flags, done) : result;
     }
-    was_full_ = result == -EAGAIN;
-    if (handover_.sending() == Sending::tcp && result > 0)
-        run(event::WroteTcp{static_cast<std::size_t>(result)});
+    wrote_tcp(result);
     return result;
 }
 

@@ -42,6 +42,9 @@ public:
                                    std::size_t done);
     BOOST_FORCEINLINE ssize_t receive(Cursor& data, int flags, std::size_t done);
     std::size_t send_cached(const FileRange& range);
+    // For a caller that has seen which way bytes go, and so must take in no news.
+    std::size_t send_on_lane(Cursor& data);
+    void wrote_tcp(ssize_t result);
     std::uint32_t events(std::uint32_t wanted);
     std::optional<base::Time> arrival(base::Time time) {
         return receiver_.arrival(time, handover_.receiving() == Receiving::paused);

@@ -47,6 +47,7 @@ public:
     void review_wait() override;
     bool takes_long_call() override;
     std::size_t send_cached(const FileRange& range) override;
+    ssize_t send_from_pipe(int pipe, std::span<std::byte> scratch, std::size_t done) override;
     void count_traffic(Direction direction, std::size_t bytes, const sockaddr* peer,
                        socklen_t length) override;
 
@@ -86,6 +87,7 @@ private:
     int count_queued();
     ssize_t send_with_lane(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t send_corked(Cursor& data, const msghdr& message, int flags, std::size_t done);
+    ssize_t splice_by_tcp(int pipe, std::size_t length);
     void release_cork();
     void set_cork(const void* value);       // with no lock held
     int after_call(Need need, int result);  // with no lock held
@@ -98,6 +100,7 @@ private:
     void expect_gain(const base::Address& server);
     [[nodiscard]] bool may_promote_soon() const;
     ssize_t send_by_kernel(Cursor& data, const msghdr& message, int flags, std::size_t done);
+    ssize_t after_send_by_kernel(ssize_t result);
     void hold_writes();
     void hold_ended() override;
     bool make_details();

@@ -1,7 +1,6 @@
 // Copies, closes that the program does not spell "close", and uses that bypass the socket calls.
 #include <aio.h>
 #include <liburing.h>
-#include <sys/sendfile.h>
 
 #include <cstdio>
 #include <list>
@@ -227,32 +226,6 @@ TEST_CASE("a connection becomes standard input and output", "[descriptors]") {
     });
     put(remote.fd, "hi\n");
     REQUIRE(take_to_end(remote.fd) == "raw got hi\n");
-}
-
-TEST_CASE("splice and sendfile take a socket's next bytes", "[descriptors]") {
-    const Pair p(Start::leaves_lane);
-    const Pipe pipe;
-    put(p.a, "abcdef");
-    REQUIRE(take(p.b, 2) == "ab");
-    SECTION("splice") {
-        REQUIRE(splice(p.b, nullptr, pipe.in, nullptr, 2, 0) == 2);
-    }
-    SECTION("sendfile") {
-        REQUIRE(sendfile(pipe.in, p.b, nullptr, 2) == 2);
-    }
-    REQUIRE(take(p.b, 2) == "ef");
-    put(p.b, "<");
-    REQUIRE(splice(pipe.out, nullptr, p.b, nullptr, 2, 0) == 2);
-    put(p.b, ">");
-    REQUIRE(take(p.a, 4) == "<cd>");
-}
-
-TEST_CASE("splice reads bytes whose sender has gone", "[descriptors]") {
-    Remote remote([](int fd) { put(fd, "left behind"); });
-    REQUIRE(remote.child.wait() == 0);
-    const Pipe pipe;
-    REQUIRE(splice(remote.fd, nullptr, pipe.in, nullptr, 100, 0) == 11);
-    REQUIRE(splice(remote.fd, nullptr, pipe.in, nullptr, 100, 0) == 0);
 }
 
 TEST_CASE("syscall() sees the same stream", "[descriptors]") {

@@ -23,6 +23,7 @@ conformance_sources = files(
   'rings.cpp',
   'short.cpp',
   'signals.cpp',
+  'splice.cpp',
   'stepped.cpp',
   'threads.cpp',
   'transfer.cpp',

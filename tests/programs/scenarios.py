@@ -223,8 +223,7 @@ def haproxy(port, option):
                 server only 127.0.0.1:{port + 1}\n""")
         host.serve(f"haproxy -db -f {config}", port)
 
-    return Scenario(serve, download(f"nc -d {{address}} {port}"), must_accelerate=not option,
-                    hops=2)
+    return Scenario(serve, download(f"nc -d {{address}} {port}"), hops=2)
 
 
 def sshd_serve(host):
