@@ -59,6 +59,7 @@ int route_fcntl(Real& real, int fd, int command, void* argument) {
 
 RS_HOOK(int, close, (int fd)) {
     if (process::is_ours(fd)) {
+        pthread_testcancel();  // which leaves the descriptor open
         quietly([fd] { process::uninstall(fd); });
     } else if (is_hidden(fd)) {
         return fail(EBADF);

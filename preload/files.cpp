@@ -12,6 +12,14 @@
 
 using namespace rs::preload;
 
+namespace {
+
+int number_of(FILE* stream) {
+    return fileno(opened(stream));
+}
+
+}  // namespace
+
 #define RS_MAKES_DESCRIPTOR(name, parameters, arguments)               \
     RS_HOOK(int, name, parameters) {                                   \
         return fresh(with_room([&] { return real::name arguments; })); \
@@ -62,6 +70,8 @@ RS_MAKES_DESCRIPTOR(signalfd, (int fd, const sigset_t* mask, int flags), (fd, ma
 RS_MAKES_DESCRIPTOR(timerfd_create, (int clock, int flags), (clock, flags))
 RS_MAKES_DESCRIPTOR(inotify_init1, (int flags), (flags))
 RS_MAKES_DESCRIPTOR(memfd_create, (const char* name, unsigned flags), (name, flags))
-RS_MAKES_STREAM(FILE, fopen, (const char* path, const char* mode), (path, mode), fileno)
-RS_MAKES_STREAM(FILE, fopen64, (const char* path, const char* mode), (path, mode), fileno)
+RS_MAKES_STREAM(FILE, fopen, (const char* path, const char* mode), (path, mode), number_of)
+RS_MAKES_STREAM(FILE, fopen64, (const char* path, const char* mode), (path, mode), number_of)
+RS_MAKES_STREAM(FILE, tmpfile, (), (), number_of)
+RS_MAKES_STREAM(FILE, tmpfile64, (), (), number_of)
 RS_MAKES_STREAM(DIR, opendir, (const char* path), (path), dirfd)

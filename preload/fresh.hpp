@@ -2,6 +2,9 @@
 // inline system call may have closed one. The new file's bytes must not go to that socket's peer.
 #pragma once
 
+#include <cstdio>
+
+#include "core/process/stdio_numbers.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
 
@@ -11,6 +14,12 @@ namespace rs::preload {
 inline int fresh(int fd) {
     if (BOOST_UNLIKELY(process::is_ours(fd))) quietly([fd] { process::forget_closed(fd); });
     return fd;
+}
+
+// Returns `stream`, which may be null.
+inline FILE* opened(FILE* stream) {
+    if (stream != nullptr) process::stdio_numbers.add(fileno_unlocked(stream));
+    return stream;
 }
 
 }  // namespace rs::preload

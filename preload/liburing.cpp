@@ -37,7 +37,7 @@ using LibraryCall = int (*)(void*, Word, Word, Word, Word, Word);
 // It may have been loaded where RTLD_NEXT does not look.
 LibraryCall find_in_liburing(const char* name, std::atomic<void*>& known) {
     void* function = known;
-    if (function == nullptr) function = dlsym(RTLD_NEXT, name);
+    if (function == nullptr) function = guest::next_dlsym()(RTLD_NEXT, name);
     for (const char* library : {"liburing.so.2", "liburing.so.1", "liburing-ffi.so.2"}) {
         if (function != nullptr) break;
         if (void* handle = dlopen(library, RTLD_NOW | RTLD_NOLOAD)) function = dlsym(handle, name);
@@ -59,7 +59,7 @@ bool is_known_release(const void* function) {
                const std::string_view name = each.name;
                const bool submits = name.find("submit") != std::string_view::npos ||
                                     name.find("enter") != std::string_view::npos;
-               return !submits || self.function(name) != nullptr;
+               return !submits || self.function(each.name) != nullptr;
            });
 }
 

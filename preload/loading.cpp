@@ -1,6 +1,7 @@
 // Look-ups that would skip our hooks: in a library loaded with RTLD_DEEPBIND, on a handle of
 // libc's, or by version. Each needs dlopen or dlvsym, so before the first of those, libc's own
-// symbol table is pointed at the hooks. A program that calls neither pays nothing.
+// symbol table is pointed at the hooks. A program that calls neither pays nothing. RTLD_NEXT, in a
+// library that comes after ours, needs only dlsym, and gets the hook from that.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -35,7 +36,7 @@ Reach list_redirections(const guest::LoadedObject& object, Redirections& list) {
     for (const auto& [name, hook] : self.functions()) {
         const std::vector<Elf64_Sym*> symbols = object.symbols_of(name);
         if (symbols.empty()) continue;
-        const void* next = dlsym(RTLD_NEXT, name);
+        const void* next = guest::next_dlsym()(RTLD_NEXT, name);
         if (guest::glibc_object_of(next) != nullptr) {
             for (Elf64_Sym* symbol : symbols) list.push_back({symbol, hook});
         } else if (next != hook) {
@@ -77,6 +78,12 @@ void before_loading(Lmid_t space, const char* path, int flags) {
     }
 }
 
+// Null if another library defines it, which may be the one that asks.
+void* find_hook(void* /*handle*/, const char* name) {
+    const guest::Definitions found = guest::definitions_of(name);
+    return found.in_glibc && !found.elsewhere ? found.ours : nullptr;
+}
+
 }  // namespace
 
 // These search from their caller's place, which they know by the return address.
@@ -90,9 +97,15 @@ RS_JUMPS(dlmopen, (Lmid_t space, const char* path, int flags)) {
     return real::dlmopen.get();
 }
 
+RS_JUMPS(dlsym, (void* handle, const char* name)) {
+    const bool skips_us =
+        handle == RTLD_NEXT && role != Role::bystander && find_hook(handle, name) != nullptr;
+    return reinterpret_cast<void*>(skips_us ? find_hook : guest::next_dlsym());
+}
+
 RS_JUMPS(dlvsym, ()) {
     // A sanitizer calls it while its own versions of libc's functions, which we call, lead nowhere.
-    if (role == Role::undecided) return dlsym(RTLD_NEXT, "dlvsym");
+    if (role == Role::undecided) return guest::next_dlsym()(RTLD_NEXT, "dlvsym");
     if (is_participant() && guest::this_thread.critical_depth == 0) quietly(redirect_glibc);
     return real::dlvsym.get();
 }

@@ -10,8 +10,10 @@
 #include <cstdlib>
 
 #include "core/base/pages.hpp"
+#include "core/base/tuning.hpp"
 #include "core/guest/fork.hpp"
 #include "core/guest/loaded_object.hpp"
+#include "core/guest/locking.hpp"
 #include "core/process/standby.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
@@ -22,8 +24,8 @@ using namespace rs::preload;
 
 using ForkHandler = void (*)();
 
-// Fork takes our locks after every handler that may call our hooks, and before the allocator's,
-// which the holders of our locks may call. So we register after the allocator and before the rest.
+// Our part of a fork lies inside every handler that may call our hooks, and outside the
+// allocator's, since the holders of our locks may call it. So we register between the two.
 RS_HOOK(int, __register_atfork,
         (ForkHandler prepare, ForkHandler parent, ForkHandler child, void* owner)) {
     const ForkHandler any = prepare != nullptr ? prepare : child != nullptr ? child : parent;
@@ -161,12 +163,8 @@ RS_HOOK(int, mlockall, (int flags)) {
     // Lanes come back by themselves, unlocked.
     if ((flags & MCL_CURRENT) != 0) quietly([] { process::vacate(status::Reason::requested); });
     base::program_locks_memory = true;
-    const int result = real::mlockall(flags);
-    if (result == 0 && (flags & MCL_CURRENT) != 0) {
-        const std::span<std::byte> ours = guest::LoadedObject::containing(&role).data();
-        sys::call(SYS_munlock, ours.data(), ours.size());
-    }
-    return result;
+    return to_libc(
+        [flags] { return guest::after_locking_all(flags, sys::from_libc(real::mlockall(flags))); });
 }
 
 void rs::preload::before_prctl(long option, long mode, const sock_fprog* filter) {
@@ -196,6 +194,8 @@ namespace {
 void before_limit(int resource, const rlimit* limit) {
     if (limit == nullptr || !is_participant()) return;
     if (resource == RLIMIT_NPROC && limit->rlim_cur == 0) quietly(process::keep_service_on_standby);
+    if (resource == RLIMIT_AS && limit->rlim_cur < tuning::least_address_space)
+        quietly([] { process::vacate(status::Reason::requested); });
     if (resource == RLIMIT_NOFILE)
         quietly([=] { process::before_descriptor_limit(limit->rlim_cur); });
 }

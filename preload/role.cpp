@@ -57,6 +57,9 @@ bool decide_role() {
     if (std::exchange(deciding, true)) return false;
     const int saved = errno;
     if (const NextSymbol* symbol = find_neighbour()) process::yield_to_neighbour(symbol->name);
+    // It follows the program's locks, as a race detector does, and could not follow ours.
+    if (const char* wait = "pthread_cond_wait"; guest::definitions_of(wait).elsewhere)
+        process::yield_to_neighbour(wait);
     if (process::refusal_of_program() == status::Reason::none) {
         become_participant();
     } else {

@@ -1,7 +1,9 @@
-// The calls that install signal handlers.
+// The calls that install signal handlers, and that leave them.
 #include "core/guest/signals.hpp"
 
+#include "core/base/on_jump.hpp"
 #include "preload/entry.hpp"
+#include "preload/jump.hpp"
 
 using namespace rs;
 using guest::PlainHandler;
@@ -48,3 +50,12 @@ RS_INSTALLS_HANDLER(ssignal)
 RS_INSTALLS_HANDLER(sysv_signal)
 RS_INSTALLS_HANDLER(__sysv_signal)
 RS_INSTALLS_HANDLER(sigset)
+
+#define RS_SWITCHES_CONTEXT(name)                                                 \
+    RS_NEXT(int, name, ())                                                        \
+    RS_JUMPS(name, ()) {                                                          \
+        if (guest::this_thread.handler_frame != nullptr) base::OnJump::end_all(); \
+        return real::name.get();                                                  \
+    }
+RS_SWITCHES_CONTEXT(setcontext)
+RS_SWITCHES_CONTEXT(swapcontext)

@@ -52,7 +52,7 @@ constexpr std::size_t default_alignment = alignof(std::max_align_t);
 }  // namespace
 
 void* NextSymbol::resolve() {
-    void* found = dlsym(RTLD_NEXT, name);
+    void* found = guest::next_dlsym()(RTLD_NEXT, name);
     if (found == nullptr) {
         dlerror();  // an older libc; the program must not find our error
         found = reinterpret_cast<void*>(not_implemented);

@@ -7,6 +7,7 @@
 
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
+#include "preload/fresh.hpp"
 
 using namespace rs;
 using namespace rs::preload;
@@ -20,7 +21,11 @@ bool hand_over(int fd, status::Reason reason = status::Reason::stdio) {
 }
 
 void before_closing(FILE* stream) {
-    if (stream != nullptr) quietly([stream] { process::uninstall(fileno_unlocked(stream)); });
+    if (stream == nullptr) return;
+    quietly([stream] {
+        process::uninstall(fileno_unlocked(stream));
+        process::stdio_numbers.remove(fileno_unlocked(stream));
+    });
 }
 
 bool hand_over_all(aiocb* const* list, int count) {
@@ -34,7 +39,7 @@ bool hand_over_all(aiocb* const* list, int count) {
 }  // namespace
 
 RS_HOOK(FILE*, fdopen, (int fd, const char* mode)) {
-    return hand_over(fd) ? real::fdopen(fd, mode) : nullptr;
+    return hand_over(fd) ? opened(real::fdopen(fd, mode)) : nullptr;
 }
 
 RS_HOOK(int, fclose, (FILE * stream)) {
@@ -44,12 +49,12 @@ RS_HOOK(int, fclose, (FILE * stream)) {
 
 RS_HOOK(FILE*, freopen, (const char* path, const char* mode, FILE* stream)) {
     before_closing(stream);
-    return real::freopen(path, mode, stream);
+    return opened(real::freopen(path, mode, stream));
 }
 
 RS_HOOK(FILE*, freopen64, (const char* path, const char* mode, FILE* stream)) {
     before_closing(stream);
-    return real::freopen64(path, mode, stream);
+    return opened(real::freopen64(path, mode, stream));
 }
 
 RS_HOOK(int, vdprintf, (int fd, const char* format, va_list arguments)) {

@@ -158,6 +158,10 @@ inline constexpr base::Duration first_notice_look = 1ms;
 // together. A search listens for half of it.
 inline constexpr base::Duration search_turn = 4s;
 
+// A shared-memory lane is mostly untouched address space, which a program under a lower limit may
+// need.
+inline constexpr std::uint64_t least_address_space = 16ULL << 30;
+
 // How long `require` holds up a connection's first call. A search takes at most 3 s.
 inline constexpr base::Duration require_limit = 5s;
 
@@ -203,6 +207,8 @@ inline constexpr base::Duration dying_time = 250ms;
 inline constexpr base::Duration crossing_time = 20ms;
 // Where going on unanswered could give wrong bytes, we wait this long, and then reset.
 inline constexpr base::Duration longest_wait = 60s;
+// A fork that has not copied the descriptors by then is waiting in libc, perhaps for this thread.
+inline constexpr base::Duration longest_fork = 100ms;
 // After the program has needed our descriptors or a single thread, we leave it alone this long.
 inline constexpr base::Duration vacancy = 1s;
 

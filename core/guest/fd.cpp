@@ -5,8 +5,13 @@
 
 #include <algorithm>
 #include <climits>
+#include <memory>
+#include <vector>
 
+#include "core/base/clock.hpp"
+#include "core/base/futex.hpp"
 #include "core/base/slots.hpp"
+#include "core/base/tuning.hpp"
 
 namespace rs::guest {
 namespace {
@@ -20,6 +25,20 @@ constinit base::Slots<int> registry;
 constinit base::List<HereditaryFd> hereditary;
 constinit std::atomic<int> lowest{INT_MAX};
 constinit std::atomic<void (*)(int, int)> move_handler{nullptr};
+constinit std::atomic<std::uint32_t> forks_under_way{0};
+constinit std::atomic<base::Time> last_fork_began{};
+// Ours as this thread's fork began. The child may inherit one that its registry no longer has.
+[[gnu::tls_model("initial-exec")]] constinit thread_local std::vector<int>* before_fork = nullptr;
+
+// Under either lock, which keeps the next fork from beginning.
+void await_forks() {
+    while (const std::uint32_t count = forks_under_way) {
+        const base::Time deadline = last_fork_began.load() + tuning::longest_fork;
+        if (base::now() >= deadline) return;
+        const timespec timeout = base::time_left(deadline);
+        base::futex_wait(&forks_under_way, count, &timeout);
+    }
+}
 
 rlimit descriptor_limit() {
     rlimit limit{};
@@ -55,6 +74,7 @@ bool enter(int fd, int& number) {
 
 // Points `number` at a registered, high duplicate of `fd`.
 int place(int fd, int& number) {
+    await_forks();
     const int high = duplicate_high(fd);
     if (high < 0) return high;
     if (enter(high, number)) return 0;
@@ -71,8 +91,8 @@ bool withdraw(int& number) {
 
 }  // namespace
 
-Mutex& descriptor_creation_mutex() {
-    return creation_mutex;
+DescriptorCreation::DescriptorCreation() : lock_(creation_mutex) {
+    await_forks();
 }
 
 Mutex& descriptor_registry_mutex() {
@@ -178,7 +198,42 @@ int move_internal(int fd) {
     return 0;
 }
 
+void begin_fork() {
+    const Lock creation(creation_mutex);
+    const Lock placement(registry_mutex);
+    last_fork_began = base::now();
+    ++forks_under_way;
+    if (next_internal(0) < 0) return;
+    try {
+        auto numbers = std::make_unique<std::vector<int>>();
+        for (int fd = next_internal(0); fd >= 0; fd = next_internal(fd + 1)) numbers->push_back(fd);
+        for (const HereditaryFd& kept : hereditary) std::erase(*numbers, kept.get());
+        delete std::exchange(before_fork, numbers.release());
+    } catch (const std::bad_alloc&) {
+        // The child still has the registry.
+    }
+}
+
+void end_fork() {
+    delete std::exchange(before_fork, nullptr);
+    --forks_under_way;
+    if (creation_mutex.is_held() || registry_mutex.is_held())
+        base::futex_wake(&forks_under_way, INT_MAX);
+}
+
+bool fork_is_under_way() {
+    return forks_under_way != 0;
+}
+
 void close_internal_in_child() {
+    forks_under_way = 0;
+    creation_mutex.reset();
+    registry_mutex.reset();
+    if (const std::vector<int>* numbers = std::exchange(before_fork, nullptr)) {
+        for (const int fd : *numbers) {
+            if (registry.get(fd) == nullptr) sys::call(SYS_close, fd);
+        }
+    }
     for (HereditaryFd& kept : hereditary) withdraw(kept.number_);
     for (int fd = next_internal(0); fd >= 0; fd = next_internal(fd + 1)) {
         registry.slot(fd)->store(nullptr);

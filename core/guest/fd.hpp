@@ -20,7 +20,14 @@ void unhide_descriptor(int& number);
 
 // Held from the creation of a descriptor until it is hidden, and by the program's dup2 and
 // close_range, which could otherwise hit it while it has a low number.
-Mutex& descriptor_creation_mutex();
+// It begins when no fork is under way, so that a child knows each descriptor that it inherits.
+class DescriptorCreation {
+public:
+    DescriptorCreation();
+
+private:
+    Lock lock_;
+};
 
 class Fd {
 public:
@@ -33,7 +40,7 @@ public:
     template <typename Create>
     int open(Create create) {
         reset();
-        const Lock lock(descriptor_creation_mutex());
+        const DescriptorCreation creation;
         return take(static_cast<int>(create()));
     }
     // Holds a duplicate of one of the program's descriptors. Returns 0 or -errno.
@@ -79,6 +86,12 @@ void on_move(void (*handler)(int from, int to));
 bool internal_within_limit();
 // Held while one is placed, moved or closed.
 Mutex& descriptor_registry_mutex();
+
+// Around a fork, which holds no lock of ours: libc may wait there for a thread that needs one.
+void begin_fork();
+void end_fork();
+// In place of end_fork().
 void close_internal_in_child();
+bool fork_is_under_way();
 
 }  // namespace rs::guest

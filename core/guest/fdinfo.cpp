@@ -14,7 +14,7 @@
 namespace rs::guest {
 namespace {
 
-// Under descriptor_creation_mutex().
+// Inside a DescriptorCreation.
 struct Held {
     Fd file;
     Fd place;
@@ -43,7 +43,7 @@ int read_held(int fd, const std::function<void(std::string_view)>& visit) {
 
 int for_each_fdinfo_line(int fd, const std::function<void(std::string_view)>& visit) {
     if (held_fdinfo.exists()) {
-        const Lock lock(descriptor_creation_mutex());
+        const DescriptorCreation creation;
         if (held_fdinfo->works()) return read_held(fd, visit);
     }
     const int result = for_each_line(path_of("thread-self", fd).data(), visit);
@@ -53,7 +53,7 @@ int for_each_fdinfo_line(int fd, const std::function<void(std::string_view)>& vi
 void hold_fdinfo_open() {
     if (in_vfork_child()) return;
     Held& ours = held_fdinfo.get();
-    const Lock lock(descriptor_creation_mutex());
+    const DescriptorCreation creation;
     if (ours.works()) return;
     // Anything that cannot lead out of a chroot will do to reserve the number.
     const auto open_into = [](Fd& fd, const char* path) {
@@ -73,7 +73,7 @@ void hold_fdinfo_open() {
 
 void let_fdinfo_go() {
     if (!held_fdinfo.exists() || in_vfork_child()) return;
-    const Lock lock(descriptor_creation_mutex());
+    const DescriptorCreation creation;
     held_fdinfo.get() = {};
 }
 

@@ -135,7 +135,8 @@ enum class Progress : std::uint8_t { none, can_reap, passed };
     try_each(trials);
     if (!settings().rendezvous_dir.empty()) try_each(directory_trials);
     if (progress == Progress::can_reap) progress = Progress::passed;
-    for (;;) sys::call(SYS_exit, 0);
+    sys::call(SYS_exit, 0);
+    for (;;) sys::call(SYS_exit_group, 0);
 }
 
 // The child has no exit signal, so the program neither hears of it nor finds it with wait(). It

@@ -25,42 +25,42 @@ void build_once(std::atomic<std::uint32_t>& epoch, void* storage, void (*constru
 
 namespace {
 
-constinit std::atomic<std::uint32_t> fork_steps{0};  // odd during a fork
+constinit std::atomic<std::uint32_t> forks_begun{0};
 constinit bool loader_interrupted = false;
 
 }  // namespace
 
 std::uint32_t fork_mark() {
-    return fork_steps;
+    const std::uint32_t begun = forks_begun;
+    return fork_is_under_way() ? begun - 1 : begun;
 }
 
 bool no_fork_since(std::uint32_t mark) {
-    return mark % 2 == 0 && mark == fork_steps;
+    return mark == forks_begun;
 }
 
 bool loader_was_interrupted() {
     return loader_interrupted;
 }
 
-// With these held, the child knows every internal descriptor that it has inherited.
 void before_fork() {
-    descriptor_creation_mutex().lock();
-    descriptor_registry_mutex().lock();
-    ++fork_steps;
+    begin_fork();
+    ++forks_begun;
+    this_thread.is_forking = true;
 }
 
 void after_fork_in_parent() {
-    ++fork_steps;
-    descriptor_registry_mutex().unlock();
-    descriptor_creation_mutex().unlock();
+    this_thread.is_forking = false;
+    end_fork();
 }
 
 void after_fork_in_child() {
+    const Critical critical;
     fork_epoch.fetch_add(1);
     loader_interrupted = _r_debug.r_state != r_debug::RT_CONSISTENT;
     forget_parent_process();
     close_internal_in_child();
-    after_fork_in_parent();
+    this_thread.is_forking = false;
 }
 
 }  // namespace rs::guest

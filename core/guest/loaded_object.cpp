@@ -14,8 +14,7 @@ namespace {
 
 constexpr Elf64_Half hidden_version = 0x8000;
 
-constexpr std::string_view glibc_names[] = {"libc.so.6", "libpthread.so.0", "librt.so.1",
-                                            "libdl.so.2"};
+constexpr const char* glibc_names[] = {"libc.so.6", "libpthread.so.0", "librt.so.1", "libdl.so.2"};
 
 struct Glibc {
     LoadedObject objects[std::size(glibc_names)];
@@ -58,10 +57,16 @@ void find_glibc(void* /*storage*/) {
     glibc_found = true;
 }
 
-std::uint32_t hash_of(std::string_view name) {
+std::uint32_t hash_of(const char* name) {
     std::uint32_t hash = 5381;
-    for (const char letter : name) hash = hash * 33 + static_cast<unsigned char>(letter);
+    for (; *name != '\0'; ++name) hash = hash * 33 + static_cast<unsigned char>(*name);
     return hash;
+}
+
+// Not strcmp: see next_dlsym().
+bool are_equal(const char* one, const char* other) {
+    while (*one == *other && *one != '\0') ++one, ++other;
+    return *one == *other;
 }
 
 int protection_of(const Elf64_Phdr& segment) {
@@ -75,10 +80,17 @@ int protection_of(const Elf64_Phdr& segment) {
 LoadedObject::LoadedObject(const dl_phdr_info& info)
     : base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {
     const auto dynamic = std::ranges::find(segments_, Elf64_Word{PT_DYNAMIC}, &Elf64_Phdr::p_type);
-    if (dynamic == segments_.end()) return;
+    if (dynamic != segments_.end())
+        read_tables(reinterpret_cast<const Elf64_Dyn*>(base_ + dynamic->p_vaddr));
+}
+
+LoadedObject::LoadedObject(const link_map& entry) : base_(entry.l_addr) {
+    read_tables(entry.l_ld);
+}
+
+void LoadedObject::read_tables(const Elf64_Dyn* dynamic) {
     const Elf64_Dyn* soname = nullptr;
-    for (const auto* entry = reinterpret_cast<const Elf64_Dyn*>(base_ + dynamic->p_vaddr);
-         entry->d_tag != DT_NULL; ++entry) {
+    for (const Elf64_Dyn* entry = dynamic; entry->d_tag != DT_NULL; ++entry) {
         // The loader relocates these in place, unless the section is read-only.
         const std::uintptr_t address = entry->d_un.d_ptr + (entry->d_un.d_ptr < base_ ? base_ : 0);
         if (entry->d_tag == DT_SONAME) soname = entry;
@@ -101,6 +113,10 @@ LoadedObject LoadedObject::containing(const void* address) {
     return found;
 }
 
+bool LoadedObject::has_soname(const char* name) const {
+    return are_equal(soname_, name);
+}
+
 const Elf64_Phdr* LoadedObject::segment_of(const void* address) const {
     const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(address) - base_;
     for (const Elf64_Phdr& segment : segments_) {
@@ -119,10 +135,10 @@ std::size_t LoadedObject::tls_size() const {
     return tls == segments_.end() ? 0 : tls->p_memsz + tls->p_align;
 }
 
-std::span<std::byte> LoadedObject::data() const {
+std::span<std::byte> LoadedObject::image() const {
     const auto last = std::find_if(segments_.rbegin(), segments_.rend(),
                                    [](const auto& segment) { return segment.p_type == PT_LOAD; });
-    return {reinterpret_cast<std::byte*>(base_ + last->p_vaddr), last->p_memsz};
+    return {reinterpret_cast<std::byte*>(base_), last->p_vaddr + last->p_memsz};
 }
 
 void* LoadedObject::address_of(const Elf64_Sym& symbol) const {
@@ -144,14 +160,14 @@ void LoadedObject::for_each_in_bucket(std::uint32_t bucket, Visit visit) const {
 }
 
 template <typename Visit>
-void LoadedObject::for_each_named(std::string_view name, Visit visit) const {
+void LoadedObject::for_each_named(const char* name, Visit visit) const {
     if (hashes_ == nullptr) return;
     for_each_in_bucket(hash_of(name) % hashes_[0], [&](Elf64_Sym& symbol, bool is_default) {
-        if (name == names_ + symbol.st_name) visit(symbol, is_default);
+        if (are_equal(names_ + symbol.st_name, name)) visit(symbol, is_default);
     });
 }
 
-bool LoadedObject::may_define(std::string_view name) const {
+bool LoadedObject::may_define(const char* name) const {
     if (hashes_ == nullptr) return true;
     const std::uint32_t hash = hash_of(name);
     const std::uint64_t word =
@@ -159,7 +175,7 @@ bool LoadedObject::may_define(std::string_view name) const {
     return (word >> hash % 64 & word >> (hash >> hashes_[3]) % 64 & 1) != 0;
 }
 
-void* LoadedObject::function(std::string_view name) const {
+void* LoadedObject::function(const char* name) const {
     void* found = nullptr;
     for_each_named(name, [&](const Elf64_Sym& symbol, bool is_default) {
         if (is_default) found = address_of(symbol);
@@ -177,7 +193,7 @@ std::vector<LoadedObject::Function> LoadedObject::functions() const {
     return all;
 }
 
-std::vector<Elf64_Sym*> LoadedObject::symbols_of(std::string_view name) const {
+std::vector<Elf64_Sym*> LoadedObject::symbols_of(const char* name) const {
     const void* code = function(name);
     std::vector<Elf64_Sym*> found;
     for_each_named(name, [&](Elf64_Sym& symbol, bool /*is_default*/) {
@@ -234,18 +250,54 @@ std::size_t static_tls_size() {
     return glibc_found ? glibc.all_tls : 0;
 }
 
-void* glibc_function(std::string_view name) {
+void* glibc_function(const char* name) {
     for (const LoadedObject& object : glibc_objects()) {
         if (void* function = object.function(name)) return function;
     }
     return nullptr;
 }
 
-bool may_be_defined_between(std::string_view name) {
+bool may_be_defined_between(const char* name) {
     glibc_objects();
     return glibc.between_count > std::size(glibc.between) ||
            std::any_of(glibc.between, glibc.between + glibc.between_count,
                        [name](const LoadedObject& object) { return object.may_define(name); });
+}
+
+Definitions definitions_of(const char* name) {
+    Definitions found;
+    // Those up to libc are never unloaded, so this needs no lock.
+    for (const link_map* entry = _r_debug.r_map; entry != nullptr; entry = entry->l_next) {
+        const LoadedObject object(*entry);
+        void* function = object.function(name);
+        const auto is_named = [&](const char* soname) { return object.has_soname(soname); };
+        if (entry->l_ld == _DYNAMIC) {
+            found.ours = function;
+        } else if (function != nullptr) {
+            (std::ranges::any_of(glibc_names, is_named) ? found.in_glibc : found.elsewhere) = true;
+        }
+        if (is_named(glibc_names[0])) break;
+    }
+    return found;
+}
+
+Dlsym next_dlsym() {
+    static constinit std::atomic<void*> known{nullptr};
+    if (known == nullptr) {
+        // If we were loaded after libc, it is the last one before ours.
+        void* found = nullptr;
+        bool is_after_us = false;
+        for (const link_map* entry = _r_debug.r_map; entry != nullptr; entry = entry->l_next) {
+            if (entry->l_ld == _DYNAMIC) {
+                is_after_us = true;
+            } else if (void* function = LoadedObject(*entry).function("dlsym")) {
+                found = function;
+                if (is_after_us) break;
+            }
+        }
+        known = found;
+    }
+    return reinterpret_cast<Dlsym>(known.load());
 }
 
 const LoadedObject* glibc_object_of(const void* address) {

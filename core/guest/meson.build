@@ -8,6 +8,7 @@ core_sources += files(
   'heap.cpp',
   'heirs.cpp',
   'loaded_object.cpp',
+  'locking.cpp',
   'mapping.cpp',
   'mutex.cpp',
   'resident.cpp',

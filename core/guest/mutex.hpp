@@ -22,6 +22,7 @@ public:
         }
         Critical::leave();
     }
+    [[nodiscard]] bool is_held() const { return state_ != unlocked; }
     // For a forked child, in which the thread that held the lock does not exist.
     void reset() { state_.store(unlocked, std::memory_order_relaxed); }
 

@@ -41,10 +41,16 @@ long reset_action(int signal) {
     return sys::call(SYS_rt_sigaction, signal, &by_default, nullptr, sizeof by_default.mask);
 }
 
-// A fault cannot wait: returning would only repeat it.
-bool is_fault(int signal) {
-    return is_memory_fault(signal) || signal == SIGFPE || signal == SIGILL || signal == SIGTRAP ||
-           signal == SIGSYS;
+// A fault cannot wait: returning would only repeat it. The same signal from a process can.
+bool is_fault(int signal, const siginfo_t& info) {
+    return info.si_code > 0 && (is_memory_fault(signal) || signal == SIGFPE || signal == SIGILL ||
+                                signal == SIGTRAP || signal == SIGSYS);
+}
+
+// A new child still has its parent's sockets and descriptors, until our fork handler has run.
+bool must_wait() {
+    return this_thread.critical_depth != 0 ||
+           (this_thread.is_forking && sys::call(SYS_getpid) != process_id());
 }
 
 // A real-time signal that is queued again comes behind those of its number that were waiting. So it
@@ -60,6 +66,20 @@ HeldSignal* find_held(int number) {
     return nullptr;
 }
 
+long send_to_self(int signal, siginfo_t* info) {
+    return sys::call(SYS_rt_tgsigqueueinfo, sys::call(SYS_getpid), sys::call(SYS_gettid), signal,
+                     info);
+}
+
+// Past RLIMIT_SIGPENDING the kernel takes only what looks like a kill(), and drops its details. So
+// it stands for the marked copy.
+void send_bare(int signal) {
+    siginfo_t bare{};
+    bare.si_code = SI_USER;
+    bare.si_errno = copy_mark;
+    send_to_self(signal, &bare);
+}
+
 void queue_again(int signal, siginfo_t* info) {
     HeldSignal* held =
         signal >= first_queued_signal && find_held(signal) == nullptr ? find_held(0) : nullptr;
@@ -67,9 +87,7 @@ void queue_again(int signal, siginfo_t* info) {
         std::memcpy(held, info, sizeof *held);
         info->si_errno = copy_mark;
     }
-    const long result = sys::call(SYS_rt_tgsigqueueinfo, sys::call(SYS_getpid),
-                                  sys::call(SYS_gettid), signal, info);
-    if (result < 0 && held != nullptr) held->number = 0;
+    if (send_to_self(signal, info) < 0) send_bare(signal);
 }
 
 void keep_order(int signal, siginfo_t* info) {
@@ -77,8 +95,22 @@ void keep_order(int signal, siginfo_t* info) {
     if (held == nullptr) return;
     const HeldSignal due = *held;
     std::memcpy(held, info, sizeof *held);
-    if (info->si_errno == copy_mark) held->number = 0;
+    const bool is_bare = info->si_code == SI_USER && info->si_pid == 0;
+    if (info->si_errno == copy_mark || is_bare) held->number = 0;
     std::memcpy(info, &due, sizeof due);
+}
+
+void trampoline(int signal, siginfo_t* info, void* argument);
+
+// The kernel stacks the frames of signals that come together, and only the last to run has the
+// program's own mask.
+bool is_stacked(const ucontext_t& context) {
+#ifdef __x86_64__
+    const auto interrupted = static_cast<std::uintptr_t>(context.uc_mcontext.gregs[REG_RIP]);
+#else
+    const std::uintptr_t interrupted = context.uc_mcontext.pc;
+#endif
+    return interrupted == reinterpret_cast<std::uintptr_t>(trampoline);
 }
 
 void defer(int signal, siginfo_t* info, ucontext_t* context) {
@@ -89,9 +121,9 @@ void defer(int signal, siginfo_t* info, ucontext_t* context) {
 
     // Inside ppoll, the context holds the mask from before the call, which may block it already.
     auto& saved_mask = *reinterpret_cast<std::uint64_t*>(&context->uc_sigmask);
-    thread.signals_to_unblock |= bit & ~saved_mask;
-    saved_mask |= bit;
     thread.deferred_signals |= bit;
+    if (!is_stacked(*context)) thread.signals_to_unblock |= thread.deferred_signals & ~saved_mask;
+    saved_mask |= thread.deferred_signals;
 
     KernelAction action{};
     sys::call(SYS_rt_sigaction, signal, nullptr, &action, sizeof action.mask);
@@ -116,15 +148,12 @@ void die_by_default(int signal, siginfo_t* info, ucontext_t* context) {
 #endif
 void trampoline(int signal, siginfo_t* info, void* argument) {
     auto* context = static_cast<ucontext_t*>(argument);
-    const bool fault = is_memory_fault(signal);
-    if (fault) {
-        throw_if_bad_buffer(*info, *context);
-    } else if (this_thread.critical_depth != 0) {
-        return defer(signal, info, context);
-    }
-    keep_order(signal, info);
+    const bool fault = is_fault(signal, *info);
+    if (fault && is_memory_fault(signal)) throw_if_bad_buffer(*info, *context);
     const std::uint64_t entry = handlers[signal].load(std::memory_order_acquire);
     if (handler_of(entry) == nullptr) return die_by_default(signal, info, context);
+    if (!fault && must_wait()) return defer(signal, info, context);
+    keep_order(signal, info);
     if ((entry & resets) != 0) reset_action(signal);
     // Language runtimes take faults as a matter of course, and seldom return from them.
     if (fault) return handler_of(entry)(signal, info, context);
@@ -135,8 +164,7 @@ void trampoline(int signal, siginfo_t* info, void* argument) {
 
 bool needs_wrapping(int signal, const struct sigaction& action) {
     if (action.sa_handler == SIG_IGN || action.sa_sigaction == trampoline) return false;
-    return is_memory_fault(signal) ? catches_memory_faults.load()
-                                   : !is_fault(signal) && action.sa_handler != SIG_DFL;
+    return is_memory_fault(signal) ? catches_memory_faults.load() : action.sa_handler != SIG_DFL;
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ namespace {
 // Those from `first` on that are not ours. Returns 0 or -errno.
 template <typename Visit>
 int for_each_descriptor(int first, Visit visit) {
-    const Lock creation(descriptor_creation_mutex());
+    const DescriptorCreation creation;
     const Lock placement(descriptor_registry_mutex());
     const int fd =
         sys::call_int(SYS_openat, AT_FDCWD, "/proc/thread-self/fd", O_RDONLY | O_CLOEXEC);
@@ -39,7 +39,7 @@ int for_each_descriptor(int first, Visit visit) {
 }  // namespace
 
 std::string_view read_file(const char* path, std::span<char> buffer) {
-    const Lock lock(descriptor_creation_mutex());
+    const DescriptorCreation creation;
     const long fd = sys::call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
     if (fd < 0) return {};
     const long length = sys::call(SYS_read, fd, buffer.data(), buffer.size());
@@ -84,7 +84,7 @@ int for_each_line_of(int fd, const std::function<void(std::string_view)>& visit)
 }
 
 int for_each_line(const char* path, const std::function<void(std::string_view)>& visit) {
-    const Lock lock(descriptor_creation_mutex());
+    const DescriptorCreation creation;
     const int fd = sys::call_int(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
     if (fd < 0) return fd;
     const int result = for_each_line_of(fd, visit);

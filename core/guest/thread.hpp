@@ -28,13 +28,14 @@ struct ThreadState {
     const msghdr* copying;           // see bad_buffer.hpp
     unsigned foreign_depth;
     bool may_be_vfork_child;
+    bool is_forking;
     bool is_service;
     bool cancels_at_once;  // the program has chosen asynchronous cancellation
     // A deferred signal overwrites or rings these, so that a sleep about to start ends at once.
     timespec sleep_time;
     std::atomic<std::uint32_t>* sleep_word;
     const int* sleep_event;      // an eventfd
-    HeldSignal held_signals[4];  // see keep_order() in signals.cpp
+    HeldSignal held_signals[8];  // see keep_order() in signals.cpp
 };
 
 extern constinit thread_local ThreadState this_thread __attribute__((tls_model("initial-exec")));

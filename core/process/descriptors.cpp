@@ -6,16 +6,16 @@
 #include <climits>
 
 #include "core/process/lifecycle.hpp"
+#include "core/process/stdio_numbers.hpp"
 #include "core/process/table.hpp"
 
 namespace rs::process {
 namespace {
 
-// libc reads and writes descriptors 0 to 2 without passing a hook. A vfork child's copies are not
-// in the table at all.
+// A vfork child's copies are not in the table at all.
 bool keeps_working(int fd, int copy) {
     if (guest::in_vfork_child()) return let_go(fd, status::Reason::exec);
-    return copy > STDERR_FILENO || let_go(fd, status::Reason::stdio);
+    return !stdio_numbers.contains(copy) || let_go(fd, status::Reason::stdio);
 }
 
 int record(int fd, int copy) {
@@ -32,7 +32,7 @@ int replace(int target, Attempt direct) {
         return static_cast<int>(direct());
     for (;;) {
         if (guest::is_internal(target) && guest::move_internal(target) < 0) return -EBUSY;
-        const guest::Lock creation(guest::descriptor_creation_mutex());
+        const guest::DescriptorCreation creation;
         const guest::Lock placement(guest::descriptor_registry_mutex());
         if (!guest::is_internal(target)) return static_cast<int>(direct());
     }
@@ -70,7 +70,7 @@ int close_between(unsigned first, unsigned last, int flags) {
          fd = descriptions.next(fd + 1)) {
         uninstall(fd);
     }
-    const guest::Lock creation(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     const guest::Lock placement(guest::descriptor_registry_mutex());
     for (int fd = guest::next_internal(static_cast<int>(first)); in_range(fd);
          fd = guest::next_internal(fd + 1)) {

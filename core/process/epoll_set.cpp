@@ -59,6 +59,12 @@ bool EpollSet::lend() {
     return !share().has_owner();
 }
 
+// A child that uses the set then restores them from its own memory.
+void EpollSet::vacate() {
+    const guest::Lock lock(queue_mutex_);
+    share().withdraw();
+}
+
 bool EpollSet::heirs_have_let_go() {
     if (holds_ != 0 || made_ == base::never) return !lent_;
     // Before the look, so that a child which it misses bars the set again.

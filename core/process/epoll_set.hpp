@@ -28,6 +28,9 @@ public:
     // Another program is about to inherit the set. False if it has to leave(), because some process
     // answers for members. Otherwise hold() will look for that program first.
     bool lend();
+    // The process is giving up our thread and descriptors. Members may stay: their lanes have
+    // bytes.
+    void vacate();
     void switch_descriptor(int other) override;
     void close() override;
 

@@ -10,6 +10,7 @@
 #include "core/guest/resident.hpp"
 #include "core/guest/settings.hpp"
 #include "core/process/epoll.hpp"
+#include "core/process/epoll_set.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
 #include "core/reactor/service.hpp"
@@ -63,6 +64,14 @@ bool speaks_for_sockets() {
            (is_filtered() || sys::call(SYS_getpid) == guest::process_id());
 }
 
+// Under the program's own filter any call could be fatal, and only a native socket still needs one.
+bool must_keep_still() {
+    if (!is_filtered()) return false;
+    bool is_needed = false;
+    for_each_own_socket([&](Socket& socket) { is_needed |= socket.managed(); });
+    return !is_needed;
+}
+
 void use_all() {
     for_each_description([](int /*fd*/, Description& description) { description.use(); });
 }
@@ -97,7 +106,7 @@ void before_vfork() {
 
 void before_fork() {
     before_vfork();
-    if (descriptions.end() != 0) {
+    if (descriptions.end() != 0 && !must_keep_still()) {
         note_fork([] {
             for_each_description(
                 [](int /*fd*/, Description& description) { description.prepare_for_fork(); });
@@ -138,6 +147,7 @@ void before_filter(const sock_fprog* filter) {
 
 void before_spawn() {
     guest::spawn_begins();
+    if (must_keep_still()) return;
     const auto inherited = [](int fd) { return sys::call(SYS_fcntl, fd, F_GETFD) == 0; };
     // All peers get their moment at the same time.
     for_each_description([&](int fd, Description& description) {
@@ -241,6 +251,10 @@ void vacate(status::Reason reason) {
     bool still_needed = false;
     for_each_open_socket([&](Socket& socket) { still_needed |= socket.needs_service(); });
     if (still_needed) return;
+    for_each_description([](int /*fd*/, Description& description) {
+        if (description.kind() == Description::Kind::epoll && description.used())
+            static_cast<EpollSet&>(description).vacate();
+    });
     // A lane that another thread was still closing becomes a spare after the caches were emptied.
     const base::Time deadline = base::now() + join_limit;
     while (!dismissal.await(base::now() + 1ms) && base::now() < deadline)

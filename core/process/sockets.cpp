@@ -12,6 +12,7 @@
 #include "core/guest/settings.hpp"
 #include "core/guest/small_file.hpp"
 #include "core/native/create.hpp"
+#include "core/process/stdio_numbers.hpp"
 #include "core/process/table.hpp"
 #include "core/status/log.hpp"
 #include "core/stream/create.hpp"
@@ -44,7 +45,8 @@ void warn_about_settings() {
         uninstall(fd);
         return false;
     }
-    const status::Reason reason = fd <= STDERR_FILENO ? status::Reason::stdio : forbidden.load();
+    const status::Reason reason =
+        stdio_numbers.contains(fd) ? status::Reason::stdio : forbidden.load();
     // Under a filter, even publishing the reason could be fatal.
     const bool skip = reason == status::Reason::seccomp && !socket->managed();
     if (skip || !install(fd, socket)) {
@@ -144,8 +146,8 @@ void adopt_listener(int listener, int accepted) {
     }
     const config::Policy* policy = policy_for(domain, SOCK_STREAM, protocol);
     if (policy == nullptr || policy->handshake == config::Handshake::native) return;
-    if (!is_ours(listener)) enter(listener, stream::create_listener(listener, *policy));
-    enter(accepted, stream::create(accepted, *policy));
+    if (!is_ours(listener)) enter(listener, stream::create_with_options(listener, *policy, true));
+    enter(accepted, stream::create_with_options(accepted, *policy, false));
 }
 
 void adopt_connection(int fd, bool is_client) {

@@ -96,7 +96,8 @@ ssize_t splice_managed(Socket& socket, Direction direction, const Splice& call) 
     const long pipe_mode = sys::call(SYS_fcntl, pipe, F_GETFL);
     const long socket_mode = sys::call(SYS_fcntl, sends ? call.to : call.from, F_GETFL);
     const unsigned harmless = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | (sends ? 0 : SPLICE_F_MORE);
-    const bool is_plain = capacity > 0 && !call.has_offset && (call.flags & ~harmless) == 0 &&
+    const bool is_plain = capacity > 0 && !call.has_offset && call.length <= SSIZE_MAX &&
+                          (call.flags & ~harmless) == 0 &&
                           (pipe_mode & (O_ACCMODE | O_DIRECT)) == (sends ? O_RDONLY : O_WRONLY) &&
                           (socket_mode & (O_NONBLOCK | O_APPEND)) == O_NONBLOCK &&
                           ((pipe_mode & O_NONBLOCK) != 0 || (call.flags & SPLICE_F_NONBLOCK) != 0);

@@ -69,7 +69,7 @@ void open_to_all(const base::LocalName& name) {
     file.open([&] {
         return sys::call(SYS_openat, AT_FDCWD, name.text().data(), O_PATH | O_NOFOLLOW | O_CLOEXEC);
     });
-    const guest::Lock unmoved(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     struct stat status {};
     if (sys::call(SYS_fstat, file.get(), &status) < 0 || !S_ISSOCK(status.st_mode)) return;
     char path[40];

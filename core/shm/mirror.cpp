@@ -116,7 +116,7 @@ private:
         nlmsghdr header;
         inet_diag_req_v2 body;
     } request_{};
-    const guest::Lock lock_{guest::descriptor_creation_mutex()};
+    const guest::DescriptorCreation creation_;
     const int fd_ =
         sys::call_int(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
 };

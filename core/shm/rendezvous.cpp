@@ -23,7 +23,7 @@ int open_rendezvous_socket(guest::Fd& fd) {
 // Not by dialling, which the peer would take for the real thing.
 bool peer_is_searching(const Endpoints& endpoints) {
     if (!guest::lanes_are_survivable()) return false;
-    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     const int fd = static_cast<int>(base::open_local_socket(SOCK_SEQPACKET));
     if (fd < 0) return false;
     const bool taken = name_for(endpoints).bind(fd) == -EADDRINUSE;

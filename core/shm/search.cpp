@@ -54,11 +54,10 @@ Reason reason_for(int error) {
     }
 }
 
-// A lane is mostly untouched address space, which a program under this limit may need.
 bool address_space_is_limited() {
     rlimit limit{};
     sys::call(SYS_prlimit64, 0, RLIMIT_AS, nullptr, &limit);
-    return limit.rlim_cur < 16ULL << 30;
+    return limit.rlim_cur < tuning::least_address_space;
 }
 
 class Meeting final : public Search, public base::ListNode<> {

@@ -81,7 +81,7 @@ int receive_message(int fd, Message::Kind kind, Message& message, Enclosures& en
     iovec vector{&message, sizeof message};
     Control control{};
     msghdr header{nullptr, 0, &vector, 1, &control, sizeof control, 0};
-    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     const long length = sys::call(SYS_recvmsg, fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (length < 0) return static_cast<int>(length);
     const int taken = take_enclosures(header, kind, enclosures);
@@ -103,7 +103,7 @@ int create_memory(guest::Fd& fd, const char* name, std::size_t size, guest::Mapp
 
 int open_pair(guest::Fd& first, guest::Fd& second) {
     int ends[2];
-    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     int result = sys::call_int(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, +ends);
     if (result < 0) return result;
     result = first.duplicate(ends[0]);
@@ -122,7 +122,7 @@ int receive_on_link(int fd, bool wants_lane, LinkMessage& message) {
     iovec vector{&number, 1};
     Control control{};
     msghdr header{nullptr, 0, &vector, 1, &control, sizeof control, 0};
-    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     const int length = sys::call_int(SYS_recvmsg, fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (length < 0) return length;
     take_descriptors(header, [&](std::size_t /*index*/, int received) {

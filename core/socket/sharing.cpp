@@ -26,6 +26,7 @@ using namespace std::chrono_literals;
 constexpr std::uint64_t users_mask = (1ULL << 31) - 1;
 constexpr std::uint64_t barred_bit = 1ULL << 30;  // counts as users who never quit
 constexpr std::uint64_t lossy_bit = 1ULL << 31;
+constexpr std::uint64_t absent_owner = 2ULL << 32;  // a door's number is odd
 static_assert(std::endian::native == std::endian::little, "the futex is the word's upper half");
 
 struct Table {
@@ -164,7 +165,7 @@ void Share::backfill() {
     if (word_ != nullptr) return;
     assign();
     if (word_ == nullptr) return;
-    word_->fetch_add((joined_ ? 1 : 0) |
+    word_->fetch_add((joined_ ? 1 : 0) | (withdrawn_ ? absent_owner : 0) |
                      (claimed_ ? std::uint64_t{door->id()} << 32 | (lossy_ ? lossy_bit : 0) : 0));
 }
 
@@ -246,7 +247,7 @@ void Share::quit() {
 }
 
 void Share::forget() {
-    joined_ = claimed_ = false;
+    joined_ = claimed_ = withdrawn_ = false;
 }
 
 bool Share::contested() const {
@@ -257,6 +258,7 @@ bool Share::contested() const {
 status::Reason Share::claim(bool lossy) {
     if (claimed_) return status::Reason::none;
     if (contested()) return status::Reason::shared_by_fork;
+    release();
     if (const int result = door->open(); result < 0) {
         return result == -EAGAIN ? status::Reason::no_thread : status::Reason::no_descriptors;
     }
@@ -272,7 +274,20 @@ status::Reason Share::claim(bool lossy) {
     return status::Reason::none;
 }
 
+void Share::withdraw() {
+    if (!std::exchange(claimed_, false)) return;
+    withdrawn_ = true;
+    for (std::uint64_t word = word_ != nullptr ? word_->load() : 0; owner_of(word) != 0;) {
+        if (word_->compare_exchange_weak(word, (word & users_mask) | absent_owner)) break;
+    }
+    door->close();
+}
+
 void Share::release() {
+    if (std::exchange(withdrawn_, false) && word_ != nullptr &&
+        (word_->load() & ~users_mask) == absent_owner) {
+        clear_owner(users_mask);
+    }
     end_claim(users_mask);
 }
 

@@ -49,6 +49,8 @@ public:
     [[nodiscard]] bool barred() const;
     // This process has returned the lane in the place of its owner, which may be stopped.
     void depose_owner();
+    // Gives up the door. Until the next claim or release, the owner seems to have died.
+    void withdraw();
     // Ends the claim as the death of a lossy owner would.
     void forfeit();
     [[nodiscard]] bool claimed() const { return claimed_; }
@@ -65,6 +67,7 @@ private:
     bool joined_ = false;
     bool claimed_ = false;
     bool lossy_ = false;
+    bool withdrawn_ = false;
 };
 
 // How many forks this process and its ancestors have made.

@@ -12,9 +12,9 @@
 namespace rs {
 namespace {
 
-constexpr std::uint32_t input_events = POLLIN | POLLRDNORM | POLLPRI | POLLRDHUP;
+constexpr std::uint32_t input_events = POLLIN | POLLRDNORM | POLLPRI;
 constexpr std::uint32_t output_events = POLLOUT | POLLWRNORM | POLLWRBAND;
-constexpr std::uint32_t state_events = POLLERR | POLLHUP;
+constexpr std::uint32_t state_events = POLLERR | POLLHUP | POLLRDHUP;
 
 }  // namespace
 

@@ -116,7 +116,7 @@ bool is_in_the_way(int fd) {
     if (static_cast<rlim_t>(fd) >= soft_limit(RLIMIT_NOFILE)) return false;
     int spares[8];
     std::size_t count = 0;
-    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     for (; count < std::size(spares); ++count) {
         spares[count] = sys::call_int(SYS_fcntl, fd, F_DUPFD_CLOEXEC, 0);
         if (spares[count] < 0) break;

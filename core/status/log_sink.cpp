@@ -99,7 +99,7 @@ void write_log(const char* text, std::size_t length) {
 
 void hold_log_open() {
     if (guest::settings().log_file.empty() || guest::in_vfork_child()) return;
-    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     if (held_log) return;
     const long fd = open_log();
     if (fd < 0) return;
@@ -108,7 +108,7 @@ void hold_log_open() {
 }
 
 void let_log_go() {
-    const guest::Lock lock(guest::descriptor_creation_mutex());
+    const guest::DescriptorCreation creation;
     if (!guest::in_vfork_child()) held_log.reset();
 }
 

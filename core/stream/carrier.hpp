@@ -63,6 +63,9 @@ public:
     // The peer has died, and the reset that its zero linger sent stands for a FIN.
     void hang_up();
     [[nodiscard]] bool hung_up() const { return ending_ != Ending::real; }
+    [[nodiscard]] bool has_sent_fin() const { return sent_fin_; }
+    // Whether the next write to such a peer would seem to succeed.
+    [[nodiscard]] bool takes_last_write() const { return ending_ == Ending::hung_up; }
     // Once all of such a peer's bytes have been read: other holders get an EOF too.
     void clear_reset() const;
     // Makes the kernel report an error that we have kept, for holders that do not ask us.

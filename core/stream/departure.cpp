@@ -77,6 +77,11 @@ Conclusion conclude(const Plan& plan, Session& session, Carrier& carrier,
         tcp::set_deaf(carrier.fd(), undo.deaf = true);
         session.advance();
     }
+    // A stopped peer is holding it up, and the socket's other holders must have it too.
+    if (session.handover().shuts_read() && plan.rest != Plan::Rest::stay && is_clean(session) &&
+        !has_unread(session) && !session.receiver().source().more_comes) {
+        carrier.shutdown(SHUT_RD);
+    }
     if (exposes_too_soon(plan, session))
         return give_up(session, carrier, "nobody can say where its bytes resume");
     if ((exposes || plan.rest == Plan::Rest::stand_in) && is_stranded(session, carrier)) {

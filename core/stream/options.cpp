@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "core/base/sys.hpp"
 #include "core/base/tcp.hpp"
 #include "core/stream/tcp.hpp"
 #include "rspreload.h"
@@ -117,6 +118,23 @@ Need need_of_ioctl(unsigned long request) {
     const bool known = type == SOCK_IOC_TYPE || type == 0x8b || request == SIOCINQ ||
                        request == SIOCOUTQ || request == FIONBIO || request == FIOASYNC;
     return known ? Need::nothing : Need::unknown;
+}
+
+bool has_kernel_option(int fd) {
+    const auto needs = [fd](int level, int name) {
+        int value = 0;
+        return sys::get_option(fd, level, name, value) == 0 &&
+               needs_kernel(level, name, &value, sizeof value);
+    };
+    for (const int name : {SO_RCVLOWAT, SO_TIMESTAMP_OLD, SO_TIMESTAMP_NEW, SO_TIMESTAMPNS_OLD,
+                           SO_TIMESTAMPNS_NEW, SO_TIMESTAMPING_OLD, SO_TIMESTAMPING_NEW,
+                           SO_LOCK_FILTER, SO_MAX_PACING_RATE, SO_PEEK_OFF}) {
+        if (needs(SOL_SOCKET, name)) return true;
+    }
+    // One that was attached as eBPF cannot be read back.
+    socklen_t filter_length = 0;
+    const long filter = sys::call(SYS_getsockopt, fd, SOL_SOCKET, SO_GET_FILTER, 0, &filter_length);
+    return filter == -EACCES || filter_length != 0 || needs(IPPROTO_TCP, TCP_TX_DELAY);
 }
 
 bool replaces_stream(int level, int name) {

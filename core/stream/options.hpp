@@ -17,6 +17,9 @@ Need need_of_setting(int level, int name, const void* value, socklen_t length);
 Need need_of_getting(int level, int name);
 Need need_of_ioctl(unsigned long request);
 
+// Whether the socket has an option that needs the kernel, from before it came into our sight.
+bool has_kernel_option(int fd);
+
 // Whether setting it changes which bytes a read gives, so that not even ours may use a lane.
 bool replaces_stream(int level, int name);
 // Whether setting it changes how much TCP takes at once.

@@ -288,13 +288,15 @@ void Stream::discard_inherited() {
 [[gnu::hot]] void Stream::meet_owner() {
     if (BOOST_UNLIKELY(!!details_)) {
         const guest::Lock lock(mutex());
-        if (Session* parents = std::exchange(details_->inherited, nullptr))
-            session_ = parents->inherit(*this, carrier_, true);
+        Session* parents = std::exchange(details_->inherited, nullptr);
+        if (parents != nullptr) session_ = parents->inherit(*this, carrier_, true);
         if (session_ && phase_ != Phase::lane) {
             // The lane is ours as much as the owner's, so this needs no answer from it.
             phase_ = Phase::lane;
             set_managed(true);
             session_->occur(Occasion::second_holder, Reason::shared_by_fork);
+            if (parents != nullptr && parents->handover().shuts_read())
+                session_->occur(Occasion::shut_read, Reason::shut_down);
             session_advanced();
             share().ask_owner();
             return;

@@ -411,7 +411,8 @@ std::uint32_t Session::events(std::uint32_t wanted) {
     const Source& source = receiver_.source();
     if (source.kind != Source::Kind::tcp && source.tcp_first == 0)
         events = (events & ~input) | (receiver_.in_lane() != 0 ? input : 0);
-    if (BOOST_UNLIKELY(handover_.shuts_read())) events |= input | POLLRDHUP;
+    if (BOOST_UNLIKELY(handover_.shuts_read()))
+        events |= input | POLLRDHUP | (carrier_.has_sent_fin() ? POLLHUP : 0);
     if (BOOST_LIKELY(handover_.sending() == Sending::lane)) {
         events = (events & ~output) | (lane_.writable() ? output : 0);
     } else if (!goes_by_tcp(handover_.sending())) {

@@ -60,9 +60,10 @@ static_assert(sizeof(Stream) <= 320);
     return base::make_ref<Stream>(fd, policy);
 }
 
-base::Ref<Socket> create_listener(int fd, const config::Policy& policy) {
+base::Ref<Socket> create_with_options(int fd, const config::Policy& policy, bool listens) {
     base::Ref<Stream> stream = base::make_ref<Stream>(fd, policy);
-    if (stream) stream->become_listener();
+    if (stream && listens) stream->become_listener();
+    if (stream) stream->read_options();
     return stream;
 }
 
@@ -78,6 +79,13 @@ void Stream::become_listener() {
     phase_ = Phase::listening;
     set_review_every_call(false);
     status()->reason = Reason::listening;
+}
+
+void Stream::read_options() {
+    int corked = 0;
+    sys::get_option(fd(), IPPROTO_TCP, TCP_CORK, corked);
+    corked_ = corked != 0;
+    if (has_kernel_option(fd())) leave(Reason::socket_option);
 }
 
 int Stream::listen(int fd, int backlog) {
@@ -149,6 +157,7 @@ int Stream::shutdown(int fd, int how) {
         }
         // The kernel hears of each direction once that is its own again.
         if (how != SHUT_RD) begin(Occasion::shut_write, Reason::shut_down);
+        notify(POLLIN | POLLOUT);
         if (how == SHUT_WR) return 0;
         if (phase_ != Phase::lane) return std::max(carrier_.shutdown(SHUT_RD), 0);
         begin(Occasion::shut_read, Reason::shut_down);

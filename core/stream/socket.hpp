@@ -25,6 +25,7 @@ public:
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
     int ioctl(int fd, unsigned long request, void* argument) override;
     void become_listener();
+    void read_options();
     void become_received(bool is_client);
 
     [[nodiscard]] bool has_kernel_path() const override { return true; }

@@ -7,6 +7,7 @@
 #include "core/base/address.hpp"
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
 #include "core/base/tuning.hpp"
 #include "core/guest/fd.hpp"
 
@@ -61,6 +62,14 @@ void copy_settings(int from, int to) {
         sys::get_option(from, SOL_SOCKET, name, timeout);
         sys::set_option(to, SOL_SOCKET, name, timeout);
     }
+    constexpr std::pair<int, int> numbers[] = {
+        {SOL_SOCKET, SO_KEEPALIVE},     {SOL_SOCKET, SO_REUSEADDR},   {IPPROTO_TCP, TCP_NODELAY},
+        {IPPROTO_TCP, TCP_KEEPIDLE},    {IPPROTO_TCP, TCP_KEEPINTVL}, {IPPROTO_TCP, TCP_KEEPCNT},
+        {IPPROTO_TCP, TCP_USER_TIMEOUT}};
+    for (const auto& [level, name] : numbers) {
+        int value = 0;
+        if (sys::get_option(from, level, name, value) == 0) sys::set_option(to, level, name, value);
+    }
     sys::call(SYS_fcntl, to, F_SETFL, sys::call(SYS_fcntl, from, F_GETFL));
 }
 
@@ -85,6 +94,7 @@ bool substitute_stand_in(Session& session, Carrier& carrier, const Addresses& ad
         Cursor cursor(&vector, size);
         return size == 0 || session.receive(cursor, flags, 0) == static_cast<ssize_t>(size);
     };
+    const bool has_error = (carrier.events() & POLLERR) != 0;
     guest::Fd reader;
     guest::Fd writer;
     if (!bytes || !connect_pair(addresses, reader, writer) || !take(MSG_PEEK) ||
@@ -94,6 +104,9 @@ bool substitute_stand_in(Session& session, Carrier& carrier, const Addresses& ad
     // To the socket's other holders, this is as if we had read them.
     take(MSG_TRUNC);
     writer.reset();
+    if (int error = 0; !has_error) sys::get_option(reader.get(), SOL_SOCKET, SO_ERROR, error);
+    if (carrier.hung_up() && !carrier.takes_last_write())
+        sys::call(SYS_shutdown, reader.get(), SHUT_WR);
     copy_settings(carrier.fd(), reader.get());
     carrier.socket().replace_kernel_socket(reader.get());
     return true;

@@ -13,11 +13,7 @@ namespace rs::verbs {
 
 // Calls that may make or close descriptors run inside one of these, and so does all of this file.
 class ForeignCall {
-public:
-    ForeignCall() : lock_(guest::descriptor_creation_mutex()) {}
-
-private:
-    guest::Lock lock_;
+    guest::DescriptorCreation creation_;
     guest::Foreign foreign_;
 };
 

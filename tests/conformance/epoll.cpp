@@ -330,4 +330,17 @@ TEST_CASE("a set that is nested or polled wakes its waiter", "[epoll]") {
     }
 }
 
+TEST_CASE("an edge-triggered writer hears of a shutdown, and not of arrivals", "[epoll]") {
+    const Pair p(Start::leaves_lane);
+    const Epoll set;
+    set.add(p.a, EPOLLOUT | EPOLLRDHUP | EPOLLET);
+    REQUIRE(set.wait_for(p.a) == EPOLLOUT);
+    put(p.b, "x");
+    REQUIRE(take(p.a, 1) == "x");
+    REQUIRE(set.quiet());
+    const bool is_own = GENERATE(false, true);
+    must(shutdown(is_own ? p.a : p.b, SHUT_WR), "shutdown");
+    REQUIRE(set.wait_for(p.a) == (is_own ? EPOLLOUT : EPOLLOUT | EPOLLRDHUP));
+}
+
 }  // namespace rs::test

@@ -130,4 +130,15 @@ TEST_CASE("pairs that crowd the CPUs outlive a filter that guards their affinity
     for (const Pair& p : pairs) promote(p.a, p.b);
 }
 
+TEST_CASE("a program's own filter is not tripped by its fork or exec", "[filters][one-host]") {
+    Child child([] {
+        const Listener listener(host4(), SOCK_CLOEXEC);
+        install_filter({SYS_fcntl, SYS_madvise}, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
+        REQUIRE(Child([] { _exit(0); }).wait() == 0);
+        execl("/bin/true", "true", nullptr);
+        _exit(1);
+    });
+    REQUIRE(child.wait() == 0);
+}
+
 }  // namespace rs::test

@@ -188,4 +188,25 @@ TEST_CASE("a passed connection with a further holder stays on the kernel", "[hol
     REQUIRE(stays_on_kernel(received, p.b));
 }
 
+TEST_CASE("connections keep the options of a listener that was inherited", "[holders]") {
+    const Fd listener(must(unseen_call(SYS_socket, AF_INET, SOCK_STREAM, 0), "socket"));
+    const int name = GENERATE(SO_TIMESTAMP, SO_RCVLOWAT);
+    set_option(listener, SOL_SOCKET, name, 2);
+    const Address any_port(host4());
+    must(bind(listener, any_port.get(), any_port.length), "bind");
+    must(listen(listener, 1), "listen");
+    for (int connection = 0; connection < 2; ++connection) {
+        const Fd client = dial(Address::local(listener));
+        const Fd server(must(accept(listener, nullptr, nullptr), "accept"));
+        for (int i = 0; i < 100; ++i) {
+            put(client, "ab");
+            REQUIRE(take(server, 2) == "ab");
+            sleep_ms(1);
+        }
+        put(client, "a");
+        REQUIRE(kernel_received(server) + 1 >= 200);
+        if (name == SO_RCVLOWAT) REQUIRE(quiet(server));
+    }
+}
+
 }  // namespace rs::test

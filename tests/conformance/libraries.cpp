@@ -150,4 +150,46 @@ TEST_CASE("an excluded program has its own handlers, and libc as it was", "[libr
     REQUIRE(std::string_view(place.dli_fname).ends_with("libc.so.6"));
 }
 
+TEST_CASE("a linked library's look-up of the next write uses the lane", "[libraries]") {
+    link_with("libfinds-next.so");
+    const Pair p;
+    const auto next_write = *look_up<decltype(&write)>(RTLD_DEFAULT, "neighbour_write");
+    put(p.a, "<");
+    REQUIRE(next_write(p.a, "-", 1) == 1);
+    put(p.a, ">");
+    REQUIRE(take(p.b, 3) == "<->");
+}
+
+TEST_CASE("a library that follows the program's locks meets no thread of ours", "[libraries]") {
+    link_with("libfollows-locks.so");
+    const Pair p(Start::unpromoted);
+    for (int i = 0; i < 300; ++i) REQUIRE(talks(p.a, p.b));
+    REQUIRE(thread_count() == 1);
+}
+
+TEST_CASE("a socket that takes the number of a FILE gets that FILE's bytes", "[libraries]") {
+    const Listener listener;
+    const int number = must(open("/dev/null", O_WRONLY), "open");
+    FILE* stream = fdopen(number, "w");
+    if (GENERATE(false, true)) {
+        must(dup2(dial(listener.address), number), "dup2");
+    } else {
+        close(number);
+        REQUIRE(tcp_socket().release() == number);
+        must(connect(number, listener.address.get(), listener.address.length), "connect");
+    }
+    const Fd server = listener.accept();
+    for (int i = 0; i < 100; ++i) {
+        put(number, "<");
+        REQUIRE((std::fputs("-", stream) >= 0 && std::fflush(stream) == 0));
+        REQUIRE(take(server, 2) == "<-");
+        put(server, ">");
+        REQUIRE(take(number, 1) == ">");
+        sleep_ms(1);
+    }
+    std::fclose(stream);
+    const Pair next;
+    REQUIRE(talks(next.a, next.b));
+}
+
 }  // namespace rs::test

@@ -5,6 +5,7 @@ conformance_sources = files(
   'blocked_calls.cpp',
   'buffers.cpp',
   'bystanders.cpp',
+  'deferral.cpp',
   'descriptors.cpp',
   'ending.cpp',
   'epoll.cpp',
@@ -25,6 +26,7 @@ conformance_sources = files(
   'signals.cpp',
   'splice.cpp',
   'stepped.cpp',
+  'stopped_peer.cpp',
   'threads.cpp',
   'transfer.cpp',
   'udp.cpp',
@@ -33,7 +35,8 @@ conformance_sources = files(
 )
 
 modules = []
-foreach name : ['deep-bound', 'defines-recv', 'defines-sigaction', 'handles-fork']
+foreach name : ['deep-bound', 'defines-recv', 'defines-sigaction', 'finds-next', 'follows-locks',
+                'handles-fork']
   modules += shared_module(name, 'module.cpp', cpp_args: '-D' + name.to_upper().underscorify(),
     dependencies: [dl, threads], override_options: ['b_sanitize=none'])
 endforeach

@@ -38,6 +38,19 @@ extern "C" int sigaction(int number, const struct sigaction* action, struct siga
     return reinterpret_cast<Call>(dlsym(RTLD_NEXT, "sigaction"))(number, action, old);
 }
 
+#elif defined(FINDS_NEXT)
+// It looks as its constructor runs, which is before ours, and defines no write of its own.
+extern "C" {
+void* neighbour_write = dlsym(RTLD_NEXT, "write");
+}
+
+#elif defined(FOLLOWS_LOCKS)
+// As a race detector does.
+extern "C" int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex) {
+    using Call = int (*)(pthread_cond_t*, pthread_mutex_t*);
+    return reinterpret_cast<Call>(dlsym(RTLD_NEXT, "pthread_cond_wait"))(condition, mutex);
+}
+
 #elif defined(HANDLES_FORK)
 // Its constructor runs before ours. The test says what its handlers do.
 extern "C" {

@@ -222,4 +222,28 @@ TEST_CASE("select stops at the end of a set that holds the program's descriptors
     }
 }
 
+TEST_CASE("a program that lowers its address space gets back its lanes' share",
+          "[resources][one-host]") {
+    const Pair p(Start::leaves_lane);
+    set_limit(RLIMIT_AS, 1UL << 30);
+    REQUIRE(talks(p.a, p.b));
+    REQUIRE(mapping_lines("rspreload-lane", "Size:").empty());
+}
+
+TEST_CASE("mlockall needs no room in its limit for the library", "[resources][one-host]") {
+    const auto locks_under = [](long kib, bool with_library) {
+        const std::string path = helper("locking-program");
+        Child program([&] {
+            if (!with_library) unsetenv("LD_PRELOAD");
+            execl(path.c_str(), path.c_str(), std::to_string(kib).c_str(), nullptr);
+        });
+        return program.wait();
+    };
+    long enough = 1024;
+    while (locks_under(enough, false) == ENOMEM) enough += 256;
+    // libgcc_s, and malloc's first arena.
+    REQUIRE(locks_under(enough + 512, true) == 0);
+    REQUIRE(locks_under(enough - 512, true) == ENOMEM);
+}
+
 }  // namespace rs::test

@@ -194,6 +194,9 @@ TEST_CASE("a splice with wrong arguments fails, and moves nothing", "[splice]") 
     SECTION("the pipe's other end") {
         REQUIRE(splice_now(p.b, pipe.out) == -EBADF);
     }
+    SECTION("a negative length") {
+        REQUIRE(splice_now(p.b, pipe.in, SIZE_MAX) == -EINVAL);
+    }
     SECTION("no pipe") {
         REQUIRE(splice_now(p.b, p.a) == -EINVAL);
     }

@@ -15,6 +15,7 @@ support_helpers = [
   executable('echo-program', 'echo_program.cpp', override_options: ['b_sanitize=none']),
   executable('echo-program-static', 'echo_program.cpp', link_args: '-static',
     override_options: ['b_sanitize=none']),
+  executable('locking-program', 'locking_program.cpp', override_options: ['b_sanitize=none']),
 ]
 
 on_shared_memory = {

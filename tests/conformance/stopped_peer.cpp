@@ -1,0 +1,90 @@
+// What a socket keeps through a hand-over that its stopped or dead peer cannot help with.
+#include <sched.h>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+// It has written `text`, which is unread.
+Remote idle_peer(const std::string& text) {
+    Remote remote([&](int fd) {
+        put(fd, text);
+        sleep_forever();
+    });
+    await_queued(remote.fd, static_cast<int>(text.size()));
+    return remote;
+}
+
+void fork_an_idle_child() {
+    expect(Child([] {}).wait() == 0, "a child");
+}
+
+}  // namespace
+
+TEST_CASE("an epoll set with a silent peer's socket leaves the process one thread",
+          "[stopped][one-host]") {
+    Remote remote = idle_peer("unread");
+    const Epoll set;
+    set.add(remote.fd, EPOLLIN);
+    REQUIRE(set.wait_for(remote.fd) == EPOLLIN);
+    GENERATE(false, true) ? remote.child.kill() : remote.child.stop();
+    REQUIRE(result(unshare(CLONE_THREAD)) == 0);
+    REQUIRE(set.wait_for(remote.fd) == EPOLLIN);
+    REQUIRE(take(remote.fd, 6) == "unread");
+
+    const Pair p;
+    set.add(p.b, EPOLLIN);
+    promote(p.a, p.b);
+}
+
+TEST_CASE("a shutdown for reading holds for the next holder", "[stopped][one-host]") {
+    const std::string unread = GENERATE("", "unread");
+    Remote remote = idle_peer(unread);
+    remote.child.stop();
+    must(shutdown(remote.fd, SHUT_RD), "shutdown");
+    SECTION("a child") {
+        REQUIRE(Child([&] { REQUIRE(take_to_end(remote.fd) == unread); }).wait() == 0);
+    }
+    SECTION("another program") {
+        REQUIRE(take(remote.fd, unread.size()) == unread);
+        const std::string command = helper("echo-program") + " " + std::to_string(remote.fd);
+        must(fcntl(remote.fd, F_SETFD, 0), "F_SETFD");
+        REQUIRE(std::system(command.c_str()) == 0);  // NOLINT(cert-env33-c)
+    }
+}
+
+TEST_CASE("a shutdown of both directions is a hang-up", "[stopped][one-host]") {
+    const Remote remote = idle_peer("");
+    remote.child.stop();
+    must(shutdown(remote.fd, SHUT_RDWR), "shutdown");
+    REQUIRE(events_now(remote.fd) == (POLLIN | POLLOUT | POLLRDHUP | POLLHUP));
+}
+
+TEST_CASE("a dead peer's socket is the same after a fork", "[stopped][one-host]") {
+    Remote remote = idle_peer("unread");
+    set_option(remote.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    SECTION("shut for writing") {
+        remote.child.kill();
+        await(remote.fd, POLLRDHUP);
+        must(shutdown(remote.fd, SHUT_WR), "shutdown");
+    }
+    SECTION("after its last write") {
+        remote.child.kill();
+        await(remote.fd, POLLRDHUP);
+        REQUIRE(try_send(remote.fd) == 1);
+        await(remote.fd, POLLERR);
+    }
+    SECTION("after its error has been taken") {
+        put(remote.fd, "never read");
+        remote.child.kill();
+        await(remote.fd, POLLERR);
+        REQUIRE(option(remote.fd, SOL_SOCKET, SO_ERROR) == ECONNRESET);
+    }
+    fork_an_idle_child();
+    REQUIRE(try_send(remote.fd) == -EPIPE);
+    REQUIRE(option(remote.fd, IPPROTO_TCP, TCP_NODELAY) != 0);
+    REQUIRE(take(remote.fd, 6) == "unread");
+}
+
+}  // namespace rs::test
