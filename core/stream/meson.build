@@ -1,4 +1,5 @@
 core_sources += files(
+  'bytes.cpp',
   'carrier.cpp',
   'custody.cpp',
   'departure.cpp',
@@ -17,6 +18,7 @@ core_sources += files(
   'resume_record.cpp',
   'sender.cpp',
   'session.cpp',
+  'session_ticks.cpp',
   'socket.cpp',
   'splice.cpp',
   'stand_in.cpp',

@@ -1,8 +1,6 @@
 #include "core/stream/session.hpp"
 
 #include "core/base/tuning.hpp"
-#include "core/guest/fork.hpp"
-#include "core/reactor/cpu_quota.hpp"
 #include "core/status/log.hpp"
 
 namespace rs::stream {
@@ -10,14 +8,6 @@ namespace {
 
 constexpr std::uint32_t input = POLLIN | POLLRDNORM;
 constexpr std::uint32_t output = POLLOUT | POLLWRNORM;
-
-struct Metronomes {
-    reactor::Metronome ticks{tuning::tick};
-    reactor::Metronome trusting_ticks{tuning::trusting_tick};
-    reactor::Metronome idle{tuning::idle_time};
-};
-
-constinit guest::PerProcess<Metronomes> metronomes;
 
 std::uint32_t lane_events(std::uint32_t wanted) {
     return ((wanted & input) != 0 ? POLLIN : 0) | ((wanted & output) != 0 ? POLLOUT : 0);
@@ -57,15 +47,6 @@ void Session::end() {
     if (handover_.finished()) resume_->retire();
     resume_.reset();
     if (!disconnected_) stop_timers();
-}
-
-void Session::stop_timers() {
-    attention_.cancel();
-    draining_tick_.cancel();
-    late_edge_.cancel();
-    metronomes->ticks.cancel(tick_);
-    metronomes->trusting_ticks.cancel(trusting_tick_);
-    metronomes->idle.cancel(idle_);
 }
 
 void Session::disconnect() {
@@ -234,54 +215,6 @@ void Session::report() {
     socket_->report(sends ? lane_.path() : status::Path::kernel,
                     receives ? lane_.path() : status::Path::kernel,
                     sends && receives ? status::Reason::none : reason);
-}
-
-void Session::start_ticking() {
-    if (!disconnected_ && !std::exchange(ticking_, true)) metronomes->ticks.post(tick_);
-}
-
-void Session::tick_soon() {
-    if (std::exchange(moving_ticks_, 0) >= tuning::ticks_to_trust) ticking_ = false;
-    start_ticking();
-}
-
-void Session::on_tick() {
-    reactor::review_cpu_quota();
-    const guest::Lock lock(socket_->mutex());
-    if (!resume_ || disconnected_) return;
-    ticking_ = false;
-    // A forked child, or a peer with no link, cannot ring.
-    refresh();
-    const event::Ticked ticked = sender_.tick(handover_.sending(), base::now());
-    run(ticked);
-    sender_.review_backlog();
-    const bool wrote = std::exchange(written_at_tick_, lane_.written()) != lane_.written();
-    const bool moved = std::exchange(taken_at_tick_, ticked.taken) != ticked.taken;
-    moving_ticks_ = moved && !ticking_ ? moving_ticks_ + 1 : 0;
-    if (handover_.sending() == Sending::lane && (wrote || ticked.backlog)) {
-        if (moving_ticks_ >= tuning::ticks_to_trust && !ticked.backlog) {
-            ticking_ = true;
-            metronomes->trusting_ticks.post(trusting_tick_);
-        }
-        start_ticking();
-    } else {
-        written_when_idle_ = ~0ULL;
-        metronomes->idle.post(idle_);
-    }
-    owner_.session_advanced();
-}
-
-// It takes two beats, so that at least a whole period has passed with no write.
-void Session::on_idle() {
-    const guest::Lock lock(socket_->mutex());
-    if (!resume_ || disconnected_ || ticking_) return;
-    refresh();
-    if (std::exchange(written_when_idle_, lane_.written()) != lane_.written()) {
-        metronomes->idle.post(idle_);
-    } else if (lane_.backlog() == 0) {
-        lane_.rest();
-    }
-    owner_.session_advanced();
 }
 
 tuning::Traffic Session::traffic() const {
