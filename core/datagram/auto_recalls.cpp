@@ -55,6 +55,9 @@ void AutoSocket::dismiss_peers(Reason reason) {
     }
     // After a connect, the kernel would refuse other sources' datagrams.
     if (reason == Reason::below_threshold || closed()) how = Kind::revoke;
+    // One that the program has peeked at belongs to the next holder too.
+    if (how == Kind::surrender && occasion_for(reason) != Occasion::request)
+        inbox().pin(Inbox::Turn::nobody);
     const base::Time now = base::now();
     activity_->peers.for_each([&](Peer& peer) {
         if (peer.lookup) std::exchange(peer.lookup, {})->cancel();

@@ -106,9 +106,35 @@ Reason AutoSocket::start(const base::Address& peer) {
     return Reason::none;
 }
 
+// A resend meets both sockets as they are then, and not as they were when it was first sent.
+void AutoSocket::settle_backlogs(Reason reason) {
+    {
+        const guest::Lock lock(mutex());
+        if (phase() == Phase::dormant || ports().size() == 0) return;
+        collect();
+        withdraw(reason);
+    }
+    await_withdrawal();
+}
+
+int AutoSocket::connect(int fd, const sockaddr* address, socklen_t length) {
+    const base::Address peer(address, length);
+    if (managed() && (!peer || peer != base::Address::peer_of(fd)))
+        settle_backlogs(Reason::requested);
+    return DatagramSocket::connect(fd, address, length);
+}
+
+int AutoSocket::shutdown(int fd, int how) {
+    if (managed() && (how == SHUT_WR || how == SHUT_RDWR)) settle_backlogs(Reason::requested);
+    return DatagramSocket::shutdown(fd, how);
+}
+
 int AutoSocket::set_option(int fd, int level, int name, const void* value, socklen_t length) {
+    const bool bars = needs_kernel(level, name, value, length);
+    if (managed() && (bars || shrinks_queue(fd, level, name, value, length)))
+        settle_backlogs(Reason::socket_option);
     const int result = DatagramSocket::set_option(fd, level, name, value, length);
-    if (result == 0 && needs_kernel(level, name, value, length)) bar(Reason::socket_option);
+    if (result == 0 && bars) bar(Reason::socket_option);
     return result;
 }
 

@@ -20,6 +20,8 @@ public:
     // With a `bar`, it stays on the kernel for that reason.
     AutoSocket(int fd, int domain, const config::Policy& policy, status::Reason bar);
 
+    int connect(int fd, const sockaddr* address, socklen_t length) override;
+    int shutdown(int fd, int how) override;
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
     int ioctl(int fd, unsigned long request, void* argument) override;
     void status_flags_changed(int flags) override;
@@ -125,6 +127,7 @@ private:
     [[nodiscard]] status::Reason refusal_of(const base::Address& peer, std::uint16_t own_port,
                                             bool is_near) const;
     status::Reason start(const base::Address& peer);
+    void settle_backlogs(status::Reason reason);  // with no lock held
     void bar(status::Reason reason);
     status::Reason manage();
     void unmanage();

@@ -8,6 +8,8 @@ constexpr unsigned longest_streak = 64;
 // A lease's first datagram waits until the kernel's queue is empty. It must be recalled before the
 // lease's next probe joins that queue.
 constexpr auto longest_wait = std::chrono::milliseconds(300);
+// Its sender soon forgets them, and another holder could then not have them.
+constexpr auto longest_promise = std::chrono::milliseconds(500);
 
 }  // namespace
 
@@ -65,8 +67,10 @@ bool Inbox::kernel_read(const base::Address& source) {
 bool Inbox::has_backlog(base::Time now) {
     const bool flows = std::exchange(read_, false) && arrived_;
     arrived_ = false;
+    promised_at_ = std::min(promised_at_, now);
     if (std::exchange(left_over_, size_) == 0) return false;
-    return (!flows && !promised_) || (waits() && now > front().hold_until + longest_wait);
+    const bool is_promised = promised_ && now < promised_at_ + longest_promise;
+    return (!flows && !is_promised) || (waits() && now > front().hold_until + longest_wait);
 }
 
 std::optional<std::uint32_t> Inbox::first_unread(std::uint64_t ticket) {

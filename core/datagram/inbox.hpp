@@ -42,8 +42,10 @@ public:
     // program has stopped reading, the senders have stopped, or it is far behind the kernel's
     // queue.
     bool has_backlog(base::Time now);
-    // The program has been told that it can read, and that must stay so until it does.
-    void promise() { promised_ = true; }
+    // The program has been told that it can read, and that stays so until it does, or for long.
+    void promise() {
+        if (!std::exchange(promised_, true)) promised_at_ = base::never;
+    }
     // The oldest of a lease's datagrams that the program has not peeked at.
     std::optional<std::uint32_t> first_unread(std::uint64_t ticket);
     // While it is frozen and not empty, it is nobody's turn.
@@ -67,6 +69,7 @@ private:
     Turn pinned_ = Turn::nobody;
     bool frozen_ = false;
     bool promised_ = false;
+    base::Time promised_at_{};  // as first seen by has_backlog()
     // Since has_backlog().
     std::size_t left_over_ = 0;
     bool arrived_ = false;

@@ -218,6 +218,8 @@ void NativeSocket::on_dormant() {
 // Connecting fixes the local address, and disconnecting may free it.
 void NativeSocket::on_connected() {
     if (phase() != Phase::active) return;
+    // A disconnect has given up the port that the peers know.
+    if (bound().port() == 0) return withdraw(Reason::not_connected);
     activity_->peers.for_each([this](Peer& peer) {
         if (peer.local.same_host(bound())) return;
         peer.local = {};

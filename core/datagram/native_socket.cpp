@@ -46,9 +46,10 @@ int NativeSocket::get_option(int fd, int level, int name, void* value, socklen_t
 }
 
 int NativeSocket::set_option(int fd, int level, int name, const void* value, socklen_t length) {
-    // These would join or split packets, each of which has a header.
+    // These would join, split or read packets, each of which has a header.
     if ((level == IPPROTO_UDP && (name == UDP_CORK || name == UDP_SEGMENT || name == UDP_GRO)) ||
-        (level == SOL_SOCKET && name == SO_PEEK_OFF)) {
+        (level == SOL_SOCKET &&
+         (name == SO_PEEK_OFF || name == SO_ATTACH_FILTER || name == SO_ATTACH_BPF))) {
         return -ENOPROTOOPT;
     }
     const int result = DatagramSocket::set_option(fd, level, name, value, length);

@@ -3,9 +3,11 @@
 #include <netinet/in.h>
 
 #include <algorithm>
+#include <cstring>
 #include <initializer_list>
 #include <span>
 
+#include "core/base/sys.hpp"
 #include "rspreload.h"
 
 namespace rs::datagram {
@@ -49,6 +51,18 @@ bool needs_kernel(int level, int name, const void* value, socklen_t length) {
                           std::min<socklen_t>(length, sizeof(int)));
     return length > sizeof(int) ||
            std::any_of(bytes.begin(), bytes.end(), [](char byte) { return byte != 0; });
+}
+
+bool shrinks_queue(int fd, int level, int name, const void* value, socklen_t length) {
+    int wanted = 0;
+    int present = 0;
+    if (level != SOL_SOCKET || !among(name, {SO_RCVBUF, SO_RCVBUFFORCE}) || value == nullptr ||
+        length < sizeof wanted) {
+        return false;
+    }
+    std::memcpy(&wanted, value, sizeof wanted);
+    // The kernel doubles what it is given.
+    return sys::get_option(fd, SOL_SOCKET, SO_RCVBUF, present) == 0 && wanted < present / 2;
 }
 
 }  // namespace rs::datagram

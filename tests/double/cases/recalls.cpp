@@ -1,4 +1,6 @@
 // Datagrams that wait for their reader, and paths that lose them.
+#include <linux/filter.h>
+#include <netinet/udp.h>
 #include <sys/ioctl.h>
 
 #include "core/ud/responder.hpp"
@@ -23,6 +25,16 @@ std::vector<int> read_from_kernel(int fd, std::size_t count) {
         std::fill_n(text, sizeof text, 0);
     }
     return numbers;
+}
+
+// By one that is too large for UD.
+void put_off_probe(Udp& from, Udp& to) {
+    REQUIRE((from.send(to.name(), std::string(2000, 'x')) > 0 && !to.receive().empty()));
+}
+
+bool is_readable(const Udp& socket) {
+    const guest::Lock lock(socket->mutex());
+    return (socket->ready(POLLIN) & POLLIN) != 0;
 }
 
 // Numbered datagrams, which must be read in order. One in seven is too large for UD.
@@ -80,6 +92,43 @@ TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
         std::ranges::sort(read);  // one may have been a probe
         CHECK(read == sent);
         CHECK(b.receive(MSG_DONTWAIT).empty());
+        return went_by_ud;
+    }));
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("unread datagrams outlast a change to either socket, and a hand-over", "[ud]") {
+    const std::string change =
+        GENERATE("connect", "peek", "poll and wait", "filter", "cork", "segment", "shutdown");
+    CAPTURE(change);
+    Rig rig(Link::roce, 0);
+    CHECK(eventually([&] {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(a, b));
+        put_off_probe(a, b);
+        const std::uint64_t before = rig.counts().datagrams;
+        const std::vector<int> sent = send_numbers(a, b, 40);
+        rig.catch_up();
+        const bool went_by_ud = rig.counts().datagrams > before + 20;
+        const int one = 1;
+        sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
+        const sock_fprog filter{1, &drop};
+        if (change == "connect") b->connect(b.fd(), a.name().get(), a.name().length());
+        if (change == "peek") b.receive(MSG_PEEK);
+        if (change == "filter")
+            b->set_option(b.fd(), SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter);
+        if (change == "cork") a->set_option(a.fd(), IPPROTO_UDP, UDP_CORK, &one, sizeof one);
+        if (change == "segment") a->set_option(a.fd(), IPPROTO_UDP, UDP_SEGMENT, &one, sizeof one);
+        if (change == "shutdown") a->shutdown(a.fd(), SHUT_WR);
+        if (change == "poll and wait") {
+            CHECK(is_readable(b));
+            std::this_thread::sleep_for(std::chrono::milliseconds(3500));
+        }
+        b->leave(status::Reason::exec);
+        std::vector<int> read = read_from_kernel(b.fd(), sent.size());
+        std::ranges::sort(read);
+        CHECK(read == sent);
         return went_by_ud;
     }));
     CHECK(rig.faults() == "");
@@ -155,8 +204,7 @@ TEST_CASE("a backlog moves to the kernel, also when its sender is about to close
         std::optional<Udp> a(std::in_place, automatic, host_a);
         Udp b(automatic, host_b);
         REQUIRE(promote(*a, b));
-        // Too large for UD, so that no probe is due.
-        REQUIRE((a->send(b.name(), std::string(2000, 'x')) > 0 && !b.receive().empty()));
+        put_off_probe(*a, b);
         const std::vector<int> sent = send_numbers(*a, b, 100);
         if (sender_closes) a.reset();
         CHECK(read_from_kernel(b.fd(), sent.size()) == sent);
@@ -188,16 +236,12 @@ TEST_CASE("a late request for a lease does not make resent datagrams come twice"
         REQUIRE(eventually([&] { return peer.hears(Kind::recall); }));
         peer.ask(a);
         std::this_thread::sleep_for(patience / 4);
-        const auto is_readable = [&] {
-            const guest::Lock lock(b->mutex());
-            return (b->ready(POLLIN) & POLLIN) != 0;
-        };
-        CHECK((!is_readable() || base::now() > start + patience));
+        CHECK((!is_readable(b) || base::now() > start + patience));
         a.send(b.name(), "1");
         say(Kind::resent, 1, "");
         CHECK(read_from_kernel(b.fd(), 1) == std::vector{1});
         std::this_thread::sleep_for(2 * patience);
-        CHECK(eventually([&] { return !is_readable(); }));
+        CHECK(eventually([&] { return !is_readable(b); }));
     }
     CHECK(rig.faults() == "");
 }
