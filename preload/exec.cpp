@@ -10,6 +10,7 @@
 #include "core/process/passing.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
+#include "preload/fresh.hpp"
 
 using namespace rs;
 using namespace rs::preload;
@@ -98,8 +99,14 @@ RS_PIDFD_SPAWNS(pidfd_spawn)
 RS_PIDFD_SPAWNS(pidfd_spawnp)
 
 RS_SPAWNS(int, system, (const char* command), (command))
-RS_SPAWNS(FILE*, popen, (const char* command, const char* mode), (command, mode))
 RS_SPAWNS(int, wordexp, (const char* words, wordexp_t* result, int flags), (words, result, flags))
+
+RS_HOOK(FILE*, popen, (const char* command, const char* mode)) {
+    quietly(process::before_spawn);
+    FILE* stream = opened(real::popen(command, mode));
+    process::after_spawn();
+    return stream;
+}
 
 // The copy is inherited even if the descriptor is close-on-exec, by any spawn that uses `actions`.
 RS_HOOK(int, posix_spawn_file_actions_adddup2,

@@ -40,7 +40,8 @@ LibraryCall find_in_liburing(const char* name, std::atomic<void*>& known) {
     if (function == nullptr) function = guest::next_dlsym()(RTLD_NEXT, name);
     for (const char* library : {"liburing.so.2", "liburing.so.1", "liburing-ffi.so.2"}) {
         if (function != nullptr) break;
-        if (void* handle = dlopen(library, RTLD_NOW | RTLD_NOLOAD)) function = dlsym(handle, name);
+        if (void* handle = dlopen(library, RTLD_NOW | RTLD_NOLOAD))
+            function = guest::next_dlsym()(handle, name);
     }
     // So that it is never unloaded.
     Dl_info place{};

@@ -1,7 +1,8 @@
 // Look-ups that would skip our hooks: in a library loaded with RTLD_DEEPBIND, on a handle of
 // libc's, or by version. Each needs dlopen or dlvsym, so before the first of those, libc's own
 // symbol table is pointed at the hooks. A program that calls neither pays nothing. RTLD_NEXT, in a
-// library that comes after ours, needs only dlsym, and gets the hook from that.
+// library that comes after ours, needs only dlsym, and gets the hook from that. So does a look-up
+// on a handle of liburing's.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -78,10 +79,22 @@ void before_loading(Lmid_t space, const char* path, int flags) {
     }
 }
 
-// Null if another library defines it, which may be the one that asks.
-void* find_hook(void* /*handle*/, const char* name) {
+// Whether a look-up would find a function that we hook, and not our hook. Another library's own
+// definition of a libc function is no such case, since that library may be the one that asks.
+bool skips_hook(void* handle, const char* name) {
+    if (role == Role::bystander || handle == RTLD_DEFAULT) return false;
+    if (handle != RTLD_NEXT &&
+        !(is_participant() && std::string_view(name).starts_with("io_uring_")))
+        return false;
     const guest::Definitions found = guest::definitions_of(name);
-    return found.in_glibc && !found.elsewhere ? found.ours : nullptr;
+    if (handle != RTLD_NEXT) return found.ours != nullptr;
+    return found.ours != nullptr && found.in_glibc && !found.elsewhere && !found.in_doubt;
+}
+
+// The real look-up comes first, for its result in dlerror().
+void* find_hook(void* handle, const char* name) {
+    const void* real = guest::next_dlsym()(handle == RTLD_NEXT ? RTLD_DEFAULT : handle, name);
+    return real != nullptr ? guest::definitions_of(name).ours : nullptr;
 }
 
 }  // namespace
@@ -98,9 +111,7 @@ RS_JUMPS(dlmopen, (Lmid_t space, const char* path, int flags)) {
 }
 
 RS_JUMPS(dlsym, (void* handle, const char* name)) {
-    const bool skips_us =
-        handle == RTLD_NEXT && role != Role::bystander && find_hook(handle, name) != nullptr;
-    return reinterpret_cast<void*>(skips_us ? find_hook : guest::next_dlsym());
+    return reinterpret_cast<void*>(skips_hook(handle, name) ? find_hook : guest::next_dlsym());
 }
 
 RS_JUMPS(dlvsym, ()) {

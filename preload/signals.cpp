@@ -51,11 +51,11 @@ RS_INSTALLS_HANDLER(sysv_signal)
 RS_INSTALLS_HANDLER(__sysv_signal)
 RS_INSTALLS_HANDLER(sigset)
 
-#define RS_SWITCHES_CONTEXT(name)                                                 \
-    RS_NEXT(int, name, ())                                                        \
-    RS_JUMPS(name, ()) {                                                          \
-        if (guest::this_thread.handler_frame != nullptr) base::OnJump::end_all(); \
-        return real::name.get();                                                  \
+#define RS_SWITCHES_CONTEXT(name)                                                   \
+    RS_NEXT(int, name, ())                                                          \
+    RS_JUMPS(name, ()) {                                                            \
+        if (guest::this_thread.handler_frame != nullptr) base::OnJump::leave_all(); \
+        return real::name.get();                                                    \
     }
 RS_SWITCHES_CONTEXT(setcontext)
 RS_SWITCHES_CONTEXT(swapcontext)

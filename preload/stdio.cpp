@@ -42,10 +42,14 @@ RS_HOOK(FILE*, fdopen, (int fd, const char* mode)) {
     return hand_over(fd) ? opened(real::fdopen(fd, mode)) : nullptr;
 }
 
-RS_HOOK(int, fclose, (FILE * stream)) {
-    before_closing(stream);
-    return real::fclose(stream);
-}
+#define RS_CLOSES_STREAM(name)            \
+    RS_HOOK(int, name, (FILE * stream)) { \
+        before_closing(stream);           \
+        return real::name(stream);        \
+    }
+RS_CLOSES_STREAM(fclose)
+RS_CLOSES_STREAM(pclose)
+RS_CLOSES_STREAM(endmntent)
 
 RS_HOOK(FILE*, freopen, (const char* path, const char* mode, FILE* stream)) {
     before_closing(stream);

@@ -44,8 +44,23 @@ long pass(long number, const Words& words) {
     return real::syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
 }
 
-#define RS_FORWARD(name) \
-    case SYS_##name:     \
+// A hook calls the next definition. Another library's may be made of syscall(), and come back here.
+template <long number>
+bool leads_to_libc(std::string_view name) {
+    enum class Answer : std::uint8_t { unknown, no, yes };
+    static constinit std::atomic<Answer> answer{Answer::unknown};
+    if (BOOST_UNLIKELY(answer == Answer::unknown)) {
+        const auto is_neighbours = [name](NextSymbol& symbol) {
+            return symbol.name == name && symbol.address != nullptr && symbol.is_neighbours();
+        };
+        answer = std::ranges::any_of(next_symbols(), is_neighbours) ? Answer::no : Answer::yes;
+    }
+    return answer == Answer::yes;
+}
+
+#define RS_FORWARD(name)                                  \
+    case SYS_##name:                                      \
+        if (!leads_to_libc<SYS_##name>(#name)) return {}; \
         return forward(hook_##name, words)
 
 // Calls whose first argument is a descriptor, and which matter only if it is ours.
@@ -82,6 +97,7 @@ std::optional<long> on_our_descriptor(long number, const Words& words) {
         case SYS_pwritev2:
             return forward(hook_pwritev2, {words[0], words[1], words[2], words[3], words[5]});
         case SYS_fcntl:
+            if (!leads_to_libc<SYS_fcntl>("fcntl")) return {};
             return hook_fcntl(fd, static_cast<int>(words[1]), words[2]);
         case SYS_ioctl:
             return hook_ioctl(fd, words[1], words[2]);
@@ -209,7 +225,8 @@ long dispatch(long number, const Words& words) {
                                        [&] { return sys::from_libc(pass(number, words)); });
         });
     }
-    if (number == SYS_mlockall) return hook_mlockall(first);
+    if (number == SYS_mlockall && leads_to_libc<SYS_mlockall>("mlockall"))
+        return hook_mlockall(first);
 #ifdef SYS_fork
     if (number == SYS_fork) return fork_by(number, words, 0);
 #endif

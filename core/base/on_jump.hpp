@@ -16,9 +16,12 @@ namespace rs::base {
 // Cancellation runs both, so a second call must be harmless. For the stack only.
 class OnJump {
 public:
+    // `may_end_early` if the scope is still safe after end(): see leave_all().
     template <typename T>
-    explicit OnJump(T& object)
-        : object_(&object), end_([](void* self) { static_cast<T*>(self)->end(); }) {
+    explicit OnJump(T& object, bool may_end_early = true)
+        : object_(&object),
+          end_([](void* self) { static_cast<T*>(self)->end(); }),
+          may_end_early_(may_end_early) {
         _pthread_cleanup_push(&buffer_, run, this);
     }
     ~OnJump() {
@@ -27,16 +30,18 @@ public:
     OnJump(const OnJump&) = delete;
     OnJump& operator=(const OnJump&) = delete;
 
-    // For a handler that switches to another context, which may never come back, and which libc
-    // does not take for a jump.
-    static void end_all() {
+    // For a handler that switches to another context, which libc does not take for a jump. It may
+    // come back, or not.
+    static void leave_all() {
         _pthread_cleanup_buffer probe{};
         _pthread_cleanup_push(
             &probe, [](void* /*nothing*/) {}, nullptr);
         _pthread_cleanup_pop(&probe, 0);
         for (auto* last = probe.__prev; last != nullptr && last->__routine == run;
              last = last->__prev) {
-            _pthread_cleanup_pop(last, 1);
+            auto& guard = *static_cast<OnJump*>(last->__arg);
+            _pthread_cleanup_pop(last, guard.may_end_early_ ? 1 : 0);
+            guard.end_ = nullptr;
         }
     }
 
@@ -48,6 +53,7 @@ private:
 
     void* object_;
     void (*end_)(void*);
+    bool may_end_early_;
     _pthread_cleanup_buffer buffer_;
 };
 

@@ -5,8 +5,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <memory>
-#include <vector>
 
 #include "core/base/clock.hpp"
 #include "core/base/futex.hpp"
@@ -27,10 +25,8 @@ constinit std::atomic<int> lowest{INT_MAX};
 constinit std::atomic<void (*)(int, int)> move_handler{nullptr};
 constinit std::atomic<std::uint32_t> forks_under_way{0};
 constinit std::atomic<base::Time> last_fork_began{};
-// Ours as this thread's fork began. The child may inherit one that its registry no longer has.
-[[gnu::tls_model("initial-exec")]] constinit thread_local std::vector<int>* before_fork = nullptr;
 
-// Under either lock, which keeps the next fork from beginning.
+// Before a change that a child could miss. Under either lock, which holds back the next fork.
 void await_forks() {
     while (const std::uint32_t count = forks_under_way) {
         const base::Time deadline = last_fork_began.load() + tuning::longest_fork;
@@ -85,6 +81,7 @@ int place(int fd, int& number) {
 // False for a number that a forked child has already closed.
 bool withdraw(int& number) {
     if (registry.get(number) != &number) return false;
+    await_forks();
     registry.slot(number)->store(nullptr);
     return true;
 }
@@ -203,19 +200,9 @@ void begin_fork() {
     const Lock placement(registry_mutex);
     last_fork_began = base::now();
     ++forks_under_way;
-    if (next_internal(0) < 0) return;
-    try {
-        auto numbers = std::make_unique<std::vector<int>>();
-        for (int fd = next_internal(0); fd >= 0; fd = next_internal(fd + 1)) numbers->push_back(fd);
-        for (const HereditaryFd& kept : hereditary) std::erase(*numbers, kept.get());
-        delete std::exchange(before_fork, numbers.release());
-    } catch (const std::bad_alloc&) {
-        // The child still has the registry.
-    }
 }
 
 void end_fork() {
-    delete std::exchange(before_fork, nullptr);
     --forks_under_way;
     if (creation_mutex.is_held() || registry_mutex.is_held())
         base::futex_wake(&forks_under_way, INT_MAX);
@@ -229,11 +216,6 @@ void close_internal_in_child() {
     forks_under_way = 0;
     creation_mutex.reset();
     registry_mutex.reset();
-    if (const std::vector<int>* numbers = std::exchange(before_fork, nullptr)) {
-        for (const int fd : *numbers) {
-            if (registry.get(fd) == nullptr) sys::call(SYS_close, fd);
-        }
-    }
     for (HereditaryFd& kept : hereditary) withdraw(kept.number_);
     for (int fd = next_internal(0); fd >= 0; fd = next_internal(fd + 1)) {
         registry.slot(fd)->store(nullptr);

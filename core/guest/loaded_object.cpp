@@ -271,6 +271,7 @@ Definitions definitions_of(const char* name) {
         const LoadedObject object(*entry);
         void* function = object.function(name);
         const auto is_named = [&](const char* soname) { return object.has_soname(soname); };
+        found.in_doubt = found.in_doubt || !object.has_table();
         if (entry->l_ld == _DYNAMIC) {
             found.ours = function;
         } else if (function != nullptr) {

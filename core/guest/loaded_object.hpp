@@ -32,6 +32,7 @@ public:
     explicit operator bool() const { return !segments_.empty(); }
     [[nodiscard]] bool contains(const void* address) const;
     [[nodiscard]] std::string_view soname() const { return soname_; }
+    [[nodiscard]] bool has_table() const { return hashes_ != nullptr; }
     [[nodiscard]] bool has_soname(const char* name) const;
 
     [[nodiscard]] std::size_t tls_size() const;
@@ -89,6 +90,7 @@ struct Definitions {
     void* ours = nullptr;
     bool in_glibc = false;
     bool elsewhere = false;
+    bool in_doubt = false;  // some object has only the older kind of table, which we do not read
 };
 Definitions definitions_of(const char* name);
 

@@ -59,10 +59,15 @@ bool EpollSet::lend() {
     return !share().has_owner();
 }
 
-// A child that uses the set then restores them from its own memory.
+// An earlier child that uses the set then restores them from its own memory.
 void EpollSet::vacate() {
     const guest::Lock lock(queue_mutex_);
     share().withdraw();
+}
+
+void EpollSet::expect_children() {
+    const guest::Lock lock(queue_mutex_);
+    if (share().withdrawn()) share().claim(false);
 }
 
 bool EpollSet::heirs_have_let_go() {
@@ -109,9 +114,9 @@ bool EpollSet::open_flag() {
     return static_cast<bool>(flag_);
 }
 
-void EpollSet::update_flag() {
+void EpollSet::update_flag(bool must_be_asked) {
     if (!flag_) return;
-    const bool wanted = (hidden_ && any_incoming_) || kernel_waiters_ != 0;
+    const bool wanted = (hidden_ && (any_incoming_ || must_be_asked)) || kernel_waiters_ != 0;
     if (flag_raised_.exchange(wanted) == wanted) return;
     std::uint64_t count = 1;
     sys::call(wanted ? SYS_write : SYS_read, flag_.get(), &count, sizeof count);
@@ -214,11 +219,11 @@ bool EpollSet::put_back(EpollMember& member, bool stays_hot) {
 }
 
 void EpollSet::hand_over() {
-    Hints unused;
-    harvest({}, base::now(), Harvest::all_and_cool, unused);
+    Hints hints;
+    harvest({}, base::now(), Harvest::all_and_cool, hints);
     if (reactor::BellSet* bells = bells_) bells->rest();
     const guest::Lock lock(queue_mutex_);
-    update_flag();
+    update_flag(hints.must_look_again);
 }
 
 void EpollSet::switch_descriptor(int other) {

@@ -31,6 +31,8 @@ public:
     // The process is giving up our thread and descriptors. Members may stay: their lanes have
     // bytes.
     void vacate();
+    // Takes back what it needs to answer them.
+    void expect_children();
     void switch_descriptor(int other) override;
     void close() override;
 
@@ -96,7 +98,7 @@ private:
     // Under queue_mutex_.
     bool heirs_have_let_go();
     bool open_flag();
-    void update_flag();
+    void update_flag(bool must_be_asked = false);
 
     // Guarded by mutex(), which one harvest at a time holds.
     base::List<EpollMember, InSet> inherited_;  // the parent's members, until the first use

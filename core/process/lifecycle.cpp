@@ -31,6 +31,7 @@ constexpr base::Duration join_limit = 2s;
 // in the child of another thread's fork.
 constinit pthread_key_t leader_key = 0;
 constinit bool has_leader_key = false;
+constinit std::atomic<bool> sets_are_vacated{false};
 
 void follow_leader() {
     if (has_leader_key) pthread_setspecific(leader_key, &leader_key);
@@ -40,6 +41,14 @@ template <typename Visit>
 void for_each_open_socket(Visit visit) {
     for_each_own_socket(visit);
     for (const base::Ref<Socket>& socket : closing::sockets()) visit(*socket);
+}
+
+template <typename Visit>
+void for_each_own_set(Visit visit) {
+    for_each_description([&](int /*fd*/, Description& description) {
+        if (description.kind() == Description::Kind::epoll && description.used())
+            visit(static_cast<EpollSet&>(description));
+    });
 }
 
 void answer_knock() {
@@ -107,6 +116,8 @@ void before_vfork() {
 void before_fork() {
     before_vfork();
     if (descriptions.end() != 0 && !must_keep_still()) {
+        if (sets_are_vacated.exchange(false))
+            for_each_own_set([](EpollSet& set) { set.expect_children(); });
         note_fork([] {
             for_each_description(
                 [](int /*fd*/, Description& description) { description.prepare_for_fork(); });
@@ -116,10 +127,12 @@ void before_fork() {
 }
 
 void after_fork_in_parent() {
+    note_end_of_fork();
     guest::after_fork_in_parent();
 }
 
 void after_fork_in_child() {
+    note_end_of_fork();
     guest::after_fork_in_child();
     follow_leader();
 }
@@ -251,10 +264,8 @@ void vacate(status::Reason reason) {
     bool still_needed = false;
     for_each_open_socket([&](Socket& socket) { still_needed |= socket.needs_service(); });
     if (still_needed) return;
-    for_each_description([](int /*fd*/, Description& description) {
-        if (description.kind() == Description::Kind::epoll && description.used())
-            static_cast<EpollSet&>(description).vacate();
-    });
+    for_each_own_set([](EpollSet& set) { set.vacate(); });
+    sets_are_vacated = true;
     // A lane that another thread was still closing becomes a spare after the caches were emptied.
     const base::Time deadline = base::now() + join_limit;
     while (!dismissal.await(base::now() + 1ms) && base::now() < deadline)

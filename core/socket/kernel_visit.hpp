@@ -31,10 +31,14 @@ private:
 // One that lasts for a scope, however that is left.
 class ScopedVisit : public KernelVisit {
 public:
-    ScopedVisit(Socket& socket, Direction direction) { begin(socket, direction); }
+    // A send that is restarted must not overtake a lane.
+    ScopedVisit(Socket& socket, Direction direction)
+        : on_jump_(*this, direction == Direction::receive) {
+        begin(socket, direction);
+    }
 
 private:
-    base::OnJump on_jump_{*this};
+    base::OnJump on_jump_;
 };
 
 }  // namespace rs

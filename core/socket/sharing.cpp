@@ -147,12 +147,18 @@ void note_fork(void (*backfill_all)()) {
     if (forks.fetch_add(1) == 0) backfill_all();
 }
 
+void note_end_of_fork() {
+    if (forks != 0) ++forks;
+}
+
 void set_knock_handler(void (*handler)()) {
     knock_handler = handler;
 }
 
 [[gnu::hot]] void Share::assign() {
     Table* shared = table;
+    // That fork's child will have no table in common with us.
+    is_beyond_reach_ = shared == nullptr && guest::fork_is_under_way();
     if (shared == nullptr) return;
     for (int attempt = 0; attempt < 64; ++attempt) {
         word_ = &shared->words[shared->next.fetch_add(1) % Table::size];
@@ -162,7 +168,7 @@ void set_knock_handler(void (*handler)()) {
 }
 
 void Share::backfill() {
-    if (word_ != nullptr) return;
+    if (word_ != nullptr || is_beyond_reach_) return;
     assign();
     if (word_ == nullptr) return;
     word_->fetch_add((joined_ ? 1 : 0) | (withdrawn_ ? absent_owner : 0) |
@@ -251,17 +257,17 @@ void Share::forget() {
 }
 
 bool Share::contested() const {
-    if (word_ == nullptr) return forks != 0 && table == nullptr;
+    if (word_ == nullptr) return is_beyond_reach_ || (forks != 0 && table == nullptr);
     return (word_->load() & users_mask) > (joined_ ? 1U : 0U);
 }
 
 status::Reason Share::claim(bool lossy) {
     if (claimed_) return status::Reason::none;
     if (contested()) return status::Reason::shared_by_fork;
-    release();
     if (const int result = door->open(); result < 0) {
         return result == -EAGAIN ? status::Reason::no_thread : status::Reason::no_descriptors;
     }
+    release();
     std::uint64_t alone = joined_ ? 1 : 0;
     if (word_ != nullptr &&
         !word_->compare_exchange_strong(

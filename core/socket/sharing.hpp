@@ -51,6 +51,7 @@ public:
     void depose_owner();
     // Gives up the door. Until the next claim or release, the owner seems to have died.
     void withdraw();
+    [[nodiscard]] bool withdrawn() const { return withdrawn_; }
     // Ends the claim as the death of a lossy owner would.
     void forfeit();
     [[nodiscard]] bool claimed() const { return claimed_; }
@@ -68,13 +69,16 @@ private:
     bool claimed_ = false;
     bool lossy_ = false;
     bool withdrawn_ = false;
+    bool is_beyond_reach_ = false;
 };
 
-// How many forks this process and its ancestors have made.
+// Grows with each fork of this process or its ancestors.
 std::uint32_t fork_count();
 // Counts a fork. At the first, calls `backfill_all`, which must backfill every Share that it can
 // find. Whoever makes one that it could have missed checks fork_count() afterwards.
 void note_fork(void (*backfill_all)());
+// In the parent and the child, for whatever other threads have made meanwhile.
+void note_end_of_fork();
 // `handler` runs on the service thread when another process knocks.
 void set_knock_handler(void (*handler)());
 

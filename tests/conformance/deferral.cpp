@@ -54,6 +54,43 @@ TEST_CASE("a fork that waits for stdio holds up no handler and no connection", "
     REQUIRE(talks(p.a, p.b));
 }
 
+TEST_CASE("a connection that is made while a fork waits is the child's too",
+          "[signals][one-host]") {
+    std::optional<Pair> earlier;
+    if (GENERATE(false, true)) earlier.emplace(Start::unpromoted);
+    Child program([] {
+        std::optional<Pair> p;
+        const Epoll* set = nullptr;
+        const Gate parent_has_closed;
+        std::optional<Background> forker;
+        const auto child = [&] {
+            parent_has_closed.wait();
+            const bool works = set->wait_for(p->b) == EPOLLIN && take(p->b, 1) == "x";
+            _exit(works ? 0 : 1);
+        };
+        std::optional<Epoll> made;
+        with_streams_locked([&] {
+            forker.emplace([&] {
+                const pid_t pid = must(fork(), "fork");
+                if (pid == 0) child();
+                return long{pid};
+            });
+            expect(forker->blocked(), "the fork to wait");
+            set = &made.emplace();
+            set->add(p.emplace(Start::unpromoted).b, EPOLLIN);
+        });
+        Child heir(static_cast<pid_t>(forker->get()));
+        for (int i = 0; i < 50; ++i, sleep_ms(1))
+            REQUIRE((talks(p->a, p->b) && set->wait_for(p->b, 0) == 0));
+        put(p->a, "x");
+        p->b.close();
+        parent_has_closed.open();
+        REQUIRE(heir.wait() == 0);
+        REQUIRE(try_recv(p->a) == 0);
+    });
+    REQUIRE(program.wait() == 0);
+}
+
 TEST_CASE("a handler that runs as a child is born writes as the child", "[signals]") {
     static int socket_to_write;
     set_handler(SIGUSR1, [](int) { _exit(write(socket_to_write, "c", 1) == 1 ? 0 : 1); });
@@ -151,6 +188,42 @@ TEST_CASE("a handler can leave an unpromoted call for another context", "[signal
     reader.signal(SIGUSR1);
     REQUIRE(reader.get() == 42);
     promote(p.a, p.b);
+}
+
+TEST_CASE("a write that a handler leaves and resumes is not overtaken", "[signals][one-host]") {
+    static ucontext_t handler;
+    static ucontext_t other;
+    static std::function<void()> meanwhile;
+    static std::vector<char> stack(1 << 20);
+    set_handler(
+        SIGUSR1,
+        [](int) {
+            getcontext(&other);
+            other.uc_stack = {stack.data(), 0, stack.size()};
+            other.uc_link = &handler;
+            makecontext(
+                &other, [] { meanwhile(); }, 0);
+            swapcontext(&handler, &other);
+        },
+        SA_RESTART);
+    const Pair p(Start::unpromoted);
+    // Behind the library's back, so that the socket is full and yet not promoted.
+    std::size_t filled = 0;
+    for (long count = 1; count > 0; filled += std::max(count, 0L), sleep_ms(count < 65536 ? 50 : 0))
+        count = unseen_call(SYS_sendto, p.a, word(stack.data()), 65536, MSG_DONTWAIT);
+    const Gate has_left;
+    const Gate may_resume;
+    meanwhile = [&] { has_left.open(), may_resume.wait(); };
+    Background writer([&] { return try_send(p.a); });
+    REQUIRE(writer.blocked());
+    writer.signal(SIGUSR1);
+    has_left.wait();
+    take(p.b, filled);
+    for (int i = 0; i < 50; ++i, sleep_ms(1)) REQUIRE(talks(p.a, p.b));
+    may_resume.open();
+    REQUIRE(writer.get() == 1);
+    take(p.b, 1);
+    REQUIRE(talks(p.a, p.b));
 }
 
 TEST_CASE("a close that is cancelled leaves the connection as it was", "[signals]") {

@@ -158,6 +158,23 @@ TEST_CASE("a linked library's look-up of the next write uses the lane", "[librar
     REQUIRE(next_write(p.a, "-", 1) == 1);
     put(p.a, ">");
     REQUIRE(take(p.b, 3) == "<->");
+
+    REQUIRE(dlopen("libnone.so", RTLD_NOW) == nullptr);
+    REQUIRE((dlsym(RTLD_NEXT, "connect") != nullptr && dlerror() == nullptr));
+}
+
+TEST_CASE("a linked library may make one of libc's functions out of syscall()", "[libraries]") {
+    link_with("libmakes-calls.so");
+    const Listener listener;
+    const Fd client = dial(listener.address);
+    const Fd server(must(accept4(listener.fd, nullptr, nullptr, SOCK_CLOEXEC), "accept4"));
+    promote(client, server);
+}
+
+TEST_CASE("a handle on liburing gives the functions that a linked program gets", "[libraries]") {
+    void* liburing = dlopen("liburing.so.2", RTLD_NOW);
+    REQUIRE(dlsym(liburing, "io_uring_submit") == dlsym(RTLD_DEFAULT, "io_uring_submit"));
+    REQUIRE(dlsym(dlopen("libm.so.6", RTLD_NOW), "io_uring_submit") == nullptr);
 }
 
 TEST_CASE("a library that follows the program's locks meets no thread of ours", "[libraries]") {

@@ -36,7 +36,7 @@ conformance_sources = files(
 
 modules = []
 foreach name : ['deep-bound', 'defines-recv', 'defines-sigaction', 'finds-next', 'follows-locks',
-                'handles-fork']
+                'handles-fork', 'makes-calls']
   modules += shared_module(name, 'module.cpp', cpp_args: '-D' + name.to_upper().underscorify(),
     dependencies: [dl, threads], override_options: ['b_sanitize=none'])
 endforeach

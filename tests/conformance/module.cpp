@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -49,6 +50,12 @@ void* neighbour_write = dlsym(RTLD_NEXT, "write");
 extern "C" int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex) {
     using Call = int (*)(pthread_cond_t*, pthread_mutex_t*);
     return reinterpret_cast<Call>(dlsym(RTLD_NEXT, "pthread_cond_wait"))(condition, mutex);
+}
+
+#elif defined(MAKES_CALLS)
+// As a shim for an old libc does.
+extern "C" int accept4(int fd, sockaddr* address, socklen_t* length, int flags) {
+    return static_cast<int>(syscall(SYS_accept4, fd, address, length, flags));
 }
 
 #elif defined(HANDLES_FORK)

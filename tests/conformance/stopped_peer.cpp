@@ -38,6 +38,24 @@ TEST_CASE("an epoll set with a silent peer's socket leaves the process one threa
     promote(p.a, p.b);
 }
 
+TEST_CASE("such a set can still be polled, and is still shared with a child",
+          "[stopped][one-host]") {
+    const Remote remote = idle_peer("unread");
+    const Epoll set;
+    set.add(remote.fd, EPOLLIN);
+    REQUIRE(set.wait_for(remote.fd) == EPOLLIN);
+    remote.child.stop();
+    must(seteuid(geteuid()), "seteuid");
+    SECTION("polled") {
+        REQUIRE(await(set.fd, POLLIN) == POLLIN);
+    }
+    SECTION("shared") {
+        remote.child.resume();
+        REQUIRE(Child([&] { REQUIRE(set.control(EPOLL_CTL_DEL, remote.fd) == 0); }).wait() == 0);
+        REQUIRE(set.quiet());
+    }
+}
+
 TEST_CASE("a shutdown for reading holds for the next holder", "[stopped][one-host]") {
     const std::string unread = GENERATE("", "unread");
     Remote remote = idle_peer(unread);
