@@ -134,6 +134,23 @@ TEST_CASE("unread datagrams outlast a change to either socket, and a hand-over",
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a native socket that has given up its port gets nothing that is sent there", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(native, host_a);
+        Udp b(native, host_b);
+        REQUIRE(promote(a, b));
+        const base::Address old_name = b.name();
+        const sockaddr nobody{AF_UNSPEC, {}};
+        REQUIRE(b->connect(b.fd(), &nobody, sizeof nobody) == 0);
+        b->await_return(Occasion::request);
+        for (int i = 0; i < 5; ++i) a.send(old_name, "late");
+        rig.catch_up();
+        CHECK(b.receive(MSG_DONTWAIT).empty());
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a forked child reads the native datagrams that its parent has left", "[ud]") {
     // As a daemon's parent does, inside daemon() or by itself; or because the child has knocked.
     enum class Parent : std::uint8_t { returns_first, closes, returns };
