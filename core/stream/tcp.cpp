@@ -85,7 +85,7 @@ std::uint64_t acknowledged_in(const Info& info, bool is_client) {
 
 std::uint64_t arrived_in(const Info& info) {
     const std::uint8_t state = info.tcpi_state;
-    const bool fin = state == close_wait || state == last_ack || state == closing;
+    const bool fin = state == close_wait || state == last_ack || state == base::tcp_state::closing;
     return info.tcpi_bytes_received - (fin ? 1 : 0);
 }
 
