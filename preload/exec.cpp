@@ -4,6 +4,7 @@
 #include <unistd.h>
 #include <wordexp.h>
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
 
@@ -75,28 +76,51 @@ RS_EXECS_LIST(execle, hook_execve(path, argv, va_arg(rest, Strings)))
         return outcome;                                \
     }
 
-#define RS_POSIX_SPAWNS(name)                                                            \
-    RS_SPAWNS(int, name,                                                                 \
-              (void* child, const char* path, const posix_spawn_file_actions_t* actions, \
-               const posix_spawnattr_t* attributes, Strings argv, Strings envp),         \
-              (child, path, actions, attributes, argv, envp))
+namespace {
 
+// The copy is inherited even if the descriptor is close-on-exec. False if it cannot work there.
+bool before_copy(int fd) {
+    bool works = true;
+    quietly([&] {
+        if (process::is_ours(fd)) process::disown(fd);
+        works = process::let_go(fd, status::Reason::exec);
+    });
+    return works;
+}
+
+// A socket may have taken a number since the action for it was added.
+bool before_copies(const posix_spawn_file_actions_t* actions) {
+    // As glibc keeps them. It has no call that lists them.
+    struct Action {
+        enum : int { close, copy } kind;
+        alignas(8) int fd;
+        std::byte rest[20];
+    };
+    if (actions == nullptr || !is_participant()) return true;
+    const std::span all(reinterpret_cast<const Action*>(actions->__actions), actions->__used);
+    return std::ranges::all_of(
+        all, [](const Action& it) { return it.kind != Action::copy || before_copy(it.fd); });
+}
+
+}  // namespace
+
+// The last two are from glibc 2.39. A program that finds ours on an older one must get an error
+// number, not -1.
+#define RS_POSIX_SPAWNS(name)                                                          \
+    RS_HOOK(int, name,                                                                 \
+            (void* child, const char* path, const posix_spawn_file_actions_t* actions, \
+             const posix_spawnattr_t* attributes, Strings argv, Strings envp)) {       \
+        if (!real::name.exists()) return ENOSYS;                                       \
+        if (!before_copies(actions)) return EOPNOTSUPP;                                \
+        quietly(process::before_spawn);                                                \
+        const int result = real::name(child, path, actions, attributes, argv, envp);   \
+        process::after_spawn();                                                        \
+        return result;                                                                 \
+    }
 RS_POSIX_SPAWNS(posix_spawn)
 RS_POSIX_SPAWNS(posix_spawnp)
-
-// From glibc 2.39. A program that finds ours on an older one must get an error number, not -1.
-#define RS_PIDFD_SPAWNS(name)                                                         \
-    RS_HOOK(int, name,                                                                \
-            (int* child, const char* path, const posix_spawn_file_actions_t* actions, \
-             const posix_spawnattr_t* attributes, Strings argv, Strings envp)) {      \
-        if (!real::name.exists()) return ENOSYS;                                      \
-        quietly(process::before_spawn);                                               \
-        const int result = real::name(child, path, actions, attributes, argv, envp);  \
-        process::after_spawn();                                                       \
-        return result;                                                                \
-    }
-RS_PIDFD_SPAWNS(pidfd_spawn)
-RS_PIDFD_SPAWNS(pidfd_spawnp)
+RS_POSIX_SPAWNS(pidfd_spawn)
+RS_POSIX_SPAWNS(pidfd_spawnp)
 
 RS_SPAWNS(int, system, (const char* command), (command))
 RS_SPAWNS(int, wordexp, (const char* words, wordexp_t* result, int flags), (words, result, flags))
@@ -108,13 +132,8 @@ RS_HOOK(FILE*, popen, (const char* command, const char* mode)) {
     return stream;
 }
 
-// The copy is inherited even if the descriptor is close-on-exec, by any spawn that uses `actions`.
 RS_HOOK(int, posix_spawn_file_actions_adddup2,
         (posix_spawn_file_actions_t * actions, int fd, int target)) {
-    bool works = true;
-    quietly([&] {
-        if (process::is_ours(fd)) process::disown(fd);
-        works = process::let_go(fd, status::Reason::exec);
-    });
-    return works ? real::posix_spawn_file_actions_adddup2(actions, fd, target) : EOPNOTSUPP;
+    return before_copy(fd) ? real::posix_spawn_file_actions_adddup2(actions, fd, target)
+                           : EOPNOTSUPP;
 }

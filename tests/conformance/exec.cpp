@@ -177,6 +177,21 @@ TEST_CASE("posix_spawn lends a connection, also through a file action", "[exec]"
     }));
 }
 
+TEST_CASE("a spawn's actions may be older than the connection that they copy", "[exec]") {
+    constexpr int number = 200;
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addclose(&actions, STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, number, STDIN_FILENO);
+    REQUIRE(starts([&](const EchoCommand& command) {
+        const int fd = std::stoi(command.number);
+        must(fcntl(fd, F_SETFD, FD_CLOEXEC), "F_SETFD");
+        must(dup3(fd, number, O_CLOEXEC), "dup3");
+        return spawn(EchoCommand(STDIN_FILENO), &actions, environ);
+    }));
+    posix_spawn_file_actions_destroy(&actions);
+}
+
 TEST_CASE("system and popen lend a connection", "[exec]") {
     // The shell's redirections take one digit.
     const auto command = [](int fd) { return EchoCommand(dup2(fd, 9)).line(); };
