@@ -38,7 +38,9 @@ long fork_and_reap() {
 
 }  // namespace
 
-TEST_CASE("a fork that waits for stdio holds up no handler and no connection", "[signals]") {
+// Loading rdma-core needs stdio too.
+TEST_CASE("a fork that waits for stdio holds up no handler and no connection",
+          "[signals][one-host]") {
     catch_signal(SIGUSR1, SA_RESTART);
     const Pair p(Start::unpromoted);
     std::optional<Background> forker;
