@@ -84,7 +84,8 @@ class Structure(unittest.TestCase):
             return {name for file in files for name in re.findall(r"\bSYS_(\w+)", read(file))}
         # The loader makes these too, or the program's own call has just asked for them.
         programs_own = {"openat", "newfstatat", "rt_sigprocmask", "accept", "close_range",
-                        "munlock", "recvmmsg", "sendmmsg", "sendfile",
+                        "munlock", "recvmmsg", "sendmmsg", "sendfile", "splice",
+                        "mlockall", "munlockall", "mlock2",
                         # Only for a log that has raised a signal, or might.
                         "rt_sigpending", "rt_sigtimedwait"}
         never_filtered = {"core/base/linux.hpp", "core/reactor/parting.cpp"}
