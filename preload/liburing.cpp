@@ -55,7 +55,7 @@ LibraryCall find_in_liburing(const char* name, std::atomic<void*>& known) {
 bool is_known_release(const void* function) {
     const auto library = guest::LoadedObject::containing(function);
     const auto self = guest::LoadedObject::containing(&role);
-    return library.soname() == "liburing.so.2" &&
+    return library.has_soname("liburing.so.2") &&
            std::ranges::all_of(library.functions(), [&](const auto& each) {
                const std::string_view name = each.name;
                const bool submits = name.find("submit") != std::string_view::npos ||

@@ -61,10 +61,10 @@ void redirect_glibc() {
     libc_reach = reach;
 }
 
-bool is_glibc(std::string_view path) {
-    const std::string_view name = path.substr(path.rfind('/') + 1);
+bool is_glibc(const char* path) {
+    const char* name = path + (std::string_view(path).rfind('/') + 1);
     return std::ranges::any_of(guest::glibc_objects(), [name](const guest::LoadedObject& object) {
-        return name == object.soname();
+        return object.has_soname(name);
     });
 }
 

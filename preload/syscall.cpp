@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 
+#include "core/base/cached_answer.hpp"
 #include "core/process/ring.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
@@ -47,15 +48,11 @@ long pass(long number, const Words& words) {
 // A hook calls the next definition. Another library's may be made of syscall(), and come back here.
 template <long number>
 bool leads_to_libc(std::string_view name) {
-    enum class Answer : std::uint8_t { unknown, no, yes };
-    static constinit std::atomic<Answer> answer{Answer::unknown};
-    if (BOOST_UNLIKELY(answer == Answer::unknown)) {
-        const auto is_neighbours = [name](NextSymbol& symbol) {
-            return symbol.name == name && symbol.address != nullptr && symbol.is_neighbours();
-        };
-        answer = std::ranges::any_of(next_symbols(), is_neighbours) ? Answer::no : Answer::yes;
-    }
-    return answer == Answer::yes;
+    const auto is_neighbours = [name](NextSymbol& symbol) {
+        return symbol.name == name && symbol.address != nullptr && symbol.is_neighbours();
+    };
+    static constinit base::CachedAnswer answer;
+    return answer.get([&] { return std::ranges::none_of(next_symbols(), is_neighbours); });
 }
 
 #define RS_FORWARD(name)                                  \

@@ -2,11 +2,14 @@
 // cancellation points, and return -errno: the error convention everywhere below preload/.
 #pragma once
 
+#include <poll.h>
 #include <sys/types.h>
 
 #include <boost/config.hpp>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
+#include <ctime>
 #include <type_traits>
 
 #include "core/base/linux.hpp"
@@ -100,6 +103,15 @@ int get_option(int fd, int level, int name, T& value) {
 template <typename T>
 int set_option(int fd, int level, int name, const T& value) {
     return call_int(SYS_setsockopt, fd, level, name, &value, sizeof value);
+}
+
+// The poll bits of one descriptor, without waiting.
+inline std::uint32_t events_now(int fd, short wanted) {
+    pollfd entry{fd, wanted, 0};
+    const timespec at_once{};
+    while (call(SYS_ppoll, &entry, 1, &at_once, nullptr, 0) == -EINTR) {
+    }
+    return static_cast<std::uint16_t>(entry.revents);
 }
 
 // Turns libc's -1 and errno into -errno.

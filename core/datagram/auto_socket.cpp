@@ -118,9 +118,10 @@ void AutoSocket::settle_backlogs(Reason reason) {
 }
 
 int AutoSocket::connect(int fd, const sockaddr* address, socklen_t length) {
-    const base::Address peer(address, length);
-    if (managed() && (!peer || peer != base::Address::peer_of(fd)))
-        settle_backlogs(Reason::requested);
+    if (managed()) {
+        const base::Address peer(address, length);
+        if (!peer || peer != base::Address::peer_of(fd)) settle_backlogs(Reason::requested);
+    }
     return DatagramSocket::connect(fd, address, length);
 }
 

@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "core/base/cached_answer.hpp"
 #include "core/base/pages.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/filter_code.hpp"
@@ -173,11 +174,8 @@ void warn_heirs_of(const sock_fprog& filter) {
 }
 
 [[gnu::hot]] bool was_warned_of_filter() {
-    enum class Answer : std::uint8_t { unknown, no, yes };
-    static constinit std::atomic<Answer> answer{Answer::unknown};
-    if (BOOST_UNLIKELY(answer == Answer::unknown))
-        answer = has_mark(read_marks(), Mark::fatal_filter) ? Answer::yes : Answer::no;
-    return answer == Answer::yes;
+    static constinit base::CachedAnswer answer;
+    return answer.get([] { return has_mark(read_marks(), Mark::fatal_filter); });
 }
 
 bool lanes_are_known_survivable() {

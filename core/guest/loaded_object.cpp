@@ -39,18 +39,23 @@ void for_each_object(Visit visit) {
         &visit);
 }
 
+bool is_part_of_glibc(const LoadedObject& object) {
+    return std::ranges::any_of(glibc_names,
+                               [&](const char* name) { return object.has_soname(name); });
+}
+
 void find_glibc(void* /*storage*/) {
     glibc = {};
     bool is_between = false;
     for_each_object([&](const LoadedObject& object) {
         glibc.all_tls += object.tls_size();
-        if (std::ranges::count(glibc_names, object.soname()) == 0) {
+        if (!is_part_of_glibc(object)) {
             if (is_between && glibc.between_count++ < std::size(glibc.between))
                 glibc.between[glibc.between_count - 1] = object;
             is_between = is_between || object.contains(&glibc);
         } else if (glibc.count < std::size(glibc.objects)) {
             glibc.objects[glibc.count++] = object;
-            is_between = is_between && object.soname() != glibc_names[0];
+            is_between = is_between && !object.has_soname(glibc_names[0]);
         }
         return false;
     });
@@ -270,14 +275,13 @@ Definitions definitions_of(const char* name) {
     for (const link_map* entry = _r_debug.r_map; entry != nullptr; entry = entry->l_next) {
         const LoadedObject object(*entry);
         void* function = object.function(name);
-        const auto is_named = [&](const char* soname) { return object.has_soname(soname); };
         found.in_doubt = found.in_doubt || !object.has_table();
         if (entry->l_ld == _DYNAMIC) {
             found.ours = function;
         } else if (function != nullptr) {
-            (std::ranges::any_of(glibc_names, is_named) ? found.in_glibc : found.elsewhere) = true;
+            (is_part_of_glibc(object) ? found.in_glibc : found.elsewhere) = true;
         }
-        if (is_named(glibc_names[0])) break;
+        if (object.has_soname(glibc_names[0])) break;
     }
     return found;
 }

@@ -31,7 +31,6 @@ public:
 
     explicit operator bool() const { return !segments_.empty(); }
     [[nodiscard]] bool contains(const void* address) const;
-    [[nodiscard]] std::string_view soname() const { return soname_; }
     [[nodiscard]] bool has_table() const { return hashes_ != nullptr; }
     [[nodiscard]] bool has_soname(const char* name) const;
 

@@ -138,12 +138,12 @@ private:
     bool connect_unreported_ = false;  // the next connect() returns the outcome of the last
     bool lent_port_ = false;           // SO_REUSEADDR is set for the dial's sake
     bool refusal_logged_ = false;
+    // During an exec or exit that is to end the stream cleanly.
     struct Departure {
         base::Time last_progress;
         std::size_t least_unsent;
     };
-    std::optional<Departure>
-        departure_;  // during an exec or exit that is to end the stream cleanly
+    std::optional<Departure> departure_;
     std::uint32_t dials_ = 0;
     // As the CM knows them. An IP socket has a local one only while connected.
     sockaddr_storage local_{};

@@ -16,26 +16,14 @@ namespace {
 
 using Scratch = std::span<std::byte>;
 
-// With the heap's header it is under 64 KiB.
-constexpr std::size_t scratch_size = 60 << 10;
 constexpr ssize_t needs_kernel = -EOPNOTSUPP;
-
-short events_of(int pipe, short wanted, const timespec* limit) {
-    pollfd request{pipe, wanted, 0};
-    sys::call(SYS_ppoll, &request, 1, limit, nullptr, 0);
-    return request.revents;
-}
-
-short events_now(int pipe, short wanted) {
-    const timespec at_once{};
-    return events_of(pipe, wanted, &at_once);
-}
 
 // It waits only if another writer has taken the room that was seen, since the bytes cannot go back.
 bool write_all(int pipe, Scratch bytes) {
     while (!bytes.empty()) {
         const long count = sys::call(SYS_write, pipe, bytes.data(), bytes.size());
-        if (count == -EAGAIN) events_of(pipe, POLLOUT, nullptr);
+        if (pollfd room{pipe, POLLOUT, 0}; count == -EAGAIN)
+            sys::call(SYS_ppoll, &room, 1, nullptr, nullptr, 0);
         if (count < 0 && count != -EAGAIN && count != -EINTR) return false;
         bytes = bytes.subspan(std::max(count, 0L));
     }
@@ -56,7 +44,7 @@ ssize_t fill_pipe(Socket& socket, const Splice& call, std::size_t capacity, Scra
     std::size_t done = 0;
     do {
         if (room == 0) {
-            const short events = events_now(call.to, POLLOUT);
+            const std::uint32_t events = sys::events_now(call.to, POLLOUT);
             if ((events & POLLERR) != 0 && done == 0) return raise_sigpipe(0);
             if (events != POLLOUT) break;
             room = held == 0 && done == 0 ? capacity : page;
@@ -76,7 +64,7 @@ ssize_t fill_pipe(Socket& socket, const Splice& call, std::size_t capacity, Scra
 
 ssize_t drain_pipe(Socket& socket, const Splice& call, Scratch scratch) {
     // An empty pipe answers before the socket does.
-    if (const short events = events_now(call.from, POLLIN); (events & POLLIN) == 0)
+    if (const std::uint32_t events = sys::events_now(call.from, POLLIN); (events & POLLIN) == 0)
         return (events & POLLHUP) != 0 ? 0 : -EAGAIN;
     std::size_t done = 0;
     while (done < call.length) {

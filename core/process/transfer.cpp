@@ -32,11 +32,11 @@ std::size_t length_of(const msghdr& message) {
 
 ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length, int flags) {
     constexpr std::size_t small = 256;  // the caller's stack may be short
-    constexpr std::size_t large = 60 << 10;
     std::byte on_stack[small];
-    const std::unique_ptr<std::byte[]> on_heap(length > small ? new (std::nothrow) std::byte[large]
-                                                              : nullptr);
-    const std::span<std::byte> buffer(on_heap ? on_heap.get() : on_stack, on_heap ? large : small);
+    const std::unique_ptr<std::byte[]> on_heap(
+        length > small ? new (std::nothrow) std::byte[scratch_size] : nullptr);
+    const std::span<std::byte> buffer(on_heap ? on_heap.get() : on_stack,
+                                      on_heap ? scratch_size : small);
 
     std::size_t done = 0;
     ssize_t result = 0;

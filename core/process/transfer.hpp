@@ -16,6 +16,9 @@ namespace rs::process {
 
 inline constexpr int rare_flags = ~ordinary_flags;
 
+// For bytes that pass through us. With the heap's header it is under 64 KiB.
+inline constexpr std::size_t scratch_size = 60 << 10;
+
 inline int review(Socket& socket, Direction direction, const msghdr& message, int flags) {
     const bool ancillary = direction == Direction::send && message.msg_controllen != 0;
     if (BOOST_LIKELY(!socket.reviews_every_call() && (flags & rare_flags) == 0 && !ancillary))

@@ -149,9 +149,7 @@ void Link::hang_up() {
 
 void Link::check_peer() {
     const guest::Lock lock(mutex_);
-    pollfd state{ringer_.connection(), 0, 0};
-    const timespec at_once{};
-    if (!closed_ && sys::call(SYS_ppoll, &state, 1, &at_once, nullptr, 0) > 0) hang_up();
+    if (!closed_ && sys::events_now(ringer_.connection(), 0) != 0) hang_up();
 }
 
 // Spare lanes.

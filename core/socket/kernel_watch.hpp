@@ -29,12 +29,8 @@ public:
     }
 
     static std::uint32_t ask(int fd) {
-        pollfd entry{
-            fd, POLLIN | POLLRDNORM | POLLOUT | POLLWRNORM | POLLWRBAND | POLLPRI | POLLRDHUP, 0};
-        const timespec at_once{};
-        while (sys::call(SYS_ppoll, &entry, 1, &at_once, nullptr, 0) == -EINTR) {
-        }
-        return static_cast<std::uint16_t>(entry.revents);
+        return sys::events_now(
+            fd, POLLIN | POLLRDNORM | POLLOUT | POLLWRNORM | POLLWRBAND | POLLPRI | POLLRDHUP);
     }
 
 private:

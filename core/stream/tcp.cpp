@@ -230,9 +230,7 @@ void grow_receive_buffer(int fd) {
 // Setting either mark wakes the waiters that it is for. If there is no room, the poll has the
 // kernel tell them when there is.
 void renew_edges(int fd) {
-    pollfd room{fd, POLLOUT, 0};
-    const timespec at_once{};
-    sys::call(SYS_ppoll, &room, 1, &at_once, nullptr, 0);
+    sys::events_now(fd, POLLOUT);
     sys::set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT,
                     int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT));
     if (int_option(fd, SOL_SOCKET, SO_RCVLOWAT) == 1)

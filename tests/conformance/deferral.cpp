@@ -62,7 +62,7 @@ TEST_CASE("a connection that is made while a fork waits is the child's too",
     if (GENERATE(false, true)) earlier.emplace(Start::unpromoted);
     Child program([] {
         std::optional<Pair> p;
-        const Epoll* set = nullptr;
+        std::optional<Epoll> set;
         const Gate parent_has_closed;
         std::optional<Background> forker;
         const auto child = [&] {
@@ -70,7 +70,6 @@ TEST_CASE("a connection that is made while a fork waits is the child's too",
             const bool works = set->wait_for(p->b) == EPOLLIN && take(p->b, 1) == "x";
             _exit(works ? 0 : 1);
         };
-        std::optional<Epoll> made;
         with_streams_locked([&] {
             forker.emplace([&] {
                 const pid_t pid = must(fork(), "fork");
@@ -78,7 +77,7 @@ TEST_CASE("a connection that is made while a fork waits is the child's too",
                 return long{pid};
             });
             expect(forker->blocked(), "the fork to wait");
-            set = &made.emplace();
+            set.emplace();
             set->add(p.emplace(Start::unpromoted).b, EPOLLIN);
         });
         Child heir(static_cast<pid_t>(forker->get()));
