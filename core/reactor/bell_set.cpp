@@ -1,7 +1,5 @@
 #include "core/reactor/bell_set.hpp"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <boost/container/static_vector.hpp>
 
@@ -12,8 +10,6 @@ namespace rs::reactor {
 namespace {
 
 constexpr int bell_batch = 32;
-// A socket reports each new byte, so they are read only before they could fill its buffer.
-constexpr unsigned most_unread_bytes = 16;
 // A bell's key is its index.
 constexpr std::uint64_t waker_key = ~0ULL;
 constexpr std::uint64_t nested_key = ~1ULL;
@@ -175,12 +171,6 @@ void BellSet::answer_hot(bool rest) {
                 const bool cools = rest || (count_ > tuning::few_bells &&
                                             bell.idle_looks_ > tuning::idle_bell_looks);
                 if (state == Bell::watched && !cools) continue;
-                // Before the swap, after which a byte must stay to be heard.
-                if (cools && ++bell.unread_bytes_ == most_unread_bytes) {
-                    char bytes[256];
-                    sys::call(SYS_recvfrom, bell.socket_.get(), +bytes, sizeof bytes, MSG_DONTWAIT);
-                    bell.unread_bytes_ = 0;
-                }
                 if (bell.state_.exchange(cools ? Bell::unwatched : Bell::watched) == Bell::rung)
                     rung.emplace_back(&bell);
                 if (cools) cool(bell);

@@ -20,7 +20,8 @@ namespace rs::reactor {
 // looking at the word. Peers share no bell, so none can take or block another's wake-up.
 class Bell : public base::RefCounted, public base::ListNode<Bell> {
 public:
-    // The peer swaps in `rung`, and sends a byte if the word was `unwatched`.
+    // The peer swaps in `rung`, and shuts its end down if the word was `unwatched`. Linux makes an
+    // edge of each such call, which cannot block, takes no memory and leaves nothing to read.
     enum State : std::uint32_t { watched, rung, unwatched };
 
     // Wakes the sockets that it was rung for. Called with no lock held.
@@ -38,7 +39,6 @@ private:
     // Guarded by the set's lock.
     std::uint32_t index_ = 0;
     unsigned idle_looks_ = 0;
-    unsigned unread_bytes_ = 0;  // at most
 };
 
 // One waiter's bells. Those that have rung lately are hot: the waiter looks at their words, and

@@ -14,13 +14,16 @@ void Ringer::ring(unsigned bell, std::uint32_t peer_slot, Signal signal) {
         1ULL << (peer_slot % Chimes::slots_per_word * 2 + static_cast<unsigned>(signal)));
     chimes.summary[word / 64].fetch_or(1ULL << word % 64);
     // Pairs with the peer, which changes the state before it takes the bits.
-    if (chimes.state.exchange(reactor::Bell::rung) == reactor::Bell::unwatched) send_byte(bell);
+    if (chimes.state.exchange(reactor::Bell::rung) == reactor::Bell::unwatched) call(bell);
 }
 
-// Nobody rings again until this byte has arrived, so a shortage must not lose it.
-void Ringer::send_byte(unsigned bell) {
-    const long result =
-        sys::call(SYS_sendto, sockets_[bell].get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+// Nobody rings again until this has been heard, so a shortage must not lose it. The link's own
+// connection must stay open, and gets a byte.
+void Ringer::call(unsigned bell) {
+    const int socket = sockets_[bell].get();
+    const long result = bell != 0
+                            ? sys::call(SYS_shutdown, socket, SHUT_WR)
+                            : sys::call(SYS_sendto, socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (result >= 0 || result == -EPIPE || result == -ECONNRESET || result == -EBADF) return;
     unsent_.fetch_or(1U << bell);
     retry_.post_after(std::chrono::milliseconds(1));
@@ -28,7 +31,7 @@ void Ringer::send_byte(unsigned bell) {
 
 void Ringer::retry() {
     const guest::Lock lock(closing_);
-    take_bits(unsent_, [this](unsigned bell) { send_byte(bell); });
+    take_bits(unsent_, [this](unsigned bell) { call(bell); });
 }
 
 void Ringer::install(unsigned bell, guest::Fd socket) {

@@ -22,7 +22,7 @@ public:
     void close();
 
 private:
-    void send_byte(unsigned bell);
+    void call(unsigned bell);
     void retry();
 
     LinkEnd& peer_;
