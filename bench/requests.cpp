@@ -24,6 +24,7 @@ struct Work {
     long seconds = 2;
     long clients = 1;
     long processes = 0;  // 1: clients and servers are processes, and not threads
+    long sessions = 0;   // 1: the server has a session of its own; 2: each of its processes has
     long hogs = 0;       // other processes that only compute
     long work_us = 0;    // the server computes for this long over each request
     long pause_us = 0;   // a client sleeps for this long after each reply
@@ -39,6 +40,7 @@ Work parse(int argc, char** argv) {
     const std::map<std::string, long*> fields = {{"seconds", &work.seconds},
                                                  {"clients", &work.clients},
                                                  {"processes", &work.processes},
+                                                 {"sessions", &work.sessions},
                                                  {"hogs", &work.hogs},
                                                  {"work_us", &work.work_us},
                                                  {"pause_us", &work.pause_us},
@@ -144,6 +146,7 @@ void serve_tcp(const Work& work, const Listener& listener, const std::atomic<boo
     Crew crew(work);
     for (int fd = listener.answer(); !over; fd = listener.answer()) {
         crew.start([&, fd] {
+            if (work.sessions == 2) setsid();
             for (char request[request_size]; read_exactly(fd, request, sizeof request);) {
                 compute(work.work_us);
                 write_all(fd, reply.data(), reply.size());
@@ -231,6 +234,7 @@ int main(int argc, char** argv) {
     Listener listener;
     for (long i = 0; i < work.hogs; ++i) run_on(-1, [] { compute(3'600'000'000); });
     const pid_t server = run_on(work.server_cpu, [&] {
+        if (work.sessions != 0) setsid();
         work.ring != 0 ? serve_rings(work, clients) : serve_tcp(work, listener, over);
     });
 

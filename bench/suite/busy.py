@@ -67,7 +67,7 @@ def synthetic(name: str, title: str, target: float, on_lane: bool = True,
             return result
         return replace(result, value=1e3 / result.cpu_us_per_message)
 
-    has_ring = not work.keys() & {"requests", "reply"}
+    has_ring = not work.keys() & {"requests", "reply", "sessions"}
     return Comparison(name, title, "k/CPU s" if "pause_us" in work else "k/s", target, run,
                       {RING: lambda setup: run(setup, ring=1)} if has_ring else {},
                       on_lane=on_lane, one_host_only=True)
@@ -90,6 +90,10 @@ BUSY = [
     synthetic("hogs8", "8 clients beside two CPU hogs", 8, clients=8, hogs=2),
     synthetic("work20", "4 clients, 20 µs of server work", 1.25, clients=4, work_us=20),
     synthetic("work100", "2 clients, 100 µs of server work", 1, clients=2, work_us=100),
+    synthetic("apart20", "4 clients, 20 µs of work in another session", 1, clients=4, work_us=20,
+              sessions=1),
+    synthetic("apart32", "32 client processes, a session for each server", 1, clients=32,
+              processes=1, sessions=2),
     *(synthetic(f"pause{pause}x{clients}", f"{who} {pause} µs", 1, clients=clients, pause_us=pause)
       for clients, who in ((1, "1 client that pauses"), (16, "16 clients that pause"))
       for pause in (20, 200)),
