@@ -25,11 +25,14 @@ inline constexpr base::Duration longest_turn = 100us;
 inline constexpr base::Duration idle_spin = 50us;
 // A yield that runs another thread is a quarter as dear as a sleep and a wake-up.
 inline constexpr unsigned most_useful_yields = 4;
-// But it is wasted if a sleep follows. From this many such waits in a row, twice as many sleep at
-// once before the next try.
-inline constexpr unsigned most_vain_turns = 6;
-// No yield that ran another thread is as short as this.
+// A thread goes without yields and long spins once the waits in which they only held up others
+// outnumber the rest by this many. It can save up some of the rest.
+inline constexpr int most_vain_waits = 6;
+inline constexpr int saved_waits = 16;
+// No yield that ran another thread is as short as the first, and none that did not is always as
+// long as the second.
 inline constexpr base::Duration shortest_switch = 1us;
+inline constexpr base::Duration slowest_empty_yield = 2us;
 // Under the kernel's shortest time slice. A yield that took this long met a thread that never
 // waits.
 inline constexpr base::Duration lost_slice = 600us;

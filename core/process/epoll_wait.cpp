@@ -46,6 +46,7 @@ public:
     Wait& operator=(const Wait&) = delete;
 
     int look(base::Time time, bool at_kernel) {
+        has_looked_ = true;
         if (reactor::BellSet* bells = set_.bells_) bells->listen(at_kernel);
         return collect(time, at_kernel && kernel_may_answer(time), Harvest::all);
     }
@@ -79,7 +80,9 @@ public:
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
         {
             Listed listed(set_);
-            if (const int ours = set_.harvest(events_, base::now(), Harvest::all_and_cool, hints_);
+            // With no room, what is ready only keeps us awake.
+            const auto room = events_.first(has_looked_ ? events_.size() : 0);
+            if (const int ours = set_.harvest(room, base::now(), Harvest::all_and_cool, hints_);
                 ours != 0)
                 return ours;
             if (hints_.must_look_again)
@@ -90,7 +93,9 @@ public:
                                    ? listed.sleeper.sleep_in_kernel(fds, 1, deadline, mask)
                                    : listed.sleep(fds, deadline, mask);
             if (result < 0) return result;
+            has_looked_ = has_looked_ || listed.sleeper.has_slept();
         }
+        if (BOOST_UNLIKELY(!has_looked_)) return first_look(*this, base::now(), false);
         // Lanes are so quick that a peer can send all its requests during one wake-up. Taken as one
         // batch they are answered as one, and the two ends then work by turns for good. So this
         // reports what a wait that had woken sooner would have.
@@ -179,6 +184,7 @@ private:
     int fd_;
     std::span<epoll_event> events_;
     int kernel_count_ = 0;
+    bool has_looked_ = false;  // at the kernel's set
     Hints hints_;
 };
 
@@ -213,7 +219,8 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
     pthread_testcancel();
     const guest::Critical critical;
     Wait call(*this, fd, events);
-    return wait_for(call, rest);
+    // Among several lanes, the sleep could miss the FIN of one that is not reported.
+    return wait_for(call, rest, !holds_several());
 }
 
 [[gnu::hot]] int drop_flag_event(std::span<epoll_event> events) {

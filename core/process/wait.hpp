@@ -15,32 +15,43 @@ struct WaitLimits {
     const sigset_t* mask;
 };
 
+// What is ready as a wait begins.
+template <typename Source>
+BOOST_FORCEINLINE int first_look(Source& source, base::Time start, bool is_last) {
+    using reactor::InboxPace;
+    // A FIN may be waiting for the service thread, which a busy caller mostly leaves to it.
+    const bool pumps = !InboxPace::busy() || InboxPace::due(start);
+    if (pumps) reactor::pump_inbox();
+    int count = source.look(start, true);
+    if (count == 0 && is_last && !pumps && reactor::pump_inbox()) count = source.look(start, true);
+    if (count == 0 && is_last && reactor::Spinner::let_kernel_threads_run())
+        count = source.look(start, false);
+    return count;
+}
+
 // Waits until `source` has something to report. Call inside a Critical section. A Source has:
 //
 //   int look(Time, bool at_kernel)   how many are ready, or -errno
 //   bool kernel_answered()           whether the last look found a kernel descriptor ready
 //   Prospect prospect()
 //   int sleep(Time deadline, mask)   arms, looks and sleeps; like look(), and may return 0 early
+//
+// With `may_sleep_first`, sleep() leaves nothing out even if no look has come before it. That saves
+// two system calls in a thread whose waits all end in a sleep.
 template <typename Source>
-int wait_for(Source& source, const WaitLimits& limits) {
+int wait_for(Source& source, const WaitLimits& limits, bool may_sleep_first = false) {
     using reactor::InboxPace;
     const base::Time start = base::now();
     const base::Time deadline =
         limits.timeout != nullptr ? start + base::to_duration(*limits.timeout) : base::never;
 
-    // A FIN may be waiting for the service thread, which a busy caller mostly leaves to it.
-    const bool pumps = !InboxPace::busy() || InboxPace::due(start);
-    if (pumps) reactor::pump_inbox();
-    int count = source.look(start, true);
-    if (count == 0 && !pumps && deadline == start && reactor::pump_inbox())
-        count = source.look(start, true);
-
-    if (count == 0 && deadline == start && reactor::Spinner::let_kernel_threads_run())
-        count = source.look(start, false);
+    bool slept = may_sleep_first && deadline != start && reactor::Spinner::only_sleeps(start);
+    int count =
+        slept ? source.sleep(deadline, limits.mask) : first_look(source, start, deadline == start);
 
     base::Time kernel_seen = start;
     reactor::Spinner spinner;
-    for (bool slept = false; count == 0;) {
+    while (count == 0) {
         if (guest::interrupted(limits.mask)) {
             count = -EINTR;
         } else if (deadline != start && spinner.again(deadline, source.prospect())) {

@@ -91,7 +91,8 @@ bool Sleeper::begin(State state, base::Time deadline, const sigset_t* mask) {
     guest::this_thread.sleep_time =
         deadline == base::never ? base::to_timespec(forever) : base::time_left(deadline);
     std::uint32_t expected = prepared;
-    return state_.compare_exchange_strong(expected, state) && !guest::interrupted(mask);
+    has_slept_ = state_.compare_exchange_strong(expected, state) && !guest::interrupted(mask);
+    return has_slept_;
 }
 
 void Sleeper::sleep_in_futex(base::Time deadline) {

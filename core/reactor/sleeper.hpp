@@ -73,6 +73,8 @@ public:
     void sleep_for_bell();
     // The same when a peer will end it.
     void sleep_on(const SharedFutex& futex, base::Time deadline);
+    // False if there was a reason to be awake before it had asked the kernel.
+    [[nodiscard]] bool has_slept() const { return has_slept_; }
 
 private:
     enum State : std::uint32_t { awake, prepared, in_futex, in_shared_futex, in_poll, at_bells };
@@ -89,6 +91,7 @@ private:
     const Waker* bell_waker_ = nullptr;
     SharedFutex futex_;  // kept for a wake() that is under way
     bool cancellable_;
+    bool has_slept_ = false;
 };
 
 }  // namespace rs::reactor

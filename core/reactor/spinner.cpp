@@ -20,8 +20,7 @@ constexpr unsigned most_halvings = 8;
 struct Habits {
     unsigned spin_halvings;
     unsigned idle_halvings;
-    unsigned vain_turns;  // waits in a row that let others run, and then still slept for long
-    unsigned waits_to_skip;
+    WaitScore score;
     PartingPace parting;
     base::Time turn_began;  // when it last yielded or slept
     base::Duration patience;
@@ -33,8 +32,7 @@ constinit thread_local Habits habits __attribute__((tls_model("initial-exec"))){
 
 constinit YieldRecord own_record;
 constinit std::atomic<YieldRecord*> record{&own_record};
-// Of a yield that found nothing else to run, if there has been one.
-constinit std::atomic<base::Duration> quickest_yield{tuning::lost_slice};
+constinit std::atomic<base::Duration> quickest_yield{tuning::slowest_empty_yield};
 
 base::Duration full_budget(base::Duration patience) {
     const std::optional<std::uint32_t> chosen = guest::settings().tunables.polling_time_us;
@@ -79,10 +77,6 @@ Spinner::Stage Spinner::first_stage(base::Time deadline, Prospect prospect) {
     // Even one yield is a spin, if it finds nothing to run and the peer answers meanwhile.
     if (chosen ? *chosen == 0 : prospect == Prospect::other_cpu && cpu_is_rationed())
         return Stage::over;
-    if (habits.waits_to_skip != 0) {
-        --habits.waits_to_skip;
-        return Stage::over;
-    }
     habits.parting.wait_begins(recently_);
     shares_cpu_ = prospect != Prospect::other_cpu;
     if (prospect == Prospect::quick_on_same_cpu && habits.parting.is_due(recently_)) {
@@ -100,6 +94,7 @@ bool Spinner::may_spin(Prospect prospect) const {
 }
 
 BOOST_NOINLINE Spinner::Stage Spinner::stop_spinning(Prospect prospect) {
+    if (!habits.score.allows(recently_)) return Stage::over;
     if (record.load(std::memory_order_relaxed)->allowance.allows(recently_)) return Stage::yielding;
     return may_spin(prospect) ? Stage::spinning_on : Stage::over;
 }
@@ -116,8 +111,13 @@ BOOST_NOINLINE Spinner::Stage Spinner::yield() {
 
     const base::Duration quickest = quickest_yield.load(std::memory_order_relaxed);
     if (took < quickest) quickest_yield.store(took, std::memory_order_relaxed);
-    if (took < std::max(tuning::shortest_switch, 3 * quickest))
-        return recently_ - start_ - given_away_ < budget() ? Stage::yielding : Stage::over;
+    if (took < std::max(tuning::shortest_switch, 3 * quickest)) {
+        // That does not mean that nothing else could run.
+        found_nobody_ = true;
+        const base::Duration most =
+            cpu_is_wanted() ? std::min(budget(), tuning::longest_spin) : budget();
+        return recently_ - start_ - given_away_ < most ? Stage::yielding : Stage::over;
+    }
 
     if (recently_ - last_yield.load(std::memory_order_relaxed) >
         std::max(tuning::lost_slice, patience_)) {
@@ -139,6 +139,10 @@ base::Duration Spinner::budget() const {
 
 bool Spinner::is_quick() {
     return habits.parting.is_quick();
+}
+
+bool Spinner::only_sleeps(base::Time time) {
+    return !habits.score.allows(time) && !is_quick();
 }
 
 void Spinner::awaits_kernel_threads(base::Duration patience) {
@@ -167,13 +171,24 @@ Spinner::~Spinner() {
     } else {
         habits.parting.waited_apart(stage_ == Stage::spinning || stage_ == Stage::spinning_on);
     }
-    if (stage_ != Stage::over || recently_ - start_ < full_budget(patience_)) {
+    const bool was_long = stage_ == Stage::over && recently_ - start_ >= full_budget(patience_);
+    if (!was_long) {
         if (switches_ == 0) habits.idle_halvings = 0;
-        habits.vain_turns = habits.waits_to_skip = 0;
+    } else if (habits.idle_halvings < most_halvings) {
+        ++habits.idle_halvings;
+    }
+    keep_score(was_long);
+}
+
+void Spinner::keep_score(bool was_long) const {
+    if (stage_ == Stage::over) {
+        if ((found_nobody_ && cpu_is_wanted()) || (was_long && switches_ != 0))
+            habits.score.wasted(recently_);
+    } else if (stage_ == Stage::spinning_on && recently_ - start_ > tuning::longest_spin) {
+        // Such a spin is worth it only as the way back to short ones.
+        habits.score.wasted(recently_);
     } else {
-        if (habits.idle_halvings < most_halvings) ++habits.idle_halvings;
-        if (switches_ != 0 && ++habits.vain_turns >= tuning::most_vain_turns)
-            habits.waits_to_skip = 2 * tuning::most_vain_turns;
+        habits.score.paid();
     }
 }
 

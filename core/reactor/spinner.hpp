@@ -46,6 +46,8 @@ public:
 
     // Whether this thread mostly waits again sooner than it could be switched back in.
     static bool is_quick();
+    // Whether neither spins nor yields have lately spared this thread a sleep.
+    static bool only_sleeps(base::Time time);
 
     // This thread has just looked for something that kernel threads produce, and they may need its
     // processor. So its next pause is a yield, and `patience` lengthens the default budget.
@@ -67,7 +69,9 @@ private:
     [[nodiscard]] bool may_spin(Prospect prospect) const;
     Stage stop_spinning(Prospect prospect);
     Stage yield();
+    void keep_score(bool was_long) const;
     [[nodiscard]] base::Duration budget() const;
+    [[nodiscard]] bool cpu_is_wanted() const { return shares_cpu_ || switches_ != 0; }
 
     base::Duration patience_{};
     base::Duration given_away_{};
@@ -77,6 +81,7 @@ private:
     unsigned switches_ = 0;
     Stage stage_ = Stage::fresh;
     bool shares_cpu_ = false;
+    bool found_nobody_ = false;  // a yield did
 };
 
 // Whether a thread is so busy with lanes that it looks at the inbox only now and then.

@@ -64,6 +64,30 @@ TEST_CASE("a steady set's sleeper is woken by bytes, a kernel descriptor and an 
     CHECK(events_after(set.p.b, [&] { shutdown(set.p.a, SHUT_WR); }) == (EPOLLIN | EPOLLRDHUP));
 }
 
+TEST_CASE("a waiter that has only slept lately is still told all that is ready", "[epoll]") {
+    // A slow peer on the waiter's own CPU teaches it that staying awake does not pay.
+    cpu_set_t one{};
+    CPU_SET(sched_getcpu(), &one);
+    must(sched_setaffinity(0, sizeof one, &one), "sched_setaffinity");
+    const SteadySet set;
+    const bool has_bytes = GENERATE(true, false);
+    const int timeout = GENERATE(1, -1);
+    char byte = 0;
+    for (int round = 0; round < 20; ++round) {
+        put(set.p.a, "x");
+        REQUIRE(take(set.p.b, 1) == "x");
+        for (int i = 0; i < 8; ++i) REQUIRE(set.wait_for(-1, 1) == 0);
+        REQUIRE(write(set.pipe.in, "q", 1) == 1);
+        if (has_bytes) put(set.p.a, "y");
+        if (has_bytes) await_queued(set.p.b, 1);
+        epoll_event events[4];
+        REQUIRE(epoll_wait(set.fd, events, 4, timeout) == (has_bytes ? 2 : 1));
+        CHECK(+events[0].data.fd == set.pipe.out);
+        if (has_bytes) REQUIRE(take(set.p.b, 1) == "y");
+        REQUIRE(read(set.pipe.out, &byte, 1) == 1);
+    }
+}
+
 TEST_CASE("a steady set's sleeper hears of a member that is added meanwhile", "[epoll]") {
     const SteadySet set;
     const Pipe later;

@@ -55,6 +55,30 @@ TEST_CASE("processes that lost slices at different times go back to yielding tog
     CHECK(ban_ends(some_time + 5ms) == ban_ends(some_time + 70ms));
 }
 
+TEST_CASE("a thread whose yields only put off its sleeps makes few, and tries with the others",
+          "[os]") {
+    const int answered_in_ten = GENERATE(0, 3);
+    reactor::WaitScore score;
+    int waits = 0;
+    int yields = 0;
+    for (base::Time time = some_time; time < some_time + 10s; time += 100us, ++waits) {
+        if (time == reactor::end_of_ban(time - 1ns)) CHECK(score.allows(time));
+        if (!score.allows(time)) continue;
+        ++yields % 10 < answered_in_ten ? score.paid() : score.wasted(time);
+    }
+    CHECK(yields > 100);
+    CHECK(yields * 50 < waits);
+}
+
+TEST_CASE("a thread whose yields are mostly answered keeps on, also after a bad patch", "[os]") {
+    reactor::WaitScore score;
+    for (int wait = 0; wait < 10'000; ++wait) {
+        const bool is_vain = wait % 4 == 0 || wait % 1000 > 990;
+        is_vain ? score.wasted(some_time) : score.paid();
+        REQUIRE(score.allows(some_time));
+    }
+}
+
 TEST_CASE("patience follows the usual doorbell, within bounds", "[os]") {
     verbs::DoorbellCost cost = after_many(10us);
     CHECK(cost.patience() >= 250us);
