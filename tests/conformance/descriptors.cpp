@@ -242,6 +242,25 @@ TEST_CASE("syscall() sees the same stream", "[descriptors]") {
     REQUIRE(got + take(p.b, 1) == "abcd");
 }
 
+TEST_CASE("syscall() is no cancellation point", "[descriptors]") {
+    Pair p;
+    std::atomic<int> calls_made = 0;
+    Background cancelled([&] {
+        pthread_cancel(pthread_self());
+        pollfd entry{p.b, POLLIN, 0};
+        char byte = 0;
+        calls_made += syscall(SYS_write, +p.a, "ab", 2) == 2;
+        calls_made += syscall(SYS_ppoll, &entry, 1, nullptr, nullptr, 8) == 1;
+        calls_made += syscall(SYS_read, +p.b, &byte, 1) == 1;
+        calls_made += syscall(SYS_close, p.a.release()) == 0;
+        pthread_testcancel();
+        return 0;
+    });
+    REQUIRE(cancelled.cancel());
+    CHECK(calls_made == 4);
+    CHECK(take_to_end(p.b) == "b");
+}
+
 TEST_CASE("ppoll and pselect6 by syscall() leave the time that remains", "[descriptors]") {
     const Pair p;
     const bool selects = GENERATE(false, true);
