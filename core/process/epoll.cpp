@@ -69,7 +69,7 @@ void epoll_gets_stranger(int set_fd) {
         (limits.timeout != nullptr && !base::is_valid(*limits.timeout))) {
         return static_cast<int>(direct());
     }
-    return set->wait(set_fd, {events, static_cast<std::size_t>(capacity)}, limits, direct);
+    return set->wait({events, static_cast<std::size_t>(capacity)}, limits, direct);
 }
 
 }  // namespace rs::process

@@ -21,6 +21,7 @@ public:
     // Around a wait with our members, which must not meet a mirror.
     void begin_wait();
     void end_wait();
+    [[nodiscard]] bool has_waits() const { return waits_ != 0; }
     // A wait that the kernel answers alone.
     void note_kernel_wait() {
         if (BOOST_UNLIKELY(wanted_)) wanted_ = false;

@@ -132,8 +132,11 @@ void EpollSet::arm(Socket& socket, std::uint32_t wanted) {
     const bool had_bells = own_bells_->fd() >= 0;
     if (!socket.arm_bell(wanted, *own_bells_))
         sleeps_with_inbox_.store(tuning::sleeps_with_inbox, std::memory_order_relaxed);
-    if (had_bells || own_bells_->fd() < 0) return;
     // Whoever is asleep already is not listening to them.
+    if (!had_bells && own_bells_->fd() >= 0) wake_sleepers();
+}
+
+void EpollSet::wake_sleepers() {
     const guest::Lock lock(queue_mutex_);
     for (Asleep& asleep : sleepers_) asleep.sleeper.wake();
 }
@@ -229,6 +232,7 @@ void EpollSet::hand_over() {
 void EpollSet::switch_descriptor(int other) {
     set_fd(other);
     unnest();
+    if (adopted()) wake_sleepers();  // they go by the number
 }
 
 bool EpollSet::leave(status::Reason /*reason*/) {
@@ -252,6 +256,17 @@ void EpollSet::evict(status::Reason /*reason*/) {
 }
 
 void EpollSet::close() {
+    if (mirrors_.has_waits()) {
+        held().duplicate(fd());
+        switch_descriptor(-1);
+    }
+    close_is_due_ = true;
+    close_if_due();
+}
+
+void EpollSet::close_if_due() {
+    if (BOOST_LIKELY(!close_is_due_) || mirrors_.has_waits() || !close_is_due_.exchange(false))
+        return;
     for (;;) {
         base::Ref<EpollMember> member;
         {
@@ -264,6 +279,7 @@ void EpollSet::close() {
     hand_over();
     if (reactor::BellSet* bells = bells_) bells->close();
     mirrors_.close();
+    held().reset();
     quit();
 }
 

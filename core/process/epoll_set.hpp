@@ -20,7 +20,7 @@ public:
     explicit EpollSet(int fd) : Description(Kind::epoll, fd) {}
 
     // `direct` makes the program's own call, and returns its count or -errno.
-    int wait(int fd, std::span<epoll_event> events, const WaitLimits& limits, Attempt direct);
+    int wait(std::span<epoll_event> events, const WaitLimits& limits, Attempt direct);
 
     // Someone other than our wait() can see the set, so its members go back to the kernel.
     bool leave(status::Reason reason) override;
@@ -95,6 +95,9 @@ private:
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();
     int wait_in_kernel(std::span<epoll_event> events, Attempt direct);
+    void wake_sleepers();
+    // As in the kernel, a set that is closed lasts until its waits have ended.
+    void close_if_due();
     // Under queue_mutex_.
     bool heirs_have_let_go();
     bool open_flag();
@@ -138,6 +141,7 @@ private:
     std::atomic<base::Time> kernel_asked_{};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};
+    std::atomic<bool> close_is_due_{false};
     EpollMirrors mirrors_{*this};
     // An eventfd in the kernel's set. It is raised to fetch threads out of the kernel's epoll_wait,
     // and to make a hidden set readable for members that cannot go back to the kernel.

@@ -34,13 +34,13 @@ private:
 // One call, as the Source of wait_for().
 class EpollSet::Wait {
 public:
-    Wait(EpollSet& set, int fd, std::span<epoll_event> events)
-        : set_(set), fd_(fd), events_(events) {
+    Wait(EpollSet& set, std::span<epoll_event> events) : set_(set), events_(events) {
         set_.mirrors_.begin_wait();
     }
     ~Wait() {
         set_.mirrors_.end_wait();
         if (set_.sleeper_count_ != 0 || set_.hidden_) set_.hand_over();
+        set_.close_if_due();
     }
     Wait(const Wait&) = delete;
     Wait& operator=(const Wait&) = delete;
@@ -77,9 +77,11 @@ public:
 
     int sleep(base::Time deadline, const sigset_t* mask) {
         kernel_count_ = 0;
-        pollfd fds[1 + reactor::Sleeper::spare_entries] = {{fd_, POLLIN, 0}};
+        pollfd fds[1 + reactor::Sleeper::spare_entries] = {};
         {
             Listed listed(set_);
+            fds[0] = {set_.fd(), POLLIN, 0};
+            if (fds[0].fd < 0) return -EBADF;
             // With no room, what is ready only keeps us awake.
             const auto room = events_.first(has_looked_ ? events_.size() : 0);
             if (const int ours = set_.harvest(room, base::now(), Harvest::all_and_cool, hints_);
@@ -174,14 +176,17 @@ private:
             const guest::Lock lock(set_.queue_mutex_);
             set_.update_flag();
         }
-        const int count =
-            sys::call_int(SYS_epoll_pwait, fd_, room.data(), room.size(), 0, nullptr, 0);
+        int count = -EBADF;
+        // Another thread may close that number meanwhile.
+        for (int fd = -1; count < 0 && fd != set_.fd();) {
+            fd = set_.fd();
+            count = sys::call_int(SYS_epoll_pwait, fd, room.data(), room.size(), 0, nullptr, 0);
+        }
         kernel_count_ = count < 0 ? count : drop_flag_event(room.first(count));
         return count >= 0;
     }
 
     EpollSet& set_;
-    int fd_;
     std::span<epoll_event> events_;
     int kernel_count_ = 0;
     bool has_looked_ = false;  // at the kernel's set
@@ -200,7 +205,7 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
     return left != 0 ? left : -EAGAIN;
 }
 
-[[gnu::hot]] int EpollSet::wait(int fd, std::span<epoll_event> events, const WaitLimits& limits,
+[[gnu::hot]] int EpollSet::wait(std::span<epoll_event> events, const WaitLimits& limits,
                                 Attempt direct) {
     WaitLimits rest = limits;
     timespec left{};
@@ -218,7 +223,7 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
     }
     pthread_testcancel();
     const guest::Critical critical;
-    Wait call(*this, fd, events);
+    Wait call(*this, events);
     // Among several lanes, the sleep could miss the FIN of one that is not reported.
     return wait_for(call, rest, !holds_several());
 }

@@ -102,6 +102,32 @@ TEST_CASE("a steady set's sleeper hears of a member that is added meanwhile", "[
     set.settle();
 }
 
+TEST_CASE("a sleeper goes on with a set that is closed under it", "[epoll]") {
+    SteadySet set;
+    const bool is_steady = GENERATE(true, false);
+    const bool has_copy = GENERATE(false, true);
+    const bool by_bytes = GENERATE(true, false);
+    CAPTURE(is_steady, has_copy, by_bytes);
+    const Pipe later;
+    if (!is_steady) set.add(later.out, EPOLLIN);
+    const Fd copy(has_copy ? dup(set.fd) : -1);
+    const int number = set.fd;
+    Background waiter([&] {
+        epoll_event event{};
+        must(epoll_wait(number, &event, 1, -1), "epoll_wait");
+        return event.data.fd;
+    });
+    REQUIRE(waiter.blocked());
+    const Epoll other;
+    other.add(later.in, EPOLLOUT);
+    must(dup2(other.fd, number), "dup2");
+    REQUIRE(waiter.blocked());
+    REQUIRE(write(by_bytes ? set.p.a : set.pipe.in, "x", 1) == 1);
+    REQUIRE(waiter.get() == (by_bytes ? set.p.b : set.pipe.out));
+    if (by_bytes) REQUIRE(take(set.p.b, 1) == "x");
+    CHECK(talks(set.p.a, set.p.b));
+}
+
 TEST_CASE("a steady set's sleeper outlasts the last lane and the set's first number", "[epoll]") {
     SteadySet set;
     Epoll copy;
