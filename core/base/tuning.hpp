@@ -172,10 +172,13 @@ inline constexpr base::Duration require_limit = 5s;
 
 // How often a backlog is looked at. All lanes share the same moments, and so the wake-ups.
 inline constexpr base::Duration tick = 30ms;
-// A lane whose reader has kept up for this many ticks is looked at less often, because a server
-// with a process for each connection pays for each of those wake-ups.
+// A lane whose reader has kept up for this many ticks is looked at less often.
 inline constexpr unsigned ticks_to_trust = 4;
 inline constexpr base::Duration trusting_tick = 150ms;
+// With writes this far apart, even those looks cost more than the lane saves. After this many such
+// ticks it is looked at once in `idle_time`, while the peer's buffer could hold its backlog.
+inline constexpr base::Duration sparse_gap = 15ms;
+inline constexpr unsigned sparse_ticks_to_trust = 8;
 // The kernel has no event for "the send queue is empty", and the reader is waiting behind it.
 inline constexpr base::Duration draining_tick = 2ms;
 // Pages are freed after this long without a write. Touching them again costs page faults.

@@ -232,6 +232,8 @@ std::size_t Session::count_written(std::size_t count) {
     if (count == 0) return 0;
     socket_->status()->lane_sent.add(count);
     was_full_ = false;
+    if (BOOST_UNLIKELY(pace_.is_slow()) && lane_.backlog() > tuning::usual_receive_buffer)
+        tick_soon();
     start_ticking();
     return count;
 }

@@ -8,6 +8,7 @@
 #include "core/stream/owner.hpp"
 #include "core/stream/receiver.hpp"
 #include "core/stream/sender.hpp"
+#include "core/stream/tick_pace.hpp"
 
 namespace rs::stream {
 
@@ -129,9 +130,7 @@ private:
     PeerState peer_;
     std::uint32_t kernel_ = 0;
     std::uint32_t pauses_counted_ = 0;
-    std::uint64_t written_at_tick_ = 0;
-    std::uint64_t taken_at_tick_ = 0;
-    unsigned moving_ticks_ = 0;
+    TickPace pace_;
     std::uint64_t written_when_idle_ = 0;
     base::Time grace_ends_ = base::never;
     std::optional<event::Occurred> posted_;
@@ -140,6 +139,7 @@ private:
     reactor::Task late_edge_{*this, [this] { on_late_edge(); }};
     reactor::Metronome::Beat tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat trusting_tick_{*this, [this] { on_tick(); }};
+    reactor::Metronome::Beat slow_tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat idle_{*this, [this] { on_idle(); }};
 };
 

@@ -23,6 +23,7 @@ void Session::stop_timers() {
     late_edge_.cancel();
     metronomes->ticks.cancel(tick_);
     metronomes->trusting_ticks.cancel(trusting_tick_);
+    metronomes->idle.cancel(slow_tick_);
     metronomes->idle.cancel(idle_);
 }
 
@@ -31,7 +32,7 @@ void Session::start_ticking() {
 }
 
 void Session::tick_soon() {
-    if (std::exchange(moving_ticks_, 0) >= tuning::ticks_to_trust) ticking_ = false;
+    if (pace_.distrust()) ticking_ = false;
     start_ticking();
 }
 
@@ -45,18 +46,15 @@ void Session::on_tick() {
     const event::Ticked ticked = sender_.tick(handover_.sending(), base::now());
     run(ticked);
     sender_.review_backlog();
-    const bool wrote = std::exchange(written_at_tick_, lane_.written()) != lane_.written();
-    const bool moved = std::exchange(taken_at_tick_, ticked.taken) != ticked.taken;
-    moving_ticks_ = moved && !ticking_ ? moving_ticks_ + 1 : 0;
-    if (handover_.sending() == Sending::lane && (wrote || ticked.backlog)) {
-        if (moving_ticks_ >= tuning::ticks_to_trust && !ticked.backlog) {
-            ticking_ = true;
-            metronomes->trusting_ticks.post(trusting_tick_);
-        }
-        start_ticking();
-    } else {
+    using Next = TickPace::Next;
+    const Next next = pace_.after(ticked, lane_.written(), sends_);
+    if (next == Next::after_write || handover_.sending() != Sending::lane) {
         written_when_idle_ = ~0ULL;
         metronomes->idle.post(idle_);
+    } else if (!std::exchange(ticking_, true)) {
+        if (next == Next::quick) metronomes->ticks.post(tick_);
+        if (next == Next::trusting) metronomes->trusting_ticks.post(trusting_tick_);
+        if (next == Next::slow) metronomes->idle.post(slow_tick_);
     }
     owner_.session_advanced();
 }

@@ -61,6 +61,26 @@ TEST_CASE("sleepers on one link are woken without the library's thread", "[wakin
     for (Background& server : servers) CHECK(server.get() == 0);
 }
 
+TEST_CASE("sparse requests seldom wake the library's thread, which still watches the backlog",
+          "[waking][one-host]") {
+    const Pair p(Start::leaves_lane);
+    const auto sleeps_in = [&](int rounds) {
+        const long before = service_sleeps();
+        for (int round = 0; round < rounds; ++round) {
+            sleep_ms(70);
+            expect(talks(p.a, p.b), "an exchange");
+        }
+        return service_sleeps() - before;
+    };
+    const std::uint64_t by_kernel = kernel_received(p.b);
+    REQUIRE(eventually([&] { return sleeps_in(12) <= 4; }));
+    if (lane_expected() && info(p.a).pauses == 0) CHECK(kernel_received(p.b) == by_kernel);
+    put(p.a, "x");
+    char byte = 0;
+    REQUIRE(unseen_call(SYS_read, p.b, word(&byte), 1) == 1);
+    CHECK(byte == 'x');
+}
+
 TEST_CASE("more sleepers than a link has bells are all woken", "[waking][one-host]") {
     const Way way = GENERATE(Way::in_poll_of_two, Way::in_epoll);
     // The second time, they get the bells of sets that have been closed.
