@@ -123,6 +123,7 @@ private:
     base::Ref<reactor::BellSet> own_bells_;
     std::atomic<reactor::BellSet*> bells_{nullptr};  // the same, for waiters
     std::atomic<unsigned> sleeps_with_inbox_{0};
+    std::atomic<bool> last_wait_slept_{false};
 
     guest::Mutex queue_mutex_;  // inside sockets' locks; guards the rest
     base::List<EpollMember, InSet> members_;

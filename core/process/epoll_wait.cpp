@@ -77,14 +77,16 @@ public:
 
     int sleep(base::Time deadline, const sigset_t* mask) {
         kernel_count_ = 0;
+        const base::Time start = base::now();
+        const bool is_first = !has_looked_;
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {};
         {
             Listed listed(set_);
             fds[0] = {set_.fd(), POLLIN, 0};
             if (fds[0].fd < 0) return -EBADF;
             // With no room, what is ready only keeps us awake.
-            const auto room = events_.first(has_looked_ ? events_.size() : 0);
-            if (const int ours = set_.harvest(room, base::now(), Harvest::all_and_cool, hints_);
+            const auto room = events_.first(is_first ? 0 : events_.size());
+            if (const int ours = set_.harvest(room, start, Harvest::all_and_cool, hints_);
                 ours != 0)
                 return ours;
             if (hints_.must_look_again)
@@ -97,12 +99,24 @@ public:
             if (result < 0) return result;
             has_looked_ = has_looked_ || listed.sleeper.has_slept();
         }
-        if (BOOST_UNLIKELY(!has_looked_)) return first_look(*this, base::now(), false);
+        if (BOOST_UNLIKELY(!has_looked_)) return 0;
         // Lanes are so quick that a peer can send all its requests during one wake-up. Taken as one
         // batch they are answered as one, and the two ends then work by turns for good. So this
-        // reports what a wait that had woken sooner would have.
+        // reports what a wait that had woken sooner would have, unless they may have been ready
+        // before it began.
         const bool at_kernel = fds[0].revents != 0;
-        return collect(base::now(), at_kernel, at_kernel ? Harvest::all : Harvest::earlier_half);
+        const base::Time time = base::now();
+        set_.last_wait_slept_.store(time - start > tuning::longest_spin, std::memory_order_relaxed);
+        return collect(time, at_kernel,
+                       at_kernel || is_first ? Harvest::all : Harvest::earlier_half);
+    }
+
+    // If there is no lane to spin for, or just one for which that has not paid.
+    bool sleeps_first(base::Time time) {
+        if (BOOST_LIKELY(!set_.last_wait_slept_.load(std::memory_order_relaxed))) return false;
+        set_.last_wait_slept_.store(false, std::memory_order_relaxed);
+        const unsigned hot = set_.hot_count_.load(std::memory_order_relaxed);
+        return hot == 0 || (hot == 1 && reactor::Spinner::only_sleeps(time));
     }
 
     [[nodiscard]] bool kernel_answered() const { return kernel_count_ > 0; }
@@ -224,8 +238,7 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
     pthread_testcancel();
     const guest::Critical critical;
     Wait call(*this, events);
-    // Among several lanes, the sleep could miss the FIN of one that is not reported.
-    return wait_for(call, rest, !holds_several());
+    return wait_for(call, rest);
 }
 
 [[gnu::hot]] int drop_flag_event(std::span<epoll_event> events) {

@@ -105,6 +105,7 @@ public:
         return look_at_sockets(nullptr) + kernel_ready_;
     }
 
+    static bool sleeps_first(base::Time /*time*/) { return false; }
     [[nodiscard]] bool kernel_answered() const { return kernel_ready_ != 0; }
     [[nodiscard]] reactor::Prospect prospect() const { return prospect_; }
 

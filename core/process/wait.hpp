@@ -35,19 +35,18 @@ BOOST_FORCEINLINE int first_look(Source& source, base::Time start, bool is_last)
 //   bool kernel_answered()           whether the last look found a kernel descriptor ready
 //   Prospect prospect()
 //   int sleep(Time deadline, mask)   arms, looks and sleeps; like look(), and may return 0 early
-//
-// With `may_sleep_first`, sleep() leaves nothing out even if no look has come before it. That saves
-// two system calls in a thread whose waits all end in a sleep.
+//   bool sleeps_first(Time)          whether to save the first look's two system calls, since a
+//                                    sleep is sure to follow. That must then leave nothing out.
 template <typename Source>
-int wait_for(Source& source, const WaitLimits& limits, bool may_sleep_first = false) {
+int wait_for(Source& source, const WaitLimits& limits) {
     using reactor::InboxPace;
     const base::Time start = base::now();
     const base::Time deadline =
         limits.timeout != nullptr ? start + base::to_duration(*limits.timeout) : base::never;
 
-    bool slept = may_sleep_first && deadline != start && reactor::Spinner::only_sleeps(start);
-    int count =
-        slept ? source.sleep(deadline, limits.mask) : first_look(source, start, deadline == start);
+    bool slept = deadline != start && source.sleeps_first(start);
+    int count = slept ? source.sleep(deadline, limits.mask) : 0;
+    if (count == 0) count = first_look(source, slept ? base::now() : start, deadline == start);
 
     base::Time kernel_seen = start;
     reactor::Spinner spinner;

@@ -72,6 +72,8 @@ TEST_CASE("a waiter that has only slept lately is still told all that is ready",
     const SteadySet set;
     const bool has_bytes = GENERATE(true, false);
     const int timeout = GENERATE(1, -1);
+    const Pair second(Start::leaves_lane);
+    if (GENERATE(false, true)) set.add(second.b, EPOLLIN);
     char byte = 0;
     for (int round = 0; round < 20; ++round) {
         put(set.p.a, "x");
@@ -79,12 +81,33 @@ TEST_CASE("a waiter that has only slept lately is still told all that is ready",
         for (int i = 0; i < 8; ++i) REQUIRE(set.wait_for(-1, 1) == 0);
         REQUIRE(write(set.pipe.in, "q", 1) == 1);
         if (has_bytes) put(set.p.a, "y");
-        if (has_bytes) await_queued(set.p.b, 1);
+        // Asking would tell the set.
+        if (has_bytes && expected_path() != "shm") await_queued(set.p.b, 1);
         epoll_event events[4];
         REQUIRE(epoll_wait(set.fd, events, 4, timeout) == (has_bytes ? 2 : 1));
         CHECK(+events[0].data.fd == set.pipe.out);
         if (has_bytes) REQUIRE(take(set.p.b, 1) == "y");
         REQUIRE(read(set.pipe.out, &byte, 1) == 1);
+    }
+    for (int i = 0; i < 8; ++i) REQUIRE(set.wait_for(-1, 1) == 0);
+    shutdown(set.p.a, SHUT_WR);
+    REQUIRE(write(set.pipe.in, "q", 1) == 1);
+    CHECK(set.wait_for(set.p.b, timeout) == (EPOLLIN | EPOLLRDHUP));
+}
+
+TEST_CASE("a wait after idle ones reports every lane that was ready before it", "[epoll]") {
+    const std::deque<Pair> pairs(4);
+    const Epoll set;
+    for (const Pair& p : pairs) set.add(p.b, EPOLLIN);
+    for (int round = 0; round < 40; ++round) {
+        for (int i = 0; i < 2; ++i) REQUIRE(set.wait_for(-1, 1) == 0);
+        for (const Pair& p : pairs) put(p.a, "x");
+        if (expected_path() != "shm") {
+            for (const Pair& p : pairs) await_queued(p.b, 1);
+        }
+        epoll_event events[8];
+        REQUIRE(epoll_wait(set.fd, events, 8, -1) == 4);
+        for (const Pair& p : pairs) REQUIRE(take(p.b, 1) == "x");
     }
 }
 
