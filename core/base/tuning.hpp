@@ -186,6 +186,10 @@ inline constexpr base::Duration idle_time = 1s;
 
 // A reader that takes nothing for this long has not merely lost its time slice.
 inline constexpr base::Duration stall = 50ms;
+// Unless it has many lanes, and takes them in turn. A pause would then only add to its load. This
+// is the time for a megabyte or two.
+inline constexpr base::Duration readers_turn = 500us;
+inline constexpr base::Duration longest_stall = 1s;
 // On RC a reader reports each quarter of a full ring, and otherwise twice a second. A soft device
 // can take longer than `stall` over that quarter.
 inline constexpr base::Duration unreported_stall = 2s;

@@ -47,6 +47,9 @@ public:
     std::atomic<std::uint64_t>& tcp_read() override { return in().tcp_read; }
     [[nodiscard]] std::uint64_t peer_tcp_read() const override { return out().tcp_read; }
     std::optional<bool> check_gone() override;
+    [[nodiscard]] std::size_t lanes_to_peer() const override {
+        return link_ ? link_->port_count() : 1;
+    }
 
     void commit(std::uint64_t tcp_offset) override;
     void set_limit(std::size_t bytes) override { writer_.set_limit(bytes); }

@@ -107,6 +107,7 @@ bool Link::take_slot(Port& port) {
     port.slot = free_slots_.back();
     free_slots_.pop_back();
     ports_[port.slot] = &port;
+    ++port_count_;
     port.header().slots[side_] = port.slot + 1;
     if (watch_.started()) stay_warm();
     return true;
@@ -125,7 +126,7 @@ void Link::remove(Port& port) {
 void Link::free_slot(Port& port) {
     ports_[port.slot] = nullptr;
     free_slots_.push_back(port.slot);
-    if (free_slots_.size() != ports_.size()) return;
+    if (--port_count_ != 0) return;
     hang_up();
     ringer_.close();
     for (base::Ref<OwnBell>& bell : bells_) {

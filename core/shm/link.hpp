@@ -63,6 +63,8 @@ public:
     bool add(Port& port);
     void listen(Port& port, Listener& listener);
     void remove(Port& port);
+    // Spares count too.
+    [[nodiscard]] std::size_t port_count() const { return port_count_; }
 
     // For a spare lane, each end shows that it holds its TCP socket.
     bool show(int socket);
@@ -121,6 +123,7 @@ private:
     base::Ref<OwnBell> bells_[LinkEnd::most_bells];
     std::atomic<reactor::BellSet*> bell_sets_[LinkEnd::most_bells]{};
     std::atomic<unsigned> bell_count_{1};
+    std::atomic<std::size_t> port_count_{0};
     bool was_used_ = false;  // a lane has come or gone in this period
     bool closed_ = false;
 };

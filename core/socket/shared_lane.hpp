@@ -48,6 +48,8 @@ public:
     [[nodiscard]] virtual std::uint64_t peer_tcp_read() const = 0;
     // Finds out now whether the peer's process is gone. Empty if there is no link to tell.
     virtual std::optional<bool> check_gone() = 0;
+    // How many this process has to the one at the other end, roughly.
+    [[nodiscard]] virtual std::size_t lanes_to_peer() const = 0;
 
     virtual Turns& turns() = 0;
     // Takes the backlog from the reader, or from a claim of no later turn, whose resent() then does

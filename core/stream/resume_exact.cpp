@@ -33,7 +33,10 @@ public:
     bool commit(std::uint64_t tcp_offset, bool has_elders) override;
     event::Resent::Outcome resend(bool lane_failed, std::size_t& count) override;
     [[nodiscard]] bool is_held_up() const override { return held_up_; }
-    [[nodiscard]] base::Duration patience(bool /*full*/) const override { return tuning::stall; }
+    [[nodiscard]] base::Duration patience(bool /*full*/) const override {
+        const auto lanes = static_cast<base::Duration::rep>(lane_->lanes_to_peer());
+        return std::clamp(lanes * tuning::readers_turn, tuning::stall, tuning::longest_stall);
+    }
     void release_linger() override;
     void end_sending() override { lane_->close_sending(); }
     // What the peer's receive buffer would hold counts as delivered, or a wait for 0 would need the

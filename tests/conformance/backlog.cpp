@@ -5,6 +5,8 @@
 #include <sys/prctl.h>
 #include <sys/sendfile.h>
 
+#include <deque>
+
 #include "tests/support/test.hpp"
 
 namespace rs::test {
@@ -43,6 +45,20 @@ TEST_CASE("unread bytes go to TCP, and the lane comes back when the reader does"
     }
     take_pattern(p.b, 5000);
     promote(p.a, p.b);
+}
+
+TEST_CASE("a reader with many lanes gets time to come round to each",
+          "[backlog][library][one-host]") {
+    skip_unless_lane();
+    raise_descriptor_limit(2000);
+    const std::deque<Pair> others(600);
+    const Pair p(Start::leaves_lane);
+    const std::uint64_t before = kernel_received(p.b);
+    const std::int64_t start = now_ms();
+    put(p.a, "x");
+    REQUIRE(eventually([&] { return kernel_received(p.b) > before; }));
+    CHECK(now_ms() - start >= 250);
+    CHECK(take(p.b, 1) == "x");
 }
 
 TEST_CASE("bytes that go to TCP raise no second edge", "[backlog][epoll]") {
