@@ -29,9 +29,9 @@ inline constexpr unsigned most_useful_yields = 4;
 // outnumber the rest by this many. It can save up some of the rest.
 inline constexpr int most_vain_waits = 6;
 inline constexpr int saved_waits = 16;
-// No yield that ran another thread is as short as the first, and none that did not is always as
-// long as the second.
+// No yield that ran another thread is as short as this.
 inline constexpr base::Duration shortest_switch = 1us;
+// Other yields are judged by the quickest so far, but on a busy machine that too may have switched.
 inline constexpr base::Duration slowest_empty_yield = 2us;
 // Under the kernel's shortest time slice. A yield that took this long met a thread that never
 // waits.

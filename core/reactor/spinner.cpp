@@ -40,6 +40,12 @@ base::Duration full_budget(base::Duration patience) {
     return cpu_is_rationed() ? base::Duration::zero() : std::max(tuning::idle_spin, patience);
 }
 
+// For how long a waiter may keep a CPU that others want. An operator's choice holds there too.
+base::Duration contended_budget() {
+    const std::optional<std::uint32_t> chosen = guest::settings().tunables.polling_time_us;
+    return chosen ? base::Duration::max() : tuning::longest_spin;
+}
+
 }  // namespace
 
 void keep_yields_in(YieldRecord& shared) {
@@ -112,10 +118,10 @@ BOOST_NOINLINE Spinner::Stage Spinner::yield() {
     const base::Duration quickest = quickest_yield.load(std::memory_order_relaxed);
     if (took < quickest) quickest_yield.store(took, std::memory_order_relaxed);
     if (took < std::max(tuning::shortest_switch, 3 * quickest)) {
-        // That does not mean that nothing else could run.
+        // It ran nothing else, though a thread of another scheduling group may be waiting to.
         found_nobody_ = true;
         const base::Duration most =
-            cpu_is_wanted() ? std::min(budget(), tuning::longest_spin) : budget();
+            cpu_is_wanted() ? std::min(budget(), contended_budget()) : budget();
         return recently_ - start_ - given_away_ < most ? Stage::yielding : Stage::over;
     }
 
@@ -184,7 +190,7 @@ void Spinner::keep_score(bool was_long) const {
     if (stage_ == Stage::over) {
         if ((found_nobody_ && cpu_is_wanted()) || (was_long && switches_ != 0))
             habits.score.wasted(recently_);
-    } else if (stage_ == Stage::spinning_on && recently_ - start_ > tuning::longest_spin) {
+    } else if (stage_ == Stage::spinning_on && recently_ - start_ > contended_budget()) {
         // Such a spin is worth it only as the way back to short ones.
         habits.score.wasted(recently_);
     } else {
