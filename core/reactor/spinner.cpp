@@ -100,8 +100,10 @@ bool Spinner::may_spin(Prospect prospect) const {
 }
 
 BOOST_NOINLINE Spinner::Stage Spinner::stop_spinning(Prospect prospect) {
+    // First, since every wait counts towards the end of its ban.
+    const bool may_yield = record.load(std::memory_order_relaxed)->allowance.allows(recently_);
     if (!habits.score.allows(recently_)) return Stage::over;
-    if (record.load(std::memory_order_relaxed)->allowance.allows(recently_)) return Stage::yielding;
+    if (may_yield) return Stage::yielding;
     return may_spin(prospect) ? Stage::spinning_on : Stage::over;
 }
 
@@ -148,7 +150,8 @@ bool Spinner::is_quick() {
 }
 
 bool Spinner::only_sleeps(base::Time time) {
-    return !habits.score.allows(time) && !is_quick();
+    return !habits.score.allows(time) && !is_quick() &&
+           !record.load(std::memory_order_relaxed)->allowance.counts_waits();
 }
 
 void Spinner::awaits_kernel_threads(base::Duration patience) {

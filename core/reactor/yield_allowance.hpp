@@ -29,6 +29,9 @@ public:
         return owed <= 0;
     }
 
+    // Whether a ban is waiting for such calls.
+    [[nodiscard]] bool counts_waits() const { return waits_owed_.load(relaxed) > 0; }
+
     // Of a yield that began at `start`.
     void lost(base::Time start, base::Time time) {
         // Other threads' yields may have met the same slice.
