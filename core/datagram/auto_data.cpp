@@ -48,13 +48,15 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
         if (error == 0) {
             activity_->retained.add(lease.ticket, lease.sequence++, data);
             lease.used_at = now;
-            lease.kernel_before = 0;
+            if (std::exchange(lease.kernel_before, 0) == ud::LeaseHeader::uncounted)
+                lease.unplaced_since = now;
             peer->sent_since_asking = true;
             peer->seen_at = activity_->used_at = since_last_tend;
             status()->lane_sent.add(size);
             return static_cast<ssize_t>(size);
         }
     }
+    fence(lease);
     const ssize_t result = send_to_kernel(message, flags);
     if (result >= 0 && !corked_) {
         lease.probe.sent(now);
@@ -95,7 +97,7 @@ bool AutoSocket::admit(ud::Message& message) {
         return false;
     }
     if (header->kind != Kind::data) {
-        on_holders_word(grant, *header, message.bytes.size());
+        on_holders_word(peer, *header, message.bytes.size());
         return false;
     }
     message.ticket = header->ticket;
@@ -130,12 +132,11 @@ void AutoSocket::learn_sources() {
     manage();
 }
 
-bool AutoSocket::heard(const base::Address& source, std::size_t size, bool awaited) {
+bool AutoSocket::heard(const base::Address& source, bool awaited) {
     Peer* peer = count(source);
     if (!source && phase() == Phase::active) learn_sources();
     if (peer == nullptr) return false;
     peer->heard_at = activity_->clock;
-    peer->largest_heard = std::max(peer->largest_heard, size);
     if (!awaited) count_up(peer->grant.kernel_seen);
     return peer->grant.ticket != 0;
 }

@@ -161,7 +161,7 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
     }
     // A thread that still waits in the kernel would sleep through UD's datagrams.
     if (!grant.route.usable() || queue_pair == 0 || kernel_in_use(Direction::receive)) return false;
-    if (must_catch_up(peer, port)) {
+    if (must_catch_up(peer)) {
         activity_->reason = Reason::paused;
         return false;
     }
@@ -179,15 +179,10 @@ bool AutoSocket::grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queu
     return true;
 }
 
-// A new lease's first datagram waits until the kernel's queue is empty, so whatever its sender puts
-// there meanwhile goes first. That matters if it sends some that are too large, or if the reader is
-// so slow that a probe may come. Any other reader gets its lease, and UD may be what it needs.
-bool AutoSocket::must_catch_up(const Peer& peer, const ud::QueuePair& port) {
-    const Grant& grant = peer.grant;
-    if (!grant.revoked && base::now() < grant.granted_at + lease_life) return false;
-    if (peer.stalled_at && peer.heard_at <= *peer.stalled_at) return true;
-    const bool mixes_paths = ud::LeaseHeader::size + peer.largest_heard > port.max_message();
-    return (peer.stalled_at || mixes_paths) && (has_unread() || kernel_queued() != 0);
+// A reader that is still behind after a recall would only need another.
+bool AutoSocket::must_catch_up(const Peer& peer) {
+    return peer.stalled_at &&
+           (peer.heard_at <= *peer.stalled_at || has_unread() || kernel_queued() != 0);
 }
 
 void AutoSocket::on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result) {

@@ -1,6 +1,7 @@
 // A backlog belongs to the kernel, where any holder of the socket can read it. Only the sender can
 // put a datagram there with its own address, so the receiver recalls what it has not read, the
 // sender resends it by UDP, and the receiver then drops its copy.
+#include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
 #include "core/datagram/auto_socket.hpp"
 
@@ -12,6 +13,7 @@ using std::chrono::milliseconds;
 
 // Longer than a time slice. A probe that is sent within it keeps earlier datagrams from a recall.
 constexpr milliseconds review_period{25};
+constexpr std::chrono::microseconds look_period{50};
 // By then the receiver has read or recalled all that it can.
 constexpr milliseconds recall_time{1000};
 
@@ -91,14 +93,30 @@ void AutoSocket::review_backlog() {
             tell(grant, {Kind::kept});
         }
         if (grant.ticket == 0) return;
-        if (backlog && !grant.revoked && inbox().first_unread(grant.ticket)) {
-            revoke(grant, Kind::recall);
-            peer.stalled_at = now;
-            activity_->reason = Reason::paused;
-        }
+        if (backlog && !grant.revoked && inbox().first_unread(grant.ticket)) pause(peer);
         if (!grant.revoked || grant.recalled_at) schedule(activity_->reviewed_at + review_period);
     });
     thaw();
+}
+
+void AutoSocket::pause(Peer& peer) {
+    revoke(peer.grant, Kind::recall);
+    peer.stalled_at = activity_->clock;
+    activity_->reason = Reason::paused;
+}
+
+// A lease's first datagram cannot say how many are ahead of it in the kernel's queue, and so waits
+// until that is empty. Until then, one that joins the queue would overtake it. So the first that
+// has to asks the receiver, and waits for a round trip.
+void AutoSocket::fence(Lease& lease) {
+    const std::optional<base::Time> since = lease.unplaced_since;
+    if (!since || base::now() > *since + Inbox::longest_wait + 4 * review_period) return;
+    // Those ahead of it may be slower on the wire.
+    while (base::now() < *since + Inbox::longest_hold) base::nap(look_period);
+    tell(lease, {Kind::fence});
+    const base::Time deadline = base::now() + answer_time;
+    for (; lease.unplaced_since && base::now() < deadline; collect()) base::nap(look_period);
+    lease.unplaced_since.reset();
 }
 
 // The ticket stays good for what is already on its way.
@@ -123,7 +141,15 @@ void AutoSocket::thaw() {
     if (was_frozen && !awaits) notify(POLLIN);
 }
 
-void AutoSocket::on_holders_word(Grant& grant, const ud::LeaseHeader& header, std::size_t size) {
+void AutoSocket::on_holders_word(Peer& peer, const ud::LeaseHeader& header, std::size_t size) {
+    Grant& grant = peer.grant;
+    if (header.kind == Kind::fence) {
+        // A word that has ended the lease is the answer too.
+        if (grant.revoked) return;
+        kernel_changed();
+        if (!inbox().place(grant.ticket, (kernel_state() & POLLIN) != 0)) return pause(peer);
+        return tell(grant, {Kind::placed});
+    }
     if (header.kind == Kind::trial)
         return tell(grant, {Kind::passed, static_cast<std::uint16_t>(size)});
     // It is leaving. It waits for one answer, and a recall that is on its way will do.
@@ -152,6 +178,7 @@ void AutoSocket::on_granters_word(const ud::LeaseHeader& header) {
         Lease& lease = peer.lease;
         if (header.ticket == 0 || lease.ticket != header.ticket) return;
         if (header.kind == Kind::kept) return lease.recalled.reset();
+        if (header.kind == Kind::placed) return lease.unplaced_since.reset();
         if (header.kind == Kind::passed) {
             if (!lease.held || header.count > lease.route.max_message()) return;
             lease.passed = std::max<std::size_t>(lease.passed, header.count);

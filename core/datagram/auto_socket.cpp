@@ -37,7 +37,7 @@ std::uint32_t AutoSocket::peer_threshold() const {
     return std::clamp(threshold(), 1U, default_peer_threshold);
 }
 
-void AutoSocket::count_traffic(Direction direction, std::size_t bytes, const sockaddr* peer,
+void AutoSocket::count_traffic(Direction direction, std::size_t /*bytes*/, const sockaddr* peer,
                                socklen_t length) {
     if (!counts_peers_.load(std::memory_order_relaxed)) {
         const std::uint32_t left = calls_until_review_.load(std::memory_order_relaxed);
@@ -52,7 +52,7 @@ void AutoSocket::count_traffic(Direction direction, std::size_t bytes, const soc
     if (phase() != Phase::active) return;
     if (!address) address = connected();
     if (direction == Direction::receive) {
-        heard(address, bytes, false);
+        heard(address, false);
     } else if (Peer* counted = count(address)) {
         count_sent(*counted);
     }

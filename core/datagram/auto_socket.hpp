@@ -45,6 +45,7 @@ private:
             max_message = passed = 0;
             kernel_before = ud::LeaseHeader::uncounted;
             probe = {};
+            unplaced_since.reset();
         }
 
         ud::Route route;
@@ -56,6 +57,8 @@ private:
         std::size_t max_message = 0;  // or since the one before
         std::uint16_t kernel_before = ud::LeaseHeader::uncounted;
         Probe probe;
+        // When its first datagram went, until that is known to have its place: see fence().
+        std::optional<base::Time> unplaced_since;
         std::uint32_t sequence = 0;      // of the next datagram
         std::uint32_t after_kernel = 0;  // of the first since one went through the kernel
         base::Time used_at{};
@@ -88,8 +91,7 @@ private:
         bool sent_since_asking = false;
         base::Time asked_at{};
         base::Time seen_at{};
-        base::Time heard_at{};  // through the kernel socket
-        std::size_t largest_heard = 0;
+        base::Time heard_at{};                 // through the kernel socket
         std::optional<base::Time> stalled_at;  // from a recall until its next lease
         Backoff<500, 8'000> placing;
         Backoff<10, 16'000> asking;
@@ -145,7 +147,7 @@ private:
                                 base::Address& source) override;
     int kernel_queued() override;
     void learn_sources();
-    bool heard(const base::Address& source, std::size_t size, bool awaited) override;
+    bool heard(const base::Address& source, bool awaited) override;
 
     // auto_peers.cpp: on the service thread. Those that take no Peer take the lock themselves.
     void tend() override;
@@ -165,7 +167,7 @@ private:
                                       ud::Bytes question);
     ud::LeaseReply::Verdict consider(const base::Address& source, std::uint16_t target_port);
     bool grant(Peer& peer, const ud::QueuePair& port, std::uint32_t queue_pair);
-    bool must_catch_up(const Peer& peer, const ud::QueuePair& port);
+    bool must_catch_up(const Peer& peer);
     void on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result);
     void take_lease(Peer& peer, const ud::LeaseReply& reply, std::uint32_t queue_pair,
                     ud::Route route);
@@ -175,9 +177,11 @@ private:
     void dismiss_peers(status::Reason reason) override;
     bool awaits_peers() override;
     void review_backlog();
+    void pause(Peer& peer);
+    void fence(Lease& lease);
     void revoke(Grant& grant, Kind how);
     void thaw();
-    void on_holders_word(Grant& grant, const ud::LeaseHeader& header, std::size_t size);
+    void on_holders_word(Peer& peer, const ud::LeaseHeader& header, std::size_t size);
     void on_resent(const ud::LeaseHeader& header);
     void on_granters_word(const ud::LeaseHeader& header);
     void after_admitting() override;

@@ -120,10 +120,9 @@ ssize_t DatagramSocket::take_from_kernel(Cursor& data, msghdr& message, int flag
         if (lanes_) lanes_->inbox.pin(Turn::kernel);
         return result;
     }
-    const auto size = static_cast<std::size_t>(result);
-    add_kernel_bytes(size);
+    add_kernel_bytes(static_cast<std::size_t>(result));
     const bool awaited = lanes_ && lanes_->inbox.kernel_read(source);
-    if (heard(source, size, awaited) && lanes_) lanes_->inbox.end_kernel_turn();
+    if (heard(source, awaited) && lanes_) lanes_->inbox.end_kernel_turn();
     return result;
 }
 

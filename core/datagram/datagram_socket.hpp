@@ -54,7 +54,7 @@ protected:
     virtual int kernel_queued() = 0;
     // The program has read a datagram from the kernel. `awaited` if a later one was waiting for it.
     // Returns whether that source also sends by UD.
-    virtual bool heard(const base::Address& source, std::size_t size, bool awaited) = 0;
+    virtual bool heard(const base::Address& source, bool awaited) = 0;
     // Looks after the peers while active, on the service thread.
     virtual void tend() = 0;
     // Tells the peers to stop using UD, and stops using it towards them.

@@ -5,9 +5,6 @@ namespace {
 
 // How many of other sources' datagrams the kernel may give in a row while one here is waiting.
 constexpr unsigned longest_streak = 64;
-// A lease's first datagram waits until the kernel's queue is empty. It must be recalled before the
-// lease's next probe joins that queue.
-constexpr auto longest_wait = std::chrono::milliseconds(300);
 // Its sender soon forgets them, and another holder could then not have them.
 constexpr auto longest_promise = std::chrono::milliseconds(500);
 
@@ -93,6 +90,15 @@ void Inbox::take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t cou
     left_over_ = 0;
     promised_ = false;
     ahead_of_kernel_.reset();
+}
+
+bool Inbox::place(std::uint64_t ticket, bool kernel_readable) {
+    for (ud::Message& message : messages_) {
+        if (message.ticket != ticket || message.kernel_before == 0) continue;
+        if (kernel_readable) return false;
+        stop_waiting(message);
+    }
+    return true;
 }
 
 void Inbox::stop_waiting(ud::Message& message) {

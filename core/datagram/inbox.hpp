@@ -16,6 +16,8 @@ public:
     enum class Turn : std::uint8_t { nobody, kernel, lane };
 
     static constexpr auto longest_hold = std::chrono::milliseconds(1);
+    // One that has waited this long for those in the kernel's queue is recalled.
+    static constexpr auto longest_wait = std::chrono::milliseconds(300);
 
     // `message.kernel_before` of its source's datagrams are to be read from the kernel before it.
     void push(ud::Message& message);
@@ -37,6 +39,9 @@ public:
     bool kernel_read(const base::Address& source);
     // The kernel's next datagram may be newer than any that is here now.
     void end_kernel_turn() { ahead_of_kernel_.reset(); }
+    // Puts a lease's datagrams ahead of whatever the kernel gets next. False if one of them is
+    // still behind some that it has.
+    bool place(std::uint64_t ticket, bool kernel_readable);
 
     // Called at intervals. Whether a datagram that was here at the last call still is, while the
     // program has stopped reading, the senders have stopped, or it is far behind the kernel's

@@ -229,7 +229,7 @@ bool NativeSocket::admit(ud::Message& message) {
     return true;
 }
 
-bool NativeSocket::heard(const base::Address& source, std::size_t /*size*/, bool awaited) {
+bool NativeSocket::heard(const base::Address& source, bool awaited) {
     Peer* peer = activity_ ? activity_->peers.find(source) : nullptr;
     if (peer == nullptr) return false;
     if (!awaited) ++peer->kernel_seen;

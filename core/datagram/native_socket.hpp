@@ -80,7 +80,7 @@ private:
     void keep_error(ssize_t result);
     void on_kernel_event(std::uint32_t events) override;
     bool admit(ud::Message& message) override;
-    bool heard(const base::Address& source, std::size_t size, bool awaited) override;
+    bool heard(const base::Address& source, bool awaited) override;
     void forget_parent() override;
 
     // native_backlog.cpp: unread datagrams, for the socket's next holder.

@@ -58,7 +58,7 @@ struct SourceHeader {
 };
 
 // auto: the version of the three formats below. Two releases that differ in it stay on UDP.
-inline constexpr std::uint8_t lease_version = 2;
+inline constexpr std::uint8_t lease_version = 3;
 
 // auto: on every UD message.
 struct LeaseHeader {
@@ -68,8 +68,10 @@ struct LeaseHeader {
         trial,    // padded to a size that the holder wants to use
         leaving,  // it is about to go, so this is the last chance to recall
         resent,   // `count` datagrams from `sequence` on have gone again by UDP
+        fence,    // it has a datagram for UDP, which must not overtake the lease's first
         // From the granter. The last three end the lease.
         passed,  // a trial of `count` bytes has come
+        placed,  // the answer to a fence, unless a recall is
         kept,    // it has stopped waiting for the answer to a recall
         revoke,
         recall,     // resend from `sequence` on, but none that would then follow a later one

@@ -44,9 +44,9 @@ struct MixedFlow {
     int sent = 0;
     int read = 0;
 
-    void send() {
-        const std::string padding(sent % 7 == 0 ? 1500 : 0, ' ');
-        REQUIRE(from.send(to.name(), std::to_string(sent++) + padding) > 0);
+    void send() { send(sent % 7 == 0 ? 1500 : 0); }
+    void send(std::size_t padding) {
+        REQUIRE(from.send(to.name(), std::to_string(sent++) + std::string(padding, ' ')) > 0);
     }
     void receive() { REQUIRE(std::stoi(to.receive()) == read++); }
     // Until a recall.
@@ -303,7 +303,7 @@ TEST_CASE("a reader whose backlog was recalled gets UD again once it has caught 
     CHECK(rig.faults() == "");
 }
 
-TEST_CASE("a sender of mixed sizes gets its first lease once the reader has caught up", "[ud]") {
+TEST_CASE("a sender of mixed sizes stays on UDP until the reader has caught up", "[ud]") {
     Rig rig(Link::roce, 0);
     {
         Udp a(automatic, host_a);
@@ -315,6 +315,28 @@ TEST_CASE("a sender of mixed sizes gets its first lease once the reader has caug
         flow.catch_up();
         CHECK(promote(a, b));
         flow.run_behind();
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a sender's first large datagram does not overtake its first by UD", "[ud]") {
+    const int behind = GENERATE(1, 30);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        MixedFlow flow{a, b};
+        for (int i = 0; i < behind; ++i) flow.send(0);
+        REQUIRE(eventually([&] {
+            flow.send(0);
+            if (a.info().lane_bytes_sent != 0) return true;
+            flow.receive();
+            return false;
+        }));
+        flow.send(1500);
+        flow.send(0);
+        flow.catch_up();
+        CHECK(b.receive(MSG_DONTWAIT).empty());
     }
     CHECK(rig.faults() == "");
 }
