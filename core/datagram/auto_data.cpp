@@ -65,6 +65,12 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
     return result;
 }
 
+ssize_t AutoSocket::try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) {
+    const ssize_t result = DatagramSocket::try_receive(data, message, flags, done);
+    if (phase() == Phase::dormant) unmanage();
+    return result;
+}
+
 ssize_t AutoSocket::send_to_kernel(const msghdr& message, int flags) {
     const ssize_t result = sys::call(SYS_sendmsg, fd(), &message, flags | MSG_DONTWAIT);
     if (result < 0) {

@@ -47,6 +47,8 @@ void AutoSocket::before_close() {
         collect();
         return phase() != Phase::dormant && awaits_peers() ? -EAGAIN : 0;
     });
+    const guest::Lock lock(mutex());
+    if (phase() != Phase::dormant) stop_awaiting_peers();
 }
 
 void AutoSocket::dismiss_peers(Reason reason) {
@@ -79,6 +81,16 @@ bool AutoSocket::awaits_peers() {
     activity_->peers.for_each(
         [&](const Peer& peer) { awaits = awaits || peer.lease.leaving || peer.grant.recalled_at; });
     return awaits && !closed();
+}
+
+// A late resend would come twice. But a process that it was passed to cannot see the backlog.
+void AutoSocket::stop_awaiting_peers() {
+    if (bar_ == Reason::passed) return;
+    activity_->peers.for_each([](Peer& peer) {
+        Grant& grant = peer.grant;
+        if (std::exchange(grant.recalled_at, std::nullopt) && grant.route.usable())
+            tell(grant, {Kind::kept});
+    });
 }
 
 void AutoSocket::review_backlog() {

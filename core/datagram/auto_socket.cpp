@@ -188,7 +188,8 @@ Reason AutoSocket::manage() {
 }
 
 void AutoSocket::unmanage() {
-    if (has_unread()) return;
+    if (has_unread() || !backlog().empty()) return;
+    backlog().close();
     set_managed(false);
     unwatch_kernel();
 }
@@ -212,6 +213,30 @@ void AutoSocket::forget_parent() {
     starting_ = {};
     bar_published_ = false;
     if (bar_ != Reason::none) status()->reason = bar_;
+}
+
+void AutoSocket::meet_owner() {
+    await_owner();
+    if (BOOST_UNLIKELY(backlog().is_open())) follow_backlog();
+}
+
+void AutoSocket::inherit(int backlog) {
+    DatagramSocket::inherit(backlog);
+    follow_backlog();
+}
+
+// Only a managed call can read what an earlier holder has left.
+void AutoSocket::follow_backlog() {
+    const guest::Lock lock(mutex());
+    if (closed() || phase() != Phase::dormant) return;
+    backlog().empty() ? unmanage() : set_managed(true);
+}
+
+void AutoSocket::process_spawning() {
+    if (!backlog().is_open()) return;
+    if (!survives_exec()) return backlog().bequeath(false);
+    const guest::Lock lock(mutex());
+    backlog().bequeath(!backlog().empty());
 }
 
 }  // namespace rs::datagram

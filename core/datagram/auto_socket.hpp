@@ -29,6 +29,9 @@ public:
                        socklen_t length) override;
     void evict(status::Reason reason) override;
     bool leave(status::Reason reason) override;
+    void process_spawning() override;
+    void inherit(int backlog) override;
+    bool will_notify() override { return !managed() || watch_kernel() == 0; }
     [[nodiscard]] bool has_kernel_path() const override { return true; }
 
 private:
@@ -136,11 +139,14 @@ private:
     void on_dormant() override;
     void on_connected() override;
     void forget_parent() override;
+    void meet_owner() override;
+    void follow_backlog();
 
     // auto_data.cpp: the program's datagrams.
     Peer* count(const base::Address& address);
     void count_sent(Peer& peer);
     ssize_t try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) override;
+    ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
     ssize_t send_to_kernel(const msghdr& message, int flags);
     bool admit(ud::Message& message) override;
     ssize_t receive_from_kernel(Cursor& data, msghdr& message, int flags,
@@ -176,6 +182,7 @@ private:
     void before_close() override;
     void dismiss_peers(status::Reason reason) override;
     bool awaits_peers() override;
+    void stop_awaiting_peers() override;
     void review_backlog();
     void pause(Peer& peer);
     void fence(Lease& lease);

@@ -17,12 +17,25 @@ base::Ref<Socket> create(int fd, int domain, const config::Policy& policy) {
     return base::make_ref<AutoSocket>(fd, domain, policy, bar);
 }
 
+bool may_be_inherited(const config::Policy& policy) {
+    return policy.handshake == config::Handshake::native ||
+           (policy.via_rdma && verbs::availability() == status::Reason::none);
+}
+
 std::optional<ino_t> socket_of_backlog(int fd) {
-    return SharedQueue::socket_of(fd);
+    const std::optional<SharedQueue::Label> label = SharedQueue::label_of(fd);
+    return label ? std::optional(label->socket) : std::nullopt;
 }
 
 base::Ref<Socket> create_inherited(int fd, int domain, const config::Policy& policy, int backlog) {
-    base::Ref<NativeSocket> socket = base::make_ref<NativeSocket>(fd, domain, policy);
+    const std::optional<SharedQueue::Label> label = SharedQueue::label_of(backlog);
+    if (!label || label->handshake != policy.handshake) return {};
+    base::Ref<DatagramSocket> socket;
+    if (policy.handshake == config::Handshake::native) {
+        socket = base::make_ref<NativeSocket>(fd, domain, policy);
+    } else {
+        socket = base::make_ref<AutoSocket>(fd, domain, policy, status::Reason::exec);
+    }
     if (socket) socket->inherit(backlog);
     return socket;
 }

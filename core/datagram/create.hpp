@@ -12,8 +12,11 @@ namespace rs::datagram {
 // short.
 base::Ref<Socket> create(int fd, int domain, const config::Policy& policy);
 
-// If `fd` is the file that an earlier program has left with a native socket: that socket's inode.
+// Whether an earlier program may have left a backlog's file with a socket under this rule.
+bool may_be_inherited(const config::Policy& policy);
+// If `fd` is such a file: that socket's inode.
 std::optional<ino_t> socket_of_backlog(int fd);
+// Empty if that program's handshake was another.
 base::Ref<Socket> create_inherited(int fd, int domain, const config::Policy& policy, int backlog);
 
 }  // namespace rs::datagram

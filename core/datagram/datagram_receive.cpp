@@ -58,9 +58,10 @@ Turn DatagramSocket::next_turn(bool kernel_readable) {
 
 std::uint32_t DatagramSocket::ready(std::uint32_t wanted) {
     std::uint32_t events = kernel_state();
-    if (!lanes_) return events;
     collect();
-    if (inbox().frozen() && (events & POLLRDHUP) == 0) events &= ~readable;
+    if (lanes_ && inbox().frozen() && (events & POLLRDHUP) == 0) events &= ~readable;
+    if (!backlog_.empty()) events |= readable;
+    if (!lanes_) return events;
     if (has_unread() && next_turn((events & POLLIN) != 0) != Turn::nobody) {
         events |= readable;
         if ((wanted & readable) != 0) inbox().promise();
@@ -86,6 +87,9 @@ ssize_t DatagramSocket::try_receive(Cursor& data, msghdr& message, int flags,
         return result;
     }
     collect();
+    if (BOOST_UNLIKELY(!backlog_.empty())) {
+        if (const auto result = receive_from_backlog(data, message, flags)) return *result;
+    }
     const bool may_wait = (flags & MSG_DONTWAIT) == 0 && !nonblocking();
     // After a datagram from the kernel, trying for another costs no more than asking.
     const bool in_run = last_turn_ == Turn::kernel && !has_unread();
@@ -122,6 +126,7 @@ ssize_t DatagramSocket::take_from_kernel(Cursor& data, msghdr& message, int flag
     }
     add_kernel_bytes(static_cast<std::size_t>(result));
     const bool awaited = lanes_ && lanes_->inbox.kernel_read(source);
+    backlog_.kernel_read(source);
     if (heard(source, awaited) && lanes_) lanes_->inbox.end_kernel_turn();
     return result;
 }
@@ -137,7 +142,6 @@ ssize_t DatagramSocket::receive_from_lane(Cursor& data, msghdr& message, int fla
     }
     status()->lane_received.add(next.bytes.size());
     ud::QueuePair::recycle(inbox.pop());
-    if (phase_ == Phase::dormant && inbox.empty()) on_dormant();
     return result;
 }
 
@@ -184,14 +188,22 @@ int DatagramSocket::ioctl(int fd, unsigned long request, void* argument) {
     const guest::Lock lock(mutex());
     if (closed()) return -EBADF;
     collect();
+    const int size = next_size();
+    std::memcpy(argument, &size, sizeof size);
+    return 0;
+}
+
+int DatagramSocket::next_size() {
+    std::size_t size = 0;
+    if (backlog_has_turn() &&
+        backlog_.take(true, [&](const SharedQueue::Entry& next) { size = next.payload().size(); }))
+        return static_cast<int>(size);
     kernel_changed();
     const Turn turn = next_turn((kernel_state() & POLLIN) != 0);
     // The program will size its buffer by the answer.
     if (lanes_) lanes_->inbox.pin(turn);
-    int size = turn == Turn::kernel ? kernel_queued() : 0;
-    if (turn == Turn::lane) size = static_cast<int>(lanes_->inbox.front().bytes.size());
-    std::memcpy(argument, &size, sizeof size);
-    return 0;
+    if (turn == Turn::lane) return static_cast<int>(lanes_->inbox.front().bytes.size());
+    return turn == Turn::kernel ? kernel_queued() : 0;
 }
 
 }  // namespace rs::datagram

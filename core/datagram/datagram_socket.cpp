@@ -186,6 +186,7 @@ void DatagramSocket::withdraw(status::Reason reason) {
 void DatagramSocket::evict(status::Reason reason) {
     const guest::Lock lock(mutex());
     withdraw(reason);
+    if (reason == status::Reason::no_descriptors) backlog_.close_file();
 }
 
 // It naps, because a sleeper's descriptor must not be made in a vfork child.
@@ -215,6 +216,11 @@ void DatagramSocket::on_task() {
             finished = base::now() >= end;
             if (!finished) schedule(end);
         }
+        // Before the queue pairs are closed, which may take longer than the next holder waits.
+        if (finished) {
+            stop_awaiting_peers();
+            if (has_unread() && backlog_.open(fd(), policy().handshake)) leave_backlog();
+        }
         for (const base::Ref<ud::QueuePair>& port : ports()) {
             if (finished) port->flush();
             port->sweep();
@@ -224,8 +230,7 @@ void DatagramSocket::on_task() {
     if (!finished) return tend();
     const guest::Lock lock(mutex());
     inbox().freeze(false);
-    if (has_unread()) notify(POLLIN);
-    before_dormant();
+    if (has_unread() || !backlog_.empty()) notify(POLLIN);
     phase_ = Phase::dormant;
     on_dormant();
     share().release();
@@ -235,9 +240,12 @@ void DatagramSocket::on_task() {
 // The program may exit at once, so its datagrams must have left before this returns.
 void DatagramSocket::on_close() {
     withdraw(status()->reason);
-    if (!lanes_) return;
-    for (const base::Ref<ud::QueuePair>& port : ports()) port->flush();
-    discard_unread();
+    if (lanes_) {
+        for (const base::Ref<ud::QueuePair>& port : ports()) port->flush();
+        if (backlog_.is_open()) leave_backlog();
+        discard_unread();
+    }
+    backlog_.close();
 }
 
 void DatagramSocket::forget_parent() {

@@ -6,6 +6,7 @@
 
 #include "core/datagram/inbox.hpp"
 #include "core/datagram/ports.hpp"
+#include "core/datagram/shared_queue.hpp"
 #include "core/socket/socket.hpp"
 
 namespace rs::datagram {
@@ -27,6 +28,10 @@ public:
     void evict(status::Reason reason) override;
     void await_return(Occasion /*occasion*/) override { await_withdrawal(); }
     void await_withdrawal();
+    void process_forking() override;
+    void discard_inherited() override { backlog_.close(); }
+    // It was made by an earlier program, which has left this file: see SharedQueue::bequeath.
+    virtual void inherit(int backlog);
 
 protected:
     // dormant -> active by activate(); active -> withdrawing by withdraw(); withdrawing -> dormant
@@ -61,12 +66,11 @@ protected:
     virtual void dismiss_peers(status::Reason reason) = 0;
     // Whether a peer has yet to answer that.
     virtual bool awaits_peers() { return false; }
+    // Those that have not answered by now are given up.
+    virtual void stop_awaiting_peers() {}
     // After a batch of admit() calls.
     virtual void after_admitting() {}
-    // The queue pairs will bring nothing more, and the claim on the socket is about to end.
-    virtual void before_dormant() {}
-    // The queue pairs are gone, and the phase is dormant. Called again when the last datagram that
-    // they brought has been read.
+    // The queue pairs are gone, and the phase is dormant.
     virtual void on_dormant() = 0;
     virtual void on_connected() {}
 
@@ -86,6 +90,9 @@ protected:
     [[nodiscard]] Phase phase() const { return phase_; }
     [[nodiscard]] bool has_unread() const { return lanes_ && !lanes_->inbox.empty(); }
     Inbox& inbox() { return lanes_->inbox; }
+    SharedQueue& backlog() { return backlog_; }
+    // Whether a program that is started now gets it.
+    [[nodiscard]] bool survives_exec() const;
     Ports& ports() { return lanes_->ports; }
     // The sizes for one more queue pair.
     ud::Depths next_depths();
@@ -125,11 +132,16 @@ private:
     };
 
     Inbox::Turn next_turn(bool kernel_readable);
+    int next_size();
     ssize_t receive_from_lane(Cursor& data, msghdr& message, int flags);
     ssize_t take_from_kernel(Cursor& data, msghdr& message, int flags);
     void on_task();
     void discard_unread();
     std::uint32_t* rdma_option(int name);
+    // backlog.cpp
+    void leave_backlog();
+    bool backlog_has_turn();
+    std::optional<ssize_t> receive_from_backlog(Cursor& data, msghdr& message, int flags);
 
     int domain_;
     Phase phase_ = Phase::dormant;
@@ -140,6 +152,7 @@ private:
     base::Address connected_;
     ud::Depths most_;  // the SOL_RDMA options
     std::unique_ptr<Lanes> lanes_;
+    SharedQueue backlog_;  // older than anything in the inbox
 };
 
 }  // namespace rs::datagram

@@ -35,7 +35,8 @@ Inbox::Turn Inbox::turn(bool kernel_readable) {
 }
 
 ud::Message& Inbox::pop() {
-    pinned_ = Turn::nobody;
+    if (pinned_ == Turn::lane) pinned_ = Turn::nobody;
+    if (waits()) stop_waiting(front());
     kernel_streak_ = 0;
     if (ahead_of_kernel_ && *ahead_of_kernel_ != 0) --*ahead_of_kernel_;
     --size_;

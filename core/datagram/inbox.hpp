@@ -29,6 +29,7 @@ public:
     Turn turn(bool kernel_readable);
     // The program has peeked, so the turn must not change until it reads.
     void pin(Turn turn) { pinned_ = turn; }
+    [[nodiscard]] Turn pinned() const { return pinned_; }
     // The kernel had nothing after all.
     void kernel_empty() {
         if (pinned_ == Turn::kernel) pinned_ = Turn::nobody;

@@ -37,6 +37,36 @@ bool NativeSocket::leave(status::Reason /*reason*/) {
     return false;
 }
 
+// The backlog's file also tells the next program that the socket is native.
+void NativeSocket::process_spawning() {
+    const bool inherited = survives_exec();
+    if (inherited && !guest::in_vfork_child()) process_forking();
+    backlog().bequeath(inherited);
+    if (!inherited) return;
+    {
+        const guest::Lock lock(mutex());
+        if (phase() != Phase::active) return;
+        // The program is most likely a helper, and rdma-core never goes back to UDP.
+        bool serves_rdma_core = false;
+        activity_->peers.for_each([&](const Peer& peer) {
+            serves_rdma_core |= !peer.answers_trials && peer.announced_at != base::Time();
+        });
+        if (!serves_rdma_core) withdraw(status::Reason::exec);
+    }
+    await_withdrawal();
+}
+
+void NativeSocket::before_close() {
+    {
+        const guest::Lock lock(mutex());
+        if (closed() || phase() == Phase::dormant || !backlog().is_open()) return;
+        collect();
+        if (!has_unread() && activity_->received_at == base::Time()) return;
+        withdraw(status::Reason::shared_by_fork);
+    }
+    await_withdrawal();
+}
+
 int NativeSocket::get_option(int fd, int level, int name, void* value, socklen_t* length) {
     const int result = DatagramSocket::get_option(fd, level, name, value, length);
     if (result != 0 || level != SOL_SOCKET || name != SO_ERROR) return result;

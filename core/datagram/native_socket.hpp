@@ -8,7 +8,6 @@
 #include "core/datagram/datagram_socket.hpp"
 #include "core/datagram/peer_table.hpp"
 #include "core/datagram/probe.hpp"
-#include "core/datagram/shared_queue.hpp"
 #include "core/ud/lookup.hpp"
 
 namespace rs::datagram {
@@ -17,18 +16,10 @@ class NativeSocket final : public DatagramSocket {
 public:
     NativeSocket(int fd, int domain, const config::Policy& policy);
 
-    // It was made by an earlier program, which has left this file: see SharedQueue::bequeath.
-    void inherit(int backlog);
-
     int get_option(int fd, int level, int name, void* value, socklen_t* length) override;
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
-    int ioctl(int fd, unsigned long request, void* argument) override;
     bool leave(status::Reason reason) override;
-    std::uint32_t ready(std::uint32_t wanted) override;
-    void evict(status::Reason reason) override;
-    void process_forking() override;
     void process_spawning() override;
-    void discard_inherited() override { backlog_.close(); }
 
 private:
     struct Peer {
@@ -82,11 +73,7 @@ private:
     bool admit(ud::Message& message) override;
     bool heard(const base::Address& source, bool awaited) override;
     void forget_parent() override;
-
-    // native_backlog.cpp: unread datagrams, for the socket's next holder.
-    ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
     void before_close() override;
-    void before_dormant() override;
 
     // native_peers.cpp. All but tend() and on_path() are called under the lock.
     bool start();
@@ -106,7 +93,6 @@ private:
     void on_connected() override;
 
     std::unique_ptr<Activity> activity_;
-    SharedQueue backlog_;           // older than anything in the other two queues
     std::optional<int> next_size_;  // of the kernel's next datagram, once it has been answered
     int error_ = 0;                 // the socket's error, if one of our own calls took it
     bool has_sent_ = false;

@@ -161,10 +161,10 @@ void adopt_connection(int fd, bool is_client) {
 }
 
 void adopt_datagram_sockets() try {
-    const auto is_native = [](const config::Match& match) {
-        return match.policy.handshake == config::Handshake::native;
-    };
-    if (std::ranges::none_of(guest::settings().matches, is_native)) return;
+    if (std::ranges::none_of(guest::settings().matches, datagram::may_be_inherited,
+                             &config::Match::policy)) {
+        return;
+    }
     const std::vector<int> descriptors = guest::programs_descriptors();
     for (const int backlog : descriptors) {
         const std::optional<ino_t> inode = datagram::socket_of_backlog(backlog);
@@ -178,14 +178,14 @@ void adopt_datagram_sockets() try {
                 continue;
             }
             const config::Policy* policy = policy_for(domain, SOCK_DGRAM, IPPROTO_UDP);
-            if (policy == nullptr || policy->handshake != config::Handshake::native) continue;
+            if (policy == nullptr) continue;
             if (!socket) socket = datagram::create_inherited(fd, domain, *policy, backlog);
             if (socket) install(fd, socket);
         }
         sys::call(SYS_close, backlog);
     }
 } catch (const std::bad_alloc&) {
-    status::log_warning("memory is short: inherited datagram sockets keep their headers");
+    status::log_warning("memory is short: inherited datagram sockets stay on the kernel");
 }
 
 void forbid_lanes(status::Reason reason) {

@@ -27,7 +27,7 @@ int accept_on(Socket& listener, int fd, sockaddr* address, socklen_t* length, in
 void adopt_listener(int listener, int accepted);
 // `fd` has been received from a process that offers it: see stream/custody.hpp.
 void adopt_connection(int fd, bool is_client);
-// At start-up: the native datagram sockets that an earlier program has left, with their backlogs.
+// At start-up: the datagram sockets that an earlier program has left with a backlog's file.
 void adopt_datagram_sockets();
 
 // From now on, new sockets stay on the kernel.

@@ -7,11 +7,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 #include <vector>
 
 #include "core/base/clock.hpp"
 #include "core/base/sys.hpp"
 #include "core/guest/fork.hpp"
+#include "core/guest/small_file.hpp"
 #include "core/status/log.hpp"
 #include "core/verbs/warnings.hpp"
 
@@ -41,22 +43,20 @@ bool replaced() {
     return current != &loaded;
 }
 
+// Every program asks as it starts, so this makes no guest::Fd, which would grow its table.
 bool has_device() {
-    guest::Fd directory;
-    const int error = directory.open([] {
-        return sys::call(SYS_openat, AT_FDCWD, "/sys/class/infiniband_verbs",
-                         O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    });
+    const guest::DescriptorCreation creation;
+    const int directory = sys::call_int(SYS_openat, AT_FDCWD, "/sys/class/infiniband_verbs",
+                                        O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     // Short of descriptors we cannot tell, and the next step will give the true reason.
-    if (error != 0) return error == -EMFILE || error == -ENFILE;
-    alignas(dirent64) char entries[512];
-    const long length = sys::call(SYS_getdents64, directory.get(), entries, sizeof entries);
-    for (long at = 0; at < length;) {
-        const auto* entry = reinterpret_cast<const dirent64*>(entries + at);
-        if (std::strncmp(entry->d_name, "uverbs", 6) == 0) return true;
-        at += entry->d_reclen;
-    }
-    return false;
+    if (directory < 0) return directory == -EMFILE || directory == -ENFILE;
+    bool found = false;
+    guest::for_each_entry<512>(directory, [&found](const dirent64& entry) {
+        found = std::string_view(entry.d_name).starts_with("uverbs");
+        return !found;
+    });
+    sys::call(SYS_close, directory);
+    return found;
 }
 
 // For even one queue pair on a card, so that loading rdma-core would be in vain.

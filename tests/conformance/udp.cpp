@@ -277,6 +277,64 @@ TEST_CASE("queued datagrams reach a forked child, also when their sender has clo
     }
 }
 
+TEST_CASE("queued datagrams reach the next holder in order, when their sender is no help",
+          "[udp]") {
+    const std::string sender_is = GENERATE("closed", "killed", "stopped");
+    const std::string heir_is = GENERATE("a child", "an orphan", "a program");
+    CAPTURE(sender_is, heir_is);
+    // Some are too large for UD, and those before them cannot be resent in order.
+    const auto text = [](char i) { return std::string(i % 4 == 3 ? 5000 : 1, 'a' + i); };
+    Fd server = udp_socket(Address(host4()));
+    const Address name = Address::local(server);
+    const Gate sent;
+    Child sender([&] {
+        server.close();
+        const Fd client = udp_socket(Address(host4()));
+        REQUIRE(eventually([&] {
+            send_to(client, name, "hello");
+            return receive(client) == "hello" && (!lane_expected() || info(client).lane_sent != 0);
+        }));
+        send_to(client, name, std::string(5000, 'x'));
+        receive(client);
+        for (char i = 0; i < 10; ++i) send_to(client, name, text(i));
+        sent.open();
+        if (sender_is != "closed") sleep_forever();
+    });
+    Address source;
+    for (std::string got; got.size() != 5000;)
+        send_to(server, source, got = receive(server, &source));
+    sent.wait();
+    await(server, POLLIN);
+    sleep_ms(100);  // a killed sender's device drops what it has not yet sent
+    if (sender_is == "closed") REQUIRE(sender.wait() == 0);
+    if (sender_is == "killed") sender.kill();
+    if (sender_is == "stopped") sender.stop();
+
+    const Gate go;
+    Child heir([&] {
+        go.wait();
+        if (heir_is == "a program") {
+            const std::string number = std::to_string(server);
+            execl(helper("datagram-program").c_str(), "heir", number.c_str(), "abcdefghij",
+                  nullptr);
+            _exit(127);
+        }
+        for (char i = 0; i < 10; ++i) {
+            CAPTURE(i);
+            REQUIRE(receive(server) == text(i));
+        }
+    });
+    if (heir_is == "an orphan") server.close();
+    go.open();
+    REQUIRE(heir.wait() == 0);
+    if (heir_is == "an orphan") return;
+    if (sender_is == "stopped") {
+        sender.resume();
+        sleep_ms(100);
+    }
+    REQUIRE(try_recv(server, MSG_DONTWAIT) == -EAGAIN);
+}
+
 TEST_CASE("a datagram sent just before exit arrives", "[udp]") {
     const Fd server = udp_socket(Address(host4()));
     const Address name = Address::local(server);

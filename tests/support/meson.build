@@ -12,6 +12,7 @@ support = declare_dependency(
 
 support_helpers = [
   executable('busy-program', 'busy_program.cpp', override_options: ['b_sanitize=none']),
+  executable('datagram-program', 'datagram_program.cpp', override_options: ['b_sanitize=none']),
   executable('echo-program', 'echo_program.cpp', override_options: ['b_sanitize=none']),
   executable('echo-program-static', 'echo_program.cpp', link_args: '-static',
     override_options: ['b_sanitize=none']),
