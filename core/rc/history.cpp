@@ -74,10 +74,15 @@ void history::starved(const LaneName& name) {
     pasts->claim(name).past.starved = true;
 }
 
+void history::unheard(const LaneName& name) {
+    const guest::Lock lock(pasts->mutex);
+    pasts->claim(name).past.unheard = true;
+}
+
 void history::recovered(const LaneName& name) {
     const guest::Lock lock(pasts->mutex);
     Pasts::Entry& entry = pasts->place_of(name);
-    if (entry.digest == name.digest) entry.past.failed = entry.past.starved = false;
+    if (entry.digest == name.digest) entry.past = {.rests_until = entry.past.rests_until};
 }
 
 history::Past history::of(const LaneName& name) {

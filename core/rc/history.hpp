@@ -34,12 +34,14 @@ namespace history {
 struct Past {
     bool failed = false;
     bool starved = false;      // it was too short of pinned memory to beat TCP
+    bool unheard = false;      // on iWARP, nothing listened for a whole search
     base::Time rests_until{};  // no lane is to be made before this
 };
 
 // `stalled` if the stream had to wait for the device to give up.
 void failed(const LaneName& name, bool stalled);
 void starved(const LaneName& name);
+void unheard(const LaneName& name);
 // It has a lane again.
 void recovered(const LaneName& name);
 Past of(const LaneName& name);

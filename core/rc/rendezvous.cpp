@@ -1,5 +1,6 @@
 #include "core/rc/rendezvous.hpp"
 
+#include "core/base/sys.hpp"
 #include "core/verbs/interfaces.hpp"
 
 namespace rs::rc {
@@ -70,6 +71,20 @@ int bind_dialler(verbs::CmId& cm, base::Address& address) {
 
 bool is_iwarp(const verbs::CmId& bound) {
     return bound.get()->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+}
+
+bool TcpKnock::answered(const base::Address& listener) {
+    const auto connect = [&] { return verbs::api().connect_tcp(socket_.get(), listener); };
+    const int last = socket_ ? connect() : -ENOTCONN;
+    if (last == -EALREADY) return false;
+    socket_.reset();
+    if (last == 0 || last == -EISCONN) return true;
+    socket_.open([&] {
+        return sys::call(SYS_socket, listener.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC,
+                         0);
+    });
+    connect();
+    return false;
 }
 
 }  // namespace rs::rc

@@ -1,6 +1,7 @@
 // Where the two ends of a TCP connection meet over RDMA.
 #pragma once
 
+#include "core/guest/fd.hpp"
 #include "core/rc/wire.hpp"
 #include "core/socket/lane.hpp"
 #include "core/verbs/cm.hpp"
@@ -22,5 +23,17 @@ int bind_listener(verbs::CmId& cm, base::Address& address);
 int bind_dialler(verbs::CmId& cm, base::Address& address);
 
 bool is_iwarp(const verbs::CmId& bound);
+
+// An iWARP request must name a queue pair, but its listener also takes a plain TCP connection,
+// unless a port mapper has moved it.
+class TcpKnock {
+public:
+    // Whether the last knock has found a listener. If it was refused, this makes another.
+    bool answered(const base::Address& listener);
+    void stop() { socket_.reset(); }
+
+private:
+    guest::Fd socket_;
+};
 
 }  // namespace rs::rc

@@ -156,6 +156,8 @@ private:
             return expired() ? refuse(Reason::searching, false) : redial();
         }
         if (declining() && is_iwarp(cm_)) return refuse(declines_);
+        if (is_iwarp(cm_) && history::of(name_).unheard && !tcp_knock_.answered(peer_))
+            return expired() ? refuse(Reason::rdma_refused) : redial();
         DialRequest request;
         request.source = storage_of(local_);
         request.target = storage_of(peer_);
@@ -236,6 +238,8 @@ private:
             return;
         }
         if (silent && step_ == Step::dialling) searches->silent.add(endpoints_.peer, base::now());
+        if (error == -ECONNREFUSED && step_ == Step::dialling && is_iwarp(cm_))
+            history::unheard(name_);
         fail(error);
     }
 
@@ -282,6 +286,7 @@ private:
         step_ = Step::done;
         cancel_handshake();
         task_.cancel();
+        tcp_knock_.stop();
         cm_.reset();
         return std::exchange(client_, {});
     }
@@ -299,6 +304,7 @@ private:
     Reason declines_ = Reason::none;
     Reason peer_declined_ = Reason::none;
     bool knocked_ = false;  // a knock has been answered
+    TcpKnock tcp_knock_;
     base::Ref<Dial> handshake_;
     verbs::CmId cm_;  // the listener; for the dialler, only a probe for the device
     reactor::Task task_;

@@ -71,6 +71,7 @@ struct Api {
     // What the host itself says.
     Pinning (*pinning)() = read_pinning;
     decltype(&read_roce_room) roce_room = read_roce_room;
+    decltype(&connect_tcp_socket) connect_tcp = connect_tcp_socket;
 };
 
 // Valid while a CmId is open or a Device exists.

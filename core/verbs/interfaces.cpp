@@ -66,4 +66,8 @@ std::size_t read_roce_room(const base::Address& local, const base::Address& peer
     return mtu > 2 * headers ? static_cast<std::size_t>(mtu - headers) / 4 * 4 : SIZE_MAX;
 }
 
+int connect_tcp_socket(int socket, const base::Address& peer) {
+    return sys::call_int(SYS_connect, socket, peer.get(), peer.length());
+}
+
 }  // namespace rs::verbs

@@ -28,5 +28,7 @@ private:
 // CM looks only at the interface, and such a packet is never fragmented. Call it as
 // api().roce_room.
 std::size_t read_roce_room(const base::Address& local, const base::Address& peer);
+// connect(2), as api().connect_tcp. Returns 0 or -errno.
+int connect_tcp_socket(int socket, const base::Address& peer);
 
 }  // namespace rs::verbs

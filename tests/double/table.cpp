@@ -37,6 +37,13 @@ void install(bool old) {
         const Call call("roce_room");
         return world().route_knows ? world().largest_packet : SIZE_MAX;
     };
+    api.connect_tcp = [](int /*socket*/, const base::Address& peer) {
+        const Call call("connect_tcp");
+        const auto listens = [&](const Id& id) {
+            return id.state == Id::State::listening && id.port == peer.port();
+        };
+        return world().ids.find_if(listens) != nullptr ? 0 : -ECONNREFUSED;
+    };
     api.rdma_notify = rdma::notify;
     api.ibv_destroy_ah = ibv::destroy_ah;
     api.rdma_create_event_channel = rdma::create_event_channel;

@@ -136,20 +136,26 @@ newest_queue() { queue=$(rdma resource show cq | awk '{print $4}' | sort -n | ta
 
 # On iWARP a search takes 3 s, and dials seven times.
 refused_dials() {
-	local server queue first began
+	local server client queue first
 	duplex eager serve "$LAB_A" 7010 RS_VIA=rdma RS_PROMOTE_AFTER=0
 	server=$!
 	await_port 7010
 	duplex plain dial "$LAB_A" 7010 RS_VIA=none
 	await newest_queue
-	first=$queue began=$SECONDS
-	sleep 3
-	await newest_queue
-	check "a plain client costs one queue pair a search" test $((queue - first)) -le $(((SECONDS - began) / 3 + 1))
+	first=$queue
+	sleep 7
 	finishes $! plain eager.1
-	duplex late dial "$LAB_A" 7010 RS_VIA=rdma
-	flows "a client that listens late gets a lane" late iwarp
-	finishes $! late eager.2
+	# Its threshold is seconds away.
+	duplex late dial "$LAB_A" 7010 RS_VIA=rdma RS_PROMOTE_AFTER=5000
+	client=$!
+	await state eager.2
+	kill -STOP $client
+	await has_reason eager.2 rdma_refused
+	kill -CONT $client
+	flows "a client that listens after the first search gets a lane" late iwarp
+	await newest_queue
+	check_equal "each client's refusals cost one queue pair" 3 $((queue - first))
+	finishes $client late eager.2
 	kill "$server"
 }
 

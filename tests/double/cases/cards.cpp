@@ -114,9 +114,12 @@ TEST_CASE("on iWARP, a refused dial keeps its queue pair for the next", "[rc][ca
     SECTION("until the search is cancelled") {
         server->give_up();
     }
-    SECTION("until the search is over") {
+    SECTION("and later searches make none until the client listens") {
         REQUIRE(eventually([&] { return server->reason == status::Reason::rdma_refused; }));
+        const base::Ref<Seeker> second = base::make_ref<Seeker>(false, port);
+        REQUIRE(eventually([&] { return second->reason == status::Reason::rdma_refused; }));
         CHECK(rig.counts().queue_pairs == 1);
+        CHECK(meet(rig, port));
     }
     CHECK(rig.faults() == "");
 }
