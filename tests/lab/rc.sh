@@ -149,13 +149,13 @@ refused_dials() {
 	duplex late dial "$LAB_A" 7010 RS_VIA=rdma RS_PROMOTE_AFTER=5000
 	client=$!
 	await state eager.2
-	kill -STOP $client
+	kill -STOP "$client"
 	await has_reason eager.2 rdma_refused
-	kill -CONT $client
+	kill -CONT "$client"
 	flows "a client that listens after the first search gets a lane" late iwarp
 	await newest_queue
 	check_equal "each client's refusals cost one queue pair" 3 $((queue - first))
-	finishes $client late eager.2
+	finishes "$client" late eager.2
 	kill "$server"
 }
 
