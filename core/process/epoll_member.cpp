@@ -133,6 +133,7 @@ void EpollMember::take_over() {
     if (!hold()) return;
     mirrored_ = needs_mirror();
     if (!mirrored_) tell_kernel(EPOLL_CTL_DEL, {});
+    set_->note_move();
     state_ = State::ours;
     report_afresh();
 }
@@ -195,6 +196,7 @@ void EpollMember::mode_changed() {
 // Adding it makes the kernel report what is ready, so no edge is lost. If the kernel has no room,
 // the member is stranded: nothing can wake it, so every wait looks at it, and tries this again.
 void EpollMember::give_back() {
+    set_->note_move();
     const bool is_there = std::exchange(mirrored_, false);
     const int result = disarmed_ || is_there ? 0 : tell_kernel(EPOLL_CTL_ADD, event_);
     if (result != -ENOSPC && result != -ENOMEM) {

@@ -51,6 +51,8 @@ public:
     // Counts a member that is taken over. False if the set does not allow it.
     bool hold(bool regardless);
     void drop_hold();
+    // Before a registration goes back to the kernel, and after one has been taken from it.
+    void note_move() { ++moves_; }
     // Whether the kernel is known to have `member` as a one-shot that has fired. It is slow.
     [[nodiscard]] bool has_disarmed(int member) const;
     [[nodiscard]] bool holds_several() const { return holds_.load(std::memory_order_relaxed) > 1; }
@@ -139,6 +141,7 @@ private:
     std::atomic<bool> has_strangers_{false};
     std::atomic<bool> has_inner_set_{false};
     std::atomic<bool> gave_back_{false};  // a member, since the kernel was last asked
+    std::atomic<unsigned> moves_{0};
     std::atomic<base::Time> kernel_asked_{};
     std::atomic<unsigned> kernel_waiters_{0};
     std::atomic<bool> hidden_{false};

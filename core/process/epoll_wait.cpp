@@ -29,6 +29,18 @@ private:
     std::atomic<unsigned>* count_;
 };
 
+// A member that moves between us and the kernel during a look may be reported by both. Its `data`
+// is all that the program knows it by. Returns how many of `ours` are left, at its front.
+std::size_t merge_repeats(std::span<epoll_event> ours, std::span<epoll_event> kernels) {
+    const auto end = std::remove_if(ours.begin(), ours.end(), [kernels](const epoll_event& event) {
+        const auto twin = std::ranges::find_if(
+            kernels, [&](const epoll_event& other) { return other.data.u64 == event.data.u64; });
+        if (twin != kernels.end()) twin->events |= event.events;
+        return twin != kernels.end();
+    });
+    return end - ours.begin();
+}
+
 }  // namespace
 
 // One call, as the Source of wait_for().
@@ -53,6 +65,7 @@ public:
 
     int collect(base::Time time, bool at_kernel, Harvest kind) {
         kernel_count_ = 0;
+        const unsigned moves = set_.moves_;
         const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
         if (kernel_first && !ask_kernel(events_)) return kernel_count_;
         const int ours = set_.harvest(events_.subspan(kernel_count_), time, kind, hints_);
@@ -72,7 +85,9 @@ public:
             const auto kernels = events_.begin() + ours;
             std::rotate(events_.begin(), kernels, kernels + kernel_count_);
         }
-        return ours + kernel_count_;
+        if (BOOST_LIKELY(set_.moves_ == moves)) return ours + kernel_count_;
+        return kernel_count_ + static_cast<int>(merge_repeats(events_.subspan(kernel_count_, ours),
+                                                              events_.first(kernel_count_)));
     }
 
     int sleep(base::Time deadline, const sigset_t* mask) {
@@ -93,10 +108,13 @@ public:
                 deadline = std::min(deadline, base::now() + Socket::look_again_time);
             std::optional<KernelWaiter> counted;
             if (set_.holds_ == 0) counted.emplace(set_.kernel_waiters_);
-            const int result = counted && set_.holds_ == 0
-                                   ? listed.sleeper.sleep_in_kernel(fds, 1, deadline, mask)
-                                   : listed.sleep(fds, deadline, mask);
-            if (result < 0) return result;
+            if (counted && set_.holds_ == 0) {
+                const int count = listed.sleeper.sleep_in_set(fds[0].fd, events_, deadline, mask);
+                if (count > 0) return kernel_count_ = drop_flag_event(events_.first(count));
+                // Any other error is from a number that has just been closed.
+                return count == -EINTR || set_.fd() == fds[0].fd ? count : 0;
+            }
+            if (const int result = listed.sleep(fds, deadline, mask); result < 0) return result;
             has_looked_ = has_looked_ || listed.sleeper.has_slept();
         }
         if (BOOST_UNLIKELY(!has_looked_)) return 0;

@@ -137,8 +137,7 @@ void BellSet::warm(Bell& bell) {
     ++hot_count_;
 }
 
-void BellSet::find_rung() {
-    if (count_ > tuning::few_bells) return hear();
+void BellSet::warm_all() {
     const guest::Lock lock(mutex_);
     for (Bell* bell : bells_) {
         if (bell != nullptr) warm(*bell);

@@ -56,7 +56,7 @@ public:
     // The waiter calls these three with no lock held.
     // Answers the hot bells, and with `thorough` all others too.
     void listen(bool thorough) {
-        if (thorough && count_ != hot_count_) find_rung();
+        if (thorough && count_ != hot_count_) count_ > tuning::few_bells ? hear() : warm_all();
         if (hot_count_.load(std::memory_order_relaxed) != 0) answer_hot(false);
     }
     // The same once fd() has been readable.
@@ -68,6 +68,8 @@ public:
     void rest() {
         if (hot_count_ != 0) answer_hot(true);
     }
+    // Has the next of those look at every bell.
+    void warm_all();
     // -1 if there is no bell.
     [[nodiscard]] int fd() const { return epoll_.get(); }
 
@@ -86,7 +88,6 @@ public:
     void unnest();
 
 private:
-    void find_rung();
     void hear();
     // Under the lock.
     bool nest(int set);

@@ -1,6 +1,7 @@
 #include "core/reactor/sleeper.hpp"
 
 #include <algorithm>
+#include <memory>
 
 #include "core/base/futex.hpp"
 #include "core/guest/signals.hpp"
@@ -130,6 +131,22 @@ int Sleeper::sleep_in_kernel(pollfd* fds, nfds_t count, base::Time deadline, con
     return sleep_in_poll(fds, count, deadline, mask);
 }
 
+// A deferred signal could not shorten this time-out, so none may come until the kernel has it.
+int Sleeper::sleep_in_set(int set, std::span<epoll_event> events, base::Time deadline,
+                          const sigset_t* mask) {
+    std::uint64_t outer = 0;
+    guest::change_mask(SIG_BLOCK, ~0ULL, &outer);
+    const std::uint64_t* during = mask != nullptr ? guest::kernel_mask(mask) : &outer;
+    long count = 0;
+    if (begin(prepared, deadline, mask)) {
+        count = call(SYS_epoll_pwait, set, sys::to_word(events.data()), std::ssize(events),
+                     milliseconds_until(deadline), sys::to_word(during), sizeof outer);
+    }
+    state_ = awake;
+    guest::change_mask(SIG_SETMASK, outer);
+    return static_cast<int>(count);
+}
+
 void Sleeper::sleep_for_bell() {
     if (state_ != prepared) return;
     BellLead lead;
@@ -164,7 +181,10 @@ bool Sleeper::can_sleep_among_bells(base::Time deadline) {
 int Sleeper::sleep_among(BellSet& bells, base::Time deadline, const sigset_t* mask) {
     bells.rest();
     epoll_event events[event_room];
+    // A cancelled thread may have taken a bell's only edge.
+    std::unique_ptr<BellSet, decltype([](BellSet* set) { set->warm_all(); })> if_cancelled(&bells);
     const int count = sleep_in_epoll(bells.fd(), bells.waker(), events, deadline, mask);
+    static_cast<void>(if_cancelled.release());
     // Any other error is from a number that has just been moved.
     if (count <= 0) return count == -EINTR ? count : 0;
     const bool set_is_ready = bells.answer(std::span(events, count));

@@ -68,6 +68,9 @@ public:
     static bool can_sleep_among_bells(base::Time deadline);
     // The same for the kernel alone: it takes no descriptor of ours, and wake() does not end it.
     int sleep_in_kernel(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask);
+    // The same for an epoll set, which it keeps hold of. Returns as epoll_wait does.
+    int sleep_in_set(int set, std::span<epoll_event> events, base::Time deadline,
+                     const sigset_t* mask);
     // The same with nothing else to wait for, when a Watch::Queue::bell is what will end it. It
     // takes one system call in place of four. Other news comes by way of the service thread.
     void sleep_for_bell();
