@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
 #include "core/guest/bad_buffer.hpp"
 #include "core/guest/fork.hpp"
 
@@ -157,6 +158,7 @@ void trampoline(int signal, siginfo_t* info, void* argument) {
     if ((entry & resets) != 0) reset_action(signal);
     // Language runtimes take faults as a matter of course, and seldom return from them.
     if (fault) return handler_of(entry)(signal, info, context);
+    ++this_thread.handlers_run;
     const void* outer = std::exchange(this_thread.handler_frame, __builtin_frame_address(0));
     handler_of(entry)(signal, info, context);
     this_thread.handler_frame = outer;
@@ -215,6 +217,15 @@ void catch_memory_faults() {
     const ActionChange change(SIGSEGV);
     catches_memory_faults = true;
     for (const int signal : {SIGSEGV, SIGBUS}) rewrap_signal(next, signal, SIG_DFL);
+}
+
+int let_signals_in(const sigset_t& mask, base::Time time) {
+    static constinit thread_local base::Time last __attribute__((tls_model("initial-exec"))){};
+    if (time - last < tuning::inbox_interval) return 0;
+    last = time;
+    timespec at_once{};
+    const long result = sys::call(SYS_ppoll, nullptr, 0, &at_once, &mask, sizeof(std::uint64_t));
+    return result == -EINTR ? -EINTR : 0;
 }
 
 ActionChange::ActionChange(int signal) : locks_(is_memory_fault(signal)) {

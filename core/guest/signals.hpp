@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstdint>
 
+#include "core/base/clock.hpp"
 #include "core/guest/thread.hpp"
 
 namespace rs::guest {
@@ -48,5 +49,9 @@ inline bool interrupted(const sigset_t* mask = nullptr) {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     return (this_thread.deferred_signals & ~(mask != nullptr ? *kernel_mask(mask) : 0)) != 0;
 }
+
+// For a wait under `mask` that may never sleep: now and then it admits, as a sleep would, the
+// signals that only the mask unblocks. Returns 0, or -EINTR if one came.
+int let_signals_in(const sigset_t& mask, base::Time time);
 
 }  // namespace rs::guest

@@ -25,7 +25,8 @@ struct ThreadState {
     bool deferred_without_restart;   // one of their handlers lacks SA_RESTART
     const std::uint64_t* wait_mask;  // deferred signals are delivered under this mask, if set
     const void* handler_frame;       // set while one of the program's handlers runs
-    const msghdr* copying;           // see bad_buffer.hpp
+    unsigned handlers_run;
+    const msghdr* copying;  // see bad_buffer.hpp
     unsigned foreign_depth;
     bool may_be_vfork_child;
     bool is_forking;

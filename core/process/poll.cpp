@@ -20,23 +20,34 @@ constexpr short output = POLLOUT | POLLWRNORM | POLLWRBAND;
 // One of our sockets in the call.
 struct Entry {
     Entry(pollfd& its_request, base::Ref<Socket> its_socket)
-        : request(&its_request), socket(std::move(its_socket)) {}
+        : request(&its_request),
+          fd(its_request.fd),
+          events(its_request.events),
+          socket(std::move(its_socket)) {}
     // The vector needs these, but has its room before it has entries.
     Entry(Entry&& /*other*/) noexcept { std::terminate(); }
     Entry& operator=(Entry&& /*other*/) noexcept { std::terminate(); }
 
     pollfd* request = nullptr;
-    base::Ref<Socket> socket;
+    // The kernel reads the request only once, and the program may change it meanwhile.
+    int fd = -1;
+    short events = 0;
+    base::Ref<Socket> socket;  // empty once the number is no longer one of ours
     KernelVisit visits[2];
     SleeperWatcher watcher;
     bool managed = false;
 
     void classify() {
         managed =
-            socket->managed() ||
-            ((request->events & input) != 0 && !visits[0].begin(*socket, Direction::receive)) ||
-            ((request->events & output) != 0 && !visits[1].begin(*socket, Direction::send));
+            socket && (socket->managed() ||
+                       ((events & input) != 0 && !visits[0].begin(*socket, Direction::receive)) ||
+                       ((events & output) != 0 && !visits[1].begin(*socket, Direction::send)));
         if (managed) visits[0].end();
+    }
+    // The kernel, too, goes by the number at each look.
+    void follow_number() {
+        watcher.stop();
+        socket = find_socket(fd);
     }
 };
 
@@ -64,7 +75,11 @@ public:
         return result;
     }
 
-    void end() { entries_.clear(); }
+    // A handler that leaves by a jump runs no destructor.
+    void end() {
+        free_storage(entries_);
+        free_storage(kernel_fds_);
+    }
 
     int look(base::Time /*time*/, bool at_kernel) {
         kernel_ready_ = 0;
@@ -74,8 +89,9 @@ public:
             const int result = sys::call_int(SYS_ppoll, kernel_fds_.data(), kernel_fds_.size(),
                                              &at_once, nullptr, 0);
             if (result < 0 && result != -EINTR) return result;
-            if (result > 0) take_kernel_results();
+            if (result >= 0) take_kernel_results();
         }
+        has_waited_ = has_waited_ || ready + kernel_ready_ == 0;
         return ready + kernel_ready_;
     }
 
@@ -102,10 +118,12 @@ public:
         }
         if (result < 0) return result;
         if (result > 0) take_kernel_results();
-        return look_at_sockets(nullptr) + kernel_ready_;
+        const int ready = look_at_sockets(nullptr) + kernel_ready_;
+        return relisted_ ? look(base::now(), true) : ready;
     }
 
     static bool sleeps_first(base::Time /*time*/) { return false; }
+    [[nodiscard]] bool has_waited() const { return has_waited_; }
     [[nodiscard]] bool kernel_answered() const { return kernel_ready_ != 0; }
     [[nodiscard]] reactor::Prospect prospect() const { return prospect_; }
 
@@ -150,27 +168,28 @@ private:
         entries_.emplace_back(request, std::move(socket)).classify();
     }
 
-    // Calls visit(request) for each request that the kernel answers, in order.
+    // Calls visit(request, its entry or null) for each that the kernel answers, in order.
     template <typename Visit>
     void for_each_kernel_request(Visit visit) {
         auto entry = entries_.begin();
         for (pollfd& request : fds_) {
-            const bool ours = entry != entries_.end() && entry->request == &request;
-            if (!ours || !entry++->managed) visit(request);
+            const Entry* ours =
+                entry != entries_.end() && entry->request == &request ? &*entry++ : nullptr;
+            if (ours == nullptr || !ours->managed) visit(request, ours);
         }
     }
 
     void list_kernel_fds() {
         kernel_fds_.clear();
-        for_each_kernel_request([this](pollfd& request) {
+        for_each_kernel_request([this](pollfd& request, const Entry* entry) {
             if (kernel_ready_ == 0) request.revents = 0;
-            kernel_fds_.push_back(request);
+            kernel_fds_.push_back(entry != nullptr ? pollfd{entry->fd, entry->events, 0} : request);
         });
     }
 
     void take_kernel_results() {
         const pollfd* answer = kernel_fds_.data();
-        for_each_kernel_request([&](pollfd& request) {
+        for_each_kernel_request([&](pollfd& request, const Entry* /*entry*/) {
             request.revents = answer++->revents;
             kernel_ready_ += request.revents != 0;
         });
@@ -185,12 +204,14 @@ private:
         for (Entry& entry : entries_) {
             if (!entry.managed) continue;
             Socket& socket = *entry.socket;
-            const auto wanted = static_cast<std::uint16_t>(entry.request->events);
+            const auto wanted = static_cast<std::uint16_t>(entry.events);
             if (alarm != nullptr) entry.watcher.start(socket, alarm->sleeper);
-            std::uint32_t events = POLLNVAL;
+            std::uint32_t events = 0;
+            bool has_number = false;
             {
                 const guest::Lock lock(socket.mutex());
-                if (descriptions.get(entry.request->fd) == &socket) {
+                has_number = descriptions.get(entry.fd) == &socket;
+                if (has_number) {
                     if (alarm != nullptr) alarm->set(socket, wanted);
                     events =
                         socket.managed() ? socket.ready(wanted) & (wanted | POLLERR | POLLHUP) : 0;
@@ -201,7 +222,8 @@ private:
             }
             entry.request->revents = static_cast<short>(events);
             ready += events != 0;
-            if (events == 0 && !socket.managed()) {
+            if (events == 0 && (!has_number || !socket.managed())) {
+                if (!has_number) entry.follow_number();
                 entry.classify();
                 returned = true;
             }
@@ -220,17 +242,20 @@ private:
     reactor::Prospect prospect_ = reactor::Prospect::none;
     bool must_look_again_ = false;
     bool relisted_ = false;
+    bool has_waited_ = false;
 };
 
 }  // namespace
 
-int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct) {
+int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct, bool* has_waited) {
     Poll call(fds, count);
     if (!call.any_managed() || (limits.timeout != nullptr && !base::is_valid(*limits.timeout))) {
         const base::OnJump on_jump(call);
         return static_cast<int>(direct());
     }
-    return call.wait(limits);
+    const int result = call.wait(limits);
+    if (has_waited != nullptr && call.has_waited()) *has_waited = true;
+    return result;
 }
 
 }  // namespace rs::process

@@ -7,6 +7,8 @@
 #include <poll.h>
 #include <sys/select.h>
 
+#include <memory>
+
 #include "core/process/table.hpp"
 #include "core/process/wait.hpp"
 
@@ -20,7 +22,16 @@ inline bool any_is_ours(const pollfd* fds, nfds_t count) {
     return false;
 }
 
-int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct);
+// It sets `has_waited` if its first look finds nothing.
+int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct,
+         bool* has_waited = nullptr);
+
+// Empties a small_vector, and gives up what it has on the heap.
+template <typename Vector>
+void free_storage(Vector& vector) {
+    std::destroy_at(&vector);
+    std::construct_at(&vector);
+}
 
 struct SelectSets {
     int count;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <boost/container/small_vector.hpp>
 
+#include "core/base/on_jump.hpp"
 #include "core/guest/small_file.hpp"
 #include "core/process/poll.hpp"
 #include "core/process/sockets.hpp"
@@ -22,9 +23,9 @@ struct Meaning {
 };
 
 constexpr Meaning meanings[] = {
-    {&SelectSets::read, POLLIN, POLLIN | POLLHUP | POLLERR},
-    {&SelectSets::write, POLLOUT, POLLOUT | POLLERR},
-    {&SelectSets::except, POLLPRI, POLLPRI},
+    {&SelectSets::read, POLLIN, POLLIN | POLLHUP | POLLERR | POLLNVAL},
+    {&SelectSets::write, POLLOUT, POLLOUT | POLLERR | POLLNVAL},
+    {&SelectSets::except, POLLPRI, POLLPRI | POLLNVAL},
 };
 
 // Not FD_ISSET: a set may be longer than FD_SETSIZE.
@@ -62,12 +63,16 @@ bool counts(const pollfd& request, const Meaning& meaning) {
     return (request.events & meaning.asked) != 0 && (request.revents & meaning.ready) != 0;
 }
 
-// How many bits the answer has, or -EBADF. Drops descriptors whose hang-up select does not report,
-// which would keep poll from waiting.
-int tally(std::span<pollfd> requests) {
+struct Requests : boost::container::small_vector<pollfd, 8> {
+    void end() { free_storage(*this); }
+};
+
+// How many bits the answer has, or -EBADF if a descriptor was closed from the start. Drops those
+// whose hang-up select does not report, which would keep poll from waiting.
+int tally(std::span<pollfd> requests, bool has_waited) {
     int total = 0;
     for (pollfd& request : requests) {
-        if ((request.revents & POLLNVAL) != 0) return -EBADF;
+        if ((request.revents & POLLNVAL) != 0 && !has_waited) return -EBADF;
         const int before = total;
         for (const Meaning& meaning : meanings) total += counts(request, meaning);
         if (total == before && request.revents != 0) request.fd = -1;
@@ -112,7 +117,8 @@ bool any_is_ours(const SelectSets& sets) {
 int select(const SelectSets& sets, const WaitLimits& limits, timeval* left, Attempt direct) {
     std::size_t count = 0;
     for_each_fd(sets, sets.count, [&](int /*fd*/) { ++count; });
-    boost::container::small_vector<pollfd, 8> requests;
+    Requests requests;
+    const base::OnJump on_jump(requests, false);
     requests.reserve(count);
     for_each_fd(sets, sets.count, [&](int fd) {
         requests.push_back({fd, events_for(sets, fd), 0});
@@ -127,13 +133,13 @@ int select(const SelectSets& sets, const WaitLimits& limits, timeval* left, Atte
         was_direct = true;
         return direct();
     };
-    for (;;) {
-        const int polled =
-            poll(requests.data(), count, {timed ? &timeout : nullptr, limits.mask}, note_direct);
+    for (bool has_waited = false;; has_waited = true) {
+        const int polled = poll(requests.data(), count, {timed ? &timeout : nullptr, limits.mask},
+                                note_direct, &has_waited);
         if (was_direct) return polled;
         if (timed) timeout = base::time_left(deadline);
         if (left != nullptr) *left = {timeout.tv_sec, timeout.tv_nsec / 1000};
-        const int result = polled < 0 ? polled : tally({requests.data(), count});
+        const int result = polled < 0 ? polled : tally({requests.data(), count}, has_waited);
         if (result == 0 && polled != 0) continue;
         if (result >= 0) store(sets, {requests.data(), count});
         return result;

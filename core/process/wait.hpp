@@ -47,6 +47,7 @@ int wait_for(Source& source, const WaitLimits& limits) {
     bool slept = deadline != start && source.sleeps_first(start);
     int count = slept ? source.sleep(deadline, limits.mask) : 0;
     if (count == 0) count = first_look(source, slept ? base::now() : start, deadline == start);
+    if (count == 0 && limits.mask != nullptr) count = guest::let_signals_in(*limits.mask, start);
 
     base::Time kernel_seen = start;
     reactor::Spinner spinner;
