@@ -57,6 +57,7 @@ RS_HOOK(ssize_t, recvmsg, (int fd, msghdr* message, int flags)) {
     const auto direct = [=] { return real::recvmsg(fd, message, flags); };
     if (process::is_ours(fd) && process::is_readable(message, in))
         return route_message<in>(fd, *message, flags, direct);
+    quietly([=] { process::make_room_for_rights(fd, message); });
     const ssize_t result = direct();
     if (result >= 0 && BOOST_UNLIKELY(message->msg_controllen != 0) && takes_part())
         quietly([=] { process::take_rights(fd, *message, flags); });
@@ -64,7 +65,7 @@ RS_HOOK(ssize_t, recvmsg, (int fd, msghdr* message, int flags)) {
 }
 
 RS_HOOK(int, recvmmsg, (int fd, mmsghdr* messages, unsigned count, int flags, timespec* timeout)) {
-    return to_libc([&] {
+    return restarting([&] {
         const base::Ref<Socket> socket = process::find_socket(fd);
         const unsigned readable = socket ? process::count_readable(messages, count, in) : 0;
         if (readable == 0) {

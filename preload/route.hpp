@@ -12,10 +12,21 @@
 
 namespace rs::preload {
 
+// to_libc() for a call that looks its socket up, and may give Socket::restart.
+template <typename Call>
+BOOST_FORCEINLINE auto restarting(Call call) {
+    return to_libc([&] {
+        for (;;) {
+            const auto result = call();
+            if (BOOST_LIKELY(result != Socket::restart)) return result;
+        }
+    });
+}
+
 // For a descriptor that is ours. Out of line, so that the others pay for no stack frame.
 template <Direction direction, typename Message, typename Direct>
 BOOST_NOINLINE ssize_t route_message(int fd, Message& message, int flags, const Direct& direct) {
-    return to_libc([&] {
+    return restarting([&] {
         const base::Ref<Socket> socket = process::find_socket(fd);
         if (!socket) return sys::from_libc<ssize_t>(direct());
         return process::transfer<direction>(*socket, message, flags, direct);

@@ -24,7 +24,7 @@ int release_rights(const msghdr& message) {
 
 template <typename Real>
 ssize_t route_sendfile(Real& real, int fd, int file, off_t* offset, size_t length) {
-    return to_libc([&]() -> ssize_t {
+    return restarting([&]() -> ssize_t {
         if (!process::let_go(file, status::Reason::splice)) return -EOPNOTSUPP;
         const base::Ref<Socket> socket = process::find_socket(fd);
         if (!socket) return sys::from_libc(real(fd, file, offset, length));
@@ -86,7 +86,7 @@ RS_HOOK(int, sendmmsg, (int fd, mmsghdr* messages, unsigned count, int flags)) {
     if (count == 0 || !may_concern_us(fd)) return real::sendmmsg(fd, messages, count, flags);
     count = process::count_readable(messages, std::min<unsigned>(count, IOV_MAX), out);
     if (count == 0) return real::sendmmsg(fd, messages, 1, flags);
-    return to_libc([&] {
+    return restarting([&] {
         if (const base::Ref<Socket> socket = process::find_socket(fd)) {
             return process::send_many(*socket, fd, messages, count, flags);
         }

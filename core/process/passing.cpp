@@ -1,11 +1,15 @@
 #include "core/process/passing.hpp"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <boost/container/static_vector.hpp>
 #include <cstring>
 
 #include "core/guest/filter.hpp"
+#include "core/process/arguments.hpp"
 #include "core/process/lifecycle.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
@@ -13,6 +17,9 @@
 
 namespace rs::process {
 namespace {
+
+// Room is made for this many in one message. Buffers are often much larger than their use.
+constexpr std::size_t most_rights = 16;
 
 // Calls visit(fd) until it returns false.
 template <typename Visit>
@@ -42,6 +49,17 @@ bool can_bear_marks(int fd) {
            sys::get_option(fd, SOL_SOCKET, SO_PROTOCOL, protocol) == 0 && protocol == IPPROTO_TCP;
 }
 
+bool has_free_numbers(int fd, int count) {
+    const guest::DescriptorCreation creation;
+    boost::container::static_vector<int, most_rights> copies;
+    for (int copy = 0; std::ssize(copies) < count; copies.push_back(copy)) {
+        copy = sys::call_int(SYS_fcntl, fd, F_DUPFD_CLOEXEC, 0);
+        if (copy < 0) break;
+    }
+    for (const int copy : copies) sys::call(SYS_close, copy);
+    return std::ssize(copies) == count;
+}
+
 }  // namespace
 
 void disown(int fd) {
@@ -54,6 +72,23 @@ bool let_go_of_rights(const msghdr& message) {
         if (!is_ours(fd)) disown(fd);
         return let_go(fd, status::Reason::passed);
     });
+}
+
+// The kernel drops those for which there is no number, so this cannot wait for an EMFILE.
+void make_room_for_rights(int channel, const msghdr* message) {
+    const int ours = guest::next_internal(0);
+    if (ours < 0 || guest::this_thread.foreign_depth != 0 || is_filtered() ||
+        !is_readable(message, Direction::receive) ||
+        message->msg_controllen < CMSG_LEN(sizeof(int))) {
+        return;
+    }
+    const auto wanted = static_cast<int>(
+        std::min((message->msg_controllen - CMSG_LEN(0)) / sizeof(int), most_rights));
+    // Numbers are given out from the lowest, so this one tells whether they are running out.
+    if (ours >= wanted && sys::call(SYS_fcntl, ours - wanted, F_GETFD) == -EBADF) return;
+    int domain = 0;
+    sys::get_option(channel, SOL_SOCKET, SO_DOMAIN, domain);
+    if (domain == AF_UNIX && !has_free_numbers(channel, wanted)) make_room();
 }
 
 void take_rights(int channel, const msghdr& message, int flags) {

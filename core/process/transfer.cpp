@@ -8,6 +8,18 @@
 namespace rs::process {
 namespace {
 
+// One call of the program's that we make as several. To the kernel, a signal that came during one
+// would still be pending in the next, and so end its wait.
+class Pieces {
+public:
+    [[nodiscard]] bool interrupted() const { return guest::this_thread.handlers_run != at_start_; }
+    // For each piece but the first.
+    [[nodiscard]] int flags() const { return interrupted() ? MSG_DONTWAIT : 0; }
+
+private:
+    unsigned at_start_ = guest::this_thread.handlers_run;
+};
+
 // Runs a whole batch in the kernel if the socket is unmanaged. Otherwise returns false.
 bool batch_in_kernel(Socket& socket, Direction direction, mmsghdr* messages, int flags,
                      Attempt call, int& result) {
@@ -38,6 +50,7 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length,
     const std::span<std::byte> buffer(on_heap ? on_heap.get() : on_stack,
                                       on_heap ? scratch_size : small);
 
+    const Pieces pieces;
     std::size_t done = 0;
     ssize_t result = 0;
     while (done < length) {
@@ -49,8 +62,8 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length,
         const ssize_t got = result = sys::call(SYS_pread64, file, buffer.data(), wanted, position);
         if (got <= 0) break;
         iovec vector{buffer.data(), static_cast<std::size_t>(got)};
-        result =
-            socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0}, done != 0 ? MSG_NOSIGNAL : flags);
+        result = socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0},
+                             done != 0 ? MSG_NOSIGNAL | pieces.flags() : flags);
         if (result <= 0) break;
         done += result;
         position += result;
@@ -73,11 +86,12 @@ int send_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int fla
     const auto direct = [&] { return sys::cancellable(SYS_sendmmsg, fd, messages, count, flags); };
     if (batch_in_kernel(socket, Direction::send, messages, flags, direct, sent)) return sent;
 
-    for (mmsghdr& message : std::span(messages, count)) {
+    for (const Pieces pieces; mmsghdr & message : std::span(messages, count)) {
         const ssize_t result = socket.send(message.msg_hdr, flags);
         if (result < 0) return sent != 0 ? sent : static_cast<int>(result);
         message.msg_len = result;
         ++sent;
+        flags |= pieces.flags();
         if (message.msg_len < length_of(message.msg_hdr)) break;
     }
     return sent;
@@ -99,12 +113,12 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
     if (timeout != nullptr && !base::is_valid(*timeout)) return -EINVAL;
     const base::Time deadline =
         timeout == nullptr ? base::never : base::now() + base::to_duration(*timeout);
-    for (mmsghdr& message : std::span(messages, count)) {
+    for (const Pieces pieces; mmsghdr & message : std::span(messages, count)) {
         const ssize_t result = socket.receive(message.msg_hdr, flags & ~MSG_WAITFORONE);
         if (result < 0) return received != 0 ? received : static_cast<int>(result);
         message.msg_len = result;
         ++received;
-        if ((flags & MSG_WAITFORONE) != 0) flags |= MSG_DONTWAIT;
+        flags |= (flags & MSG_WAITFORONE) != 0 ? MSG_DONTWAIT : pieces.flags();
         // As in the kernel, the time-out is looked at only after a message.
         if (timeout == nullptr) continue;
         *timeout = base::time_left(deadline);
@@ -139,6 +153,7 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
     if (const int refusal = review(socket, Direction::send, unnamed, 0); refusal < 0)
         return refusal;
     length = std::min<std::size_t>(length, INT_MAX & ~4095);
+    const Pieces pieces;
     for (std::size_t done = 0;;) {
         std::size_t wanted = length - done;
         ssize_t result = 0;
@@ -154,7 +169,7 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
         }
         if (result < 0) return done != 0 ? static_cast<ssize_t>(done) : result;
         done += result;
-        if (static_cast<std::size_t>(result) < wanted || done == length)
+        if (static_cast<std::size_t>(result) < wanted || done == length || pieces.interrupted())
             return static_cast<ssize_t>(done);
     }
 }

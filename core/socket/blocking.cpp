@@ -15,8 +15,6 @@ namespace {
 
 // The kernel's MAX_RW_COUNT.
 constexpr std::size_t largest_transfer = INT_MAX & ~4095;
-// What wait_and_retry() returns after a handler with SA_RESTART has run.
-constexpr ssize_t restart = -512;
 
 struct Extent {
     ssize_t total;  // or -errno
@@ -139,8 +137,7 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
     }
 }
 
-BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attempt attempt,
-                                           const std::size_t* progress) {
+BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attempt attempt) {
     if (BOOST_UNLIKELY(mode_is_shared_.load(std::memory_order_relaxed))) {
         const guest::Lock lock(mutex());
         if (!closed_) read_blocking_mode();
@@ -161,13 +158,18 @@ BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attem
     const base::Time deadline =
         timeout == base::Duration::zero() ? base::never : base::now() + timeout;
     const std::uint32_t events = direction == Direction::send ? POLLOUT : POLLIN;
-    ssize_t result = 0;
-    do {
-        result = wait_and_retry(events, deadline, attempt, true);
-        // signal(7): a call with a time-out is never restarted.
-    } while (result == restart && deadline == base::never &&
-             (progress == nullptr || *progress == 0));
-    return result == restart ? -EINTR : result;
+    const ssize_t result = wait_and_retry(events, deadline, attempt, true);
+    // signal(7): a call with a time-out is never restarted.
+    return result == restart && deadline != base::never ? -EINTR : result;
+}
+
+ssize_t Socket::block(Direction direction, int flags, Attempt attempt,
+                      const std::size_t* progress) {
+    for (;;) {
+        const ssize_t result = block_once(direction, flags, attempt);
+        if (result != restart) return result;
+        if (progress != nullptr && *progress != 0) return -EINTR;
+    }
 }
 
 ssize_t Socket::block_until(base::Time deadline, Attempt attempt) {
@@ -191,7 +193,7 @@ ssize_t Socket::send(const msghdr& message, int flags) {
             if (data.empty()) return count;
         }
     };
-    const ssize_t result = block(Direction::send, flags, attempt, &done);
+    const ssize_t result = block_once(Direction::send, flags, attempt);
     return done != 0 ? static_cast<ssize_t>(done) : result;
 }
 
@@ -213,9 +215,9 @@ ssize_t Socket::receive(msghdr& message, int flags) {
             if (data.empty() || (flags & MSG_WAITALL) == 0) return count;
         }
     };
-    const ssize_t result = block(Direction::receive, flags, attempt, &done);
+    const ssize_t result = block_once(Direction::receive, flags, attempt);
     if (is_stream_ && !aside && (done != 0 || result == 0)) {
-        message.msg_namelen = 0;
+        if (message.msg_name != nullptr) message.msg_namelen = 0;
         message.msg_flags = flags & MSG_CMSG_CLOEXEC;
         if (BOOST_UNLIKELY(message.msg_controllen != 0)) fill_control(message);
     }

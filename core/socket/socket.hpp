@@ -131,7 +131,9 @@ public:
     virtual void process_execing() { evict(status::Reason::requested); }
     virtual void exec_failed() {}
 
-    // Managed data calls.
+    // Managed data calls. They give `restart` if a handler with SA_RESTART has run before they
+    // moved anything. As in the kernel, the call then begins again, with its descriptor.
+    static constexpr int restart = -512;
     ssize_t send(const msghdr& message, int flags);
     ssize_t receive(msghdr& message, int flags);
     // A short cut for sendfile, which never waits or fails. Returns how much it took.
@@ -268,13 +270,8 @@ protected:
     // Repeats `attempt`, under the lock, while it gives -EAGAIN, waiting for `direction` between
     // tries. Honours O_NONBLOCK, MSG_DONTWAIT in `flags`, SO_SNDTIMEO or SO_RCVTIMEO, signals and
     // cancellation. With `progress`, a signal never restarts it once *progress is non-zero.
-    template <typename F>
-    BOOST_FORCEINLINE ssize_t block(Direction direction, int flags, const F& attempt,
-                                    const std::size_t* progress = nullptr) {
-        const ssize_t result = try_once(attempt);
-        return BOOST_LIKELY(result != -EAGAIN) ? result
-                                               : keep_trying(direction, flags, attempt, progress);
-    }
+    ssize_t block(Direction direction, int flags, Attempt attempt,
+                  const std::size_t* progress = nullptr);
     // The same for our own waits, which go on until `deadline` (then -EAGAIN) whatever the program
     // has set. Woken by any notify() or wake().
     ssize_t block_until(base::Time deadline, Attempt attempt);
@@ -310,8 +307,13 @@ private:
         const guest::Lock lock(mutex());
         return closed_ ? -EBADF : attempt();
     }
-    ssize_t keep_trying(Direction direction, int flags, Attempt attempt,
-                        const std::size_t* progress);
+    // As block(), but it may give `restart`.
+    template <typename F>
+    BOOST_FORCEINLINE ssize_t block_once(Direction direction, int flags, const F& attempt) {
+        const ssize_t result = try_once(attempt);
+        return BOOST_LIKELY(result != -EAGAIN) ? result : keep_trying(direction, flags, attempt);
+    }
+    ssize_t keep_trying(Direction direction, int flags, Attempt attempt);
     ssize_t wait_and_retry(std::uint32_t events, base::Time deadline, Attempt attempt,
                            bool for_program);
     void finish_close();
