@@ -115,12 +115,24 @@ bool has_filter() {
     return sys::call(SYS_prctl, PR_GET_SECCOMP) > 0;
 }
 
-void try_each(std::span<const Trial> calls) {
+// Where any other call is refused, a connection just stays on TCP.
+bool is_needed_by_waits(long number) {
+    constexpr long needed[] = {
+        SYS_ppoll,    SYS_epoll_pwait, SYS_futex,  SYS_shutdown, SYS_sendto,           SYS_sendmsg,
+        SYS_recvfrom, SYS_recvmsg,     SYS_getpid, SYS_gettid,   SYS_rt_tgsigqueueinfo};
+    return std::ranges::find(needed, number) != std::end(needed);
+}
+
+// False if a lane could not do without one that is refused.
+bool try_each(std::span<const Trial> calls) {
     for (const auto& [number, arguments] : calls) {
         const long result =
             sys::invoke(number, arguments[0], arguments[1], arguments[2], arguments[3]);
         if (number == SYS_socket && result >= 0) sys::call(SYS_close, result);
+        const bool is_refused = result == -EPERM || result == -EACCES || result == -ENOSYS;
+        if (is_refused && is_needed_by_waits(number)) return false;
     }
+    return true;
 }
 
 // How far the child got. Even wait4 may kill, and a child that dies trying it is left a zombie.
@@ -133,9 +145,9 @@ enum class Progress : std::uint8_t { none, can_reap, passed };
         progress = Progress::can_reap;
     const rlimit none{0, 0};
     sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, &none, nullptr);
-    try_each(trials);
-    if (!settings().rendezvous_dir.empty()) try_each(directory_trials);
-    if (progress == Progress::can_reap) progress = Progress::passed;
+    const bool works =
+        try_each(trials) && (settings().rendezvous_dir.empty() || try_each(directory_trials));
+    if (works && progress == Progress::can_reap) progress = Progress::passed;
     sys::call(SYS_exit, 0);
     for (;;) sys::call(SYS_exit_group, 0);
 }

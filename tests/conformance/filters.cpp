@@ -141,4 +141,13 @@ TEST_CASE("a program's own filter is not tripped by its fork or exec", "[filters
     REQUIRE(child.wait() == 0);
 }
 
+TEST_CASE("an inherited filter that refuses a call of a lane's waits keeps the program on TCP",
+          "[filters][one-host]") {
+    const long call = GENERATE(SYS_shutdown, SYS_ppoll, SYS_gettid, SYS_rt_tgsigqueueinfo);
+    CAPTURE(call);
+    REQUIRE(busy_program_under([=] {
+                install_filter({call}, SECCOMP_RET_ERRNO | EPERM, SECCOMP_RET_ALLOW);
+            }) == 0);
+}
+
 }  // namespace rs::test
