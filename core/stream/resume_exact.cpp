@@ -39,11 +39,11 @@ public:
     }
     void release_linger() override;
     void end_sending() override { lane_->close_sending(); }
-    // What the peer's receive buffer would hold counts as delivered, or a wait for 0 would need the
+    // What the peer's window would take counts as delivered, or a wait for 0 would need the
     // peer to read. The pause soon leaves the answer to the kernel.
     std::size_t undelivered() override {
         const std::size_t backlog = lane_->backlog();
-        return backlog - std::min(backlog, tcp::buffer_size(carrier_.fd(), SO_RCVBUF));
+        return backlog - std::min(backlog, tcp::peer_window(carrier_.fd()));
     }
     void set_program_linger(::linger value) override {
         Resume::set_program_linger(value);

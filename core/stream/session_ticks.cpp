@@ -47,7 +47,9 @@ void Session::on_tick() {
     run(ticked);
     sender_.review_backlog();
     using Next = TickPace::Next;
-    const Next next = pace_.after(ticked, lane_.written(), sends_);
+    Next next = pace_.after(ticked, lane_.written(), sends_);
+    // Only a tick tells them that no bytes are in flight.
+    if (next == Next::slow && sender_.has_elders()) next = Next::trusting;
     if (next == Next::after_write || handover_.sending() != Sending::lane) {
         written_when_idle_ = ~0ULL;
         metronomes->idle.post(idle_);

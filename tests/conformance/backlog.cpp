@@ -360,4 +360,27 @@ TEST_CASE("a negative time-out that a forked child sets holds for its parent", "
     REQUIRE(try_recv(p.b) == -EAGAIN);
 }
 
+TEST_CASE("once nothing is unacknowledged, an abortive close loses nothing",
+          "[backlog][one-host]") {
+    const Listener listener;
+    set_option(listener.fd, SOL_SOCKET, SO_RCVBUF, 64 << 10);
+    Fd writer = dial(listener.address);
+    const Fd reader = listener.accept();
+    promote(writer, reader);
+    constexpr std::size_t size = 1 << 20;
+    put(reader, "unread");
+    Background closer([&] {
+        put(writer, std::string(size, 'x'));
+        const bool delivered = eventually([&] { return ioctl_value(writer, SIOCOUTQ) == 0; });
+        writer.close();
+        return delivered;
+    });
+    std::size_t read = 0;
+    char piece[16 << 10];
+    for (ssize_t got = 0; (got = recv(reader, piece, sizeof piece, 0)) > 0; sleep_ms(1))
+        read += got;
+    REQUIRE(closer.get() == 1);
+    REQUIRE(read == size);
+}
+
 }  // namespace rs::test

@@ -209,4 +209,30 @@ TEST_CASE("connections keep the options of a listener that was inherited", "[hol
     }
 }
 
+TEST_CASE("an elder child goes on after a sparse writer has been killed", "[fork][one-host]") {
+    const Listener listener;
+    const Gate idle;
+    const Gate killed;
+    Child owner([&] {
+        const Fd fd = dial(listener.address);
+        const Child elder([&] {
+            killed.wait();
+            put(fd, "child");
+        });
+        lead_promotion(fd);
+        // It ends just after a whole second, when the rarest look at a lane has just been.
+        for (int i = 0; i < 40 || now_ms() % 1000 / 200 != 1; ++i, sleep_ms(50)) put(fd, "x");
+        idle.open();
+        sleep_forever();
+    });
+    const Fd fd = listener.accept();
+    follow_promotion(fd);
+    Background reader([&] { return take_to_end(fd).ends_with("xchild"); });
+    idle.wait();
+    sleep_ms(600);
+    owner.kill();
+    killed.open();
+    REQUIRE(reader.get() == 1);
+}
+
 }  // namespace rs::test
