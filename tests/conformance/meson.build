@@ -17,6 +17,7 @@ conformance_sources = files(
   'fork.cpp',
   'holders.cpp',
   'libraries.cpp',
+  'meanwhile.cpp',
   'options.cpp',
   'poll.cpp',
   'promotion.cpp',

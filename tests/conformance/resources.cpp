@@ -246,4 +246,17 @@ TEST_CASE("mlockall needs no room in its limit for the library", "[resources][on
     REQUIRE(locks_under(enough - 512, true) == ENOMEM);
 }
 
+TEST_CASE("passed descriptors arrive until the program's limit", "[resources]") {
+    set_limit(RLIMIT_NOFILE, 128);
+    const std::size_t room = 128 - descriptor_count();
+    const Pair p(Start::leaves_lane);
+    const UnixPair channel;
+    std::vector<Fd> received;
+    while (received.size() < room - 4) {
+        send_descriptor(channel.a, STDERR_FILENO);
+        received.push_back(receive_descriptor(channel.b));
+    }
+    REQUIRE(talks(p.a, p.b));
+}
+
 }  // namespace rs::test
