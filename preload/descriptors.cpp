@@ -9,6 +9,7 @@
 #include <cstdarg>
 
 #include "core/process/table.hpp"
+#include "core/stream/custody.hpp"
 #include "preload/entry.hpp"
 #include "preload/fresh.hpp"
 #include "preload/hooks.hpp"
@@ -37,12 +38,38 @@ int route_copy(int fd, Copy copy) {
     return to_libc([&] { return process::duplicated(fd, result); });
 }
 
+using stream::custody::first_lock;
+
+bool is_lock_command(int command) {
+    return command == F_GETLK || command == F_SETLK || command == F_SETLKW ||
+           command == F_OFD_GETLK || command == F_OFD_SETLK || command == F_OFD_SETLKW;
+}
+
+// The program's lock of a whole socket must stop short of ours.
+template <typename Real>
+int route_lock(Real& real, int fd, int command, struct flock* lock) {
+    if (lock == nullptr || lock->l_start != 0 || lock->l_len != 0) return real(fd, command, lock);
+    struct flock shorter = *lock;
+    shorter.l_len = first_lock;
+    const int result = real(fd, command, &shorter);
+    if (shorter.l_len == first_lock) shorter.l_len = 0;
+    if (result == 0 && (command == F_GETLK || command == F_OFD_GETLK)) *lock = shorter;
+    return result;
+}
+
+off_t length_to_lock(int fd, off_t length) {
+    return length == 0 && process::is_ours(fd) ? first_lock : length;
+}
+
 template <typename Real>
 int route_fcntl(Real& real, int fd, int command, void* argument) {
     const auto direct = [&] { return real(fd, command, argument); };
     if (is_hidden(fd)) return fail(EBADF);
     if (command == F_DUPFD || command == F_DUPFD_CLOEXEC) return route_copy(fd, direct);
-    if (command != F_SETFL || !process::is_ours(fd)) return direct();
+    if (!process::is_ours(fd)) return direct();
+    if (is_lock_command(command))
+        return route_lock(real, fd, command, static_cast<struct flock*>(argument));
+    if (command != F_SETFL) return direct();
     return to_libc([&] {
         const base::Ref<Socket> socket = process::find_socket(fd);
         const auto flags = static_cast<int>(reinterpret_cast<long>(argument));
@@ -113,6 +140,14 @@ RS_HOOK(int, fcntl, (int fd, int command, ...)) {
 RS_HOOK(int, fcntl64, (int fd, int command, ...)) {
     RS_LAST_ARGUMENT(command);
     return route_fcntl(real::fcntl64, fd, command, argument);
+}
+
+RS_HOOK(int, lockf, (int fd, int command, off_t length)) {
+    return real::lockf(fd, command, length_to_lock(fd, length));
+}
+
+RS_HOOK(int, lockf64, (int fd, int command, off_t length)) {
+    return real::lockf64(fd, command, length_to_lock(fd, length));
 }
 
 RS_HOOK(int, ioctl, (int fd, unsigned long request, ...)) {

@@ -63,7 +63,10 @@ bool has_free_numbers(int fd, int count) {
 }  // namespace
 
 void disown(int fd) {
-    if (can_bear_marks(fd)) stream::custody::mark_strayed(fd);
+    if (!can_bear_marks(fd)) return;
+    int listens = 0;
+    sys::get_option(fd, SOL_SOCKET, SO_ACCEPTCONN, listens);
+    if (listens == 0) stream::custody::mark_strayed(fd);
 }
 
 bool let_go_of_rights(const msghdr& message) {

@@ -9,7 +9,7 @@ namespace rs::stream::custody {
 namespace {
 
 // Each possible offer has four bytes. It locks the first, and its release the second.
-constexpr off_t first_offer = off_t{0x7273} << 48;
+constexpr off_t first_offer = first_lock << 8;
 constexpr off_t offer_size = 4;
 constexpr off_t offers_size = offer_size << 32;
 constexpr off_t strayed = first_offer - offer_size;

@@ -11,6 +11,9 @@
 
 namespace rs::stream::custody {
 
+// These marks, and the turns of turn.hpp, all lie from here on.
+inline constexpr off_t first_lock = off_t{0x7273} << 40;
+
 struct Offer {
     pid_t giver;
     bool is_client;  // which the kernel does not tell

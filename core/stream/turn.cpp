@@ -7,6 +7,7 @@
 
 #include "core/base/sys.hpp"
 #include "core/guest/small_file.hpp"
+#include "core/stream/custody.hpp"
 
 namespace rs::stream {
 namespace {
@@ -16,7 +17,7 @@ using Turns = SharedLane::Turns;
 // Each turn has a record lock on the socket, far from any that a program would take. The kernel
 // releases it at its process's death. Its length is the id of the thread that has it.
 struct flock lock_for(unsigned turn, short type, long thread) {
-    const off_t start = (off_t{0x7273} << 40) + (off_t{turn} << 32);
+    const off_t start = custody::first_lock + (off_t{turn} << 32);
     return {.l_type = type, .l_whence = SEEK_SET, .l_start = start, .l_len = thread, .l_pid = 0};
 }
 

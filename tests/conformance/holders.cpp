@@ -235,4 +235,31 @@ TEST_CASE("an elder child goes on after a sparse writer has been killed", "[fork
     REQUIRE(reader.get() == 1);
 }
 
+TEST_CASE("the program's locks on a socket do not meet the library's", "[fork][one-host]") {
+    const bool by_fcntl = GENERATE(false, true);
+    const Pair p(Start::unpromoted);
+    const Gate written;
+    Child elder([&] {
+        written.wait();
+        struct flock whole {};
+        whole.l_type = F_WRLCK;
+        REQUIRE((by_fcntl ? fcntl(p.a, F_SETLKW, &whole) : lockf(p.a, F_LOCK, 0)) == 0);
+        put(p.a, "second");
+    });
+    promote(p.a, p.b);
+    put(p.a, "first");
+    written.open();
+    REQUIRE(elder.wait() == 0);
+    REQUIRE(take(p.b, 11) == "firstsecond");
+
+    const Listener listener;
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, listener.fd, 3);
+    posix_spawn_file_actions_destroy(&actions);
+    struct flock whole {};
+    whole.l_type = F_WRLCK;
+    REQUIRE(unseen_call(SYS_fcntl, listener.fd, F_SETLK, word(&whole)) == 0);
+}
+
 }  // namespace rs::test
