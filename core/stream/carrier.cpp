@@ -101,6 +101,7 @@ ssize_t Carrier::send(Cursor& data, const msghdr& message, int flags, std::size_
         if (count != 0) {
             ending_ = Ending::broken;
             error_ = EPIPE;
+            socket_.notify(POLLIN | POLLOUT | POLLERR | POLLHUP);
         }
         return static_cast<ssize_t>(count);
     }

@@ -343,6 +343,11 @@ BOOST_NOINLINE ssize_t Session::receive_by_either(Cursor& data, int flags, std::
 std::uint32_t Session::events(std::uint32_t wanted) {
     refresh();
     std::uint32_t events = carrier_.events();
+    // A reset that came after refresh() may stand for a FIN.
+    if (BOOST_UNLIKELY((events & ~kernel_ & tcp::dead) != 0)) {
+        advance();
+        events = carrier_.events();
+    }
     const Source& source = receiver_.source();
     if (source.kind != Source::Kind::tcp && source.tcp_first == 0)
         events = (events & ~input) | (receiver_.in_lane() != 0 ? input : 0);

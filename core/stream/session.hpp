@@ -161,9 +161,13 @@ ssize_t Session::receive(Cursor& data, int flags, std::size_t done) {
     // With enough known to be there, spare the cache line that the writer is using.
     if (receiver_.in_lane() <= peeked + data.remaining()) refresh();
     if (BOOST_LIKELY(receiver_.on_lane() && handover_.receiving() == Receiving::open)) {
-        if (lane_.readable() <= peeked) return -EAGAIN;
+        const std::size_t there = lane_.readable();
+        if (there <= peeked) return -EAGAIN;
         const std::size_t count = receiver_.read_lane(data, flags, peeked);
         sender_.review_backlog();
+        // A resend has claimed the rest meanwhile.
+        if (BOOST_UNLIKELY(count != 0 && count < there - peeked && !data.empty()))
+            return count + std::max<ssize_t>(receive_by_either(data, flags, done + count), 0);
         if (BOOST_LIKELY(count != 0)) return static_cast<ssize_t>(count);
     }
     return receive_by_either(data, flags, done);

@@ -134,10 +134,10 @@ int Stream::shutdown(int fd, int how) {
     return 0;
 }
 
-bool Stream::has_hung_up() {
+bool Stream::seems_connected() {
     const guest::Lock lock(mutex());
     advance();
-    return carrier_.hung_up();
+    return carrier_.takes_last_write();
 }
 
 int Stream::local_name(int fd, sockaddr* address, socklen_t* length) {
@@ -153,7 +153,7 @@ int Stream::local_name(int fd, sockaddr* address, socklen_t* length) {
     const int result = Socket::peer_name(fd, address, length);
     const bool hides = result == 0 ? phase_ == Phase::stood_in
                                    : result == -ENOTCONN && managed() && address != nullptr &&
-                                         length != nullptr && has_hung_up();
+                                         length != nullptr && seems_connected();
     if (BOOST_LIKELY(!hides)) return result;
     *length = room;
     return details_->addresses.peer.copy_out(address, length);

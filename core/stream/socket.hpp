@@ -94,7 +94,7 @@ private:
     int after_call(Need need, int result);  // with no lock held
     ssize_t after_tcp(ssize_t result);
     void set_linger(::linger value);
-    bool has_hung_up();  // with no lock held
+    bool seems_connected();  // though its peer's death has reset it; with no lock held
 
     void schedule_first_look();
     void connecting_to(const base::Address& server);  // with no lock held

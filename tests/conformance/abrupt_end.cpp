@@ -118,4 +118,56 @@ TEST_CASE("what busy threads wrote outlives their process", "[bystanders]") {
     for (unsigned i = 0; i < writer_count; ++i) REQUIRE(received[i] >= (*accounts)[i].written);
 }
 
+TEST_CASE("a killed peer that had read everything never shows as an error", "[ending][one-host]") {
+    for (int round = 0; round < 40; ++round) {
+        const Remote remote([](int fd) {
+            put(fd, "last");
+            raise(SIGKILL);
+        });
+        const Epoll set;
+        set.add(remote.fd, EPOLLIN | EPOLLRDHUP);
+        char byte = 0;
+        do {
+            REQUIRE((set.wait_for(remote.fd) & (EPOLLERR | EPOLLHUP)) == 0);
+        } while (must(read(remote.fd, &byte, 1), "read") != 0);
+    }
+}
+
+TEST_CASE("a write to a killed peer wakes whoever waits for an error", "[ending][one-host]") {
+    Remote remote(echo);
+    REQUIRE(echoes(remote.fd));
+    const Epoll edges;
+    edges.add(remote.fd, EPOLLIN | EPOLLET);
+    remote.child.kill();
+    REQUIRE(try_recv(remote.fd) == 0);
+    while (!edges.quiet()) continue;
+    Background waiter([&] { return await(remote.fd, 0); });
+    REQUIRE(waiter.blocked());
+    REQUIRE(try_send(remote.fd) == 1);
+    REQUIRE((edges.wait_for(remote.fd) & EPOLLHUP) != 0);
+    REQUIRE((waiter.get() & POLLHUP) != 0);
+    Address name;
+    REQUIRE(result(getpeername(remote.fd, name.get(), &name.length)) == -ENOTCONN);
+}
+
+TEST_CASE("a read takes all that was queued, while the peer closes", "[ending][one-host]") {
+    const std::string bytes(1 << 20, 'x');
+    std::string room(bytes.size(), 0);
+    for (int round = 0; round < 100; ++round) {
+        Pair p;
+        const std::size_t sent = must(send(p.a, bytes.data(), 512 << 10, MSG_DONTWAIT), "send");
+        const long queued = ioctl_value(p.b, FIONREAD);
+        std::atomic<int> ready{0};
+        const auto meet = [&ready] {
+            for (++ready; ready != 2;) sched_yield();
+        };
+        Background closer([&] { return meet(), p.a.close(), 0; });
+        meet();
+        const long got = must(recv(p.b, room.data(), room.size(), 0), "recv");
+        closer.get();
+        REQUIRE(got >= queued);
+        REQUIRE(got + take_to_end(p.b).size() == sent);
+    }
+}
+
 }  // namespace rs::test
