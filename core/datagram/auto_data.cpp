@@ -49,16 +49,16 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
             activity_->retained.add(lease.ticket, lease.sequence++, data);
             lease.used_at = now;
             if (std::exchange(lease.kernel_before, 0) == ud::LeaseHeader::uncounted)
-                lease.unplaced_since = now;
+                lease.started_at = now;
             peer->sent_since_asking = true;
             peer->seen_at = activity_->used_at = since_last_tend;
             status()->lane_sent.add(size);
             return static_cast<ssize_t>(size);
         }
     }
-    fence(lease);
+    fence(*peer, now);
     const ssize_t result = send_to_kernel(message, flags);
-    if (result >= 0 && !corked_) {
+    if (result >= 0 && !corked_ && lease.held) {
         lease.probe.sent(now);
         count_up(lease.kernel_before);
     }
@@ -115,7 +115,7 @@ bool AutoSocket::admit(ud::Message& message) {
     message.bytes = message.bytes.subspan(ud::LeaseHeader::size);
     message.source = peer.address;
     peer.seen_at = activity_->used_at = since_last_tend;
-    return true;
+    return ud::QueuePair::keep(message);
 }
 
 ssize_t AutoSocket::receive_from_kernel(Cursor& /*data*/, msghdr& message, int flags,

@@ -28,6 +28,7 @@ void AutoSocket::tend() {
 std::vector<base::Address> AutoSocket::tend_peers() {
     std::vector<base::Address> unplaced;
     const guest::Lock lock(mutex());
+    if (phase() != Phase::dormant) repeat_recalls();
     if (phase() != Phase::active) return unplaced;
     const base::Time now = activity_->clock = base::now();
     activity_->used_at = std::min(activity_->used_at, now);
@@ -47,8 +48,8 @@ std::vector<base::Address> AutoSocket::tend_peers() {
         }
         if (!peer.local || peer.lookup || peer.sends < peer_threshold()) return;
         const bool renews = peer.lease.held;
-        const base::Time due =
-            std::max(peer.asking.next(), renews ? peer.asked_at + renewal_age : base::Time());
+        const base::Time due = std::max({peer.asking.next(), peer.mixing.next(),
+                                         renews ? peer.asked_at + renewal_age : base::Time()});
         if (now < due) {
             schedule(due);
         } else if (peer.sent_since_asking && (renews || lookups++ < most_lookups)) {
@@ -172,6 +173,7 @@ Reason AutoSocket::find_or_add_port(const base::Address& local, base::Ref<ud::Qu
         if (port) return Reason::none;
         if (ports().size() == Ports::capacity) return Reason::no_memory;
         depths = next_depths();
+        depths.receive += ud::QueuePair::most_reserved;
     }
     if (const int error = open_port(local, depths, port)) return ud::reason_for(error);
     const guest::Lock lock(mutex());

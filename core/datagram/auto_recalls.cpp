@@ -13,7 +13,12 @@ using std::chrono::milliseconds;
 
 // Longer than a time slice. A probe that is sent within it keeps earlier datagrams from a recall.
 constexpr milliseconds review_period{25};
+// A soft device may take this long to deliver. Fences that come closer cost more than UD saves.
+constexpr milliseconds wire_time{20};
+// A receiver that takes longer to answer a fence loses its lease, and so holds up one call only.
+constexpr milliseconds fence_time{50};
 constexpr std::chrono::microseconds look_period{50};
+constexpr milliseconds repeat_period{50};
 // By then the receiver has read or recalled all that it can.
 constexpr milliseconds recall_time{1000};
 
@@ -52,16 +57,17 @@ void AutoSocket::before_close() {
 }
 
 void AutoSocket::dismiss_peers(Reason reason) {
-    Kind how = Kind::surrender;
-    if (reason == Reason::socket_option || reason == Reason::no_descriptors ||
-        reason == Reason::single_thread) {
-        how = Kind::recall;
-    }
+    // What cannot be resent in order goes to the backlog, if the next reader will see that.
+    const bool stays = reason == Reason::socket_option ||
+                       occasion_for(reason) == Occasion::request ||
+                       occasion_for(reason) == Occasion::vacate;
+    const bool is_inherited = reason == Reason::exec || (reason == Reason::shared_by_fork &&
+                                                         backlog().is_open() && !share().barred());
+    Kind how = stays || is_inherited ? Kind::recall : Kind::surrender;
     // After a connect, the kernel would refuse other sources' datagrams.
     if (reason == Reason::below_threshold || closed()) how = Kind::revoke;
     // One that the program has peeked at belongs to the next holder too.
-    if (how == Kind::surrender && occasion_for(reason) != Occasion::request)
-        inbox().pin(Inbox::Turn::nobody);
+    if (how != Kind::revoke && !stays) inbox().pin(Inbox::Turn::nobody);
     const base::Time now = base::now();
     activity_->peers.for_each([&](Peer& peer) {
         if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
@@ -73,6 +79,20 @@ void AutoSocket::dismiss_peers(Reason reason) {
         lease.leaving = !closed() && (lease.leaving || recent);
         if (recent && lease.leaving) tell(lease, {Kind::leaving});
         revoke(peer.grant, how);
+    });
+}
+
+// The word or its answer may have found no receive buffer.
+void AutoSocket::repeat_recalls() {
+    const base::Time now = base::now();
+    activity_->peers.for_each([&](Peer& peer) {
+        Grant& grant = peer.grant;
+        if (!grant.recalled_at || !grant.route.usable()) return;
+        if (now >= grant.repeats_at) {
+            grant.repeats_at = now + repeat_period;
+            tell(grant, grant.recall);
+        }
+        schedule(grant.repeats_at);
     });
 }
 
@@ -117,18 +137,26 @@ void AutoSocket::pause(Peer& peer) {
     activity_->reason = Reason::paused;
 }
 
-// A lease's first datagram cannot say how many are ahead of it in the kernel's queue, and so waits
-// until that is empty. Until then, one that joins the queue would overtake it. So the first that
-// has to asks the receiver, and waits for a round trip.
-void AutoSocket::fence(Lease& lease) {
-    const std::optional<base::Time> since = lease.unplaced_since;
-    if (!since || base::now() > *since + Inbox::longest_wait + 4 * review_period) return;
-    // Those ahead of it may be slower on the wire.
-    while (base::now() < *since + Inbox::longest_hold) base::nap(look_period);
-    tell(lease, {Kind::fence});
-    const base::Time deadline = base::now() + answer_time;
-    for (; lease.unplaced_since && base::now() < deadline; collect()) base::nap(look_period);
-    lease.unplaced_since.reset();
+// A datagram that goes by UDP would overtake those that are still on the wire. It would also
+// overtake a lease's first, which cannot say how many are ahead of it in the kernel's queue, and so
+// waits until that is empty. So the sender first asks the receiver, and waits for a round trip.
+void AutoSocket::fence(Peer& peer, base::Time now) {
+    Lease& lease = peer.lease;
+    const bool is_young = lease.fenced_at < lease.started_at &&
+                          now < lease.started_at + Inbox::longest_wait + 4 * review_period;
+    if (lease.fenced == lease.sequence || (!is_young && now > lease.used_at + wire_time)) return;
+    // Those ahead of the first may be slower on the wire.
+    while (base::now() < lease.started_at + Inbox::longest_hold) base::nap(look_period);
+    tell(lease, {Kind::fence, 0, 0, lease.sequence});
+    const base::Time deadline = base::now() + fence_time;
+    for (; lease.fenced != lease.sequence && base::now() < deadline; collect())
+        base::nap(look_period);
+    const bool is_frequent = now < std::exchange(lease.fenced_at, base::now()) + wire_time;
+    if (!lease.held || (lease.fenced == lease.sequence && !is_frequent)) return;
+    if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
+    lease.end();
+    if (is_frequent) peer.mixing.failed(now);
+    activity_->reason = is_frequent ? Reason::mixed_sizes : Reason::peer_silent;
 }
 
 // The ticket stays good for what is already on its way.
@@ -138,9 +166,12 @@ void AutoSocket::revoke(Grant& grant, Kind how) {
     // An earlier recall may have left some here.
     if (std::exchange(grant.revoked, true) && (how != Kind::surrender || !unread || grant.left))
         return;
-    tell(grant, {how, 0, 0, unread.value_or(grant.sequence)});
+    grant.recall = {how, 0, 0, unread.value_or(grant.sequence)};
+    tell(grant, grant.recall);
     if (how == Kind::revoke) return;
     grant.recalled_at = base::now();
+    grant.repeats_at = *grant.recalled_at + repeat_period;
+    schedule(grant.repeats_at);
     inbox().freeze(true);
 }
 
@@ -160,7 +191,7 @@ void AutoSocket::on_holders_word(Peer& peer, const ud::LeaseHeader& header, std:
         if (grant.revoked) return;
         kernel_changed();
         if (!inbox().place(grant.ticket, (kernel_state() & POLLIN) != 0)) return pause(peer);
-        return tell(grant, {Kind::placed});
+        return tell(grant, {Kind::placed, 0, 0, header.sequence});
     }
     if (header.kind == Kind::trial)
         return tell(grant, {Kind::passed, static_cast<std::uint16_t>(size)});
@@ -190,7 +221,10 @@ void AutoSocket::on_granters_word(const ud::LeaseHeader& header) {
         Lease& lease = peer.lease;
         if (header.ticket == 0 || lease.ticket != header.ticket) return;
         if (header.kind == Kind::kept) return lease.recalled.reset();
-        if (header.kind == Kind::placed) return lease.unplaced_since.reset();
+        if (header.kind == Kind::placed) {
+            if (header.sequence == lease.sequence) lease.fenced = header.sequence;
+            return;
+        }
         if (header.kind == Kind::passed) {
             if (!lease.held || header.count > lease.route.max_message()) return;
             lease.passed = std::max<std::size_t>(lease.passed, header.count);
@@ -207,7 +241,8 @@ void AutoSocket::on_granters_word(const ud::LeaseHeader& header) {
         const bool would_follow =
             header.kind == Kind::recall && precedes(header.sequence, lease.after_kernel);
         const std::uint32_t from = would_follow ? lease.after_kernel : header.sequence;
-        if (!lease.recalled || precedes(from, *lease.recalled)) lease.recalled = from;
+        if (!lease.recalled || precedes(from, lease.recalled->from))
+            lease.recalled = {header.sequence, from};
         activity_->recalled = true;
     });
 }
@@ -216,11 +251,13 @@ void AutoSocket::on_granters_word(const ud::LeaseHeader& header) {
 void AutoSocket::after_admitting() {
     if (!activity_ || !std::exchange(activity_->recalled, false)) return;
     activity_->peers.for_each([this](Peer& peer) {
-        if (const auto from = std::exchange(peer.lease.recalled, std::nullopt)) resend(peer, *from);
+        if (const auto recall = std::exchange(peer.lease.recalled, std::nullopt))
+            resend(peer, *recall);
     });
 }
 
-void AutoSocket::resend(Peer& peer, std::uint32_t from) {
+// A recall that is repeated gets the same answer.
+void AutoSocket::resend(Peer& peer, Lease::Recall recall) {
     sockaddr_in6 name{};
     socklen_t length = sizeof name;
     peer.address.copy_out(domain(), reinterpret_cast<sockaddr*>(&name), &length);
@@ -239,14 +276,21 @@ void AutoSocket::resend(Peer& peer, std::uint32_t from) {
     Lease& lease = peer.lease;
     ud::LeaseHeader done{Kind::resent};
     activity_->retained.for_each([&](Retained::Entry& entry) {
-        if (entry.ticket != lease.ticket || precedes(entry.sequence, from)) return true;
+        if (entry.ticket != lease.ticket || precedes(entry.sequence, recall.unread)) return true;
+        if (!entry.resent && precedes(entry.sequence, recall.from)) {
+            done.count = 0;
+            return true;
+        }
         if (done.count == 0) done.sequence = entry.sequence;
-        // Behind a cork it would become part of the program's next datagram.
-        if (corked_ || entry.sequence - done.sequence >= UINT16_MAX || !send(entry)) return false;
+        if (entry.sequence - done.sequence >= UINT16_MAX) return false;
+        if (!entry.resent) {
+            // Behind a cork it would become part of the program's next datagram.
+            if (corked_ || !send(entry)) return false;
+            entry.resent = true;
+            status().take_back(entry.size);
+            add_kernel_bytes(entry.size);
+        }
         done.count = entry.sequence - done.sequence + 1;
-        entry.ticket = 0;
-        status().take_back(entry.size);
-        add_kernel_bytes(entry.size);
         return true;
     });
     lease.after_kernel = lease.sequence;

@@ -216,6 +216,8 @@ void AutoSocket::forget_parent() {
 }
 
 void AutoSocket::meet_owner() {
+    // So that the owner leaves nothing where this process cannot see it.
+    if (share().has_owner() && !backlog().is_open()) share().bar();
     await_owner();
     if (BOOST_UNLIKELY(backlog().is_open())) follow_backlog();
 }
@@ -232,9 +234,10 @@ void AutoSocket::follow_backlog() {
     backlog().empty() ? unmanage() : set_managed(true);
 }
 
+// The program may get the socket by a copy that we never see, and closes the file if it does not.
 void AutoSocket::process_spawning() {
     if (!backlog().is_open()) return;
-    if (!survives_exec()) return backlog().bequeath(false);
+    if (!adopted()) return backlog().bequeath(false);
     const guest::Lock lock(mutex());
     backlog().bequeath(!backlog().empty());
 }

@@ -48,7 +48,7 @@ private:
             max_message = passed = 0;
             kernel_before = ud::LeaseHeader::uncounted;
             probe = {};
-            unplaced_since.reset();
+            fenced = sequence;
         }
 
         ud::Route route;
@@ -60,13 +60,19 @@ private:
         std::size_t max_message = 0;  // or since the one before
         std::uint16_t kernel_before = ud::LeaseHeader::uncounted;
         Probe probe;
-        // When its first datagram went, until that is known to have its place: see fence().
-        std::optional<base::Time> unplaced_since;
         std::uint32_t sequence = 0;      // of the next datagram
         std::uint32_t after_kernel = 0;  // of the first since one went through the kernel
+        std::uint32_t fenced = 0;        // of the first that may yet be overtaken
+        base::Time started_at{};         // by its first datagram
+        base::Time fenced_at{};
         base::Time used_at{};
-        bool leaving = false;                   // and not yet answered
-        std::optional<std::uint32_t> recalled;  // from where to resend, after this batch
+        bool leaving = false;  // and not yet answered
+        // What is to be resent after this batch.
+        struct Recall {
+            std::uint32_t unread;
+            std::uint32_t from;
+        };
+        std::optional<Recall> recalled;
     };
     // A peer's right to send to ours.
     struct Grant {
@@ -81,6 +87,8 @@ private:
         bool revoked = false;
         bool left = false;                      // its holder's next request is a new socket's
         std::optional<base::Time> recalled_at;  // until it is answered
+        ud::LeaseHeader recall;                 // which is repeated meanwhile
+        base::Time repeats_at{};
     };
     struct Peer {
         [[nodiscard]] bool in_use() const {
@@ -98,6 +106,7 @@ private:
         std::optional<base::Time> stalled_at;  // from a recall until its next lease
         Backoff<500, 8'000> placing;
         Backoff<10, 16'000> asking;
+        Backoff<250, 16'000> mixing;  // of UD and UDP
         base::Ref<ud::Lookup> lookup;
         Lease lease;
         Grant grant;
@@ -181,18 +190,19 @@ private:
     // auto_recalls.cpp: under the lock, but for before_close().
     void before_close() override;
     void dismiss_peers(status::Reason reason) override;
+    void repeat_recalls();
     bool awaits_peers() override;
     void stop_awaiting_peers() override;
     void review_backlog();
     void pause(Peer& peer);
-    void fence(Lease& lease);
+    void fence(Peer& peer, base::Time now);
     void revoke(Grant& grant, Kind how);
     void thaw();
     void on_holders_word(Peer& peer, const ud::LeaseHeader& header, std::size_t size);
     void on_resent(const ud::LeaseHeader& header);
     void on_granters_word(const ud::LeaseHeader& header);
     void after_admitting() override;
-    void resend(Peer& peer, std::uint32_t from);
+    void resend(Peer& peer, Lease::Recall recall);
 
     // Dormant, these two are all that a call touches, and a lost count does no harm.
     std::atomic<std::uint32_t> calls_until_review_;

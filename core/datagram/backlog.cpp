@@ -1,8 +1,5 @@
 // When a socket gives up its queue pairs, what they have brought and no sender has resent moves to
 // memory that its other holders can read. rdma-core's protocol cannot ask for a resend at all.
-#include <fcntl.h>
-
-#include "core/base/sys.hpp"
 #include "core/datagram/datagram_socket.hpp"
 
 namespace rs::datagram {
@@ -10,13 +7,6 @@ namespace rs::datagram {
 void DatagramSocket::process_forking() {
     const guest::Lock lock(mutex());
     if (!closed()) backlog_.open(fd(), policy().handshake);
-}
-
-bool DatagramSocket::survives_exec() const {
-    for (int at = next_descriptor(*this, 0); at >= 0; at = next_descriptor(*this, at + 1)) {
-        if (sys::call(SYS_fcntl, at, F_GETFD) == 0) return true;
-    }
-    return false;
 }
 
 void DatagramSocket::inherit(int backlog) {

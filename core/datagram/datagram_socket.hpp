@@ -91,8 +91,6 @@ protected:
     [[nodiscard]] bool has_unread() const { return lanes_ && !lanes_->inbox.empty(); }
     Inbox& inbox() { return lanes_->inbox; }
     SharedQueue& backlog() { return backlog_; }
-    // Whether a program that is started now gets it.
-    [[nodiscard]] bool survives_exec() const;
     Ports& ports() { return lanes_->ports; }
     // The sizes for one more queue pair.
     ud::Depths next_depths();

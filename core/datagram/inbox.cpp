@@ -95,7 +95,8 @@ void Inbox::take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t cou
 
 bool Inbox::place(std::uint64_t ticket, bool kernel_readable) {
     for (ud::Message& message : messages_) {
-        if (message.ticket != ticket || message.kernel_before == 0) continue;
+        if (message.ticket != ticket || message.kernel_before < ud::LeaseHeader::uncounted / 2)
+            continue;
         if (kernel_readable) return false;
         stop_waiting(message);
     }

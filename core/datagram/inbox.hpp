@@ -40,8 +40,8 @@ public:
     bool kernel_read(const base::Address& source);
     // The kernel's next datagram may be newer than any that is here now.
     void end_kernel_turn() { ahead_of_kernel_.reset(); }
-    // Puts a lease's datagrams ahead of whatever the kernel gets next. False if one of them is
-    // still behind some that it has.
+    // Puts a lease's datagrams ahead of whatever the kernel gets next. False if its first is
+    // still behind an unknown number of those that it has.
     bool place(std::uint64_t ticket, bool kernel_readable);
 
     // Called at intervals. Whether a datagram that was here at the last call still is, while the

@@ -1,6 +1,7 @@
 // The program's datagrams on a native socket.
 #include "core/datagram/native_socket.hpp"
 
+#include <fcntl.h>
 #include <netinet/udp.h>
 
 #include "core/base/sys.hpp"
@@ -39,7 +40,9 @@ bool NativeSocket::leave(status::Reason /*reason*/) {
 
 // The backlog's file also tells the next program that the socket is native.
 void NativeSocket::process_spawning() {
-    const bool inherited = survives_exec();
+    bool inherited = false;
+    for (int at = next_descriptor(*this, 0); at >= 0; at = next_descriptor(*this, at + 1))
+        inherited = inherited || sys::call(SYS_fcntl, at, F_GETFD) == 0;
     if (inherited && !guest::in_vfork_child()) process_forking();
     backlog().bequeath(inherited);
     if (!inherited) return;
@@ -111,9 +114,13 @@ ssize_t NativeSocket::try_send(Cursor& data, const msghdr& message, int flags,
 // -EIO if it has to go by UDP.
 ssize_t NativeSocket::send_by_ud(Peer& peer, const Cursor& data) {
     const base::Time now = base::now();
-    const ud::Encoded header = ud::SourceHeader{peer.local.with_port(bound().port())}.encode();
+    const ud::Trial word =
+        peer.answers_trials && peer.sent_by_udp ? ud::Trial::offered : ud::Trial::none;
+    const ud::Encoded header =
+        ud::SourceHeader{peer.local.with_port(bound().port()), 0, word}.encode();
     if (header.size + data.remaining() > proven_size(peer, now) || peer.probe.due(now)) return -EIO;
     if (const int error = peer.route.send(peer.queue_pair, header.bytes(), data)) return error;
+    peer.sent_by_udp = false;
     status()->lane_sent.add(data.remaining());
     return static_cast<ssize_t>(data.remaining());
 }
@@ -143,6 +150,7 @@ ssize_t NativeSocket::send_by_udp(const base::Address& target, Cursor data, cons
     if (bound().port() == 0) read_names();
     if (peer != nullptr) {
         peer->probe.sent(activity_->clock);
+        peer->sent_by_udp = true;
         try_path(*peer);
     }
     add_kernel_bytes(size);
@@ -244,14 +252,15 @@ bool NativeSocket::admit(ud::Message& message) {
         return false;
     }
     Peer* peer = activity_->peers.find(source);
-    if (header->trial != ud::Trial::none) {
+    if (header->trial > ud::Trial::offered) {
         if (peer != nullptr && peer->local && phase() == Phase::active)
             announce(*peer, message.owner->number(), header->trial);
         return false;
     }
-    // The header cannot say what went by UDP before it, so a run of those is taken to go on.
-    const bool after_run = peer != nullptr && std::exchange(peer->kernel_seen, 0) > 1;
-    message.kernel_before = after_run ? ud::LeaseHeader::uncounted : 0;
+    // The header cannot say how many went by UDP before it, so a run of those is taken to go on.
+    const unsigned seen = peer != nullptr ? std::exchange(peer->kernel_seen, 0) : 0;
+    const bool follows_one = seen == 0 && header->trial == ud::Trial::offered;
+    message.kernel_before = seen > 1 ? ud::LeaseHeader::uncounted : follows_one ? 1 : 0;
     message.bytes = message.bytes.subspan(header->size);
     message.source = peer != nullptr ? peer->address : source;
     if (activity_->received_at == base::Time()) schedule();

@@ -36,6 +36,7 @@ private:
         ud::Route route;
         Probe probe;
         bool answers_trials = false;
+        bool sent_by_udp = false;  // since our last datagram by UD
         base::Time tried_at{};
         base::Time small_passed_at{};
         base::Time full_passed_at{};

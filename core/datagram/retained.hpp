@@ -18,9 +18,10 @@ public:
     static constexpr std::size_t half = 256 << 10;
 
     struct Entry {
-        std::uint64_t ticket;  // 0 once it has been resent
+        std::uint64_t ticket;
         std::uint32_t sequence;
-        std::uint32_t size;
+        std::uint16_t size;
+        bool resent = false;
 
         [[nodiscard]] const void* payload() const { return this + 1; }
     };
@@ -32,7 +33,7 @@ public:
     }
 
     void add(std::uint64_t ticket, std::uint32_t sequence, Cursor payload) {
-        const auto size = static_cast<std::uint32_t>(payload.remaining());
+        const auto size = static_cast<std::uint16_t>(payload.remaining());
         if (used_[newer_] + room_for(size) > half) used_[newer_ ^= 1] = 0;
         auto* entry = new (at(newer_, used_[newer_])) Entry{ticket, sequence, size};
         payload.copy_to(reinterpret_cast<std::byte*>(entry + 1), size);

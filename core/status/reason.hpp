@@ -69,7 +69,8 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(switched_off, "rsocket-stat --off has switched the process's lanes off")                 \
     X(peer_unproved, "it could not be proved that the process that answered is the other end") \
     X(rendezvous_dir, "RS_RENDEZVOUS_DIR is missing, read-only, full or littered")             \
-    X(no_proc, "the process cannot read /proc, which proves that the peer is the other end")
+    X(no_proc, "the process cannot read /proc, which proves that the peer is the other end")   \
+    X(mixed_sizes, "many of its datagrams need UDP, and the two paths would reorder them")
 
 enum class Reason : std::uint8_t {
 #define RS_REASON_ENUM(name, text) name,

@@ -80,7 +80,7 @@ std::optional<SourceHeader> SourceHeader::parse(Bytes message) {
     if (message.size() < size_for(AF_INET)) return std::nullopt;
     const int version = field<std::uint8_t>(message, 0) & 0xf;
     const auto trial = static_cast<Trial>(field<std::uint8_t>(message, 0) >> 4);
-    if (trial == Trial::offered || trial > Trial::full) return std::nullopt;
+    if (trial > Trial::full) return std::nullopt;
     const int family = version == 4 ? AF_INET : AF_INET6;
     const std::size_t length = size_for(family);
     if (version != ip_version(family) || field<std::uint8_t>(message, 1) != length ||

@@ -26,7 +26,8 @@ struct Encoded {
 };
 
 // native: our extension. A UD message that names a size is a trial of the path, and a UDP packet
-// that does says that the trial has come. Our other UDP packets say `offered`.
+// that does says that the trial has come. Our other UDP packets say `offered`, and so does
+// the first datagram by UD after one of them.
 enum class Trial : std::uint8_t { none, offered, small, full };
 
 // native: on every UDP packet.

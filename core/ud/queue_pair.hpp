@@ -21,6 +21,7 @@ struct Message : base::ListNode<Message> {
     QueuePair* owner = nullptr;
     Bytes bytes;
     std::uint32_t source_queue_pair = 0;
+    bool kept = false;
     // For the socket.
     base::Address source;
     std::uint64_t ticket = 0;
@@ -83,7 +84,7 @@ public:
     QueuePair(Listener& listener, const base::Address& local);
 
     // These four call malloc and may take milliseconds. The first two return 0 or -errno.
-    // -EOPNOTSUPP if the device has no UD. It may settle for fewer receive buffers.
+    // -EOPNOTSUPP if the device has no UD. It may settle for half of the receive buffers.
     int open(Depths depths);
     int make_route(const Path& path, Route& route);
     void sweep();
@@ -99,6 +100,10 @@ public:
 
     // Appends what has arrived.
     void collect(Messages& messages);
+    // For one that may be held for long. False if that would leave too few buffers for the words
+    // that would end the wait.
+    static bool keep(Message& message);
+    static constexpr std::uint32_t most_reserved = 32;
     static void recycle(Message& message);
     // Asks for the next notify() to come without delay.
     void arm();
@@ -155,6 +160,7 @@ private:
     std::vector<Message> slots_;
     Messages recycled_;  // under the socket's lock
     std::size_t recycled_count_ = 0;
+    std::size_t kept_ = 0;
 
     // Under the queue pair's lock.
     Handles handles_;  // it owns them

@@ -86,8 +86,17 @@ void QueuePair::collect(Messages& messages) {
     }
 }
 
+bool QueuePair::keep(Message& message) {
+    QueuePair& self = *message.owner;
+    const std::size_t reserved = std::min<std::size_t>(self.slots_.size() / 4, most_reserved);
+    message.kept = self.kept_ + reserved < self.slots_.size();
+    self.kept_ += message.kept ? 1 : 0;
+    return message.kept;
+}
+
 void QueuePair::recycle(Message& message) {
     const auto self = base::Ref<QueuePair>::adopt(message.owner);
+    self->kept_ -= std::exchange(message.kept, false) ? 1 : 0;
     if (!self->usable()) return;
     self->recycled_.push_back(message);
     if (++self->recycled_count_ < std::min(receive_batch, self->slots_.size() / 8)) return;

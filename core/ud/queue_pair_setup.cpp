@@ -64,13 +64,16 @@ int QueuePair::open_buffers(Depths& depths) {
     depths.send = std::min(depths.send, most);
     const int error = send_memory_.open(*device_, depths.send * mtu_, verbs::Access::local_read);
     if (error != 0) return error;
-    for (depths.receive = std::min(depths.receive, most);; depths.receive /= 2) {
-        const std::size_t size = depths.receive * (grh_size + mtu_);
-        const bool last_try = depths.receive / 2 < fewest_receives;
-        if (!last_try && !verbs::api().pinning().can_spare(size)) continue;
+    // With fewer still, it would drop bursts that the kernel's queue holds.
+    const std::uint32_t wanted = std::min(depths.receive, most);
+    for (const std::uint32_t count : {wanted, std::max(wanted / 2, fewest_receives)}) {
+        depths.receive = count;
+        const std::size_t size = count * (grh_size + mtu_);
+        if (count > fewest_receives && !verbs::api().pinning().can_spare(size)) continue;
         const int result = receive_memory_.open(*device_, size, verbs::Access::local_write);
-        if (result != -ENOBUFS || last_try) return result;
+        if (result != -ENOBUFS) return result;
     }
+    return -ENOBUFS;
 }
 
 // For a datagram identifier, the CM gives the attributes of the first step only.

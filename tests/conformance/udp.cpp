@@ -1,11 +1,34 @@
 // UDP: what a program sees of its datagrams, whichever path they take.
 #include "tests/conformance/udp.hpp"
 
+#include <spawn.h>
 #include <sys/uio.h>
 
 #include <set>
 
 namespace rs::test {
+namespace {
+
+// Starts datagram-program on `fd`: by exec, or by a spawn that copies it though it is
+// close-on-exec.
+pid_t start_reader(int fd, bool spawns) {
+    constexpr int copy = 100;
+    std::string path = helper("datagram-program");
+    std::string number = std::to_string(spawns ? copy : fd);
+    std::string initials = "abcdefghij";
+    char* const words[] = {path.data(), number.data(), initials.data(), nullptr};
+    if (!spawns) must(execv(words[0], words), "execv");
+    must(fcntl(fd, F_SETFD, FD_CLOEXEC), "fcntl");
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, fd, copy);
+    pid_t child = 0;
+    REQUIRE(posix_spawn(&child, words[0], &actions, nullptr, words, environ) == 0);
+    posix_spawn_file_actions_destroy(&actions);
+    return child;
+}
+
+}  // namespace
 
 TEST_CASE("datagrams keep their boundaries and their source", "[udp]") {
     const std::string host = GENERATE(host4(), host6());
@@ -277,13 +300,12 @@ TEST_CASE("queued datagrams reach a forked child, also when their sender has clo
     }
 }
 
-TEST_CASE("queued datagrams reach the next holder in order, when their sender is no help",
-          "[udp]") {
-    const std::string sender_is = GENERATE("closed", "killed", "stopped");
-    const std::string heir_is = GENERATE("a child", "an orphan", "a program");
+TEST_CASE("queued datagrams reach the next holder in order, whatever their sender does", "[udp]") {
+    const std::string sender_is = GENERATE("idle", "closed", "killed", "stopped");
+    const std::string heir_is = GENERATE("a child", "an orphan", "a program", "spawned");
     CAPTURE(sender_is, heir_is);
-    // Some are too large for UD, and those before them cannot be resent in order.
-    const auto text = [](char i) { return std::string(i % 4 == 3 ? 5000 : 1, 'a' + i); };
+    // One is too large for UD, and those before it cannot be resent in order.
+    const auto text = [](char i) { return std::string(i == 6 ? 5000 : 1, 'a' + i); };
     Fd server = udp_socket(Address(host4()));
     const Address name = Address::local(server);
     const Gate sent;
@@ -311,19 +333,15 @@ TEST_CASE("queued datagrams reach the next holder in order, when their sender is
     if (sender_is == "stopped") sender.stop();
 
     const Gate go;
-    Child heir([&] {
+    const auto read_all = [&] {
         go.wait();
-        if (heir_is == "a program") {
-            const std::string number = std::to_string(server);
-            execl(helper("datagram-program").c_str(), "heir", number.c_str(), "abcdefghij",
-                  nullptr);
-            _exit(127);
-        }
+        if (heir_is == "a program") _exit(start_reader(server, false));
         for (char i = 0; i < 10; ++i) {
             CAPTURE(i);
             REQUIRE(receive(server) == text(i));
         }
-    });
+    };
+    Child heir = heir_is == "spawned" ? Child(start_reader(server, true)) : Child(read_all);
     if (heir_is == "an orphan") server.close();
     go.open();
     REQUIRE(heir.wait() == 0);

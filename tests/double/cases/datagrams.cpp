@@ -19,7 +19,9 @@ TEST_CASE("datagrams arrive whole under every schedule", "[ud][concurrent]") {
             Udp a(*policy, host_a);
             Udp b(*policy, host_b);
             REQUIRE(promote(a, b));
-            // Bursts that the smallest receive queue holds. One size in ten is above the MTU.
+            // Bursts that the smallest receive queue holds. Under `native`, one size in ten is
+            // above the MTU.
+            const std::size_t largest = policy == &native ? 1120 : 1000;
             std::uint64_t key = 0;
             // A reader that is held up gets its datagrams by UDP for a while.
             REQUIRE(eventually([&] {
@@ -27,7 +29,7 @@ TEST_CASE("datagrams arrive whole under every schedule", "[ud][concurrent]") {
                 std::multiset<std::string> at_a;
                 std::multiset<std::string> at_b;
                 for (std::uint64_t n = 1 + key % 11; n != 0; --n, ++key) {
-                    const std::string text = payload(key, 1 + (key * 577 + seed) % 1120);
+                    const std::string text = payload(key, 1 + (key * 577 + seed) % largest);
                     a.send(b.name(), text);
                     b.send(a.name(), text);
                     sent.insert(text);

@@ -9,14 +9,6 @@
 namespace rs::test_double {
 namespace {
 
-std::vector<int> send_numbers(Udp& from, Udp& to, int count, base::Duration gap = {}) {
-    std::vector<int> numbers;
-    for (int i = 0; i < count; ++i, std::this_thread::sleep_for(gap)) {
-        if (from.send(to.name(), std::to_string(i)) > 0) numbers.push_back(i);
-    }
-    return numbers;
-}
-
 // As a program without the library would.
 std::vector<int> read_from_kernel(int fd, std::size_t count) {
     std::vector<int> numbers;
@@ -37,40 +29,6 @@ bool is_readable(const Udp& socket) {
     return (socket->ready(POLLIN) & POLLIN) != 0;
 }
 
-// Numbered datagrams, which must be read in order. One in seven is too large for UD.
-struct MixedFlow {
-    Udp& from;
-    Udp& to;
-    int sent = 0;
-    int read = 0;
-
-    void send() { send(sent % 7 == 0 ? 1500 : 0); }
-    void send(std::size_t padding) {
-        REQUIRE(from.send(to.name(), std::to_string(sent++) + std::string(padding, ' ')) > 0);
-    }
-    void receive() { REQUIRE(std::stoi(to.receive()) == read++); }
-    // Until a recall.
-    void stall() {
-        REQUIRE(eventually([&] {
-            catch_up();
-            send();
-            std::this_thread::sleep_for(std::chrono::milliseconds(100));
-            return to.reason() == "paused";
-        }));
-    }
-    // The reader keeps pace, and never catches up.
-    void run_behind() {
-        for (int i = 0; i < 30; ++i) send();
-        for (int i = 0; i < 300; ++i, std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
-            send();
-            receive();
-        }
-    }
-    void catch_up() {
-        while (read != sent) receive();
-    }
-};
-
 }  // namespace
 
 TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
@@ -83,14 +41,13 @@ TEST_CASE("unread datagrams go with their socket to its next holder", "[ud]") {
         Udp a(automatic, host_a);
         Udp b(automatic, host_b);
         REQUIRE(promote(a, b));
+        put_off_probe(a, b);
         const std::uint64_t before = rig.counts().datagrams;
         const std::vector<int> sent = send_numbers(a, b, 100);
         b->evict(reason);
         b->await_return(occasion_for(reason));
         const bool went_by_ud = rig.counts().datagrams > before + 50;
-        std::vector<int> read = read_from_kernel(b.fd(), sent.size());
-        std::ranges::sort(read);  // one may have been a probe
-        CHECK(read == sent);
+        CHECK(read_from_kernel(b.fd(), sent.size()) == sent);
         CHECK(b.receive(MSG_DONTWAIT).empty());
         return went_by_ud;
     }));
@@ -231,6 +188,41 @@ TEST_CASE("a backlog moves to the kernel, also when its sender is about to close
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a backlog that fills every receive buffer is not read twice", "[ud]") {
+    const bool is_handed_over = GENERATE(false, true);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(a, b));
+        put_off_probe(a, b);
+        send_numbers(a, b, 600);
+        if (is_handed_over) b->leave(status::Reason::exec);
+        std::this_thread::sleep_for(std::chrono::milliseconds(600));
+        std::vector<int> read;
+        for (std::string text; !(text = b.receive(MSG_DONTWAIT)).empty();)
+            read.push_back(std::stoi(text));
+        CHECK(read.size() > 100);
+        CHECK(std::ranges::adjacent_find(read, std::greater_equal()) == read.end());
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a socket that cannot pin half of its queue stays on UDP", "[ud][cards]") {
+    const config::Policy* handshake = GENERATE(&automatic, &native);
+    Rig rig({.mtu = IBV_MTU_4096});
+    rig.limit_pinned_memory(1 << 20);
+    {
+        Udp a(*handshake, host_a);
+        Udp b(*handshake, host_b);
+        CHECK(talk_until(a, b, [&] {
+            return a.reason() == "no_pinned_memory" || b.reason() == "no_pinned_memory";
+        }));
+        CHECK(b.info().lane_bytes_received == 0);
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a late request for a lease does not make resent datagrams come twice", "[ud]") {
     using Kind = ud::LeaseHeader::Kind;
     Rig rig(Link::roce, 0);
@@ -259,102 +251,6 @@ TEST_CASE("a late request for a lease does not make resent datagrams come twice"
         CHECK(read_from_kernel(b.fd(), 1) == std::vector{1});
         std::this_thread::sleep_for(2 * patience);
         CHECK(eventually([&] { return !is_readable(b); }));
-    }
-    CHECK(rig.faults() == "");
-}
-
-TEST_CASE("a slow reader gets each datagram once, in order", "[ud][concurrent]") {
-    using std::chrono::milliseconds;
-    // How often it pauses, and for how long.
-    const auto [every, pause] =
-        GENERATE(std::pair{1, 12}, std::pair{20, 150}, std::pair{150, 1200});
-    Rig rig(Link::roce, 0);
-    {
-        Udp a(automatic, host_a);
-        Udp b(automatic, host_b);
-        REQUIRE(promote(a, b));
-        auto sent = std::async(std::launch::async,
-                               [&] { return send_numbers(a, b, 200, milliseconds(8)); });
-        std::vector<int> read;
-        while (read.size() < 200) {
-            if (read.size() % every == 0) std::this_thread::sleep_for(milliseconds(pause));
-            read.push_back(std::stoi(b.receive()));
-        }
-        CHECK(read == sent.get());
-        CHECK(b.receive(MSG_DONTWAIT).empty());
-    }
-    CHECK(rig.faults() == "");
-}
-
-TEST_CASE("a reader whose backlog was recalled gets UD again once it has caught up", "[ud]") {
-    Rig rig(Link::roce, 0);
-    {
-        Udp a(automatic, host_a);
-        Udp b(automatic, host_b);
-        REQUIRE(promote(a, b));
-        MixedFlow flow{a, b};
-        flow.stall();
-        const std::uint64_t before = a.info().lane_bytes_sent;
-        flow.run_behind();
-        CHECK(a.info().lane_bytes_sent == before);
-        flow.catch_up();
-        CHECK(promote(a, b));
-    }
-    CHECK(rig.faults() == "");
-}
-
-TEST_CASE("a sender of mixed sizes stays on UDP until the reader has caught up", "[ud]") {
-    Rig rig(Link::roce, 0);
-    {
-        Udp a(automatic, host_a);
-        Udp b(automatic, host_b);
-        MixedFlow flow{a, b};
-        flow.run_behind();
-        CHECK(a.info().lane_bytes_sent == 0);
-        CHECK(eventually([&] { return b.reason() == "paused"; }));
-        flow.catch_up();
-        CHECK(promote(a, b));
-        flow.run_behind();
-    }
-    CHECK(rig.faults() == "");
-}
-
-TEST_CASE("a sender's first large datagram does not overtake its first by UD", "[ud]") {
-    const int behind = GENERATE(1, 30);
-    Rig rig(Link::roce, 0);
-    {
-        Udp a(automatic, host_a);
-        Udp b(automatic, host_b);
-        MixedFlow flow{a, b};
-        for (int i = 0; i < behind; ++i) flow.send(0);
-        REQUIRE(eventually([&] {
-            flow.send(0);
-            if (a.info().lane_bytes_sent != 0) return true;
-            flow.receive();
-            return false;
-        }));
-        flow.send(1500);
-        flow.send(0);
-        flow.catch_up();
-        CHECK(b.receive(MSG_DONTWAIT).empty());
-    }
-    CHECK(rig.faults() == "");
-}
-
-TEST_CASE("one sender's recall costs another no lease", "[ud]") {
-    Rig rig(Link::roce, 0);
-    {
-        Udp a(automatic, host_a);
-        Udp b(automatic, host_b);
-        Udp other(plain, host_a);
-        REQUIRE(promote(a, b));
-        MixedFlow flow{a, b};
-        flow.stall();
-        flow.catch_up();
-        HandPeer peer(b.name());
-        // The socket is never empty from here on.
-        REQUIRE(other.send(b.name(), "ping") > 0);
-        CHECK(eventually([&] { return passes(other, b) && peer.ask(other).first.error == 0; }));
     }
     CHECK(rig.faults() == "");
 }

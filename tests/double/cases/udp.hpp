@@ -80,6 +80,14 @@ inline bool passes(Udp& from, Udp& to) {
     return from.send(to.name(), "ping") == 4 && to.receive() == "ping" && to.source == from.name();
 }
 
+inline std::vector<int> send_numbers(Udp& from, Udp& to, int count, base::Duration gap = {}) {
+    std::vector<int> numbers;
+    for (int i = 0; i < count; ++i, std::this_thread::sleep_for(gap)) {
+        if (from.send(to.name(), std::to_string(i)) > 0) numbers.push_back(i);
+    }
+    return numbers;
+}
+
 // Exchanges datagrams, none of which may be lost, until `done`.
 template <typename Done>
 bool talk_until(Udp& a, Udp& b, Done done) {

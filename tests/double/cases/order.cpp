@@ -1,0 +1,163 @@
+// The order of one sender's datagrams, when some go by UD and some by UDP.
+#include "tests/double/cases/udp.hpp"
+
+namespace rs::test_double {
+namespace {
+
+// Numbered datagrams, which must be read in order. One in seven is too large for UD.
+struct MixedFlow {
+    Udp& from;
+    Udp& to;
+    int sent = 0;
+    int read = 0;
+
+    void send() { send(sent % 7 == 0 ? 1500 : 0); }
+    void send(std::size_t padding) {
+        REQUIRE(from.send(to.name(), std::to_string(sent++) + std::string(padding, ' ')) > 0);
+    }
+    void receive() { REQUIRE(std::stoi(to.receive()) == read++); }
+    // Until a recall.
+    void stall() {
+        REQUIRE(eventually([&] {
+            catch_up();
+            send();
+            std::this_thread::sleep_for(std::chrono::milliseconds(100));
+            return to.reason() == "paused";
+        }));
+    }
+    // The reader keeps pace, and never catches up.
+    void run_behind() {
+        for (int i = 0; i < 30; ++i) send();
+        for (int i = 0; i < 300; ++i, std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+            send();
+            receive();
+        }
+    }
+    void catch_up() {
+        while (read != sent) receive();
+    }
+};
+
+}  // namespace
+
+TEST_CASE("a slow reader gets each datagram once, in order", "[ud][concurrent]") {
+    using std::chrono::milliseconds;
+    // How often it pauses, and for how long.
+    const auto [every, pause] =
+        GENERATE(std::pair{1, 12}, std::pair{20, 150}, std::pair{150, 1200});
+    const config::Policy* handshake = GENERATE(&automatic, &native);
+    if (handshake == &native && every != 1) return;
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(*handshake, host_a);
+        Udp b(*handshake, host_b);
+        REQUIRE(promote(a, b));
+        auto sent = std::async(std::launch::async,
+                               [&] { return send_numbers(a, b, 200, milliseconds(8)); });
+        std::vector<int> read;
+        while (read.size() < 200) {
+            if (read.size() % every == 0) std::this_thread::sleep_for(milliseconds(pause));
+            read.push_back(std::stoi(b.receive()));
+        }
+        CHECK(read == sent.get());
+        CHECK(b.receive(MSG_DONTWAIT).empty());
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a reader whose backlog was recalled gets UD again once it has caught up", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(a, b));
+        MixedFlow flow{a, b};
+        flow.stall();
+        const std::uint64_t before = a.info().lane_bytes_sent;
+        flow.run_behind();
+        CHECK(a.info().lane_bytes_sent == before);
+        flow.catch_up();
+        CHECK(promote(a, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a sender of mixed sizes stays on UDP until the reader has caught up", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        MixedFlow flow{a, b};
+        flow.run_behind();
+        CHECK(a.info().lane_bytes_sent == 0);
+        CHECK(eventually([&] { return b.reason() == "paused"; }));
+        flow.catch_up();
+        CHECK(promote(a, b));
+        flow.run_behind();
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a sender's first large datagram does not overtake its first by UD", "[ud]") {
+    const int behind = GENERATE(1, 30);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        MixedFlow flow{a, b};
+        for (int i = 0; i < behind; ++i) flow.send(0);
+        REQUIRE(eventually([&] {
+            flow.send(0);
+            if (a.info().lane_bytes_sent != 0) return true;
+            flow.receive();
+            return false;
+        }));
+        flow.send(1500);
+        flow.send(0);
+        flow.catch_up();
+        CHECK(b.receive(MSG_DONTWAIT).empty());
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("one sender's recall costs another no lease", "[ud]") {
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        Udp other(plain, host_a);
+        REQUIRE(promote(a, b));
+        MixedFlow flow{a, b};
+        flow.stall();
+        flow.catch_up();
+        HandPeer peer(b.name());
+        // The socket is never empty from here on.
+        REQUIRE(other.send(b.name(), "ping") > 0);
+        CHECK(eventually([&] { return passes(other, b) && peer.ask(other).first.error == 0; }));
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a burst of mixed sizes keeps its order, and then goes by UDP", "[ud][concurrent]") {
+    Rig rig(Link::roce, 1);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(a, b));
+        MixedFlow flow{a, b};
+        CHECK(eventually([&] {
+            const int first = flow.sent;
+            auto reader = std::async(std::launch::async, [&] {
+                bool in_order = true;
+                for (int i = 0; i < 30; ++i) in_order &= std::stoi(b.receive()) == first + i;
+                return in_order;
+            });
+            for (int i = 0; i < 30; ++i) flow.send();
+            REQUIRE(reader.get());
+            return a.reason() == "mixed_sizes";
+        }));
+    }
+    CHECK(rig.faults() == "");
+}
+
+}  // namespace rs::test_double
