@@ -1,9 +1,9 @@
 // A backlog belongs to the kernel, where any holder of the socket can read it. Only the sender can
 // put a datagram there with its own address, so the receiver recalls what it has not read, the
 // sender resends it by UDP, and the receiver then drops its copy.
-#include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
 #include "core/datagram/auto_socket.hpp"
+#include "core/datagram/words.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -11,13 +11,6 @@ namespace {
 using status::Reason;
 using std::chrono::milliseconds;
 
-// Longer than a time slice. A probe that is sent within it keeps earlier datagrams from a recall.
-constexpr milliseconds review_period{25};
-// A soft device may take this long to deliver. Fences that come closer cost more than UD saves.
-constexpr milliseconds wire_time{20};
-// A receiver that takes longer to answer a fence loses its lease, and so holds up one call only.
-constexpr milliseconds fence_time{50};
-constexpr std::chrono::microseconds look_period{50};
 constexpr milliseconds repeat_period{50};
 // By then the receiver has read or recalled all that it can.
 constexpr milliseconds recall_time{1000};
@@ -25,15 +18,6 @@ constexpr milliseconds recall_time{1000};
 // Sequence numbers wrap.
 bool precedes(std::uint32_t first, std::uint32_t second) {
     return static_cast<std::int32_t>(first - second) < 0;
-}
-
-// `to` is a lease or a grant. If this is lost, the lease runs out.
-void tell(const auto& to, ud::LeaseHeader header) {
-    header.ticket = to.ticket;
-    const ud::Encoded word = header.encode();
-    if (to.route.send(to.queue_pair, word.bytes(), {nullptr, 0}, true) != -EAGAIN) return;
-    to.route.queue_pair().flush();
-    to.route.send(to.queue_pair, word.bytes(), {nullptr, 0}, true);
 }
 
 }  // namespace
@@ -103,13 +87,14 @@ bool AutoSocket::awaits_peers() {
     return awaits && !closed();
 }
 
-// A late resend would come twice. But a process that it was passed to cannot see the backlog.
+// A late resend would come twice, unless the next holder cannot see the backlog.
 void AutoSocket::stop_awaiting_peers() {
-    if (bar_ == Reason::passed) return;
     activity_->peers.for_each([](Peer& peer) {
         Grant& grant = peer.grant;
-        if (std::exchange(grant.recalled_at, std::nullopt) && grant.route.usable())
+        if (std::exchange(grant.recalled_at, std::nullopt) && grant.recall.kind == Kind::recall &&
+            grant.route.usable()) {
             tell(grant, {Kind::kept});
+        }
     });
 }
 
@@ -135,28 +120,6 @@ void AutoSocket::pause(Peer& peer) {
     revoke(peer.grant, Kind::recall);
     peer.stalled_at = activity_->clock;
     activity_->reason = Reason::paused;
-}
-
-// A datagram that goes by UDP would overtake those that are still on the wire. It would also
-// overtake a lease's first, which cannot say how many are ahead of it in the kernel's queue, and so
-// waits until that is empty. So the sender first asks the receiver, and waits for a round trip.
-void AutoSocket::fence(Peer& peer, base::Time now) {
-    Lease& lease = peer.lease;
-    const bool is_young = lease.fenced_at < lease.started_at &&
-                          now < lease.started_at + Inbox::longest_wait + 4 * review_period;
-    if (lease.fenced == lease.sequence || (!is_young && now > lease.used_at + wire_time)) return;
-    // Those ahead of the first may be slower on the wire.
-    while (base::now() < lease.started_at + Inbox::longest_hold) base::nap(look_period);
-    tell(lease, {Kind::fence, 0, 0, lease.sequence});
-    const base::Time deadline = base::now() + fence_time;
-    for (; lease.fenced != lease.sequence && base::now() < deadline; collect())
-        base::nap(look_period);
-    const bool is_frequent = now < std::exchange(lease.fenced_at, base::now()) + wire_time;
-    if (!lease.held || (lease.fenced == lease.sequence && !is_frequent)) return;
-    if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
-    lease.end();
-    if (is_frequent) peer.mixing.failed(now);
-    activity_->reason = is_frequent ? Reason::mixed_sizes : Reason::peer_silent;
 }
 
 // The ticket stays good for what is already on its way.
@@ -186,13 +149,7 @@ void AutoSocket::thaw() {
 
 void AutoSocket::on_holders_word(Peer& peer, const ud::LeaseHeader& header, std::size_t size) {
     Grant& grant = peer.grant;
-    if (header.kind == Kind::fence) {
-        // A word that has ended the lease is the answer too.
-        if (grant.revoked) return;
-        kernel_changed();
-        if (!inbox().place(grant.ticket, (kernel_state() & POLLIN) != 0)) return pause(peer);
-        return tell(grant, {Kind::placed, 0, 0, header.sequence});
-    }
+    if (header.kind == Kind::fence) return on_fence(peer, header.sequence);
     if (header.kind == Kind::trial)
         return tell(grant, {Kind::passed, static_cast<std::uint16_t>(size)});
     // It is leaving. It waits for one answer, and a recall that is on its way will do.

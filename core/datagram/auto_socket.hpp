@@ -38,6 +38,8 @@ private:
     // Marks a use without reading the clock. The next tend() puts its own time in its place, so a
     // late tend() does not make a busy socket look idle.
     static constexpr base::Time since_last_tend = base::never;
+    // Longer than a time slice. A probe within it keeps earlier datagrams from a recall.
+    static constexpr auto review_period = std::chrono::milliseconds(25);
 
     using Kind = ud::LeaseHeader::Kind;
 
@@ -187,6 +189,10 @@ private:
     void take_lease(Peer& peer, const ud::LeaseReply& reply, std::uint32_t queue_pair,
                     ud::Route route);
 
+    // auto_fences.cpp: under the lock.
+    void fence(Peer& peer, base::Time now);
+    void on_fence(Peer& peer, std::uint32_t sequence);
+
     // auto_recalls.cpp: under the lock, but for before_close().
     void before_close() override;
     void dismiss_peers(status::Reason reason) override;
@@ -195,7 +201,6 @@ private:
     void stop_awaiting_peers() override;
     void review_backlog();
     void pause(Peer& peer);
-    void fence(Peer& peer, base::Time now);
     void revoke(Grant& grant, Kind how);
     void thaw();
     void on_holders_word(Peer& peer, const ud::LeaseHeader& header, std::size_t size);

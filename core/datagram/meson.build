@@ -1,5 +1,6 @@
 core_sources += files(
   'auto_data.cpp',
+  'auto_fences.cpp',
   'auto_leases.cpp',
   'auto_peers.cpp',
   'auto_recalls.cpp',

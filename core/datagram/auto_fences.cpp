@@ -1,0 +1,49 @@
+// A datagram that goes by UDP would overtake those that are still on the wire. It would also
+// overtake a lease's first, which cannot say how many are ahead of it in the kernel's queue, and so
+// waits until that is empty. So the sender first asks the receiver, and waits for a round trip.
+#include "core/base/futex.hpp"
+#include "core/datagram/auto_socket.hpp"
+#include "core/datagram/words.hpp"
+
+namespace rs::datagram {
+namespace {
+
+using status::Reason;
+using std::chrono::milliseconds;
+
+// A soft device may take this long to deliver. Fences that come closer cost more than UD saves.
+constexpr milliseconds wire_time{20};
+// A receiver that takes longer to answer a fence loses its lease, and so holds up one call only.
+constexpr milliseconds fence_time{50};
+constexpr std::chrono::microseconds look_period{50};
+
+}  // namespace
+
+void AutoSocket::fence(Peer& peer, base::Time now) {
+    Lease& lease = peer.lease;
+    const bool is_young = lease.fenced_at < lease.started_at &&
+                          now < lease.started_at + Inbox::longest_wait + 4 * review_period;
+    if (lease.fenced == lease.sequence || (!is_young && now > lease.used_at + wire_time)) return;
+    // Those ahead of the first may be slower on the wire.
+    while (base::now() < lease.started_at + Inbox::longest_hold) base::nap(look_period);
+    tell(lease, {Kind::fence, 0, 0, lease.sequence});
+    const base::Time deadline = base::now() + fence_time;
+    for (; lease.fenced != lease.sequence && base::now() < deadline; collect())
+        base::nap(look_period);
+    const bool is_frequent = now < std::exchange(lease.fenced_at, base::now()) + wire_time;
+    if (!lease.held || (lease.fenced == lease.sequence && !is_frequent)) return;
+    if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
+    lease.end();
+    if (is_frequent) peer.mixing.failed(now);
+    activity_->reason = is_frequent ? Reason::mixed_sizes : Reason::peer_silent;
+}
+
+void AutoSocket::on_fence(Peer& peer, std::uint32_t sequence) {
+    // A word that has ended the lease is the answer too.
+    if (peer.grant.revoked) return;
+    kernel_changed();
+    if (!inbox().place(peer.grant.ticket, (kernel_state() & POLLIN) != 0)) return pause(peer);
+    tell(peer.grant, {Kind::placed, 0, 0, sequence});
+}
+
+}  // namespace rs::datagram
