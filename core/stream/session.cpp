@@ -228,10 +228,20 @@ bool Session::safe_for_others() const {
             (handover_.receiving() == Receiving::closing && resume_->tcp_is_clean()));
 }
 
+void Session::note_full() {
+    was_full_ = true;
+    edges_when_full_ = socket_->edges(POLLOUT);
+}
+
+// A small write may fit before the socket counts as writable, and the edge is then still owed.
+void Session::note_room() {
+    if (BOOST_UNLIKELY(was_full_)) was_full_ = socket_->edges(POLLOUT) == edges_when_full_;
+}
+
 std::size_t Session::count_written(std::size_t count) {
     if (count == 0) return 0;
     socket_->status()->lane_sent.add(count);
-    was_full_ = false;
+    note_room();
     if (BOOST_UNLIKELY(pace_.is_slow()) && lane_.backlog() > tuning::usual_receive_buffer)
         tick_soon();
     start_ticking();
@@ -255,7 +265,7 @@ std::size_t Session::send_on_lane(Cursor& data) {
 }
 
 void Session::wrote_tcp(ssize_t result) {
-    was_full_ = result == -EAGAIN;
+    result == -EAGAIN ? note_full() : note_room();
     if (handover_.sending() == Sending::tcp && result > 0)
         run(event::WroteTcp{static_cast<std::size_t>(result)});
 }
@@ -279,7 +289,7 @@ BOOST_NOINLINE ssize_t Session::send_by_either(Cursor& data, const msghdr& messa
         run(sender_.tick(handover_.sending(), base::now()));
     if (handover_.shuts_write()) return done != 0 ? 0 : raise_sigpipe(flags);
     if (goes_by_tcp(handover_.sending())) return send_by_tcp(data, message, flags, done);
-    was_full_ = true;
+    note_full();
     tick_soon();
     return data.empty() ? 0 : -EAGAIN;
 }
@@ -359,7 +369,7 @@ std::uint32_t Session::events(std::uint32_t wanted) {
         events = (events & ~output) | (handover_.shuts_write() ? output : 0);
     }
     if ((events & POLLIN) == 0 && (wanted & input) != 0) receiver_.expect_edge();
-    if (BOOST_UNLIKELY((events & POLLOUT) == 0)) was_full_ = true;
+    if (BOOST_UNLIKELY((events & POLLOUT) == 0)) note_full();
     return events;
 }
 

@@ -104,6 +104,8 @@ private:
     void on_idle();
     void on_attention();
     void on_late_edge();
+    void note_full();
+    void note_room();
     std::size_t count_written(std::size_t count);
     ssize_t send_by_either(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t send_by_tcp(Cursor& data, const msghdr& message, int flags, std::size_t done);
@@ -130,6 +132,7 @@ private:
     PeerState peer_;
     std::uint32_t kernel_ = 0;
     std::uint32_t pauses_counted_ = 0;
+    std::uint32_t edges_when_full_ = ~0U;
     TickPace pace_;
     std::uint64_t written_when_idle_ = 0;
     base::Time grace_ends_ = base::never;

@@ -219,4 +219,22 @@ TEST_CASE("jumps out of poll and select leave no memory behind", "[signals][one-
     pthread_sigmask(SIG_SETMASK, &open, nullptr);
 }
 
+TEST_CASE("a full socket owes an edge, also after a small write and a pause", "[epoll][one-host]") {
+    const Pair p(Start::leaves_lane);
+    set_nonblocking(p.a);
+    const Epoll set;
+    set.add(p.a, EPOLLOUT | EPOLLET);
+    REQUIRE(set.wait_for(p.a) == EPOLLOUT);
+    const std::string bytes(64 << 10, 'x');
+    long sent = 0;
+    for (ssize_t count = 0; (count = write(p.a, bytes.data(), bytes.size())) > 0;) sent += count;
+    take(p.b, 20000);
+    sent += std::max(try_send(p.a), 0L);
+    sleep_ms(300);
+    Background waiter([&] { return set.wait_for(p.a); });
+    sleep_ms(glance_ms);
+    take(p.b, sent - 20000);
+    REQUIRE(waiter.get() == EPOLLOUT);
+}
+
 }  // namespace rs::test
