@@ -5,6 +5,9 @@
 #include <climits>
 #include <memory>
 
+#include "core/process/table.hpp"
+#include "core/socket/held.hpp"
+
 namespace rs::process {
 namespace {
 
@@ -12,11 +15,14 @@ namespace {
 // would still be pending in the next, and so end its wait.
 class Pieces {
 public:
+    explicit Pieces(Socket& socket) : held_(socket) {}
+
     [[nodiscard]] bool interrupted() const { return guest::this_thread.handlers_run != at_start_; }
     // For each piece but the first.
     [[nodiscard]] int flags() const { return interrupted() ? MSG_DONTWAIT : 0; }
 
 private:
+    Socket::Held held_;
     unsigned at_start_ = guest::this_thread.handlers_run;
 };
 
@@ -42,7 +48,8 @@ std::size_t length_of(const msghdr& message) {
     return total;
 }
 
-ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length, int flags) {
+ssize_t copy_file(Socket& socket, const Pieces& pieces, int file, off_t& position,
+                  std::size_t length, int flags) {
     constexpr std::size_t small = 256;  // the caller's stack may be short
     std::byte on_stack[small];
     const std::unique_ptr<std::byte[]> on_heap(
@@ -50,7 +57,6 @@ ssize_t copy_file(Socket& socket, int file, off_t& position, std::size_t length,
     const std::span<std::byte> buffer(on_heap ? on_heap.get() : on_stack,
                                       on_heap ? scratch_size : small);
 
-    const Pieces pieces;
     std::size_t done = 0;
     ssize_t result = 0;
     while (done < length) {
@@ -86,7 +92,7 @@ int send_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int fla
     const auto direct = [&] { return sys::cancellable(SYS_sendmmsg, fd, messages, count, flags); };
     if (batch_in_kernel(socket, Direction::send, messages, flags, direct, sent)) return sent;
 
-    for (const Pieces pieces; mmsghdr & message : std::span(messages, count)) {
+    for (const Pieces pieces(socket); mmsghdr & message : std::span(messages, count)) {
         const ssize_t result = socket.send(message.msg_hdr, flags);
         if (result < 0) return sent != 0 ? sent : static_cast<int>(result);
         message.msg_len = result;
@@ -113,7 +119,7 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
     if (timeout != nullptr && !base::is_valid(*timeout)) return -EINVAL;
     const base::Time deadline =
         timeout == nullptr ? base::never : base::now() + base::to_duration(*timeout);
-    for (const Pieces pieces; mmsghdr & message : std::span(messages, count)) {
+    for (const Pieces pieces(socket); mmsghdr & message : std::span(messages, count)) {
         const ssize_t result = socket.receive(message.msg_hdr, flags & ~MSG_WAITFORONE);
         if (result < 0) return received != 0 ? received : static_cast<int>(result);
         message.msg_len = result;
@@ -129,14 +135,14 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
 
 namespace {
 
-ssize_t send_file_managed(Socket& socket, int fd, int file, off_t* offset, std::size_t length,
-                          int flags) {
+ssize_t send_file_managed(Socket& socket, const Pieces& pieces, int file, off_t* offset,
+                          std::size_t length, int flags) {
     off_t position = offset != nullptr ? *offset : sys::call(SYS_lseek, file, 0, SEEK_CUR);
     if (position < 0) return position == -EBADF && offset == nullptr ? -EBADF : -EINVAL;
-    const ssize_t result = copy_file(socket, file, position, length, flags);
+    const ssize_t result = copy_file(socket, pieces, file, position, length, flags);
     if (result == -EINVAL && socket.leave(status::Reason::splice)) {
         // O_DIRECT, say. The kernel has its own ways, and its own errors.
-        return sys::call(SYS_sendfile, fd, file, offset, length);
+        return sys::call(SYS_sendfile, socket.fd(), file, offset, length);
     }
     if (offset != nullptr) {
         *offset = position;
@@ -153,8 +159,10 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
     if (const int refusal = review(socket, Direction::send, unnamed, 0); refusal < 0)
         return refusal;
     length = std::min<std::size_t>(length, INT_MAX & ~4095);
-    const Pieces pieces;
+    const Pieces pieces(socket);
     for (std::size_t done = 0;;) {
+        // Another thread may have closed that number, and made another connection.
+        if (descriptions.get(fd) != &socket) fd = socket.fd();
         std::size_t wanted = length - done;
         ssize_t result = 0;
         if (ScopedVisit visit{socket, Direction::send}) {
@@ -164,8 +172,8 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
             visit.end();
             if (result > 0) count(socket, Direction::send, unnamed, 0, result);
         } else {
-            result =
-                send_file_managed(socket, fd, file, offset, wanted, done != 0 ? MSG_NOSIGNAL : 0);
+            result = send_file_managed(socket, pieces, file, offset, wanted,
+                                       done != 0 ? MSG_NOSIGNAL : 0);
         }
         if (result < 0) return done != 0 ? static_cast<ssize_t>(done) : result;
         done += result;

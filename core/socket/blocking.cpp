@@ -5,6 +5,7 @@
 #include "core/guest/signals.hpp"
 #include "core/reactor/service.hpp"
 #include "core/reactor/spinner.hpp"
+#include "core/socket/held.hpp"
 #include "core/socket/kernel_visit.hpp"
 #include "core/socket/kernel_watch.hpp"
 #include "core/socket/sleeper_watcher.hpp"
@@ -67,14 +68,18 @@ public:
 private:
     void end() {
         counted_ = false;
-        if (--socket_.waiters_ != 0) return;
-        if (socket_.close_pending_) socket_.finish_close();
-        socket_.waiters_left();
+        socket_.end_waiting();
     }
 
     Socket& socket_;
     bool counted_ = false;
 };
+
+void Socket::end_waiting() {
+    if (--waiters_ != 0) return;
+    if (close_pending_) finish_close();
+    waiters_left();
+}
 
 // Handlers run as this returns, when nothing is held any more, so they may leave by a jump.
 ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attempt attempt,
@@ -185,9 +190,13 @@ ssize_t Socket::send(const msghdr& message, int flags) {
     if (has_null_buffer) return -EFAULT;
     Cursor data(message.msg_iov, total);
     std::size_t done = 0;
+    std::optional<Held> held;
     const auto attempt = [&]() -> ssize_t {
         for (;;) {
             const ssize_t count = try_send(data, message, flags, done);
+            // Until it waits, a close could cut it short.
+            if (BOOST_UNLIKELY(count == -EAGAIN) && done != 0 && !held && !nonblocking_)
+                held.emplace(*this, Held::UnderLock{});
             if (count <= 0 || !is_stream_) return count;
             done += count;
             if (data.empty()) return count;
@@ -206,10 +215,13 @@ ssize_t Socket::receive(msghdr& message, int flags) {
     const bool faults = has_null_buffer && !(is_stream_ && (flags & MSG_TRUNC) != 0);
     Cursor data(message.msg_iov, total);
     std::size_t done = 0;
+    std::optional<Held> held;
     const auto attempt = [&]() -> ssize_t {
         if (faults) return (ready(POLLIN) & POLLIN) != 0 ? -EFAULT : -EAGAIN;
         for (;;) {
             const ssize_t count = try_receive(data, message, flags, done);
+            if (BOOST_UNLIKELY(count == -EAGAIN) && done != 0 && !held)
+                held.emplace(*this, Held::UnderLock{});
             if (count <= 0 || !is_stream_) return count;
             done += count;
             if (data.empty() || (flags & MSG_WAITALL) == 0) return count;

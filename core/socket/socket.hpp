@@ -85,6 +85,8 @@ private:
 
 class Socket : public Description, public Listener {
 public:
+    class Held;
+
     // The program's calls, made with no lock held. `fd` is the descriptor that it passed. Each
     // returns -errno on failure, and by default asks the kernel. Overrides of set_option and
     // ioctl must pass on what they do not handle: the base keeps track of time-outs and FIONBIO.
@@ -316,6 +318,7 @@ private:
     ssize_t keep_trying(Direction direction, int flags, Attempt attempt);
     ssize_t wait_and_retry(std::uint32_t events, base::Time deadline, Attempt attempt,
                            bool for_program);
+    void end_waiting();
     void finish_close();
     void read_blocking_mode();
     int hold_open();

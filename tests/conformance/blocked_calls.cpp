@@ -1,6 +1,7 @@
 // Calls that are blocked on a socket while another thread closes it, or hands it over.
 #include <linux/seccomp.h>
 #include <sys/resource.h>
+#include <sys/sendfile.h>
 
 #include <list>
 #include <map>
@@ -60,6 +61,36 @@ TEST_CASE("blocked calls go on through what another thread does to the process",
     REQUIRE(remote.child.wait() == 0);
     REQUIRE(static_cast<long>(ending.offset) == *written);
     REQUIRE(ending.result == 0);
+}
+
+TEST_CASE("a long send goes on to its own peer when its number is closed and reused",
+          "[bystanders][one-host]") {
+    const std::string call = GENERATE("write", "sendfile", "sendmmsg");
+    const Start start = GENERATE(Start::unpromoted, Start::leaves_lane);
+    CAPTURE(call, start);
+    constexpr long size = 16 << 20;
+    const Fd file(must(memfd_create("file", 0), "memfd_create"));
+    must(ftruncate(file, size), "ftruncate");
+    std::string bytes(size, 0);
+    iovec piece{bytes.data(), size / 256};
+    std::vector<mmsghdr> messages(256, {message_of(&piece, 1), 0});
+    for (int round = 0; round < 8; ++round) {
+        Pair p(start);
+        const Pair other(Start::unpromoted);
+        Background sender([&, fd = +p.a] {
+            if (call == "write") return result(write(fd, bytes.data(), size));
+            if (call == "sendfile") {
+                off_t offset = 0;
+                return result(sendfile(fd, file, &offset, size));
+            }
+            return result(sendmmsg(fd, messages.data(), 256, 0)) * size / 256;
+        });
+        take(p.b, 1);
+        must(dup2(other.a, p.a), "dup2");
+        REQUIRE(take_to_end(p.b).size() == size - 1);
+        REQUIRE(sender.get() == size);
+        REQUIRE(try_recv(other.b, MSG_DONTWAIT) == -EAGAIN);
+    }
 }
 
 }  // namespace rs::test
