@@ -56,7 +56,9 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
             return static_cast<ssize_t>(size);
         }
     }
-    fence(*peer, now);
+    const bool is_too_large =
+        lease.max_message != 0 && ud::LeaseHeader::size + size > lease.max_message;
+    fence(*peer, now, is_too_large || !suits_ud(message, flags));
     const ssize_t result = send_to_kernel(message, flags);
     if (result >= 0 && !corked_ && lease.held) {
         lease.probe.sent(now);

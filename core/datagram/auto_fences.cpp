@@ -15,22 +15,30 @@ using std::chrono::milliseconds;
 constexpr milliseconds wire_time{20};
 // A receiver that takes longer to answer a fence loses its lease, and so holds up one call only.
 constexpr milliseconds fence_time{50};
+constexpr milliseconds repeat_fence{2};
 constexpr std::chrono::microseconds look_period{50};
 
 }  // namespace
 
-void AutoSocket::fence(Peer& peer, base::Time now) {
+void AutoSocket::fence(Peer& peer, base::Time now, bool is_unfit) {
     Lease& lease = peer.lease;
     const bool is_young = lease.fenced_at < lease.started_at &&
                           now < lease.started_at + Inbox::longest_wait + 4 * review_period;
     if (lease.fenced == lease.sequence || (!is_young && now > lease.used_at + wire_time)) return;
     // Those ahead of the first may be slower on the wire.
     while (base::now() < lease.started_at + Inbox::longest_hold) base::nap(look_period);
-    tell(lease, {Kind::fence, 0, 0, lease.sequence});
     const base::Time deadline = base::now() + fence_time;
-    for (; lease.fenced != lease.sequence && base::now() < deadline; collect())
+    for (base::Time due{}; lease.fenced != lease.sequence && base::now() < deadline; collect()) {
+        // In a flood it may find no receive buffer.
+        if (base::now() >= due) {
+            tell(lease, {Kind::fence, 0, 0, lease.sequence});
+            due = base::now() + repeat_fence;
+        }
         base::nap(look_period);
-    const bool is_frequent = now < std::exchange(lease.fenced_at, base::now()) + wire_time;
+    }
+    lease.fenced_at = base::now();
+    const bool is_frequent =
+        is_unfit && now < std::exchange(peer.mixed_at, base::now()) + wire_time;
     if (!lease.held || (lease.fenced == lease.sequence && !is_frequent)) return;
     if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
     lease.end();

@@ -91,7 +91,6 @@ void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result)
 // only a size that has just passed is used.
 void AutoSocket::take_lease(Peer& peer, const ud::LeaseReply& reply, std::uint32_t queue_pair,
                             ud::Route route) {
-    static constinit std::array<std::byte, 4096> padding{};
     Lease& lease = peer.lease;
     if (lease.ticket != reply.ticket) lease = {};
     if (lease.passed == 0) activity_->reason = lease.held ? Reason::lane_failed : Reason::searching;
@@ -100,16 +99,20 @@ void AutoSocket::take_lease(Peer& peer, const ud::LeaseReply& reply, std::uint32
     lease.route = std::move(route);
     lease.held = true;
     lease.expires_at = peer.asked_at + lease_life;
-    const std::size_t most = std::min<std::size_t>(lease.route.max_message(), reply.max_message);
-    lease.max_message = std::min(std::exchange(lease.passed, 0), most);
+    lease.tried = std::min<std::size_t>(lease.route.max_message(), reply.max_message);
+    lease.max_message = std::min(std::exchange(lease.passed, 0), lease.tried);
+    send_trials(lease);
+}
 
+void AutoSocket::send_trials(const Lease& lease) {
+    static constinit std::array<std::byte, 4096> padding{};
     const ud::Encoded header = ud::LeaseHeader{Kind::trial, 0, lease.ticket}.encode();
     const iovec piece{padding.data(), padding.size()};
     const auto try_size = [&](std::size_t size) {
-        lease.route.send(queue_pair, header.bytes(), {&piece, size - header.size}, true);
+        lease.route.send(lease.queue_pair, header.bytes(), {&piece, size - header.size}, true);
     };
-    if (most > safe_message) try_size(safe_message);
-    try_size(most);
+    if (lease.tried > safe_message) try_size(safe_message);
+    try_size(lease.tried);
 }
 
 ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const base::Address& host,

@@ -48,6 +48,9 @@ std::vector<base::Address> AutoSocket::tend_peers() {
         }
         if (!peer.local || peer.lookup || peer.sends < peer_threshold()) return;
         const bool renews = peer.lease.held;
+        // In a flood they may have found no buffer.
+        if (renews && peer.lease.passed == 0 && now > peer.asked_at + review_period)
+            send_trials(peer.lease);
         const base::Time due = std::max({peer.asking.next(), peer.mixing.next(),
                                          renews ? peer.asked_at + renewal_age : base::Time()});
         if (now < due) {

@@ -58,6 +58,7 @@ private:
         std::uint32_t queue_pair = 0;
         bool held = false;
         base::Time expires_at{};
+        std::size_t tried = 0;        // the largest trial
         std::size_t passed = 0;       // the largest trial to pass since the last answer
         std::size_t max_message = 0;  // or since the one before
         std::uint16_t kernel_before = ud::LeaseHeader::uncounted;
@@ -109,6 +110,7 @@ private:
         Backoff<500, 8'000> placing;
         Backoff<10, 16'000> asking;
         Backoff<250, 16'000> mixing;  // of UD and UDP
+        base::Time mixed_at{};
         base::Ref<ud::Lookup> lookup;
         Lease lease;
         Grant grant;
@@ -188,9 +190,11 @@ private:
     void on_way_back(ud::Lookup& lookup, const ud::Lookup::Result& result);
     void take_lease(Peer& peer, const ud::LeaseReply& reply, std::uint32_t queue_pair,
                     ud::Route route);
+    static void send_trials(const Lease& lease);
 
     // auto_fences.cpp: under the lock.
-    void fence(Peer& peer, base::Time now);
+    // `is_unfit` if it is the datagram that needs UDP, and not the state of the lease.
+    void fence(Peer& peer, base::Time now, bool is_unfit);
     void on_fence(Peer& peer, std::uint32_t sequence);
 
     // auto_recalls.cpp: under the lock, but for before_close().
