@@ -168,12 +168,20 @@ BOOST_NOINLINE ssize_t Socket::keep_trying(Direction direction, int flags, Attem
     return result == restart && deadline != base::never ? -EINTR : result;
 }
 
+BOOST_NOINLINE ssize_t Socket::keep_trying_held(Direction direction, int flags, Attempt attempt) {
+    const Held held(*this, Held::Counted{});
+    guest::Critical::leave();
+    return keep_trying(direction, flags, attempt);
+}
+
 ssize_t Socket::block(Direction direction, int flags, Attempt attempt,
                       const std::size_t* progress) {
+    constexpr std::size_t none = 0;
+    const std::size_t& done = progress != nullptr ? *progress : none;
     for (;;) {
-        const ssize_t result = block_once(direction, flags, attempt);
+        const ssize_t result = block_once(direction, flags, attempt, done);
         if (result != restart) return result;
-        if (progress != nullptr && *progress != 0) return -EINTR;
+        if (done != 0) return -EINTR;
     }
 }
 
@@ -190,19 +198,15 @@ ssize_t Socket::send(const msghdr& message, int flags) {
     if (has_null_buffer) return -EFAULT;
     Cursor data(message.msg_iov, total);
     std::size_t done = 0;
-    std::optional<Held> held;
     const auto attempt = [&]() -> ssize_t {
         for (;;) {
             const ssize_t count = try_send(data, message, flags, done);
-            // Until it waits, a close could cut it short.
-            if (BOOST_UNLIKELY(count == -EAGAIN) && done != 0 && !held && !nonblocking_)
-                held.emplace(*this, Held::UnderLock{});
             if (count <= 0 || !is_stream_) return count;
             done += count;
             if (data.empty()) return count;
         }
     };
-    const ssize_t result = block_once(Direction::send, flags, attempt);
+    const ssize_t result = block_once(Direction::send, flags, attempt, done);
     return done != 0 ? static_cast<ssize_t>(done) : result;
 }
 
@@ -215,19 +219,16 @@ ssize_t Socket::receive(msghdr& message, int flags) {
     const bool faults = has_null_buffer && !(is_stream_ && (flags & MSG_TRUNC) != 0);
     Cursor data(message.msg_iov, total);
     std::size_t done = 0;
-    std::optional<Held> held;
     const auto attempt = [&]() -> ssize_t {
         if (faults) return (ready(POLLIN) & POLLIN) != 0 ? -EFAULT : -EAGAIN;
         for (;;) {
             const ssize_t count = try_receive(data, message, flags, done);
-            if (BOOST_UNLIKELY(count == -EAGAIN) && done != 0 && !held)
-                held.emplace(*this, Held::UnderLock{});
             if (count <= 0 || !is_stream_) return count;
             done += count;
             if (data.empty() || (flags & MSG_WAITALL) == 0) return count;
         }
     };
-    const ssize_t result = block_once(Direction::receive, flags, attempt);
+    const ssize_t result = block_once(Direction::receive, flags, attempt, done);
     if (is_stream_ && !aside && (done != 0 || result == 0)) {
         if (message.msg_name != nullptr) message.msg_namelen = 0;
         message.msg_flags = flags & MSG_CMSG_CLOEXEC;

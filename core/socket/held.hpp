@@ -9,16 +9,15 @@ namespace rs {
 // it. Handlers may run meanwhile. For the stack only.
 class Socket::Held {
 public:
-    struct UnderLock {};
+    struct Counted {};
 
     explicit Held(Socket& socket) : socket_(&socket) {
         const guest::Lock lock(socket.mutex());
         ++socket.waiters_;
         epoch_ = guest::fork_epoch;
     }
-    Held(Socket& socket, UnderLock /*tag*/) : socket_(&socket), epoch_(guest::fork_epoch) {
-        ++socket.waiters_;
-    }
+    // For a call that has counted itself already.
+    Held(Socket& socket, Counted /*tag*/) : socket_(&socket), epoch_(guest::fork_epoch) {}
     ~Held() noexcept(false) { end(); }
     Held(const Held&) = delete;
     Held& operator=(const Held&) = delete;

@@ -311,10 +311,22 @@ private:
     }
     // As block(), but it may give `restart`.
     template <typename F>
-    BOOST_FORCEINLINE ssize_t block_once(Direction direction, int flags, const F& attempt) {
-        const ssize_t result = try_once(attempt);
-        return BOOST_LIKELY(result != -EAGAIN) ? result : keep_trying(direction, flags, attempt);
+    BOOST_FORCEINLINE ssize_t block_once(Direction direction, int flags, const F& attempt,
+                                         const std::size_t& done) {
+        const ssize_t result = try_once([&] {
+            const ssize_t first = attempt();
+            // A close must not cut it short before it waits, nor a handler jump out meanwhile.
+            if (BOOST_UNLIKELY(first == -EAGAIN) && done != 0) {
+                ++waiters_;
+                guest::Critical::enter();
+            }
+            return first;
+        });
+        if (BOOST_LIKELY(result != -EAGAIN)) return result;
+        return done != 0 ? keep_trying_held(direction, flags, attempt)
+                         : keep_trying(direction, flags, attempt);
     }
+    ssize_t keep_trying_held(Direction direction, int flags, Attempt attempt);
     ssize_t keep_trying(Direction direction, int flags, Attempt attempt);
     ssize_t wait_and_retry(std::uint32_t events, base::Time deadline, Attempt attempt,
                            bool for_program);
