@@ -45,8 +45,9 @@ void AutoSocket::dismiss_peers(Reason reason) {
     const bool stays = reason == Reason::socket_option ||
                        occasion_for(reason) == Occasion::request ||
                        occasion_for(reason) == Occasion::vacate;
-    const bool is_inherited = reason == Reason::exec || (reason == Reason::shared_by_fork &&
-                                                         backlog().is_open() && !share().barred());
+    const bool is_inherited =
+        (reason == Reason::exec && !has_blind_heir_) ||
+        (reason == Reason::shared_by_fork && backlog().is_open() && !share().barred());
     Kind how = stays || is_inherited ? Kind::recall : Kind::surrender;
     // After a connect, the kernel would refuse other sources' datagrams.
     if (reason == Reason::below_threshold || closed()) how = Kind::revoke;

@@ -222,6 +222,14 @@ void AutoSocket::meet_owner() {
     if (BOOST_UNLIKELY(backlog().is_open())) follow_backlog();
 }
 
+// The bar tells an owner in another process.
+void AutoSocket::expect_blind_heir() {
+    adopt();
+    const guest::Lock lock(mutex());
+    has_blind_heir_ = true;
+    share().bar();
+}
+
 void AutoSocket::inherit(int backlog) {
     DatagramSocket::inherit(backlog);
     follow_backlog();

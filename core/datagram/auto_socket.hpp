@@ -30,6 +30,7 @@ public:
     void evict(status::Reason reason) override;
     bool leave(status::Reason reason) override;
     void process_spawning() override;
+    void expect_blind_heir() override;
     void inherit(int backlog) override;
     bool will_notify() override { return !managed() || watch_kernel() == 0; }
     [[nodiscard]] bool has_kernel_path() const override { return true; }
@@ -221,6 +222,7 @@ private:
     status::Reason refusal_ = status::Reason::below_threshold;
     bool bar_published_ = false;
     bool corked_ = false;
+    bool has_blind_heir_ = false;
     Backoff<100, 30'000> starting_;
     std::unique_ptr<Activity> activity_;
 };

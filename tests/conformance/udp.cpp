@@ -11,11 +11,10 @@ namespace {
 
 // Starts datagram-program on `fd`: by exec, or by a spawn that copies it though it is
 // close-on-exec.
-pid_t start_reader(int fd, bool spawns) {
+pid_t start_reader(int fd, bool spawns, std::string initials = "abcdefghij") {
     constexpr int copy = 100;
     std::string path = helper("datagram-program");
     std::string number = std::to_string(spawns ? copy : fd);
-    std::string initials = "abcdefghij";
     char* const words[] = {path.data(), number.data(), initials.data(), nullptr};
     if (!spawns) must(execv(words[0], words), "execv");
     must(fcntl(fd, F_SETFD, FD_CLOEXEC), "fcntl");
@@ -302,8 +301,10 @@ TEST_CASE("queued datagrams reach a forked child, also when their sender has clo
 
 TEST_CASE("queued datagrams reach the next holder in order, whatever their sender does", "[udp]") {
     const std::string sender_is = GENERATE("idle", "closed", "killed", "stopped");
-    const std::string heir_is = GENERATE("a child", "an orphan", "a program", "spawned");
+    const std::string heir_is = GENERATE("a child", "an orphan", "a program", "spawned", "blind");
     CAPTURE(sender_is, heir_is);
+    // A program without the library needs the sender's help, and gets some late.
+    if (heir_is == "blind" && sender_is != "idle") return;
     // One is too large for UD, and those before it cannot be resent in order.
     const auto text = [](char i) { return std::string(i == 6 ? 5000 : 1, 'a' + i); };
     Fd server = udp_socket(Address(host4()));
@@ -336,6 +337,10 @@ TEST_CASE("queued datagrams reach the next holder in order, whatever their sende
     const auto read_all = [&] {
         go.wait();
         if (heir_is == "a program") _exit(start_reader(server, false));
+        if (heir_is == "blind") {
+            unsetenv("LD_PRELOAD");
+            _exit(start_reader(server, false, "??????????"));
+        }
         for (char i = 0; i < 10; ++i) {
             CAPTURE(i);
             REQUIRE(receive(server) == text(i));
