@@ -58,11 +58,11 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
     }
     const bool is_too_large =
         lease.max_message != 0 && ud::LeaseHeader::size + size > lease.max_message;
-    fence(*peer, now, is_too_large || !suits_ud(message, flags));
+    peer = fence(peer, now, is_too_large || !suits_ud(message, flags));
     const ssize_t result = send_to_kernel(message, flags);
-    if (result >= 0 && !corked_ && lease.held) {
-        lease.probe.sent(now);
-        count_up(lease.kernel_before);
+    if (result >= 0 && !corked_ && peer != nullptr && peer->lease.held) {
+        peer->lease.probe.sent(now);
+        count_up(peer->lease.kernel_before);
     }
     return result;
 }

@@ -20,30 +20,43 @@ constexpr std::chrono::microseconds look_period{50};
 
 }  // namespace
 
-void AutoSocket::fence(Peer& peer, base::Time now, bool is_unfit) {
-    Lease& lease = peer.lease;
+AutoSocket::Peer* AutoSocket::fence(Peer* peer, base::Time now, bool is_unfit) {
+    const Lease& lease = peer->lease;
     const bool is_young = lease.fenced_at < lease.started_at &&
                           now < lease.started_at + Inbox::longest_wait + 4 * review_period;
-    if (lease.fenced == lease.sequence || (!is_young && now > lease.used_at + wire_time)) return;
+    if (lease.fenced == lease.sequence || (!is_young && now > lease.used_at + wire_time))
+        return peer;
+    const std::uint32_t end = lease.sequence;
+    const auto is_placed = [&] { return !precedes(peer->lease.fenced, end); };
     // Those ahead of the first may be slower on the wire.
-    while (base::now() < lease.started_at + Inbox::longest_hold) base::nap(look_period);
-    const base::Time deadline = base::now() + fence_time;
-    for (base::Time due{}; lease.fenced != lease.sequence && base::now() < deadline; collect()) {
+    base::Time due = std::max(now, lease.started_at + Inbox::longest_hold);
+    for (const base::Time deadline = due + fence_time; !is_placed() && base::now() < deadline;) {
         // In a flood it may find no receive buffer.
         if (base::now() >= due) {
-            tell(lease, {Kind::fence, 0, 0, lease.sequence});
+            tell(peer->lease, {Kind::fence, 0, 0, end});
             due = base::now() + repeat_fence;
         }
-        base::nap(look_period);
+        if (peer = nap(peer->address); peer == nullptr || !peer->lease.held) return peer;
     }
-    lease.fenced_at = base::now();
+    peer->lease.fenced_at = base::now();
     const bool is_frequent =
-        is_unfit && now < std::exchange(peer.mixed_at, base::now()) + wire_time;
-    if (!lease.held || (lease.fenced == lease.sequence && !is_frequent)) return;
-    if (peer.lookup) std::exchange(peer.lookup, {})->cancel();
-    lease.end();
-    if (is_frequent) peer.mixing.failed(now);
+        is_unfit && now < std::exchange(peer->mixed_at, base::now()) + wire_time;
+    if (is_placed() && !is_frequent) return peer;
+    if (peer->lookup) std::exchange(peer->lookup, {})->cancel();
+    peer->lease.end();
+    if (is_frequent) peer->mixing.failed(now);
     activity_->reason = is_frequent ? Reason::mixed_sizes : Reason::peer_silent;
+    return peer;
+}
+
+// Without the lock, on which the service thread would stop answering other sockets' fences.
+AutoSocket::Peer* AutoSocket::nap(base::Address peer) {
+    const guest::Critical critical;
+    mutex().unlock();
+    base::nap(look_period);
+    mutex().lock();
+    collect();
+    return phase() == Phase::active ? activity_->peers.find(peer) : nullptr;
 }
 
 void AutoSocket::on_fence(Peer& peer, std::uint32_t sequence) {

@@ -15,11 +15,6 @@ constexpr milliseconds repeat_period{50};
 // By then the receiver has read or recalled all that it can.
 constexpr milliseconds recall_time{1000};
 
-// Sequence numbers wrap.
-bool precedes(std::uint32_t first, std::uint32_t second) {
-    return static_cast<std::int32_t>(first - second) < 0;
-}
-
 }  // namespace
 
 void AutoSocket::before_close() {
@@ -180,7 +175,7 @@ void AutoSocket::on_granters_word(const ud::LeaseHeader& header) {
         if (header.ticket == 0 || lease.ticket != header.ticket) return;
         if (header.kind == Kind::kept) return lease.recalled.reset();
         if (header.kind == Kind::placed) {
-            if (header.sequence == lease.sequence) lease.fenced = header.sequence;
+            if (precedes(lease.fenced, header.sequence)) lease.fenced = header.sequence;
             return;
         }
         if (header.kind == Kind::passed) {

@@ -195,7 +195,9 @@ private:
 
     // auto_fences.cpp: under the lock.
     // `is_unfit` if it is the datagram that needs UDP, and not the state of the lease.
-    void fence(Peer& peer, base::Time now, bool is_unfit);
+    // These two let go of the lock meanwhile, and return the peer if it is still known.
+    Peer* fence(Peer* peer, base::Time now, bool is_unfit);
+    Peer* nap(base::Address peer);
     void on_fence(Peer& peer, std::uint32_t sequence);
 
     // auto_recalls.cpp: under the lock, but for before_close().

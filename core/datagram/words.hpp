@@ -5,6 +5,11 @@
 
 namespace rs::datagram {
 
+// Sequence numbers wrap.
+inline bool precedes(std::uint32_t first, std::uint32_t second) {
+    return static_cast<std::int32_t>(first - second) < 0;
+}
+
 // `to` is a lease or a grant. If this is lost, the lease runs out.
 void tell(const auto& to, ud::LeaseHeader header) {
     header.ticket = to.ticket;
