@@ -215,7 +215,7 @@ RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const 
                                                 Source& source) {
     const auto resume = [&](std::uint64_t duplicates, Verdict verdict) {
         if (verdict != Verdict::violation && lane_is_ahead(duplicates)) {
-            source = {Source::Kind::lane};
+            source = {.kind = Source::Kind::lane, .is_being_resent = true};
             return Verdict::fine;
         }
         skip(duplicates);
