@@ -38,7 +38,8 @@ event::Followed Receiver::follow(std::uint32_t kernel, const PeerState& peer) {
 }
 
 bool Receiver::has_only_resent_bytes() const {
-    return announced_ != 0 && unread(tcp::unread(carrier_.fd())) <= announced_;
+    return source_.is_being_resent ||
+           (announced_ != 0 && unread(tcp::unread(carrier_.fd())) <= announced_);
 }
 
 std::size_t Receiver::unread(std::size_t in_kernel) const {

@@ -17,7 +17,8 @@ struct Source {
     };
     Kind kind = Kind::tcp;
     std::uint64_t tcp_first = 0;
-    bool more_comes = false;  // bytes that had arrived by the lane are on their way again
+    bool more_comes = false;       // bytes that had arrived by the lane are on their way again
+    bool is_being_resent = false;  // TCP has nothing but a part of what the lane still has
 };
 
 // How a stream moves between TCP and its lane without losing or repeating a byte. There are two

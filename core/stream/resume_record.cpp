@@ -59,7 +59,8 @@ private:
     enum class Stop : std::uint8_t { none, asked, sent, unsendable };
 
     Verdict follow_lane(std::uint32_t kernel, const PeerState& peer, Source& source);
-    Verdict find_resend(const Incoming& incoming, const PeerState& peer);
+    Verdict find_resend(const Incoming& incoming, const PeerState& peer, Source& source);
+    [[nodiscard]] bool lane_is_ahead(std::uint64_t duplicates) const;
     bool stop_was_heard(const Incoming& incoming);
     void skip(std::uint64_t duplicates);
     Verdict drop_duplicates(std::uint32_t kernel);
@@ -174,7 +175,7 @@ RecordResume::Verdict RecordResume::follow_lane(std::uint32_t kernel, const Peer
 
     if (received > incoming.tcp_offset) {
         // Nothing has been read from the lane, if TCP's earlier bytes have not or its later have.
-        if (read == incoming.tcp_offset) return find_resend(incoming, peer);
+        if (read == incoming.tcp_offset) return find_resend(incoming, peer, source);
         skip(0);
         return incoming.settled ? Verdict::fine : Verdict::violation;
     }
@@ -210,15 +211,24 @@ bool RecordResume::stop_was_heard(const Incoming& incoming) {
 }
 
 // TCP's next byte is the first of a resend.
-RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const PeerState& peer) {
+RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const PeerState& peer,
+                                                Source& source) {
+    const auto resume = [&](std::uint64_t duplicates, Verdict verdict) {
+        if (verdict != Verdict::violation && lane_is_ahead(duplicates)) {
+            source = {.kind = Source::Kind::lane, .is_being_resent = true};
+            return Verdict::fine;
+        }
+        skip(duplicates);
+        return verdict;
+    };
     // A record is written whole into an empty queue, for a receiver with an empty one.
     Record record{};
     const long length =
         sys::call(SYS_recvfrom, carrier_.fd(), &record, sizeof record, MSG_PEEK | MSG_DONTWAIT);
     if (length == sizeof record && record.token == lane_->token()) {
         if (record.offset > incoming.consumed) return Verdict::violation;
-        skip(sizeof record + incoming.consumed - record.offset);
-        return record.lane_failed != 0 ? Verdict::lane_failed : Verdict::fine;
+        return resume(sizeof record + incoming.consumed - record.offset,
+                      record.lane_failed != 0 ? Verdict::lane_failed : Verdict::fine);
     }
     const std::size_t compared = std::clamp<long>(length, 0, incoming.sample_size);
     const bool repeats = std::memcmp(&record, incoming.sample.data(), compared) == 0;
@@ -232,9 +242,16 @@ RecordResume::Verdict RecordResume::find_resend(const Incoming& incoming, const 
         if (in_doubt && incoming.stop_posted) return Verdict::in_doubt;
         from_stop = !repeats;
     }
-    skip(from_stop ? 0 : incoming.consumed - incoming.checkpoint);
+    const std::uint64_t duplicates = from_stop ? 0 : incoming.consumed - incoming.checkpoint;
     // Otherwise they were written behind the library's back.
-    return from_stop || repeats || duplicates_ == 0 ? Verdict::fine : Verdict::violation;
+    return resume(duplicates, repeats || duplicates == 0 ? Verdict::fine : Verdict::violation);
+}
+
+// What has arrived stays readable until TCP has it too, since a reset may cut the resend short.
+bool RecordResume::lane_is_ahead(std::uint64_t duplicates) const {
+    const std::uint64_t all = duplicates + lane_->readable();
+    return stop_ < Stop::sent && lane_->readable() != 0 && tcp::unread(carrier_.fd()) < all &&
+           all <= tcp::buffer_size(carrier_.fd(), SO_RCVBUF) / 2;
 }
 
 void RecordResume::skip(std::uint64_t duplicates) {

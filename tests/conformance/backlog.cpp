@@ -69,12 +69,15 @@ TEST_CASE("bytes that go to TCP raise no second edge", "[backlog][epoll]") {
     set.add(echo.fd, EPOLLIN | EPOLLET);
     put(echo.fd, "x");
     REQUIRE(set.wait_for(echo.fd) == EPOLLIN);
+    const std::int64_t start = now_ms();
     bool quiet = true;
     REQUIRE(eventually([&] {
         quiet = set.quiet();
         return !quiet || !lane_expected() || info(echo.fd).reason == "paused";
     }));
-    REQUIRE((quiet && set.quiet()));
+    quiet = quiet && set.quiet();
+    CAPTURE(now_ms() - start, lane_expected() ? info(echo.fd).reason : "");
+    REQUIRE(quiet);
     put(echo.fd, "y");
     REQUIRE(set.wait_for(echo.fd) == EPOLLIN);
     REQUIRE(take(echo.fd, 2) == "xy");

@@ -1,4 +1,6 @@
 // Whole TCP sockets on an RC lane, whose STOP and resend cross or are lost.
+#include <linux/filter.h>
+
 #include <random>
 
 #include "tests/double/cases/tcp.hpp"
@@ -110,6 +112,33 @@ TEST_CASE("a close is a reset for unread bytes that are yet to be resent", "[rc]
         rig.pause(false);
 
         CHECK(ends.client.receive() == std::to_string(-ECONNRESET));
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("bytes that have arrived outlast a resend that a reset cuts short", "[rc]") {
+    Rig rig(Link::roce, 0);
+    {
+        Promoted ends;
+        std::string rest(2000, 'x');
+        REQUIRE(ends.client.send("read" + rest) == 2004);
+        std::string first(4, 0);
+        REQUIRE(ends.server.receive(first, 0) == 4);
+        REQUIRE(ends.server.receive(rest, MSG_PEEK | MSG_WAITALL) == 2000);
+
+        // Only the start of each segment gets through.
+        sock_filter trim = BPF_STMT(BPF_RET | BPF_K, 200);
+        const sock_fprog filter{1, &trim};
+        REQUIRE(sys::set_option(ends.server.fd(), SOL_SOCKET, SO_ATTACH_FILTER, filter) == 0);
+        const linger abortive{1, 0};
+        ends.client->set_option(ends.client.fd(), SOL_SOCKET, SO_LINGER, &abortive,
+                                sizeof abortive);
+        ends.client.close();
+        REQUIRE(eventually([&] { return (sys::events_now(ends.server.fd(), 0) & POLLHUP) != 0; }));
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+
+        CHECK(ends.server.receive(rest, 0) == 2000);
+        CHECK(ends.server.receive() == std::to_string(-ECONNRESET));
     }
     CHECK(rig.faults() == "");
 }
