@@ -18,21 +18,21 @@ using namespace rs::preload;
 
 using Strings = char* const*;
 
-#define RS_EXECS(name, parameters, arguments, environment)   \
-    RS_HOOK(int, name, parameters) {                         \
-        quietly([&] { process::before_exec(environment); }); \
-        const int result = real::name arguments;             \
-        quietly(process::after_failed_exec);                 \
-        return result;                                       \
+#define RS_EXECS(name, parameters, arguments)    \
+    RS_HOOK(int, name, parameters) {             \
+        quietly(process::before_exec);           \
+        const int result = real::name arguments; \
+        quietly(process::after_failed_exec);     \
+        return result;                           \
     }
 
-RS_EXECS(execve, (const char* path, Strings argv, Strings envp), (path, argv, envp), envp)
-RS_EXECS(execv, (const char* path, Strings argv), (path, argv), environ)
-RS_EXECS(execvp, (const char* file, Strings argv), (file, argv), environ)
-RS_EXECS(execvpe, (const char* file, Strings argv, Strings envp), (file, argv, envp), envp)
-RS_EXECS(fexecve, (int fd, Strings argv, Strings envp), (fd, argv, envp), envp)
+RS_EXECS(execve, (const char* path, Strings argv, Strings envp), (path, argv, envp))
+RS_EXECS(execv, (const char* path, Strings argv), (path, argv))
+RS_EXECS(execvp, (const char* file, Strings argv), (file, argv))
+RS_EXECS(execvpe, (const char* file, Strings argv, Strings envp), (file, argv, envp))
+RS_EXECS(fexecve, (int fd, Strings argv, Strings envp), (fd, argv, envp))
 RS_EXECS(execveat, (int directory, const char* path, Strings argv, Strings envp, int flags),
-         (directory, path, argv, envp, flags), envp)
+         (directory, path, argv, envp, flags))
 
 namespace {
 
@@ -68,12 +68,12 @@ RS_EXECS_LIST(execl, hook_execv(path, argv))
 RS_EXECS_LIST(execlp, hook_execvp(path, argv))
 RS_EXECS_LIST(execle, hook_execve(path, argv, va_arg(rest, Strings)))
 
-#define RS_SPAWNS(Result, name, parameters, arguments)   \
-    RS_HOOK(Result, name, parameters) {                  \
-        quietly([] { process::before_spawn(environ); }); \
-        const auto outcome = real::name arguments;       \
-        process::after_spawn();                          \
-        return outcome;                                  \
+#define RS_SPAWNS(Result, name, parameters, arguments) \
+    RS_HOOK(Result, name, parameters) {                \
+        quietly(process::before_spawn);                \
+        const auto outcome = real::name arguments;     \
+        process::after_spawn();                        \
+        return outcome;                                \
     }
 
 namespace {
@@ -112,7 +112,7 @@ bool before_copies(const posix_spawn_file_actions_t* actions) {
              const posix_spawnattr_t* attributes, Strings argv, Strings envp)) {       \
         if (!real::name.exists()) return ENOSYS;                                       \
         if (!before_copies(actions)) return EOPNOTSUPP;                                \
-        quietly([&] { process::before_spawn(envp); });                                 \
+        quietly(process::before_spawn);                                                \
         const int result = real::name(child, path, actions, attributes, argv, envp);   \
         process::after_spawn();                                                        \
         return result;                                                                 \
@@ -126,7 +126,7 @@ RS_SPAWNS(int, system, (const char* command), (command))
 RS_SPAWNS(int, wordexp, (const char* words, wordexp_t* result, int flags), (words, result, flags))
 
 RS_HOOK(FILE*, popen, (const char* command, const char* mode)) {
-    quietly([] { process::before_spawn(environ); });
+    quietly(process::before_spawn);
     FILE* stream = opened(real::popen(command, mode));
     process::after_spawn();
     return stream;

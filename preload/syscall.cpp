@@ -178,8 +178,7 @@ void before_process_call(long number, const Words& words) {
     switch (number) {
         case SYS_execve:
         case SYS_execveat:
-            return process::before_exec(
-                from_word<char* const*>(words[number == SYS_execve ? 2 : 3]));
+            return process::before_exec();
         case SYS_exit_group:
             return process::before_exit();
         case SYS_exit:

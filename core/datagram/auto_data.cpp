@@ -9,9 +9,7 @@
 namespace rs::datagram {
 namespace {
 
-void count_up(std::uint16_t& count) {
-    if (count != ud::LeaseHeader::uncounted) ++count;
-}
+constexpr std::int64_t uncounted = ud::LeaseHeader::uncounted;
 
 }  // namespace
 
@@ -41,15 +39,14 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
     const std::size_t size = data.remaining();
     const base::Time now = base::now();
     if (ud::LeaseHeader::size + size <= lease.max_message && now < lease.expires_at && !corked_ &&
-        !lease.probe.due(now) && suits_ud(message, flags)) {
+        !lease.is_fencing() && !lease.probe.due(now) && suits_ud(message, flags)) {
         const ud::LeaseHeader header{Kind::data, lease.kernel_before, lease.ticket, lease.sequence};
         const int error = lease.route.send(lease.queue_pair, header.encode().bytes(), data);
         if (error == -EAGAIN) return error;
         if (error == 0) {
             activity_->retained.add(lease.ticket, lease.sequence++, data);
             lease.used_at = now;
-            if (std::exchange(lease.kernel_before, 0) == ud::LeaseHeader::uncounted)
-                lease.started_at = now;
+            lease.kernel_before = 0;
             peer->sent_since_asking = true;
             peer->seen_at = activity_->used_at = since_last_tend;
             status()->lane_sent.add(size);
@@ -62,7 +59,7 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
     const ssize_t result = send_to_kernel(message, flags);
     if (result >= 0 && !corked_ && peer != nullptr && peer->lease.held) {
         peer->lease.probe.sent(now);
-        count_up(peer->lease.kernel_before);
+        if (peer->lease.kernel_before != uncounted) ++peer->lease.kernel_before;
     }
     return result;
 }
@@ -93,7 +90,7 @@ bool AutoSocket::admit(ud::Message& message) {
         on_granters_word(*header);
         return false;
     }
-    if (header && header->kind == Kind::resent) {
+    if (header && (header->kind == Kind::resent || header->kind == Kind::cleared)) {
         on_resent(*header);
         return false;
     }
@@ -111,13 +108,15 @@ bool AutoSocket::admit(ud::Message& message) {
     message.ticket = header->ticket;
     message.sequence = header->sequence;
     grant.sequence = header->sequence + 1;
-    const std::uint16_t seen = std::exchange(grant.kernel_seen, 0);
-    const bool counted = header->count != ud::LeaseHeader::uncounted;
-    message.kernel_before = header->count - (counted ? std::min(seen, header->count) : 0);
+    const std::int64_t before = header->count + std::exchange(grant.kernel_balance, 0);
+    message.kernel_before =
+        header->count == uncounted ? uncounted : std::clamp(before, {}, uncounted);
     message.bytes = message.bytes.subspan(ud::LeaseHeader::size);
     message.source = peer.address;
     peer.seen_at = activity_->used_at = since_last_tend;
-    return ud::QueuePair::keep(message);
+    if (ud::QueuePair::keep(message)) return true;
+    grant.kernel_balance = message.kernel_before;
+    return false;
 }
 
 ssize_t AutoSocket::receive_from_kernel(Cursor& /*data*/, msghdr& message, int flags,
@@ -145,7 +144,7 @@ bool AutoSocket::heard(const base::Address& source, bool awaited) {
     if (!source && phase() == Phase::active) learn_sources();
     if (peer == nullptr) return false;
     peer->heard_at = activity_->clock;
-    if (!awaited) count_up(peer->grant.kernel_seen);
+    if (!awaited && peer->grant.kernel_balance > -uncounted) --peer->grant.kernel_balance;
     return peer->grant.ticket != 0;
 }
 

@@ -1,6 +1,6 @@
-// A datagram that goes by UDP would overtake those that are still on the wire. It would also
-// overtake a lease's first, which cannot say how many are ahead of it in the kernel's queue, and so
-// waits until that is empty. So the sender first asks the receiver, and waits for a round trip.
+// A sender's datagrams in the kernel's queue are always older than its unread ones from UD. So a
+// recall keeps their order, and so does a reader. Before it uses UDP, the sender therefore asks the
+// receiver which are unread, and resends those first.
 #include "core/base/futex.hpp"
 #include "core/datagram/auto_socket.hpp"
 #include "core/datagram/words.hpp"
@@ -11,8 +11,8 @@ namespace {
 using status::Reason;
 using std::chrono::milliseconds;
 
-// A soft device may take this long to deliver. Fences that come closer cost more than UD saves.
-constexpr milliseconds wire_time{20};
+// Fences that come closer cost more than UD saves.
+constexpr milliseconds least_gap{20};
 // A receiver that takes longer to answer a fence loses its lease, and so holds up one call only.
 constexpr milliseconds fence_time{50};
 constexpr milliseconds repeat_fence{2};
@@ -21,16 +21,10 @@ constexpr std::chrono::microseconds look_period{50};
 }  // namespace
 
 AutoSocket::Peer* AutoSocket::fence(Peer* peer, base::Time now, bool is_unfit) {
-    const Lease& lease = peer->lease;
-    const bool is_young = lease.fenced_at < lease.started_at &&
-                          now < lease.started_at + Inbox::longest_wait + 4 * review_period;
-    if (lease.fenced == lease.sequence || (!is_young && now > lease.used_at + wire_time))
-        return peer;
-    const std::uint32_t end = lease.sequence;
-    const auto is_placed = [&] { return !precedes(peer->lease.fenced, end); };
-    // Those ahead of the first may be slower on the wire.
-    base::Time due = std::max(now, lease.started_at + Inbox::longest_hold);
-    for (const base::Time deadline = due + fence_time; !is_placed() && base::now() < deadline;) {
+    const std::uint32_t end = peer->lease.fenced = peer->lease.sequence;
+    const auto is_cleared = [&] { return !precedes(peer->lease.cleared, end); };
+    if (is_cleared()) return peer;
+    for (base::Time due = now; !is_cleared() && base::now() < now + fence_time;) {
         // In a flood it may find no receive buffer.
         if (base::now() >= due) {
             tell(peer->lease, {Kind::fence, 0, 0, end});
@@ -38,10 +32,9 @@ AutoSocket::Peer* AutoSocket::fence(Peer* peer, base::Time now, bool is_unfit) {
         }
         if (peer = nap(peer->address); peer == nullptr || !peer->lease.held) return peer;
     }
-    peer->lease.fenced_at = base::now();
     const bool is_frequent =
-        is_unfit && now < std::exchange(peer->mixed_at, base::now()) + wire_time;
-    if (is_placed() && !is_frequent) return peer;
+        is_unfit && now < std::exchange(peer->mixed_at, base::now()) + least_gap;
+    if (is_cleared() && !is_frequent) return peer;
     if (peer->lookup) std::exchange(peer->lookup, {})->cancel();
     peer->lease.end();
     if (is_frequent) peer->mixing.failed(now);
@@ -59,12 +52,25 @@ AutoSocket::Peer* AutoSocket::nap(base::Address peer) {
     return phase() == Phase::active ? activity_->peers.find(peer) : nullptr;
 }
 
-void AutoSocket::on_fence(Peer& peer, std::uint32_t sequence) {
+void AutoSocket::on_fence(Peer& peer, std::uint32_t end) {
+    Grant& grant = peer.grant;
     // A word that has ended the lease is the answer too.
-    if (peer.grant.revoked) return;
+    if (grant.revoked) return;
+    if (grant.recalled_at && grant.recall.end() == end) return tell(grant, grant.recall);
     kernel_changed();
-    if (!inbox().place(peer.grant.ticket, (kernel_state() & POLLIN) != 0)) return pause(peer);
-    tell(peer.grant, {Kind::placed, 0, 0, sequence});
+    const Inbox::Turn turn = next_turn((kernel_state() & POLLIN) != 0);
+    // A reader that is so far behind would get every datagram twice over.
+    if (turn == Inbox::Turn::kernel && inbox().waits()) return pause(peer);
+    if (inbox().is_promised()) inbox().pin(turn);
+
+    const std::uint32_t first = inbox().first_unread(grant.ticket).value_or(end);
+    // After an overflow the sender may have only the latest, and they take the place of the rest.
+    const auto count =
+        static_cast<std::uint16_t>(std::min<std::size_t>(end - first, inbox().size()));
+    drop(grant.ticket, first, end - count - first);
+    grant.recall = {Kind::clear, count, 0, end - count};
+    tell(grant, grant.recall);
+    if (count != 0) await_resend(grant);
 }
 
 }  // namespace rs::datagram

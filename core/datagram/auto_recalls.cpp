@@ -36,14 +36,11 @@ void AutoSocket::before_close() {
 }
 
 void AutoSocket::dismiss_peers(Reason reason) {
-    // What cannot be resent in order goes to the backlog, if the next reader will see that.
+    // Another holder may be unable to see what stays, so for it late is better than never.
     const bool stays = reason == Reason::socket_option ||
                        occasion_for(reason) == Occasion::request ||
                        occasion_for(reason) == Occasion::vacate;
-    const bool is_inherited =
-        (reason == Reason::exec && !has_blind_heir_) ||
-        (reason == Reason::shared_by_fork && backlog().is_open() && !share().barred());
-    Kind how = stays || is_inherited ? Kind::recall : Kind::surrender;
+    Kind how = stays ? Kind::recall : Kind::surrender;
     // After a connect, the kernel would refuse other sources' datagrams.
     if (reason == Reason::below_threshold || closed()) how = Kind::revoke;
     // One that the program has peeked at belongs to the next holder too.
@@ -83,15 +80,14 @@ bool AutoSocket::awaits_peers() {
     return awaits && !closed();
 }
 
-// A late resend would come twice, unless the next holder cannot see the backlog.
+// A late resend would come twice.
+void AutoSocket::give_up_recall(Grant& grant) {
+    if (std::exchange(grant.recalled_at, std::nullopt) && grant.route.usable())
+        tell(grant, {Kind::kept});
+}
+
 void AutoSocket::stop_awaiting_peers() {
-    activity_->peers.for_each([](Peer& peer) {
-        Grant& grant = peer.grant;
-        if (std::exchange(grant.recalled_at, std::nullopt) && grant.recall.kind == Kind::recall &&
-            grant.route.usable()) {
-            tell(grant, {Kind::kept});
-        }
-    });
+    activity_->peers.for_each([](Peer& peer) { give_up_recall(peer.grant); });
 }
 
 void AutoSocket::review_backlog() {
@@ -101,10 +97,7 @@ void AutoSocket::review_backlog() {
     const bool backlog = due && inbox().has_backlog(now);
     activity_->peers.for_each([&](Peer& peer) {
         Grant& grant = peer.grant;
-        if (grant.recalled_at && now > *grant.recalled_at + answer_time) {
-            grant.recalled_at.reset();
-            tell(grant, {Kind::kept});
-        }
+        if (grant.recalled_at && now > *grant.recalled_at + answer_time) give_up_recall(grant);
         if (grant.ticket == 0) return;
         if (backlog && !grant.revoked && inbox().first_unread(grant.ticket)) pause(peer);
         if (!grant.revoked || grant.recalled_at) schedule(activity_->reviewed_at + review_period);
@@ -127,7 +120,10 @@ void AutoSocket::revoke(Grant& grant, Kind how) {
         return;
     grant.recall = {how, 0, 0, unread.value_or(grant.sequence)};
     tell(grant, grant.recall);
-    if (how == Kind::revoke) return;
+    if (how != Kind::revoke) await_resend(grant);
+}
+
+void AutoSocket::await_resend(Grant& grant) {
     grant.recalled_at = base::now();
     grant.repeats_at = *grant.recalled_at + repeat_period;
     schedule(grant.repeats_at);
@@ -149,7 +145,7 @@ void AutoSocket::on_holders_word(Peer& peer, const ud::LeaseHeader& header, std:
     if (header.kind == Kind::trial)
         return tell(grant, {Kind::passed, static_cast<std::uint16_t>(size)});
     // It is leaving. It waits for one answer, and a recall that is on its way will do.
-    if (!grant.recalled_at) {
+    if (!grant.recalled_at || !grant.revoked) {
         grant.revoked = false;
         revoke(grant, inbox().first_unread(grant.ticket) ? Kind::recall : Kind::revoke);
     }
@@ -157,13 +153,24 @@ void AutoSocket::on_holders_word(Peer& peer, const ud::LeaseHeader& header, std:
 }
 
 // The datagrams hold their ticket, so this works after their grant has ended too.
+void AutoSocket::drop(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t count) {
+    ud::Messages dropped;
+    const int awaited = inbox().take(ticket, sequence, count, dropped);
+    while (ud::Message* message = dropped.pop_front()) ud::QueuePair::recycle(*message);
+    Grant& grant = activity_->peers[ticket].grant;
+    if (grant.ticket == ticket) grant.kernel_balance += awaited;
+}
+
 void AutoSocket::on_resent(const ud::LeaseHeader& header) {
     const bool was_hidden = inbox().frozen();
-    ud::Messages resent;
-    inbox().take(header.ticket, header.sequence, header.count, resent);
-    while (ud::Message* message = resent.pop_front()) ud::QueuePair::recycle(*message);
+    drop(header.ticket, header.sequence, header.count);
     Grant& grant = activity_->peers[header.ticket].grant;
-    if (grant.ticket == header.ticket) grant.recalled_at.reset();
+    // A recall may have followed the answer to a fence, and is then still open.
+    const bool is_answer = header.kind == Kind::resent || grant.recall.kind < Kind::recall;
+    if (grant.ticket == header.ticket && grant.recalled_at && is_answer) {
+        grant.recalled_at.reset();
+        grant.kernel_balance += header.count;
+    }
     thaw();
     kernel_changed();
     was_hidden ? notify(POLLIN) : wake();
@@ -174,8 +181,10 @@ void AutoSocket::on_granters_word(const ud::LeaseHeader& header) {
         Lease& lease = peer.lease;
         if (header.ticket == 0 || lease.ticket != header.ticket) return;
         if (header.kind == Kind::kept) return lease.recalled.reset();
-        if (header.kind == Kind::placed) {
-            if (precedes(lease.fenced, header.sequence)) lease.fenced = header.sequence;
+        if (header.kind == Kind::clear) {
+            if (header.end() != lease.fenced) return;
+            lease.cleared = lease.fenced;
+            if (header.count != 0) note_recall(lease, header);
             return;
         }
         if (header.kind == Kind::passed) {
@@ -190,14 +199,13 @@ void AutoSocket::on_granters_word(const ud::LeaseHeader& header) {
         if (std::exchange(lease.leaving, false)) wake();
         lease.used_at = {};
         activity_->reason = Reason::peer_returned;
-        if (header.kind == Kind::revoke) return;
-        const bool would_follow =
-            header.kind == Kind::recall && precedes(header.sequence, lease.after_kernel);
-        const std::uint32_t from = would_follow ? lease.after_kernel : header.sequence;
-        if (!lease.recalled || precedes(from, lease.recalled->from))
-            lease.recalled = {header.sequence, from};
-        activity_->recalled = true;
+        if (header.kind != Kind::revoke) note_recall(lease, header);
     });
+}
+
+void AutoSocket::note_recall(Lease& lease, const ud::LeaseHeader& recall) {
+    lease.recalled = recall;
+    activity_->recalled = true;
 }
 
 // If this process was stopped, the same batch may take a recall back.
@@ -210,7 +218,7 @@ void AutoSocket::after_admitting() {
 }
 
 // A recall that is repeated gets the same answer.
-void AutoSocket::resend(Peer& peer, Lease::Recall recall) {
+void AutoSocket::resend(Peer& peer, const ud::LeaseHeader& recall) {
     sockaddr_in6 name{};
     socklen_t length = sizeof name;
     peer.address.copy_out(domain(), reinterpret_cast<sockaddr*>(&name), &length);
@@ -227,10 +235,15 @@ void AutoSocket::resend(Peer& peer, Lease::Recall recall) {
         return false;
     };
     Lease& lease = peer.lease;
-    ud::LeaseHeader done{Kind::resent};
+    const bool goes_on = recall.kind == Kind::clear;
+    const std::uint32_t end = goes_on ? recall.end() : lease.sequence;
+    const std::uint32_t from =
+        recall.kind == Kind::surrender ? recall.sequence : lease.after_kernel;
+    ud::LeaseHeader done{goes_on ? Kind::cleared : Kind::resent};
     activity_->retained.for_each([&](Retained::Entry& entry) {
-        if (entry.ticket != lease.ticket || precedes(entry.sequence, recall.unread)) return true;
-        if (!entry.resent && precedes(entry.sequence, recall.from)) {
+        if (entry.ticket != lease.ticket || precedes(entry.sequence, recall.sequence)) return true;
+        if (!precedes(entry.sequence, end)) return false;
+        if (!entry.resent && precedes(entry.sequence, from)) {
             done.count = 0;
             return true;
         }
@@ -246,7 +259,7 @@ void AutoSocket::resend(Peer& peer, Lease::Recall recall) {
         done.count = entry.sequence - done.sequence + 1;
         return true;
     });
-    lease.after_kernel = lease.sequence;
+    if (precedes(lease.after_kernel, end)) lease.after_kernel = end;
     kernel_changed();
     tell(lease, done);
 }

@@ -216,18 +216,8 @@ void AutoSocket::forget_parent() {
 }
 
 void AutoSocket::meet_owner() {
-    // So that the owner leaves nothing where this process cannot see it.
-    if (share().has_owner() && !backlog().is_open()) share().bar();
     await_owner();
     if (BOOST_UNLIKELY(backlog().is_open())) follow_backlog();
-}
-
-// The bar tells an owner in another process.
-void AutoSocket::expect_blind_heir() {
-    adopt();
-    const guest::Lock lock(mutex());
-    has_blind_heir_ = true;
-    share().bar();
 }
 
 void AutoSocket::inherit(int backlog) {

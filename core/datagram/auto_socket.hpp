@@ -30,7 +30,6 @@ public:
     void evict(status::Reason reason) override;
     bool leave(status::Reason reason) override;
     void process_spawning() override;
-    void expect_blind_heir() override;
     void inherit(int backlog) override;
     bool will_notify() override { return !managed() || watch_kernel() == 0; }
     [[nodiscard]] bool has_kernel_path() const override { return true; }
@@ -39,7 +38,7 @@ private:
     // Marks a use without reading the clock. The next tend() puts its own time in its place, so a
     // late tend() does not make a busy socket look idle.
     static constexpr base::Time since_last_tend = base::never;
-    // Longer than a time slice. A probe within it keeps earlier datagrams from a recall.
+    // Longer than a time slice.
     static constexpr auto review_period = std::chrono::milliseconds(25);
 
     using Kind = ud::LeaseHeader::Kind;
@@ -51,8 +50,9 @@ private:
             max_message = passed = 0;
             kernel_before = ud::LeaseHeader::uncounted;
             probe = {};
-            fenced = sequence;
+            cleared = fenced;
         }
+        [[nodiscard]] bool is_fencing() const { return cleared != fenced; }
 
         ud::Route route;
         std::uint64_t ticket = 0;
@@ -66,17 +66,11 @@ private:
         Probe probe;
         std::uint32_t sequence = 0;      // of the next datagram
         std::uint32_t after_kernel = 0;  // of the first since one went through the kernel
-        std::uint32_t fenced = 0;        // of the first that may yet be overtaken
-        base::Time started_at{};         // by its first datagram
-        base::Time fenced_at{};
+        std::uint32_t fenced = 0;        // of the first since the last fence
+        std::uint32_t cleared = 0;       // and since the last that was answered
         base::Time used_at{};
-        bool leaving = false;  // and not yet answered
-        // What is to be resent after this batch.
-        struct Recall {
-            std::uint32_t unread;
-            std::uint32_t from;
-        };
-        std::optional<Recall> recalled;
+        bool leaving = false;                     // and not yet answered
+        std::optional<ud::LeaseHeader> recalled;  // to be answered after this batch
     };
     // A peer's right to send to ours.
     struct Grant {
@@ -86,8 +80,10 @@ private:
         std::uint32_t queue_pair = 0;
         base::Time granted_at{};
         base::Time expires_at{};
-        std::uint16_t kernel_seen = 0;  // since its last UD message
-        std::uint32_t sequence = 0;     // of the next datagram
+        // Less those that the program has read since its last UD message, how many of its
+        // datagrams the kernel has that the next such message will not count.
+        std::int64_t kernel_balance = 0;
+        std::uint32_t sequence = 0;  // of the next datagram
         bool revoked = false;
         bool left = false;                      // its holder's next request is a new socket's
         std::optional<base::Time> recalled_at;  // until it is answered
@@ -198,23 +194,27 @@ private:
     // These two let go of the lock meanwhile, and return the peer if it is still known.
     Peer* fence(Peer* peer, base::Time now, bool is_unfit);
     Peer* nap(base::Address peer);
-    void on_fence(Peer& peer, std::uint32_t sequence);
+    void on_fence(Peer& peer, std::uint32_t end);
 
     // auto_recalls.cpp: under the lock, but for before_close().
     void before_close() override;
     void dismiss_peers(status::Reason reason) override;
     void repeat_recalls();
     bool awaits_peers() override;
+    static void give_up_recall(Grant& grant);
     void stop_awaiting_peers() override;
     void review_backlog();
     void pause(Peer& peer);
     void revoke(Grant& grant, Kind how);
+    void await_resend(Grant& grant);
+    void drop(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t count);
     void thaw();
     void on_holders_word(Peer& peer, const ud::LeaseHeader& header, std::size_t size);
     void on_resent(const ud::LeaseHeader& header);
     void on_granters_word(const ud::LeaseHeader& header);
+    void note_recall(Lease& lease, const ud::LeaseHeader& recall);
     void after_admitting() override;
-    void resend(Peer& peer, Lease::Recall recall);
+    void resend(Peer& peer, const ud::LeaseHeader& recall);
 
     // Dormant, these two are all that a call touches, and a lost count does no harm.
     std::atomic<std::uint32_t> calls_until_review_;
@@ -224,7 +224,6 @@ private:
     status::Reason refusal_ = status::Reason::below_threshold;
     bool bar_published_ = false;
     bool corked_ = false;
-    bool has_blind_heir_ = false;
     Backoff<100, 30'000> starting_;
     std::unique_ptr<Activity> activity_;
 };

@@ -87,6 +87,7 @@ protected:
     int schedule(base::Time time = base::Time::min()) { return lanes_->task.post_at(time); }
     // Moves what has arrived into the inbox.
     void collect();
+    Inbox::Turn next_turn(bool kernel_readable);
     [[nodiscard]] Phase phase() const { return phase_; }
     [[nodiscard]] bool has_unread() const { return lanes_ && !lanes_->inbox.empty(); }
     Inbox& inbox() { return lanes_->inbox; }
@@ -129,7 +130,6 @@ private:
         bool holding = false;
     };
 
-    Inbox::Turn next_turn(bool kernel_readable);
     int next_size();
     ssize_t receive_from_lane(Cursor& data, msghdr& message, int flags);
     ssize_t take_from_kernel(Cursor& data, msghdr& message, int flags);

@@ -78,11 +78,13 @@ std::optional<std::uint32_t> Inbox::first_unread(std::uint64_t ticket) {
     return {};
 }
 
-void Inbox::take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t count,
-                 ud::Messages& taken) {
+int Inbox::take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t count,
+                ud::Messages& taken) {
+    int awaited = 0;
     for (ud::Message& message : messages_) {
         if (message.ticket != ticket || message.sequence - sequence >= count || is_peeked(message))
             continue;
+        awaited += message.kernel_before;
         if (message.kernel_before != 0) stop_waiting(message);
         ud::Messages::remove(message);
         taken.push_back(message);
@@ -91,16 +93,7 @@ void Inbox::take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t cou
     left_over_ = 0;
     promised_ = false;
     ahead_of_kernel_.reset();
-}
-
-bool Inbox::place(std::uint64_t ticket, bool kernel_readable) {
-    for (ud::Message& message : messages_) {
-        if (message.ticket != ticket || message.kernel_before < ud::LeaseHeader::uncounted / 2)
-            continue;
-        if (kernel_readable) return false;
-        stop_waiting(message);
-    }
-    return true;
+    return awaited;
 }
 
 void Inbox::stop_waiting(ud::Message& message) {

@@ -22,6 +22,7 @@ public:
     // `message.kernel_before` of its source's datagrams are to be read from the kernel before it.
     void push(ud::Message& message);
     [[nodiscard]] bool empty() const { return size_ == 0; }
+    [[nodiscard]] std::size_t size() const { return size_; }
     ud::Message& front() { return *messages_.front(); }
     // Whether front() waits for the kernel, which turn() must then know about exactly.
     [[nodiscard]] bool waits() { return !empty() && front().kernel_before != 0; }
@@ -40,9 +41,6 @@ public:
     bool kernel_read(const base::Address& source);
     // The kernel's next datagram may be newer than any that is here now.
     void end_kernel_turn() { ahead_of_kernel_.reset(); }
-    // Puts a lease's datagrams ahead of whatever the kernel gets next. False if its first is
-    // still behind an unknown number of those that it has.
-    bool place(std::uint64_t ticket, bool kernel_readable);
 
     // Called at intervals. Whether a datagram that was here at the last call still is, while the
     // program has stopped reading, the senders have stopped, or it is far behind the kernel's
@@ -52,14 +50,16 @@ public:
     void promise() {
         if (!std::exchange(promised_, true)) promised_at_ = base::never;
     }
+    [[nodiscard]] bool is_promised() const { return promised_; }
     // The oldest of a lease's datagrams that the program has not peeked at.
     std::optional<std::uint32_t> first_unread(std::uint64_t ticket);
     // While it is frozen and not empty, it is nobody's turn.
     void freeze(bool frozen) { frozen_ = frozen; }
     [[nodiscard]] bool frozen() const { return frozen_ && !empty() && pinned_ == Turn::nobody; }
-    // Moves to `taken` those of a lease's `count` from `sequence` on that are here.
-    void take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t count,
-              ud::Messages& taken);
+    // Moves to `taken` those of a lease's `count` from `sequence` on that are here. Returns for how
+    // many of the kernel's they were waiting.
+    int take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t count,
+             ud::Messages& taken);
 
 private:
     [[nodiscard]] bool is_peeked(const ud::Message& message) {

@@ -4,8 +4,6 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <string_view>
-
 #include "core/guest/fdinfo.hpp"
 #include "core/guest/filter.hpp"
 #include "core/guest/heirs.hpp"
@@ -87,15 +85,6 @@ void use_all() {
     for_each_description([](int /*fd*/, Description& description) { description.use(); });
 }
 
-bool preloads_us(char* const* environment) {
-    for (; environment != nullptr && *environment != nullptr; ++environment) {
-        const std::string_view variable = *environment;
-        if (variable.starts_with("LD_PRELOAD="))
-            return variable.find("rspreload") != std::string_view::npos;
-    }
-    return false;
-}
-
 bool leave(Description& description, status::Reason reason) {
     description.use();
     return description.leave(reason);
@@ -169,17 +158,15 @@ void before_filter(const sock_fprog* filter) {
     if (filter != nullptr) guest::warn_heirs_of(*filter);
 }
 
-void before_spawn(char* const* environment) {
+void before_spawn() {
     guest::spawn_begins();
     if (must_keep_still()) return;
     const auto inherited = [](int fd) { return sys::call(SYS_fcntl, fd, F_GETFD) == 0; };
     // All peers get their moment at the same time.
     for_each_description([&](int fd, Description& description) {
         if (description.kind() != Description::Kind::socket || !inherited(fd)) return;
-        auto& socket = static_cast<Socket&>(description);
-        if (!socket.is_stream() && !preloads_us(environment)) socket.expect_blind_heir();
-        socket.use();
-        if (socket.is_stream()) socket.evict(status::Reason::exec);
+        description.use();
+        if (static_cast<Socket&>(description).is_stream()) description.evict(status::Reason::exec);
     });
     for_each_description([&](int fd, Description& description) {
         if (inherited(fd) && !lend_set(description)) leave(description, status::Reason::exec);
@@ -192,9 +179,9 @@ void after_spawn() {
     guest::spawn_ends();
 }
 
-void before_exec(char* const* environment) {
+void before_exec() {
     if (speaks_for_sockets()) reactor::process_may_end();
-    before_spawn(environment);
+    before_spawn();
     if (guest::in_vfork_child()) return;
     for_each_open_socket([](Socket& socket) { socket.process_execing(); });
     for_each_open_socket([](Socket& socket) { socket.await_return(Occasion::exec); });

@@ -25,11 +25,11 @@ void let_go_of_everything(status::Reason reason);
 void before_filter(const sock_fprog* filter);
 
 // Another program is about to inherit the descriptors that are not close-on-exec.
-void before_spawn(char* const* environment);
+void before_spawn();
 // It has them, or the call has failed.
 void after_spawn();
 // It is also about to replace this one, unless the call fails.
-void before_exec(char* const* environment);
+void before_exec();
 void after_failed_exec();
 void before_exit();
 // The process is about to fork and exit at once.

@@ -129,8 +129,6 @@ public:
     virtual void process_forking() {}
     // It is about to start a program. Unless that inherits it, this may not have been adopted.
     virtual void process_spawning() {}
-    // That program will inherit it, and not have the library. Before use().
-    virtual void expect_blind_heir() {}
     // It is about to exec, which closes this unless it fails. await_return() follows.
     virtual void process_execing() { evict(status::Reason::requested); }
     virtual void exec_failed() {}

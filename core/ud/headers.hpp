@@ -59,7 +59,7 @@ struct SourceHeader {
 };
 
 // auto: the version of the three formats below. Two releases that differ in it stay on UDP.
-inline constexpr std::uint8_t lease_version = 3;
+inline constexpr std::uint8_t lease_version = 4;
 
 // auto: on every UD message.
 struct LeaseHeader {
@@ -69,10 +69,11 @@ struct LeaseHeader {
         trial,    // padded to a size that the holder wants to use
         leaving,  // it is about to go, so this is the last chance to recall
         resent,   // `count` datagrams from `sequence` on have gone again by UDP
-        fence,    // it has a datagram for UDP, which must not overtake the lease's first
+        fence,    // it has a datagram for UDP, which is to follow those before `sequence`
+        cleared,  // as `resent`, in answer to `clear`
         // From the granter. The last three end the lease.
         passed,  // a trial of `count` bytes has come
-        placed,  // the answer to a fence, unless a recall is
+        clear,   // the answer to a fence: first resend the last `count`, from `sequence` on
         kept,    // it has stopped waiting for the answer to a recall
         revoke,
         recall,     // resend from `sequence` on, but none that would then follow a later one
@@ -83,6 +84,7 @@ struct LeaseHeader {
 
     static std::optional<LeaseHeader> parse(Bytes message);
     [[nodiscard]] Encoded encode() const;
+    [[nodiscard]] std::uint32_t end() const { return sequence + count; }
 
     Kind kind = Kind::data;
     // In data: how many datagrams went to this destination through the kernel since the last UD

@@ -303,43 +303,53 @@ TEST_CASE("queued datagrams reach the next holder in order, whatever their sende
     const std::string sender_is = GENERATE("idle", "closed", "killed", "stopped");
     const std::string heir_is = GENERATE("a child", "an orphan", "a program", "spawned", "blind");
     CAPTURE(sender_is, heir_is);
-    // A program without the library needs the sender's help, and gets some late.
-    if (heir_is == "blind" && sender_is != "idle") return;
-    // One is too large for UD, and those before it cannot be resent in order.
+    // One is too large for UD, and takes those before it into the kernel's queue.
     const auto text = [](char i) { return std::string(i == 6 ? 5000 : 1, 'a' + i); };
     Fd server = udp_socket(Address(host4()));
     const Address name = Address::local(server);
-    const Gate sent;
+    const UnixPair verdicts;
     Child sender([&] {
         server.close();
         const Fd client = udp_socket(Address(host4()));
-        REQUIRE(eventually([&] {
-            send_to(client, name, "hello");
-            return receive(client) == "hello" && (!lane_expected() || info(client).lane_sent != 0);
-        }));
-        send_to(client, name, std::string(5000, 'x'));
-        receive(client);
-        for (char i = 0; i < 10; ++i) send_to(client, name, text(i));
-        sent.open();
+        // A fence that the machine holds up keeps no order, and the batch is then sent again.
+        for (bool in_time = false; !in_time;) {
+            REQUIRE(eventually([&] {
+                const std::uint64_t before = lane_expected() ? info(client).lane_sent : 0;
+                send_to(client, name, "hello");
+                return receive(client) == "hello" &&
+                       (!lane_expected() || info(client).lane_sent > before);
+            }));
+            send_to(client, name, std::string(5000, 'x'));
+            receive(client);
+            const std::int64_t start = now_ms();
+            for (char i = 0; i < 10; ++i) send_to(client, name, text(i));
+            in_time = now_ms() - start < 50;
+            put(verdicts.a, in_time ? "y" : "n");
+            if (!in_time) take(verdicts.a, 1);
+        }
         if (sender_is != "closed") sleep_forever();
     });
-    Address source;
-    for (std::string got; got.size() != 5000;)
-        send_to(server, source, got = receive(server, &source));
-    sent.wait();
+    for (Address source;; put(verdicts.b, ".")) {
+        for (std::string got; got.size() != 5000;)
+            send_to(server, source, got = receive(server, &source));
+        if (take(verdicts.b, 1) == "y") break;
+        for (int i = 0; i < 10; ++i) receive(server);
+    }
     await(server, POLLIN);
     sleep_ms(100);  // a killed sender's device drops what it has not yet sent
     if (sender_is == "closed") REQUIRE(sender.wait() == 0);
     if (sender_is == "killed") sender.kill();
     if (sender_is == "stopped") sender.stop();
 
+    // A program without the library needs the sender's help for the last three.
+    const bool loses_some = heir_is == "blind" && (sender_is == "killed" || sender_is == "stopped");
     const Gate go;
     const auto read_all = [&] {
         go.wait();
         if (heir_is == "a program") _exit(start_reader(server, false));
         if (heir_is == "blind") {
             unsetenv("LD_PRELOAD");
-            _exit(start_reader(server, false, "??????????"));
+            _exit(start_reader(server, false, loses_some ? "abcdefg" : "abcdefghij"));
         }
         for (char i = 0; i < 10; ++i) {
             CAPTURE(i);
@@ -350,7 +360,7 @@ TEST_CASE("queued datagrams reach the next holder in order, whatever their sende
     if (heir_is == "an orphan") server.close();
     go.open();
     REQUIRE(heir.wait() == 0);
-    if (heir_is == "an orphan") return;
+    if (heir_is == "an orphan" || loses_some) return;
     if (sender_is == "stopped") {
         sender.resume();
         sleep_ms(100);

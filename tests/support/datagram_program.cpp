@@ -1,5 +1,5 @@
 // datagram-program FD INITIALS: succeeds if the datagrams on an inherited socket begin with these
-// bytes, one each. A question mark stands for any.
+// bytes, one each.
 #include <poll.h>
 #include <unistd.h>
 
@@ -11,7 +11,7 @@ int main(int /*argc*/, char** argv) {
     for (const char expected : std::string_view(argv[2])) {
         char initial = 0;
         if (poll(&socket, 1, 20000) != 1 || read(socket.fd, &initial, 1) != 1) return 1;
-        if (initial != expected && expected != '?') return 2;
+        if (initial != expected) return 2;
     }
     return 0;
 }

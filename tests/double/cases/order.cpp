@@ -1,4 +1,6 @@
 // The order of one sender's datagrams, when some go by UD and some by UDP.
+#include <numeric>
+
 #include "tests/double/cases/udp.hpp"
 
 namespace rs::test_double {
@@ -38,6 +40,7 @@ struct MixedFlow {
     }
     void catch_up() {
         while (read != sent) receive();
+        gave_up = false;
     }
 };
 
@@ -46,10 +49,8 @@ struct MixedFlow {
 TEST_CASE("a slow reader gets each datagram once, in order", "[ud][concurrent]") {
     using std::chrono::milliseconds;
     // How often it pauses, and for how long.
-    const auto [every, pause] =
-        GENERATE(std::pair{1, 12}, std::pair{20, 150}, std::pair{150, 1200});
-    const config::Policy* handshake = GENERATE(&automatic, &native);
-    if (handshake == &native && every != 1) return;
+    const auto [handshake, every, pause] = GENERATE(table<const config::Policy*, int, int>(
+        {{&automatic, 1, 12}, {&automatic, 20, 150}, {&automatic, 150, 1200}, {&native, 1, 12}}));
     Rig rig(Link::roce, 0);
     {
         Udp a(*handshake, host_a);
@@ -119,6 +120,100 @@ TEST_CASE("a sender's first large datagram does not overtake its first by UD", "
         flow.send(0);
         flow.catch_up();
         CHECK(b.receive(MSG_DONTWAIT).empty());
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a datagram for UDP takes the unread ones before it along", "[ud]") {
+    const int before = GENERATE(1, 40, 3000);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        std::vector<int> in_kernel;
+        MixedFlow flow{a, b};
+        REQUIRE(eventually([&] {
+            while (!b.receive(MSG_DONTWAIT).empty()) continue;
+            REQUIRE(promote(a, b));
+            flow.gave_up = false;
+            for (flow.sent = 0; flow.sent < before;) flow.send(0);
+            flow.send(1500);
+            return !flow.gave_up;
+        }));
+        for (char text[16]{}; sys::call(SYS_recvfrom, b.fd(), text, 15, MSG_DONTWAIT, 0, 0) > 0;) {
+            in_kernel.push_back(std::stoi(text));
+            std::ranges::fill(text, 0);
+        }
+        // No queue holds 3,000.
+        CHECK(std::ssize(in_kernel) >= std::min(before + 1, 200));
+        CHECK(std::ranges::adjacent_find(in_kernel, std::greater_equal{}) == in_kernel.end());
+        if (before < 200) CHECK(b.receive(MSG_DONTWAIT).empty());
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a datagram that a poll has reported stays readable while its sender resends", "[ud]") {
+    using Kind = ud::LeaseHeader::Kind;
+    Rig rig(Link::roce, 0);
+    {
+        Udp b(automatic, host_b);
+        Udp source(plain, host_a);
+        HandPeer peer(b.name());
+        HandPeer::Answer lease;
+        REQUIRE(eventually(
+            [&] { return passes(source, b) && (lease = peer.ask(source)).first.error == 0; }));
+        const auto say = [&](Kind kind, std::uint32_t sequence, const std::string& text) {
+            const ud::LeaseHeader header{kind, 0, lease.second->ticket, sequence};
+            peer.send(lease.first.queue_pair, header.encode().bytes(), text);
+        };
+        const auto is_readable = [&] {
+            const guest::Lock lock(b->mutex());
+            return (b->ready(POLLIN) & POLLIN) != 0;
+        };
+        say(Kind::data, 0, "first");
+        say(Kind::data, 1, "second");
+        REQUIRE(eventually(is_readable));
+        say(Kind::fence, 2, "");
+        REQUIRE(eventually([&] { return is_readable() && peer.hears(Kind::clear); }));
+        CHECK(b.receive(MSG_DONTWAIT) == "first");
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("threads that share a socket keep their own order across fences", "[ud][concurrent]") {
+    Rig rig(Link::roce, 1);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        REQUIRE(promote(a, b));
+        constexpr int each = 600;
+        std::atomic<bool> gave_up = false;
+        std::atomic<int> unread = 0;
+        const auto send = [&](char name, int large_every) {
+            for (int i = 0; i < each; ++i, std::this_thread::sleep_for(500us)) {
+                while (unread > 50) std::this_thread::sleep_for(1ms);
+                ++unread;
+                const std::string padding(i % large_every == 1 ? 1500 : 0, ' ');
+                const base::Time start = base::now();
+                a.send(b.name(), name + std::to_string(i) + padding);
+                if (base::now() - start >= 50ms) gave_up = true;
+            }
+        };
+        std::array<std::vector<int>, 2> read;
+        {
+            const std::jthread first(send, 'a', 100);
+            const std::jthread second(send, 'b', each);
+            for (int i = 0; i < 2 * each; ++i, --unread, std::this_thread::sleep_for(200us)) {
+                const std::string text = b.receive();
+                read.at(text.at(0) - 'a').push_back(std::stoi(text.substr(1)));
+            }
+        }
+        std::vector<int> all(each);
+        std::iota(all.begin(), all.end(), 0);
+        for (std::vector<int>& numbers : read) {
+            if (gave_up) std::ranges::sort(numbers);
+            CHECK(numbers == all);
+        }
     }
     CHECK(rig.faults() == "");
 }
