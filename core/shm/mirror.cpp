@@ -45,6 +45,7 @@ void read_attributes(const nlmsghdr* part, Mirror& mirror) {
         if (item->rta_type == sockopt && RTA_PAYLOAD(item) >= sizeof(std::uint16_t))
             std::memcpy(&mirror.options.emplace(), RTA_DATA(item), sizeof(std::uint16_t));
     }
+    mirror.domain = static_cast<inet_diag_msg*>(NLMSG_DATA(part))->idiag_family;
     mirror.traffic = info.tcpi_bytes_received + info.tcpi_bytes_acked;
 }
 

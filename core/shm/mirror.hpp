@@ -13,6 +13,7 @@ struct Mirror {
     std::uint32_t unread = 0;
     std::uint64_t traffic = 0;               // bytes received and acknowledged
     std::optional<std::uint16_t> options{};  // INET_DIAG_SOCKOPT, from Linux 5.10
+    int domain = 0;                          // with those
 };
 
 // A quick look misses a socket that is bound to a device.

@@ -13,13 +13,16 @@ using status::Reason;
 
 struct Flag {
     int option;
-    int usual;
     unsigned shown_at;  // in struct inet_diag_sockopt, on a little-endian machine
 };
 
 constexpr int recverr_rfc4884 = 26;  // older headers lack it
-constexpr Flag flags[] = {
-    {IP_MULTICAST_ALL, 1, 6}, {IP_MULTICAST_LOOP, 1, 4}, {recverr_rfc4884, 0, 9}};
+constexpr Flag flags[] = {{IP_MULTICAST_ALL, 6}, {IP_MULTICAST_LOOP, 4}, {recverr_rfc4884, 9}};
+
+// The flags of a new socket, which are code 0.
+constexpr unsigned usual_in(int domain) {
+    return domain == AF_INET6 ? 0b010 : 0b011;
+}
 
 // By code. The last stands for every other refusal.
 constexpr Reason told[] = {Reason::none,          Reason::stdio,          Reason::exec,
@@ -54,18 +57,20 @@ Reason declined_with(std::uint8_t code) {
 }
 
 void post(int fd, std::uint8_t code, std::uint8_t changed) {
+    int domain = 0;
+    sys::get_option(fd, SOL_SOCKET, SO_DOMAIN, domain);
+    const unsigned values = usual_in(domain) ^ code;
     for (unsigned bit = 0; bit < std::size(flags); ++bit) {
         if ((changed >> bit & 1) != 0)
-            sys::set_option(fd, IPPROTO_IP, flags[bit].option,
-                            flags[bit].usual ^ (code >> bit & 1));
+            sys::set_option(fd, IPPROTO_IP, flags[bit].option, values >> bit & 1);
     }
 }
 
-std::uint8_t code_in(std::uint16_t options) {
+std::uint8_t code_in(std::uint16_t options, int domain) {
     std::uint8_t code = 0;
     for (unsigned bit = 0; bit < std::size(flags); ++bit)
-        code |= ((options >> flags[bit].shown_at & 1) ^ flags[bit].usual) << bit;
-    return code;
+        code |= (options >> flags[bit].shown_at & 1) << bit;
+    return code ^ usual_in(domain);
 }
 
 }  // namespace rs::stream::notice

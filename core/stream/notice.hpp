@@ -18,7 +18,7 @@ status::Reason declined_with(std::uint8_t code);
 
 // `changed` has the bits that may differ from the socket's.
 void post(int fd, std::uint8_t code, std::uint8_t changed);
-// From the 16 bits of INET_DIAG_SOCKOPT.
-std::uint8_t code_in(std::uint16_t options);
+// From the 16 bits of INET_DIAG_SOCKOPT, on a socket of that domain.
+std::uint8_t code_in(std::uint16_t options, int domain);
 
 }  // namespace rs::stream::notice

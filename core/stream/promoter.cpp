@@ -166,7 +166,7 @@ void Lookup::read_notice() {
     shm::Mirror mirror;
     shm::find_mirror(endpoints_.apparent(), endpoints_.peer, shm::Effort::quick, mirror);
     if (!mirror.options) return;
-    const Reason declined = notice::declined_with(notice::code_in(*mirror.options));
+    const Reason declined = notice::declined_with(notice::code_in(*mirror.options, mirror.domain));
     unanswered_ = declined != Reason::none ? declined : finder_.when_unanswered;
 }
 

@@ -12,6 +12,13 @@ from agents import Agents
 from common import BUILD, HERE, LIBRARY, RUN, SOURCE, STAT
 
 
+def skip_without_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        raise unittest.SkipTest("there is no IPv6 here")
+
+
 class Rules(Agents):
     def test_a_port_keeps_one_service_on_tcp_at_either_end(self):
         for ruled_end in (0, 1):
@@ -32,10 +39,7 @@ class Rules(Agents):
             self.assert_by_lane(client)
 
     def test_an_ipv4_network_matches_a_mapped_peer_and_not_an_ipv6_one(self):
-        try:
-            socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-        except OSError:
-            self.skipTest("there is no IPv6 here")
+        skip_without_ipv6()
         client = self.agent()
         self.write("preload_config", "* * * * peer=127.9.0.0/16 via=none\n* * * * peer=0.0.0.0/0\n")
         server = self.agent()
@@ -210,6 +214,17 @@ class Reasons(Agents):
             text = self.summary(client)
             self.assertIn(f"receives by kernel: the peer declined with {reason}: ", text)
             self.assertRegex(text, rf"1 on the kernel: .* with {reason}: .*\(peer_declined\)")
+
+    def test_a_peer_on_an_ipv6_socket_gives_the_same_reasons(self):
+        skip_without_ipv6()
+        for launcher, style, reasons in [({"launcher": ()}, "block", ("peer_silent", "")),
+                                         ({}, "stdio", ("peer_declined", "stdio")),
+                                         ({}, "option", ("peer_declined", "socket_option"))]:
+            server, client = self.agent(**launcher), self.agent()
+            port = self.ask(server, f"serve({style!r}, '::')")
+            self.ask(client, f"connect({port}), exchange(300)")
+            state = self.ask(client, f"until(reason={reasons[0]!r})")
+            self.assertEqual((state["reason"], state["peer_reason"]), reasons)
 
     @unittest.skipIf(os.path.exists("/dev/infiniband"), "this host has an RDMA device")
     def test_a_peer_that_wants_rdma_and_has_no_device_says_so(self):
