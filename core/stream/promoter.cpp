@@ -89,7 +89,7 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
                        base::Time lent_since) {
     Socket& socket = carrier.socket();
     if (const Reason obstacle = carrier.obstacle(); obstacle != Reason::none) return obstacle;
-    if (socket.share().contested()) return Reason::shared_by_fork;
+    if (socket.share().contested() && !socket.policy().require) return Reason::shared_by_fork;
     const Endpoints endpoints = carrier.endpoints();
     if (!endpoints.local || !endpoints.peer) return Reason::shut_down;
 
@@ -151,6 +151,12 @@ void Lookup::serve() {
     notice_.cancel();
     if (search_) return std::exchange(search_, {})->cancel();
     if (owner_ == nullptr) return;
+    // A parent that has accepted it and forked is about to close it.
+    if (socket_->share().contested()) {
+        if (base::now() >= patient_until_) return lane_refused(Reason::shared_by_fork, true);
+        task_.post_after(tuning::first_retry);
+        return;
+    }
     if (!guest::can_spare_mappings()) return lane_refused(Reason::no_mappings, true);
     if (lent_since_ != base::never && guest::heirs_may_hold(endpoints_.inode, lent_since_))
         return lane_refused(Reason::exec, true);

@@ -53,6 +53,7 @@ private:
     Carrier& carrier_;
     const Finder& finder_;
     Endpoints endpoints_;
+    base::Time patient_until_ = base::now() + tuning::search_patience;
     base::Time hold_began_ = base::never;
     base::Time lent_since_ = base::never;
     std::uint64_t acknowledged_ = 0;

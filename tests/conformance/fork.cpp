@@ -123,6 +123,29 @@ TEST_CASE("a child goes on with a long stream whose first byte came by lane", "[
     REQUIRE(sender.wait() == 0);
 }
 
+TEST_CASE("a required lane waits for the parent that accepted the connection to close it",
+          "[fork]") {
+    if (lane_expected()) restart_with({"RS_REQUIRE=1"});
+    const Listener listener;
+    Child client([&] {
+        const Fd fd = dial(listener.address);
+        put(fd, "request");
+        REQUIRE(take(fd, 5) == "reply");
+        REQUIRE((info(fd).lane_received != 0) == lane_expected());
+    });
+    Fd fd = listener.accept();
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    Child worker([&] {
+        REQUIRE(take(fd, 7) == "request");
+        put(fd, "reply");
+        REQUIRE(try_recv(fd) == 0);
+    });
+    sleep_ms(50);
+    fd.close();
+    REQUIRE(client.wait() == 0);
+    REQUIRE(worker.wait() == 0);
+}
+
 TEST_CASE("a child keeps the connection when its parent closes or exits", "[fork]") {
     const int way = GENERATE(0, 1, 2);
     const Gate parent_gone;
