@@ -17,9 +17,9 @@ using ClockCall = int (*)(clockid_t, timespec*) noexcept;
 // The preloaded library sets it to libc's own, which no other library can fake.
 inline constinit std::atomic<ClockCall> read_clock{clock_gettime};
 
-inline Time now() {
+inline Time now(clockid_t clock = CLOCK_MONOTONIC) {
     timespec time;
-    read_clock.load(std::memory_order_relaxed)(CLOCK_MONOTONIC, &time);
+    read_clock.load(std::memory_order_relaxed)(clock, &time);
     return Time(std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec));
 }
 

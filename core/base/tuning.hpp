@@ -81,7 +81,11 @@ inline constexpr unsigned sleeps_with_inbox = 16;
 // An epoll set is nested among its bells after this many sleeps with no new member. That makes the
 // kernel walk all its members, so each next time waits twice as long.
 inline constexpr std::uint64_t sleeps_to_nest = 32;
-// A sleep there lasts whole milliseconds, and may end this much later than it should.
+// Placing TCP's events among those of lanes takes about a microsecond for each member. It is done
+// once a lane has waited twenty times that long, and long enough for the kernel's clock to tell.
+inline constexpr base::Duration order_patience = 20us;
+inline constexpr base::Duration shortest_jiffy = 1ms;
+// A sleep among the bells lasts whole milliseconds, and may end this much later than it should.
 inline constexpr base::Duration longest_overrun = 100us;
 // How soon a change of the cgroup's CPU quota is noticed.
 inline constexpr base::Duration quota_interval = 1s;

@@ -14,7 +14,7 @@ constexpr std::uint32_t allowed_with_exclusive =
 }  // namespace
 
 [[gnu::hot]] EpollMember::EpollMember(EpollSet& set, Socket& socket, int fd)
-    : set_(&set), socket_(&socket), fd_(fd) {}
+    : set_(&set), socket_(&socket), fd_(fd), is_connection_(socket.is_connection()) {}
 
 [[gnu::hot]] EpollMember::~EpollMember() = default;
 
@@ -304,7 +304,8 @@ EpollMember::Look EpollMember::look(epoll_event* event, base::Time time, Cooling
     const bool several = set_->holds_several();
     const bool was_alone = std::exchange(hot_alone_, !several && !cool);
     const bool needs_place =
-        several && (!has_asked_place_ || ((ready & EPOLLIN) != 0 && keeps_place_ == base::never));
+        (several || set_->has_quiet_connections()) &&
+        (!has_asked_place_ || ((ready & EPOLLIN) != 0 && keeps_place_ == base::never));
     has_asked_place_ = has_asked_place_ || needs_place;
     const std::optional<base::Time> stamp = needs_place ? socket_->arrival(time) : std::nullopt;
     // Bytes with no stamp have come by RDMA, and go first, as the kernel's members do. But if

@@ -54,6 +54,8 @@ public:
     void detach();
     // In a forked child, on the parent's object: brings over what the kernel's set does not know.
     void inherit(bool owner_has_died);
+    [[nodiscard]] std::uint64_t data() const { return event_.data.u64; }
+    [[nodiscard]] bool is_connection() const { return is_connection_; }
     Socket& socket() { return *socket_; }
 
     void wake() override;
@@ -100,6 +102,7 @@ private:
     int fd_;
     std::uint32_t seen_edges_ = 0;
     State state_ = State::absent;
+    const bool is_connection_;
     bool fresh_ = false;     // report whatever is ready, edge or not
     bool disarmed_ = false;  // a one-shot that has fired
     bool cold_ = false;      // on the socket's list of watchers

@@ -14,19 +14,27 @@
 #include "core/process/epoll.hpp"
 
 namespace rs::process {
+namespace {
+
+// Under a lock, which spares the atomic addition.
+void adjust(std::atomic<unsigned>& counter, int change) {
+    counter.store(counter.load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
+}
+
+}  // namespace
 
 [[gnu::hot]] void EpollSet::add(EpollMember& member) {
     const guest::Lock lock(queue_mutex_);
     members_.push_back(member);
-    member_count_.store(member_count_.load(std::memory_order_relaxed) + 1,
-                        std::memory_order_relaxed);
+    adjust(member_count_, 1);
+    if (member.is_connection()) adjust(connection_count_, 1);
 }
 
 [[gnu::hot]] void EpollSet::remove(EpollMember& member) {
     const guest::Lock lock(queue_mutex_);
     members_.remove(member);
-    member_count_.store(member_count_.load(std::memory_order_relaxed) - 1,
-                        std::memory_order_relaxed);
+    adjust(member_count_, -1);
+    if (member.is_connection()) adjust(connection_count_, -1);
 }
 
 bool EpollSet::hold(bool regardless) {
@@ -178,9 +186,11 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, Harvest ki
         const EpollMember::Look look =
             member->look(reports_.size() < events.size() ? &event : nullptr, time,
                          cool ? Cooling::always : Cooling::if_idle);
-        if (look.reports)
-            reports_.push_back(
-                {member->ready_since(), static_cast<unsigned>(reports_.size()), event, {}});
+        if (look.reports) {
+            const base::Time since = member->ready_since();
+            reports_.push_back({since, static_cast<unsigned>(reports_.size()), event, {}});
+            if (since != base::Time{}) hints.oldest_stamp = std::min(hints.oldest_stamp, since);
+        }
         hints.prospect = std::max(hints.prospect, look.prospect);
         hints.must_look_again |= look.must_look_again;
         put_back(*member, look.stays_hot);
@@ -299,7 +309,7 @@ void EpollSet::forget_parent() {
     any_incoming_ = flag_raised_ = false;
     has_strangers_ = true;
     made_ = base::never;
-    member_count_ = sleeper_count_ = holds_ = kernel_waiters_ = 0;
+    member_count_ = connection_count_ = sleeper_count_ = holds_ = kernel_waiters_ = 0;
     mirrors_.forget_parent();
     flag_.reset();
 }

@@ -56,6 +56,11 @@ public:
     // Whether the kernel is known to have `member` as a one-shot that has fired. It is slow.
     [[nodiscard]] bool has_disarmed(int member) const;
     [[nodiscard]] bool holds_several() const { return holds_.load(std::memory_order_relaxed) > 1; }
+    // Whether it has connections that the kernel answers.
+    [[nodiscard]] bool has_quiet_connections() const {
+        return connection_count_.load(std::memory_order_relaxed) >
+               holds_.load(std::memory_order_relaxed);
+    }
     [[nodiscard]] bool hidden() const { return hidden_; }
     [[nodiscard]] const EpollMirrors& mirrors() const { return mirrors_; }
     // In a harvest: has the socket queue its member when it changes.
@@ -85,7 +90,8 @@ private:
     }
     struct Hints {
         reactor::Prospect prospect = reactor::Prospect::none;
-        bool must_look_again = false;  // see Socket::will_notify
+        bool must_look_again = false;           // see Socket::will_notify
+        base::Time oldest_stamp = base::never;  // of what was reported
     };
     enum class Harvest : std::uint8_t { all, all_and_cool, earlier_half };
     // Looks at each hot member once, and reports them in the order in which they became ready.
@@ -93,6 +99,9 @@ private:
     int harvest(std::span<epoll_event> events, base::Time time, Harvest kind, Hints& hints);
     // Returns whether that order is certain.
     bool line_up(base::Time time);
+    // The first `kernel_count` events are the kernel's, and the rest are from the last harvest.
+    void interleave(std::span<epoll_event> events, std::size_t kernel_count, base::Time time);
+    [[nodiscard]] bool is_worth_interleaving(base::Duration waited) const;
     bool put_back(EpollMember& member, bool stays_hot);
     // Makes sure that whoever else waits hears of what is ready now or later.
     void hand_over();
@@ -137,6 +146,7 @@ private:
     base::Time made_ = base::now();  // `never` in a forked child
     bool bells_attended_ = false;    // by one of the sleepers
     std::atomic<unsigned> member_count_{0};
+    std::atomic<unsigned> connection_count_{0};
     std::atomic<unsigned> holds_{0};
     std::atomic<bool> has_strangers_{false};
     std::atomic<bool> has_inner_set_{false};

@@ -31,14 +31,14 @@ private:
 
 // A member that moves between us and the kernel during a look may be reported by both. Its `data`
 // is all that the program knows it by. Returns how many of `ours` are left, at its front.
-std::size_t merge_repeats(std::span<epoll_event> ours, std::span<epoll_event> kernels) {
+int merge_repeats(std::span<epoll_event> ours, std::span<epoll_event> kernels) {
     const auto end = std::remove_if(ours.begin(), ours.end(), [kernels](const epoll_event& event) {
         const auto twin = std::ranges::find_if(
             kernels, [&](const epoll_event& other) { return other.data.u64 == event.data.u64; });
         if (twin != kernels.end()) twin->events |= event.events;
         return twin != kernels.end();
     });
-    return end - ours.begin();
+    return static_cast<int>(end - ours.begin());
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ public:
         const unsigned moves = set_.moves_;
         const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
         if (kernel_first && !ask_kernel(events_)) return kernel_count_;
-        const int ours = set_.harvest(events_.subspan(kernel_count_), time, kind, hints_);
+        int ours = set_.harvest(events_.subspan(kernel_count_), time, kind, hints_);
         // A member may just have gone back to the kernel.
         at_kernel = at_kernel || (ours == 0 && set_.holds_ == 0) ||
                     set_.gave_back_.load(std::memory_order_relaxed);
@@ -79,15 +79,17 @@ public:
         if (at_kernel && static_cast<std::size_t>(ours) + kernel_count_ == events_.size()) {
             set_.kernel_first_.store(!kernel_first, std::memory_order_relaxed);
         }
-        // The kernel does not say since when its own have been ready. A lane is the quicker way, so
-        // a peer's later write to one is the likelier to have caught up.
         if (!kernel_first && kernel_count_ != 0) {
             const auto kernels = events_.begin() + ours;
             std::rotate(events_.begin(), kernels, kernels + kernel_count_);
         }
-        if (BOOST_LIKELY(set_.moves_ == moves)) return ours + kernel_count_;
-        return kernel_count_ + static_cast<int>(merge_repeats(events_.subspan(kernel_count_, ours),
-                                                              events_.first(kernel_count_)));
+        if (BOOST_UNLIKELY(set_.moves_ != moves))
+            ours =
+                merge_repeats(events_.subspan(kernel_count_, ours), events_.first(kernel_count_));
+        if (ours != 0 && kernel_count_ != 0 &&
+            set_.is_worth_interleaving(time - hints_.oldest_stamp))
+            set_.interleave(events_.first(kernel_count_ + ours), kernel_count_, time);
+        return kernel_count_ + ours;
     }
 
     int sleep(base::Time deadline, const sigset_t* mask) {

@@ -4,6 +4,7 @@ core_sources += files(
   'epoll.cpp',
   'epoll_member.cpp',
   'epoll_mirrors.cpp',
+  'epoll_order.cpp',
   'epoll_set.cpp',
   'epoll_wait.cpp',
   'lifecycle.cpp',

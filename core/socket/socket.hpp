@@ -150,7 +150,7 @@ public:
     // Under the lock: the poll bits, all of them, that the kernel would report. It makes progress,
     // and should make no system call while busy. `wanted` says which ones the caller needs.
     virtual std::uint32_t ready(std::uint32_t wanted) = 0;
-    // Under the lock, after ready(): see Lane::arrival.
+    // Under the lock, after ready() or for bytes that the kernel has: see Lane::arrival.
     virtual std::optional<base::Time> arrival(base::Time /*time*/) { return {}; }
     // Under the lock: see Lane::polled_line.
     [[nodiscard]] virtual const void* polled_line() const { return nullptr; }
@@ -191,6 +191,8 @@ public:
     [[nodiscard]] virtual bool has_kernel_path() const {
         return policy().handshake != config::Handshake::native;
     }
+    // Under the lock: whether it is a TCP socket that does not listen.
+    [[nodiscard]] virtual bool is_connection() const { return false; }
     [[nodiscard]] bool is_stream() const { return is_stream_; }
     [[nodiscard]] bool nonblocking() const { return nonblocking_; }
 

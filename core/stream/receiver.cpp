@@ -1,24 +1,6 @@
 #include "core/stream/receiver.hpp"
 
-#include <netinet/in.h>
-
-#include "core/base/sys.hpp"
-#include "core/base/tcp.hpp"
-
 namespace rs::stream {
-namespace {
-
-// The kernel knows only when the last byte came, by a clock that may tick this seldom.
-constexpr base::Duration longest_jiffy = std::chrono::milliseconds(10);
-
-BOOST_NOINLINE std::optional<base::Time> arrival_by_tcp(int fd, base::Time time) {
-    tcp_info info{};
-    socklen_t length = sizeof info;
-    if (sys::call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, &info, &length) < 0) return {};
-    return time - std::chrono::milliseconds(info.tcpi_last_data_recv) - longest_jiffy;
-}
-
-}  // namespace
 
 std::optional<base::Time> Receiver::arrival(base::Time time, bool paused) {
     const std::optional<base::Time> stamp = lane_.arrival(time);
@@ -26,7 +8,7 @@ std::optional<base::Time> Receiver::arrival(base::Time time, bool paused) {
     if ((carrier_.socket().kernel_events() & (POLLIN | tcp::ended)) != POLLIN) return {};
     // A pause ends at the program's next read, so it has read none of the resend.
     const std::optional<base::Time> resent = paused ? lane_.arrival_of_resent(time) : std::nullopt;
-    return resent ? resent : arrival_by_tcp(carrier_.fd(), time);
+    return resent ? resent : tcp::last_arrival(carrier_.fd());
 }
 
 event::Followed Receiver::follow(std::uint32_t kernel, const PeerState& peer) {

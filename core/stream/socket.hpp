@@ -29,9 +29,10 @@ public:
     void become_received(bool is_client);
 
     [[nodiscard]] bool has_kernel_path() const override { return true; }
+    [[nodiscard]] bool is_connection() const override { return phase_ != Phase::listening; }
     std::uint32_t ready(std::uint32_t wanted) override;
     std::optional<base::Time> arrival(base::Time time) override {
-        return phase_ == Phase::lane ? session_->arrival(time) : std::nullopt;
+        return phase_ == Phase::lane ? session_->arrival(time) : tcp::last_arrival(fd());
     }
     [[nodiscard]] const void* polled_line() const override {
         return phase_ == Phase::lane ? session_->polled_line() : nullptr;

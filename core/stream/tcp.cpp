@@ -24,6 +24,7 @@ using namespace base::tcp_state;
 struct Info {
     std::uint8_t tcpi_state;
     std::uint8_t tcpi_options;
+    std::uint32_t tcpi_last_data_recv;
     std::uint32_t tcpi_snd_wnd;
     std::uint64_t tcpi_bytes_acked;
     std::uint64_t tcpi_bytes_received;
@@ -37,8 +38,8 @@ BOOST_NOINLINE Info info_of(int fd) {
         length < offsetof(tcp_info, tcpi_segs_out)) {
         return {};
     }
-    return {info.tcpi_state, info.tcpi_options, info.tcpi_snd_wnd, info.tcpi_bytes_acked,
-            info.tcpi_bytes_received};
+    return {info.tcpi_state,   info.tcpi_options,     info.tcpi_last_data_recv,
+            info.tcpi_snd_wnd, info.tcpi_bytes_acked, info.tcpi_bytes_received};
 }
 
 int int_option(int fd, int level, int name) {
@@ -157,6 +158,14 @@ Received received(int fd) {
 
 std::uint64_t acknowledged(int fd, bool is_client) {
     return acknowledged_in(info_of(fd), is_client);
+}
+
+std::optional<base::Time> last_arrival(int fd) {
+    // First, so that a tick between the two only makes it earlier.
+    const base::Time tick = base::now(CLOCK_MONOTONIC_COARSE);
+    const Info info = info_of(fd);
+    if (info.tcpi_state == 0 || info.tcpi_state == listening) return {};
+    return tick - std::chrono::milliseconds(info.tcpi_last_data_recv);
 }
 
 std::uint64_t arrived(int fd) {

@@ -5,8 +5,10 @@
 #include <sys/socket.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
+#include "core/base/clock.hpp"
 #include "core/socket/cursor.hpp"
 #include "core/status/reason.hpp"
 
@@ -38,6 +40,9 @@ struct Received {
     bool may_count_fin;  // the connection has ended, and `total` may be one too high
 };
 Received received(int fd);
+
+// The start of the kernel's tick in which the last byte came. Nothing for a listener.
+std::optional<base::Time> last_arrival(int fd);
 
 // For fewer system calls: Received::total, and the part of Written::total that the peer has.
 std::uint64_t arrived(int fd);

@@ -76,6 +76,41 @@ TEST_CASE("the order holds when the waiter stays away for long", "[epoll][one-ho
     REQUIRE(compared >= 4);
 }
 
+TEST_CASE("a waiter that was away gets busy and quiet connections in order", "[epoll][one-host]") {
+    const std::size_t busy_count = GENERATE(1, 2);
+    std::deque<Pair> pairs(busy_count);
+    // This option keeps a connection on the kernel.
+    for (int i = 0; i < 2; ++i)
+        set_option(pairs.emplace_back(Start::unpromoted).b, SOL_SOCKET, SO_TIMESTAMP, 1);
+    const Epoll set;
+    std::vector<std::size_t> order;
+    for (const Pair& p : pairs) {
+        set.add(p.b, EPOLLIN);
+        set_option(p.a, IPPROTO_TCP, TCP_NODELAY, 1);
+        order.push_back(order.size());
+    }
+    // Two of the kernel's ticks, which a coarse clock may be behind by.
+    timespec tick{};
+    clock_getres(CLOCK_MONOTONIC_COARSE, &tick);
+    const int gap_ms = static_cast<int>(2 * tick.tv_nsec / 1'000'000 + 2);
+    int rounds = 0;
+    int in_order = 0;
+    do {
+        REQUIRE(ready_now(set, 8).empty());
+        std::vector<int> expected;
+        for (const std::size_t index : order) {
+            put(pairs[index].a, "x");
+            await_queued(expected.emplace_back(pairs[index].b), 1);
+            sleep_ms(gap_ms);
+        }
+        ++rounds;
+        in_order += ready_now(set, 8) == expected ? 1 : 0;
+        for (const int fd : expected) REQUIRE(take(fd, 1) == "x");
+    } while (std::ranges::next_permutation(order).found);
+    // A machine that is held up loses ticks, or moves the bytes to TCP.
+    REQUIRE(in_order > rounds / 2);
+}
+
 TEST_CASE("a wait that slept leaves out only later events, for the next", "[epoll][one-host]") {
     const bool then_pipe = GENERATE(false, true);
     const std::deque<Pair> pairs(8);
