@@ -133,29 +133,29 @@ TEST_CASE("the UD header is rdma-core's", "[ud]") {
 
 TEST_CASE("the lease formats are fixed, and carry their version", "[ud]") {
     using Verdict = LeaseReply::Verdict;
-    const Data header = hex("a3 03 0203 1122334455667788 0a0b0c0d");
+    const Data header = hex("a4 03 0203 1122334455667788 0a0b0c0d");
     CHECK(bytes(LeaseHeader{LeaseHeader::Kind::resent, 0x203, 0x1122334455667788, 0x0a0b0c0d}
                     .encode()) == header);
     CHECK(bytes(LeaseHeader::parse(header)->encode()) == header);
-    CHECK(!LeaseHeader::parse(hex("a2 00 0000 1122334455667788 00000000")));
-    CHECK(!LeaseHeader::parse(hex("a3 0b 0000 1122334455667788 00000000")));
-    CHECK(!LeaseHeader::parse(hex("a3 00 0000 1122334455667788 000000")));
+    CHECK(!LeaseHeader::parse(hex("a3 00 0000 1122334455667788 00000000")));
+    CHECK(!LeaseHeader::parse(hex("a4 0c 0000 1122334455667788 00000000")));
+    CHECK(!LeaseHeader::parse(hex("a4 00 0000 1122334455667788 000000")));
     CHECK(!SourceHeader::parse(header));
 
-    const Data request = hex("52535544 03 00 1c06 00123456 0035");
-    CHECK(bytes(LeaseRequest{3, 0x1c06, 0x123456, 53}.encode()) == request);
+    const Data request = hex("52535544 04 00 1c06 00123456 0035");
+    CHECK(bytes(LeaseRequest{4, 0x1c06, 0x123456, 53}.encode()) == request);
     CHECK(bytes(LeaseRequest::parse(request)->encode()) == request);
     CHECK(LeaseRequest::parse(hex("52535544 01 00 0000 00000000 0000"))->version == 1);
     CHECK(!LeaseRequest::parse(Data(180)));
 
-    const Data reply = hex("52535544 03 00 0400 1122334455667788");
+    const Data reply = hex("52535544 04 00 0400 1122334455667788");
     CHECK(bytes(LeaseReply{Verdict::granted, 1024, 0x1122334455667788}.encode()) == reply);
     CHECK(bytes(LeaseReply::parse(reply)->encode()) == reply);
     CHECK(LeaseReply::parse(hex("52535544 01 00 0400 1122334455667788"))->verdict ==
           Verdict::wrong_version);
-    CHECK(!LeaseReply::parse(hex("52535544 03 00 000f 1122334455667788")));
-    CHECK(!LeaseReply::parse(hex("52535544 03 00 0400 0000000000000000")));
-    CHECK(!LeaseReply::parse(hex("52535544 03 04 0400 1122334455667788")));
+    CHECK(!LeaseReply::parse(hex("52535544 04 00 000f 1122334455667788")));
+    CHECK(!LeaseReply::parse(hex("52535544 04 00 0400 0000000000000000")));
+    CHECK(!LeaseReply::parse(hex("52535544 04 04 0400 1122334455667788")));
     CHECK(!LeaseReply::parse(Data(136)));
 }
 
