@@ -44,16 +44,21 @@ void Targets::open(Slot* table, const Slot& first) {
     space_ = first.length;
 }
 
+bool Targets::take() {
+    Slot& entry = table_[end_ % slots];
+    const Slot slot = load(entry);
+    if (!is_valid(slot) || end_ - first_ == slots) return false;
+    __atomic_store_n(&entry.length, 0, __ATOMIC_RELAXED);
+    queue_[end_++ % slots] = slot;
+    space_ += slot.length;
+    return true;
+}
+
 bool Targets::collect() {
-    for (;;) {
-        Slot& entry = table_[end_ % slots];
-        const Slot slot = load(entry);
-        if (slot.length == 0) return true;
-        if (!is_valid(slot) || end_ - first_ == slots) return false;
-        __atomic_store_n(&entry.length, 0, __ATOMIC_RELAXED);
-        queue_[end_++ % slots] = slot;
-        space_ += slot.length;
+    while (load(table_[end_ % slots]).length != 0) {
+        if (!take()) return false;
     }
+    return true;
 }
 
 void Targets::drop() {

@@ -57,7 +57,9 @@ public:
     static constexpr unsigned slots = 4;
 
     void open(Slot* table, const Slot& first);
-    // Takes what has been published. False if a slot is invalid, or there are too many.
+    // Takes the next slot. False if it is invalid, or one too many.
+    [[nodiscard]] bool take();
+    // The same for all that have been published, for a peer that does not say which those are.
     [[nodiscard]] bool collect();
     // Gives them all up. Publishing starts again at slot 0.
     void drop();

@@ -13,8 +13,10 @@ bool Protocol::on_message(Message message) {
         case Type::consumed:
             return extended_ && receive_credits_.charge() && on_consumed(message.value());
         case Type::credit:
-            return send_credits_.set_limit(static_cast<std::uint16_t>(message.value())) &&
-                   targets_.collect();
+            if (!send_credits_.set_limit(static_cast<std::uint16_t>(message.value()))) return false;
+            // The verbs promise a write's bytes only with its own completion.
+            if (extended_) return (message.value() & Message::has_slot) == 0 || targets_.take();
+            return targets_.collect();
         case Type::iomap:
             return on_iomap(message.value());
         case Type::control:

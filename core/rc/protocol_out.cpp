@@ -52,7 +52,8 @@ bool Protocol::next_credit(Action& action) {
     } else if (!receive_credits_.due()) {
         return false;
     }
-    action.message = Message(Type::credit, receive_credits_.take_limit());
+    const std::uint32_t mark = extended_ && action.source.size != 0 ? Message::has_slot : 0;
+    action.message = Message(Type::credit, mark | receive_credits_.take_limit());
     return true;
 }
 

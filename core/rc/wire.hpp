@@ -52,6 +52,7 @@ public:
     static constexpr std::uint32_t max_value = (1U << 29) - 1;
     static constexpr std::uint32_t max_operand = (1U << 24) - 1;
     static constexpr std::uint32_t max_count = (1U << 21) - 1;  // with credits
+    static constexpr std::uint32_t has_slot = 1U << 16;         // in a CREDIT; an extension
     static constexpr std::uint32_t disconnect = 0;
     static constexpr std::uint32_t shutdown = 2;
 
@@ -111,7 +112,7 @@ struct LaneName {
     bool operator==(const LaneName& other) const = default;
 };
 
-inline constexpr std::uint8_t extension_version = 2;
+inline constexpr std::uint8_t extension_version = 3;
 inline constexpr std::size_t ib_prefix_size = 36;
 
 struct Hello {

@@ -255,6 +255,23 @@ TEST_CASE("queued data leaves room for a CREDIT", "[rc]") {
     CHECK(end.actions().at(0).message.value().type() == Type::credit);
 }
 
+TEST_CASE("a slot that the card is still writing waits for its own CREDIT", "[rc]") {
+    Hello peer = extended_hello(false);
+    peer.buffer.length = 1;
+    peer.credits = 16;
+    Started end(peer);
+    REQUIRE(end.write("x") == 1);
+    end.actions();
+    end.set_slot(1, {.length = 100});
+    REQUIRE(end.receive(Message(Type::credit, peer.credits).word()));
+    CHECK(end.write("y") == 0);
+    end.set_slot(1, {0x200000, 11, 100});
+    REQUIRE(end.receive(Message(Type::credit, Message::has_slot | peer.credits).word()));
+    REQUIRE(end.write("y") == 1);
+    CHECK(end.actions().at(0).address == 0x200000);
+    CHECK_FALSE(end.receive(Message(Type::credit, Message::has_slot | peer.credits).word()));
+}
+
 TEST_CASE("IOMAP leaks no credit in either direction", "[rc]") {
     Hello peer = stock_hello();
     peer.credits = 16;
