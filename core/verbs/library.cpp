@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstring>
@@ -61,9 +60,7 @@ bool has_device() {
 
 // For even one queue pair on a card, so that loading rdma-core would be in vain.
 bool can_pin_too_little() {
-    rlimit limit{};
-    return sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &limit) == 0 &&
-           limit.rlim_cur <= 32768 && sys::call(SYS_geteuid) != 0;
+    return read_pinning().limit <= 32768;
 }
 
 template <typename Function>

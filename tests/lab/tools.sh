@@ -25,13 +25,13 @@ feed_until() {
 	done
 }
 
-# stream HANDSHAKE PORT
+# stream HANDSHAKE PORT [LAUNCHER...]
 stream() {
 	"$run" --via rdma --handshake "$1" socat -u "TCP-LISTEN:$2" OPEN:/dev/null &
 	local server=$! client before
 	await_port "$2"
 	before=$(rdma_packets)
-	"$run" --via rdma --handshake "$1" socat -u OPEN:/dev/zero "TCP:$LAB_A:$2" &
+	"${@:3}" "$run" --via rdma --handshake "$1" socat -u OPEN:/dev/zero "TCP:$LAB_A:$2" &
 	client=$!
 	check "$1: the client is on rc" await shows "^$client +socat .* $LAB_A:$2 +rc(/kernel)? +[0-9.]+ MiB"
 	check "$1: the device moves its packets" await has_packets $((before + 200))
@@ -67,6 +67,9 @@ host() {
 	check "nothing is wrong" says "No problem found" "$run" --via rdma --check
 	stream auto 7001
 	stream native 7002
+	# The capability, and not the user, lifts the limit on pinned memory.
+	stream auto 7007 prlimit --memlock=0 setpriv --reuid 65534 --regid 65534 --clear-groups \
+		--inh-caps +ipc_lock --ambient-caps +ipc_lock
 	check "the off switch, and rules by port" env LAB_A="$LAB_A" BUILD_DIR="$build_dir" \
 		/usr/bin/python3 -B "$source_dir/tests/lab/control_cases.py"
 	slim_hosts
