@@ -153,6 +153,8 @@ ssize_t Link::place(Cursor& data, std::uint64_t offset, const Buffer& mapped_sou
         wants_placement_ = true;
         return -EAGAIN;
     }
+    const verbs::QueuePair::Copying copying(queue_pair(),
+                                            mapped_source.size != 0 ? 0 : data.remaining());
     Action action;
     if (mapped_source.size != 0) {
         constexpr std::size_t largest = 1U << 30;
@@ -240,6 +242,8 @@ void Link::grow(Buffers::Use use, Buffers::Growth growth) {
     verbs::Memory memory = Buffers::allocate(*domain, use, growth);
     const guest::Lock lock(mutex());
     if (phase_ == Phase::ended) return;
+    const verbs::QueuePair::Copying copying(
+        queue_pair(), use == Buffers::Use::ring ? protocol_.ring().used() : 0);
     buffers_.install(protocol_, use, growth, memory);
     std::size_t& largest = poster_.counters().largest_window;
     largest = std::max(largest, protocol_.inbound().window().size);
