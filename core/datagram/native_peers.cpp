@@ -154,10 +154,25 @@ void NativeSocket::resolve(Peer& peer) {
         !peer.resolving.due(activity_->clock)) {
         return;
     }
-    peer.lookup =
-        ud::Lookup::start(*this, peer.local, peer.address, std::nullopt,
-                          [this](auto& lookup, const auto& result) { on_path(lookup, result); });
+    peer.marking = verbs::Marking::of(fd(), peer.address.family());
+    peer.lookup = ud::Lookup::start(
+        *this, peer.local, peer.address, std::nullopt,
+        [this](auto& lookup, const auto& result) { on_path(lookup, result); }, peer.marking);
     if (peer.lookup) ++activity_->lookups;
+}
+
+// A peer with no route gets UDP, and its answer has the path resolved again.
+void NativeSocket::follow_marking() {
+    const guest::Lock lock(mutex());
+    if (phase() != Phase::active) return;
+    activity_->peers.for_each([this](Peer& peer) {
+        if (!peer.in_use() || peer.marking == verbs::Marking::of(fd(), peer.address.family()))
+            return;
+        peer.route = {};
+        if (!peer.lookup) return;
+        std::exchange(peer.lookup, {})->cancel();
+        --activity_->lookups;
+    });
 }
 
 void NativeSocket::on_path(ud::Lookup& lookup, const ud::Lookup::Result& result) {

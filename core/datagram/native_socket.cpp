@@ -89,6 +89,10 @@ int NativeSocket::set_option(int fd, int level, int name, const void* value, soc
     // Its queue pairs may be on other interfaces.
     if (result == 0 && level == SOL_SOCKET && (name == SO_BINDTODEVICE || name == SO_BINDTOIFINDEX))
         evict(status::Reason::socket_option);
+    if ((level == IPPROTO_IP && name == IP_TOS) || (level == IPPROTO_IPV6 && name == IPV6_TCLASS) ||
+        (level == SOL_SOCKET && name == SO_PRIORITY)) {
+        follow_marking();
+    }
     return result;
 }
 

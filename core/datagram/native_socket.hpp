@@ -34,6 +34,7 @@ private:
         Backoff<250, 16'000> resolving;
         base::Ref<ud::Lookup> lookup;
         ud::Route route;
+        verbs::Marking marking;  // of those two
         Probe probe;
         bool answers_trials = false;
         bool sent_by_udp = false;  // since our last datagram by UD
@@ -87,6 +88,7 @@ private:
     void on_header(const base::Address& source, const ud::UdpHeader& header);
     void announce(const Peer& peer, std::uint32_t queue_pair, ud::Trial trial = ud::Trial::offered);
     void resolve(Peer& peer);
+    void follow_marking();
     void on_path(ud::Lookup& lookup, const ud::Lookup::Result& result);
     void tend() override;
     void dismiss_peers(status::Reason reason) override;

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "core/base/tcp.hpp"
+#include "core/verbs/path.hpp"
 
 namespace rs::native {
 namespace {
@@ -30,27 +31,6 @@ std::uint32_t round_iomap(std::uint32_t entries) {
 // The kernel doubles what it is given, too.
 std::uint32_t buffer_size(int requested) {
     return 2 * std::clamp(static_cast<std::uint32_t>(requested), smallest_buffer, largest_buffer);
-}
-
-ibv_path_data to_path_data(const ibv_sa_path_rec& route) {
-    const auto exactly = [](std::uint8_t value) { return static_cast<std::uint8_t>(0x80 | value); };
-    ibv_path_data data{};
-    data.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
-    ibv_path_record& path = data.path;
-    path.dgid = route.dgid;
-    path.sgid = route.sgid;
-    path.dlid = route.dlid;
-    path.slid = route.slid;
-    path.flowlabel_hoplimit = htonl(ntohl(route.flow_label) << 8 | route.hop_limit);
-    path.tclass = route.traffic_class;
-    path.reversible_numpath = (route.reversible != 0 ? IBV_PATH_RECORD_REVERSIBLE : 0) | 1;
-    path.pkey = route.pkey;
-    path.qosclass_sl = htons(route.sl);
-    path.mtu = exactly(route.mtu);
-    path.rate = exactly(route.rate);
-    path.packetlifetime = exactly(route.packet_life_time);
-    path.preference = route.preference;
-    return data;
 }
 
 int copy_paths(std::span<const ibv_path_data> paths, void* value, socklen_t* length) {
@@ -112,7 +92,7 @@ int Options::get_rdma(int name, void* value, socklen_t* length,
             return answer(sizes.iomap_entries);
         case RDMA_ROUTE:
             if (connection != nullptr && connection->route() != nullptr) {
-                const ibv_path_data resolved = to_path_data(*connection->route());
+                const ibv_path_data resolved = verbs::to_path_data(*connection->route());
                 return copy_paths({&resolved, 1}, value, length);
             }
             return copy_paths(route_, value, length);

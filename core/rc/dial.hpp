@@ -40,6 +40,8 @@ public:
     virtual void cancel() = 0;
     // For the callback: the peer's own reason for a refusal, if it gave one.
     [[nodiscard]] virtual status::Reason declined() const = 0;
+    // Likewise: the InfiniBand path that it had, which can spare the next dial a query.
+    [[nodiscard]] virtual const std::vector<ibv_path_data>& route() const = 0;
 };
 
 // From any thread, under a socket's lock; the work is done on the service thread. Returns 0, or

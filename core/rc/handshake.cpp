@@ -58,20 +58,6 @@ int error_of(const verbs::CmEvent& event) {
     }
 }
 
-// On RoCE the service level is the VLAN priority. The CM has seen to one that merely follows from
-// the traffic class, and on InfiniBand the subnet manager decides.
-void set_priority(const verbs::Device& device, const Sizes& sizes, ibv_ah_attr& path) {
-    constexpr int implied_by_tos[] = {0, 2, 6, 4};
-    constexpr int highest = 7;
-    if (sizes.priority <= 0 || sizes.priority > highest ||
-        sizes.priority == implied_by_tos[sizes.traffic_class >> 3 & 3]) {
-        return;
-    }
-    ibv_port_attr port{};
-    if (device.query_port(path.port_num, port) == 0 && port.link_layer == IBV_LINK_LAYER_ETHERNET)
-        path.sl = static_cast<std::uint8_t>(sizes.priority);
-}
-
 }  // namespace
 
 Handshake::Handshake(base::Ref<Link> link, Done done)
@@ -186,6 +172,7 @@ int Handshake::advance(verbs::CmEvent& event) {
     }
     if (step_ == Step::resolving_route && type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
         step_ = Step::connecting;
+        keep_route();
         return connect();
     }
     const bool established = type == RDMA_CM_EVENT_ESTABLISHED;
@@ -249,8 +236,7 @@ int Handshake::resolve_address() {
     if (const int error = cm.open(RDMA_PS_TCP)) return error;
     if (const int error = request_.shares_port ? cm.set_flag(RDMA_OPTION_ID_REUSEADDR, true) : 0)
         return error;
-    const std::uint8_t& traffic_class = request_.sizes.traffic_class;
-    if (traffic_class != 0) cm.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class, 1);
+    marking().tell(cm);
     const bool has_source = request_.source.ss_family != AF_UNSPEC;
     return cm.resolve_address(has_source ? as_address(request_.source) : nullptr,
                               as_address(request_.target));
@@ -260,6 +246,13 @@ int Handshake::resolve_route() {
     if (request_.route.empty()) return link_->cm().resolve_route(request_.timeout);
     return link_->cm().set_option(RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, request_.route.data(),
                                   request_.route.size() * sizeof(ibv_path_data));
+}
+
+// Only a path between LIDs is from the subnet administrator, and can be given to the CM.
+void Handshake::keep_route() {
+    const rdma_route& found = link_->cm().get()->route;
+    if (request_.route.empty() && found.num_paths > 0 && found.path_rec->dlid != 0)
+        request_.route = {verbs::to_path_data(*found.path_rec)};
 }
 
 rdma_conn_param Handshake::parameters(const HelloBytes& hello) {
@@ -348,9 +341,7 @@ int Handshake::make_ready() {
                 mtu_ = std::clamp(wanted.path_mtu, IBV_MTU_256, IBV_MTU_4096);
             wanted.path_mtu = static_cast<ibv_mtu>(mtu_);
         }
-        if (const std::uint8_t own = request_.sizes.traffic_class)
-            wanted.ah_attr.grh.traffic_class = own;
-        if ((mask & IBV_QP_AV) != 0) set_priority(link_->device(), request_.sizes, wanted.ah_attr);
+        if ((mask & IBV_QP_AV) != 0) marking().apply(link_->device(), wanted.ah_attr);
         wanted.timeout = ack_timeout;
         wanted.min_rnr_timer = rnr_delay;
         wanted.retry_cnt = retries;

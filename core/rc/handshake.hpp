@@ -6,6 +6,7 @@
 
 #include "core/rc/dial.hpp"
 #include "core/rc/link.hpp"
+#include "core/verbs/path.hpp"
 
 namespace rs::rc {
 
@@ -30,6 +31,9 @@ public:
                                        Done done);
     void cancel() override;
     [[nodiscard]] status::Reason declined() const override { return declined_; }
+    [[nodiscard]] const std::vector<ibv_path_data>& route() const override {
+        return request_.route;
+    }
 
     Handshake(base::Ref<Link> link, Done done);
 
@@ -55,6 +59,10 @@ private:
     int advance(verbs::CmEvent& event);
     int resolve_address();
     int resolve_route();
+    void keep_route();
+    [[nodiscard]] verbs::Marking marking() const {
+        return {request_.sizes.traffic_class, request_.sizes.priority};
+    }
     int connect();
     int on_reply(verbs::CmEvent& event);
     int answer(const rdma_conn_param& asked, const Hello& peer, const Sizes& sizes);

@@ -40,6 +40,9 @@ struct Searches {
     unsigned running = 0;
     unsigned dials = 0;
     Hosts silent{std::chrono::seconds(30)};  // they did not answer
+    // On iWARP, a whole search found nothing listening there. Not for long, since a knock by TCP
+    // misses a listener that a port mapper has moved.
+    Hosts plain{std::chrono::seconds(30)};
 };
 constinit guest::PerProcess<Searches> searches;
 
@@ -63,6 +66,8 @@ public:
 
 private:
     enum class Step : std::uint8_t { starting, waiting_for_device, listening, dialling, done };
+
+    using Route = std::vector<ibv_path_data>;
 
     void on_task() {
         try {
@@ -139,6 +144,9 @@ private:
             const base::Ref<Dial> handshake = self->take_handshake();
             if (handshake && handshake->declined() != Reason::none)
                 self->peer_declined_ = handshake->declined();
+            // If no answer came, the path may be at fault.
+            const bool has_answered = error == -ECONNREFUSED || error == -EISCONN;
+            self->route_ = handshake && has_answered ? handshake->route() : Route();
             link ? self->found(link) : self->on_handshake_failed(error);
         };
     }
@@ -156,7 +164,9 @@ private:
             return expired() ? refuse(Reason::searching, false) : redial();
         }
         if (declining() && is_iwarp(cm_)) return refuse(declines_);
-        if (is_iwarp(cm_) && history::of(name_).unheard && !tcp_knock_.answered(peer_))
+        const bool seems_plain =
+            history::of(name_).unheard || searches->plain.contains(endpoints_.peer, base::now());
+        if (is_iwarp(cm_) && seems_plain && !tcp_knock_.answered(peer_))
             return expired() ? refuse(Reason::rdma_refused) : redial();
         DialRequest request;
         request.source = storage_of(local_);
@@ -165,6 +175,7 @@ private:
         request.knock = !std::exchange(knocked_, false) && !is_iwarp(cm_);
         request.declines = declines_;
         request.sizes = sizes();
+        request.route = route_;
         request.timeout = dial_timeout;
         request.next_try = [this] {
             return base::now() - started_ < search_time ? std::optional(next_delay())
@@ -178,6 +189,12 @@ private:
     void on_event(verbs::CmEvent& event) {
         if (step_ == Step::done) return;
         if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) return on_no_device();
+        // After a bond's failover, the address is another device's.
+        if (event.type == RDMA_CM_EVENT_ADDR_CHANGE && step_ == Step::listening) {
+            step_ = Step::waiting_for_device;
+            task_.post();
+            return cm_.reset();
+        }
         if (event.type != RDMA_CM_EVENT_CONNECT_REQUEST || handshake_) return;
 
         const rdma_addr& addresses = event.request->route.addr;
@@ -238,8 +255,10 @@ private:
             return;
         }
         if (silent && step_ == Step::dialling) searches->silent.add(endpoints_.peer, base::now());
-        if (error == -ECONNREFUSED && step_ == Step::dialling && is_iwarp(cm_))
+        if (error == -ECONNREFUSED && step_ == Step::dialling && is_iwarp(cm_)) {
             history::unheard(name_);
+            searches->plain.add(endpoints_.peer, base::now());
+        }
         fail(error);
     }
 
@@ -262,6 +281,7 @@ private:
     void found(const base::Ref<Link>& link) {
         history::recovered(name_);
         searches->silent.remove(endpoints_.peer);
+        searches->plain.remove(endpoints_.peer);
         std::unique_ptr<Lane> lane = make_lane(link, name_.token);
         if (!lane) return refuse(Reason::no_memory);
         if (const base::Ref<Client> client = stop()) client->lane_found(std::move(lane));
@@ -304,6 +324,7 @@ private:
     Reason declines_ = Reason::none;
     Reason peer_declined_ = Reason::none;
     bool knocked_ = false;  // a knock has been answered
+    Route route_;
     TcpKnock tcp_knock_;
     base::Ref<Dial> handshake_;
     verbs::CmId cm_;  // the listener; for the dialler, only a probe for the device

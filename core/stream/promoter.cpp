@@ -10,6 +10,7 @@
 #include "core/shm/search.hpp"
 #include "core/stream/notice.hpp"
 #include "core/verbs/api.hpp"
+#include "core/verbs/path.hpp"
 
 namespace rs::stream {
 namespace {
@@ -121,11 +122,9 @@ int Lookup::start(base::Time lent_since) {
     lent_since_ = lent_since;
     const int fd = carrier_.fd();
     acknowledged_ = carrier_.acknowledged();
-    const bool v4 = endpoints_.peer.family() == AF_INET;
-    int tos = 0;
-    sys::get_option(fd, v4 ? IPPROTO_IP : IPPROTO_IPV6, v4 ? IP_TOS : IPV6_TCLASS, tos);
-    endpoints_.traffic_class = tos & 0xfc;
-    sys::get_option(fd, SOL_SOCKET, SO_PRIORITY, endpoints_.priority);
+    const verbs::Marking marking = verbs::Marking::of(fd, endpoints_.peer.family());
+    endpoints_.traffic_class = marking.traffic_class;
+    endpoints_.priority = marking.priority;
     int reuses = 1;
     if (finder_.shares_port && endpoints_.is_client)
         sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuses);

@@ -20,9 +20,10 @@ Lookup::Lookup(base::RefCounted& owner, const base::Address& local, const base::
 
 base::Ref<Lookup> Lookup::start(base::RefCounted& owner, const base::Address& local,
                                 const base::Address& peer, const std::optional<Encoded>& question,
-                                Callback callback) {
+                                Callback callback, verbs::Marking marking) {
     base::Ref<Lookup> lookup =
         base::make_ref<Lookup>(owner, local, peer, question, std::move(callback));
+    if (lookup) lookup->result_.path.marking = marking;
     return lookup && lookup->task_.post() == 0 ? lookup : base::Ref<Lookup>();
 }
 
@@ -40,6 +41,7 @@ void Lookup::on_task() {
 
 int Lookup::begin() {
     if (const int error = id_.open(RDMA_PS_UDP)) return error;
+    result_.path.marking.tell(id_);
     return id_.resolve_address(local_.get(), service_address(peer_).get());
 }
 

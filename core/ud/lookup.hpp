@@ -24,7 +24,8 @@ public:
     // Under any lock. It keeps `owner` alive until it ends. Empty if memory or threads are short.
     static base::Ref<Lookup> start(base::RefCounted& owner, const base::Address& local,
                                    const base::Address& peer,
-                                   const std::optional<Encoded>& question, Callback callback);
+                                   const std::optional<Encoded>& question, Callback callback,
+                                   verbs::Marking marking = {});
     // Under any lock. The callback may still run if it is about to.
     void cancel();
 

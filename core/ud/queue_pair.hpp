@@ -11,6 +11,7 @@
 #include "core/ud/headers.hpp"
 #include "core/verbs/cm.hpp"
 #include "core/verbs/memory.hpp"
+#include "core/verbs/path.hpp"
 
 namespace rs::ud {
 
@@ -36,6 +37,7 @@ struct Path {
     ibv_sa_path_rec record{};
     std::optional<ibv_ah_attr> attributes;  // the datagram service gives these ready-made
     std::size_t roce_room = SIZE_MAX;
+    verbs::Marking marking;
 };
 
 struct Depths {
@@ -129,7 +131,7 @@ private:
     int open_buffers(Depths& depths);
     int start();
     int attributes_for(const ibv_sa_path_rec& record, ibv_ah_attr& attributes);
-    int find_gid(const ibv_gid& gid);
+    std::optional<std::uint8_t> find_gid(const ibv_gid& gid);
 
     [[nodiscard]] std::byte* receive_buffer(std::size_t slot) const {
         return receive_memory_.data() + slot * (grh_size + mtu_);
@@ -151,7 +153,6 @@ private:
     verbs::Memory receive_memory_;
     verbs::QueuePair queue_pair_{*this};
     ibv_port_attr port_{};
-    std::optional<std::uint8_t> gid_index_;
     std::uint32_t number_ = 0;
     std::size_t mtu_ = 0;
     std::atomic<bool> usable_{false};

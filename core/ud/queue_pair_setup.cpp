@@ -91,8 +91,14 @@ int QueuePair::start() {
     return usable() ? 0 : -EIO;
 }
 
-// RoCE lists each address once for each protocol version. The CM prefers v2, and so do we.
-int QueuePair::find_gid(const ibv_gid& gid) {
+// RoCE lists each address once for each protocol version. The CM prefers v2, and so do we. The
+// table changes with the host's addresses, and has a link-local one for each VLAN.
+std::optional<std::uint8_t> QueuePair::find_gid(const ibv_gid& gid) {
+    const std::uint32_t interface =
+        local_.family() == AF_INET6
+            ? reinterpret_cast<const sockaddr_in6*>(local_.get())->sin6_scope_id
+            : 0;
+    std::optional<std::uint8_t> found;
     const guest::Foreign foreign;
     const int count = std::min(port_.gid_tbl_len, 256);  // a GRH's index is one byte
     for (int index = 0; index < count; ++index) {
@@ -106,10 +112,11 @@ int QueuePair::find_gid(const ibv_gid& gid) {
                 ? api.query_gid_ex(device_->context(), port, index, &entry, 0, sizeof entry)
                 : api.ibv_query_gid(device_->context(), port, index, &entry.gid);
         if (error != 0 || std::memcmp(&entry.gid, &gid, sizeof gid) != 0) continue;
-        gid_index_ = static_cast<std::uint8_t>(index);
+        if (interface != 0 && entry.ndev_ifindex != 0 && entry.ndev_ifindex != interface) continue;
+        found = static_cast<std::uint8_t>(index);
         if (entry.gid_type != IBV_GID_TYPE_ROCE_V1) break;
     }
-    return gid_index_ ? 0 : -EADDRNOTAVAIL;
+    return found;
 }
 
 int QueuePair::attributes_for(const ibv_sa_path_rec& record, ibv_ah_attr& attributes) {
@@ -120,11 +127,12 @@ int QueuePair::attributes_for(const ibv_sa_path_rec& record, ibv_ah_attr& attrib
     attributes.port_num = id_.get()->port_num;
     if (port_.link_layer != IBV_LINK_LAYER_ETHERNET && record.hop_limit <= 1) return 0;
 
-    if (const int error = gid_index_ ? 0 : find_gid(record.sgid)) return error;
+    const std::optional<std::uint8_t> source = find_gid(record.sgid);
+    if (!source) return -EADDRNOTAVAIL;
     attributes.is_global = 1;
     attributes.grh.dgid = record.dgid;
     attributes.grh.flow_label = ntohl(record.flow_label);
-    attributes.grh.sgid_index = gid_index_.value_or(0);
+    attributes.grh.sgid_index = *source;
     attributes.grh.hop_limit = std::max<std::uint8_t>(record.hop_limit, 1);
     attributes.grh.traffic_class = record.traffic_class;
     return 0;
@@ -135,6 +143,7 @@ int QueuePair::make_route(const Path& path, Route& route) {
     ibv_ah_attr attributes = path.attributes.value_or(ibv_ah_attr{});
     if (const int error = path.attributes ? 0 : attributes_for(path.record, attributes))
         return error;
+    path.marking.apply(*device_, attributes);
     std::unique_ptr<Route::Handle> handle(new (std::nothrow) Route::Handle);
     if (!handle) return -ENOMEM;
     {

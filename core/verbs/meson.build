@@ -6,6 +6,7 @@ core_sources += files(
   'library.cpp',
   'memory.cpp',
   'owner.cpp',
+  'path.cpp',
   'pinning.cpp',
   'queue_pair.cpp',
   'removal.cpp',

@@ -132,6 +132,12 @@ void Fabric::change_partition(std::size_t card) {
     }
 }
 
+void Fabric::move_gids(std::size_t card) {
+    const Call call("move_gids");
+    std::vector<ibv_gid_entry>& gids = world().cards.at(card)->gids;
+    gids.emplace(gids.begin());
+}
+
 void Fabric::set_cable(std::size_t card, bool plugged) {
     const Call call("set_cable");
     world().cards.at(card)->plugged = plugged;

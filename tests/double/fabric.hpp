@@ -64,6 +64,8 @@ public:
     void fail_over(std::size_t card);
     // As a subnet manager may. Datagrams to the card's older queue pairs then vanish.
     void change_partition(std::size_t card);
+    // As when the host's addresses change: each of the card's GIDs gets the next index.
+    void move_gids(std::size_t card);
     // While its cable is out, a card's connections run out of retries and its datagrams vanish.
     void set_cable(std::size_t card, bool plugged);
     // As a firewall on one host would: that end's sends arrive and never complete, and the other's

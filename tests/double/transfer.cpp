@@ -186,6 +186,8 @@ ibv_wc_status send_datagram(Qp& qp, const Send& send) {
         return IBV_WC_SUCCESS;
     }
     counts.bytes += data.size();
+    if (path.grh.traffic_class != 0) counts.marked_bytes += data.size();
+    counts.bytes_by_level[path.sl % 16] += data.size();
     data.insert(data.begin(), grh_size, std::byte{0xee});  // undefined without a GRH
     if (path.is_global != 0) {
         ibv_grh grh{};

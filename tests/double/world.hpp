@@ -35,7 +35,10 @@ struct Card : ibv_device {
     bool plugged = true;
 
     [[nodiscard]] bool is(Link link) const { return spec.link == link; }
-    [[nodiscard]] std::uint8_t default_gid_index() const { return is(Link::roce) ? 2 : 0; }
+    [[nodiscard]] std::uint8_t default_gid_index() const {
+        const auto first = std::ranges::find(gids, gids.back().gid_type, &ibv_gid_entry::gid_type);
+        return static_cast<std::uint8_t>(first - gids.begin());
+    }
     [[nodiscard]] const ibv_gid& default_gid() const { return gids[default_gid_index()].gid; }
     [[nodiscard]] bool routes_from(std::size_t index) const {
         return index < gids.size() && gids[index].gid_type == gids.back().gid_type;

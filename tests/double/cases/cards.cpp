@@ -86,10 +86,12 @@ TEST_CASE("a handshake outlives the loss of any one of its messages", "[rc][card
 }
 
 TEST_CASE("a client without the library costs its server no queue pair", "[rc][cards]") {
-    Rig rig(GENERATE(Link::roce, Link::infiniband), 0);
+    const Link link = GENERATE(Link::roce, Link::infiniband);
+    Rig rig(link, 0);
     const base::Ref<Seeker> server = base::make_ref<Seeker>(false);
     REQUIRE(eventually([&] { return rig.counts().requests >= 4; }));
     server->give_up();
+    if (link == Link::infiniband) CHECK(rig.counts().route_queries == 1);
     CHECK(rig.counts().queue_pairs == 0);
     CHECK(rig.faults() == "");
 }
@@ -116,8 +118,10 @@ TEST_CASE("on iWARP, a refused dial keeps its queue pair for the next", "[rc][ca
     }
     SECTION("and later searches make none until the client listens") {
         REQUIRE(eventually([&] { return server->reason == status::Reason::rdma_refused; }));
-        const base::Ref<Seeker> second = base::make_ref<Seeker>(false, port);
-        REQUIRE(eventually([&] { return second->reason == status::Reason::rdma_refused; }));
+        for (const std::uint16_t other : {port, fresh_port()}) {
+            const base::Ref<Seeker> later = base::make_ref<Seeker>(false, other);
+            REQUIRE(eventually([&] { return later->reason == status::Reason::rdma_refused; }));
+        }
         CHECK(rig.counts().queue_pairs == 1);
         CHECK(meet(rig, port));
     }
@@ -225,6 +229,21 @@ TEST_CASE("a native listener outlives a bond's failover", "[rc][cards]") {
             return eventually([&] { return dialled->filled(); }) && dialled->take() != nullptr;
         }));
         acceptor->close();
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a lane's listener outlives a bond's failover", "[rc][cards]") {
+    Rig rig(Link::roce, 0);
+    {
+        const std::uint16_t port = fresh_port();
+        const base::Ref<Seeker> client = base::make_ref<Seeker>(true, port);
+        REQUIRE(eventually([&] { return rig.live_objects().find("id=") != std::string::npos; }));
+        std::this_thread::sleep_for(20ms);
+        rig.fail_over(0);
+        const base::Ref<Seeker> server = base::make_ref<Seeker>(false, port);
+        REQUIRE(eventually([&] { return server->found.filled() && client->found.filled(); }));
+        CHECK((server->found.take() && client->found.take()));
     }
     CHECK(rig.faults() == "");
 }

@@ -299,6 +299,39 @@ TEST_CASE("datagrams get new queue pairs after a failover or a new P_Key", "[ud]
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a new peer is reached after the GID table has changed", "[ud][cards]") {
+    const config::Policy* handshake = GENERATE(&automatic, &native);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(*handshake, host_a);
+        Udp b(*handshake, host_b);
+        REQUIRE(promote(a, b));
+        rig.move_gids(1);
+        Udp later(*handshake, host_a);
+        CHECK(promote(later, b));
+    }
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a native socket's traffic class and priority mark its datagrams", "[ud][cards]") {
+    const bool is_late = GENERATE(false, true);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(native, host_a);
+        Udp b(native, host_b);
+        if (is_late) REQUIRE(promote(a, b));
+        const int traffic_class = 104;
+        const int priority = 3;
+        REQUIRE(a->set_option(a.fd(), IPPROTO_IP, IP_TOS, &traffic_class, sizeof(int)) == 0);
+        REQUIRE(a->set_option(a.fd(), SOL_SOCKET, SO_PRIORITY, &priority, sizeof(int)) == 0);
+        const std::uint64_t before = a.info().lane_bytes_sent;
+        REQUIRE(talk_until(a, b, [&] { return a.info().lane_bytes_sent > before + 100; }));
+        CHECK(rig.counts().marked_bytes > 100);
+        CHECK(rig.counts().bytes_by_level[priority] == rig.counts().marked_bytes);
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("the datagram service of a port below 1024 needs no privilege", "[ud][cards]") {
     Rig rig(Link::roce, 0);
     {
