@@ -68,4 +68,8 @@ void publish_next_calls();
 // What a prctl() with these arguments needs first.
 void before_prctl(long option, long mode, const sock_fprog* filter);
 
+// Around a clone without CLONE_VM.
+void before_clone(std::uint64_t flags);
+void after_clone(std::uint64_t flags, bool is_child);
+
 }  // namespace rs::preload

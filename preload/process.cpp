@@ -15,6 +15,7 @@
 #include "core/guest/loaded_object.hpp"
 #include "core/guest/locking.hpp"
 #include "core/process/standby.hpp"
+#include "core/process/table.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
 #include "preload/jump.hpp"
@@ -66,16 +67,33 @@ RS_JUMPS(vfork, ()) {
     return real::vfork.get();
 }
 
+// A child that shares the descriptors and not the memory could close or use a socket unseen, and
+// neither could keep a true table. So both go without lanes.
+void rs::preload::before_clone(std::uint64_t flags) {
+    if ((flags & CLONE_FILES) == 0) return process::before_fork();
+    quietly([] { process::let_go_of_everything(status::Reason::shared_by_fork); });
+}
+
+void rs::preload::after_clone(std::uint64_t flags, bool is_child) {
+    if ((flags & CLONE_FILES) == 0) {
+        quietly(is_child ? process::after_fork_in_child : process::after_fork_in_parent);
+    } else if (is_child) {
+        role = Role::bystander;
+        process::abandon_table();
+    }
+}
+
 namespace {
 
 struct CloneStart {
     int (*function)(void*);
     void* argument;
+    int flags;
 };
 
 int start_forked_clone(void* copy) {
     const CloneStart start = *static_cast<CloneStart*>(copy);
-    process::after_fork_in_child();
+    after_clone(start.flags, true);
     const int status = start.function(start.argument);
     quietly(process::before_exit);
     return status;
@@ -94,15 +112,15 @@ RS_HOOK(int, clone, (int (*function)(void*), void* stack, int flags, void* argum
     void* tls = va_arg(arguments, void*);
     void* child_id = va_arg(arguments, void*);
     va_end(arguments);
-    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || function == nullptr || !is_participant()) {
+    if ((flags & CLONE_VM) != 0 || function == nullptr || !is_participant()) {
         if ((flags & CLONE_VFORK) != 0) rs_before_vfork();
         return real::clone(function, stack, flags, argument, parent_id, tls, child_id);
     }
-    CloneStart start{function, argument};
-    process::before_fork();
+    CloneStart start{function, argument, flags};
+    before_clone(flags);
     const int child =
         real::clone(start_forked_clone, stack, flags, &start, parent_id, tls, child_id);
-    quietly(process::after_fork_in_parent);
+    after_clone(flags, false);
     return child;
 }
 

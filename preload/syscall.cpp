@@ -167,10 +167,10 @@ std::optional<long> on_any_descriptor(long number, const Words& words) {
 }
 
 long fork_by(long number, const Words& words, std::uint64_t flags) {
-    if ((flags & (CLONE_VM | CLONE_FILES)) != 0 || !is_participant()) return pass(number, words);
-    process::before_fork();
+    if ((flags & CLONE_VM) != 0 || !is_participant()) return pass(number, words);
+    before_clone(flags);
     const long child = pass(number, words);
-    quietly(child == 0 ? process::after_fork_in_child : process::after_fork_in_parent);
+    after_clone(flags, child == 0);
     return child;
 }
 

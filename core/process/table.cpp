@@ -60,6 +60,11 @@ void forget_closed(int fd) {
     if (Description* stale = descriptions.slot(fd)->exchange(nullptr)) drop_stale(*stale, fd);
 }
 
+void abandon_table() {
+    for (int fd = descriptions.next(0); fd >= 0; fd = descriptions.next(fd + 1))
+        descriptions.slot(fd)->store(nullptr);
+}
+
 [[gnu::hot]] void uninstall(int fd) {
     if (!is_ours(fd) || guest::in_vfork_child()) return;
     const base::Ref<Description> description = peek(fd);

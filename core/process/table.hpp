@@ -53,6 +53,9 @@ void uninstall(int fd);
 // The same for one that turns out to have been closed, and whose number is another file's now.
 void forget_closed(int fd);
 
+// In a child whose copy of the table cannot be kept true. It touches no description.
+void abandon_table();
+
 // Calls visit(fd, description) for each entry, as peek() finds it.
 template <typename Visit>
 void for_each_description(Visit visit) {

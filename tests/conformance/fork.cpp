@@ -146,6 +146,31 @@ TEST_CASE("a required lane waits for the parent that accepted the connection to 
     REQUIRE(worker.wait() == 0);
 }
 
+TEST_CASE("a child that shares the descriptors and not the memory may use a connection", "[fork]") {
+    const bool by_syscall = GENERATE(false, true);
+    // The process has no lanes afterwards.
+    REQUIRE(Child([by_syscall] {
+                Pair p(Start::leaves_lane);
+                put(p.a, "unread ");
+                const auto body = [](void* pair) {
+                    const int fd = static_cast<Pair*>(pair)->a;
+                    const bool works = write(fd, "child ", 6) == 6 && close(dup(fd)) == 0 &&
+                                       close(socket(AF_INET, SOCK_STREAM, 0)) == 0 &&
+                                       unshare(CLONE_FILES) == 0 && close(fd) == 0;
+                    return works ? 0 : 1;
+                };
+                std::vector<char> stack(1 << 20);
+                constexpr int flags = CLONE_FILES | SIGCHLD;
+                const auto child = static_cast<pid_t>(
+                    by_syscall ? syscall(SYS_clone, flags, 0, 0, 0, 0)
+                               : clone(body, stack.data() + stack.size(), flags, &p));
+                if (child == 0) _exit(body(&p));
+                REQUIRE(Child(child).wait() == 0);
+                put(p.a, "parent");
+                REQUIRE(take(p.b, 19) == "unread child parent");
+            }).wait() == 0);
+}
+
 TEST_CASE("a child keeps the connection when its parent closes or exits", "[fork]") {
     const int way = GENERATE(0, 1, 2);
     const Gate parent_gone;
