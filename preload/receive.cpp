@@ -14,7 +14,8 @@ constexpr Direction in = Direction::receive;
 
 RS_HOOK(ssize_t, read, (int fd, void* buffer, size_t length)) {
     const auto direct = [=] { return real::read(fd, buffer, length); };
-    return length == 0 ? direct() : route_buffer<in>(fd, buffer, length, 0, direct);
+    if (length == 0 || length >= impossible_length) return direct();
+    return route_buffer<in>(fd, buffer, length, 0, direct);
 }
 
 RS_HOOK(ssize_t, readv, (int fd, const iovec* vectors, int count)) {

@@ -24,6 +24,7 @@ int release_rights(const msghdr& message) {
 
 template <typename Real>
 ssize_t route_sendfile(Real& real, int fd, int file, off_t* offset, size_t length) {
+    if (length > SSIZE_MAX) return real(fd, file, offset, length);  // which refuses it
     return restarting([&]() -> ssize_t {
         if (!process::let_go(file, status::Reason::splice)) return -EOPNOTSUPP;
         const base::Ref<Socket> socket = process::find_socket(fd);
@@ -35,8 +36,9 @@ ssize_t route_sendfile(Real& real, int fd, int file, off_t* offset, size_t lengt
 }  // namespace
 
 RS_HOOK(ssize_t, write, (int fd, const void* buffer, size_t length)) {
-    return route_buffer<out>(fd, buffer, length, 0,
-                             [=] { return real::write(fd, buffer, length); });
+    const auto direct = [=] { return real::write(fd, buffer, length); };
+    return length >= impossible_length ? direct()
+                                       : route_buffer<out>(fd, buffer, length, 0, direct);
 }
 
 RS_HOOK(ssize_t, writev, (int fd, const iovec* vectors, int count)) {
@@ -63,7 +65,10 @@ RS_HOOK(ssize_t, sendto,
     const auto direct = [=] {
         return real::sendto(fd, buffer, length, flags, target, target_length);
     };
-    if (BOOST_LIKELY(!process::is_ours(fd))) return direct();
+    if (BOOST_LIKELY(!process::is_ours(fd)) ||
+        (target != nullptr && target_length > sizeof(sockaddr_storage))) {
+        return direct();
+    }
     iovec vector{const_cast<void*>(buffer), std::min<size_t>(length, INT_MAX)};
     const msghdr message{const_cast<sockaddr*>(target),
                          target != nullptr ? target_length : 0,

@@ -22,6 +22,7 @@ private:
 
 template <typename Direct>
 int route_poll(pollfd* fds, nfds_t count, process::WaitLimits limits, Direct direct) {
+    count = static_cast<unsigned>(count);  // as the kernel takes it
     if (!process::any_is_ours(fds, count)) return direct();
     return to_libc([&] {
         return process::poll(fds, count, limits, [&] { return sys::from_libc(direct()); });

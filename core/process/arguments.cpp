@@ -17,9 +17,15 @@ void read_each_page(const void* start, std::size_t size) {
     static_cast<void>(bytes[size - 1] + 0);
 }
 
+void rewrite_ends(const void* start, std::size_t size) {
+    auto* bytes = static_cast<volatile char*>(const_cast<void*>(start));
+    for (const std::size_t at : {std::size_t{0}, size - 1}) bytes[at] = bytes[at];
+}
+
 // As base::throwing_memcpy.
-using ReadCall = void (*)(const void*, std::size_t);
-constinit volatile ReadCall throwing_read = read_each_page;
+using Trial = void (*)(const void*, std::size_t);
+constinit volatile Trial throwing_read = read_each_page;
+constinit volatile Trial throwing_write = rewrite_ends;
 
 // A handler that is not worth a trial of the seccomp filter.
 [[gnu::cold]] bool start_catching_faults() {
@@ -30,7 +36,7 @@ constinit volatile ReadCall throwing_read = read_each_page;
     return guest::catches_memory_faults;
 }
 
-BOOST_FORCEINLINE bool can_read(const void* start, std::size_t size) {
+BOOST_FORCEINLINE bool survives(Trial trial, const void* start, std::size_t size) {
     if (size == 0) return true;
     if (start == nullptr) return false;
     if (BOOST_UNLIKELY(!guest::catches_memory_faults) && !start_catching_faults()) return true;
@@ -39,14 +45,22 @@ BOOST_FORCEINLINE bool can_read(const void* start, std::size_t size) {
     const guest::Critical critical;
     try {
         const guest::CopyingScope scope(message);
-        throwing_read(start, size);
+        trial(start, size);
         return true;
     } catch (const guest::BadBuffer&) {
         return false;
     }
 }
 
+BOOST_FORCEINLINE bool can_read(const void* start, std::size_t size) {
+    return survives(throwing_read, start, size);
+}
+
 }  // namespace
+
+bool is_writable(epoll_event* event) {
+    return survives(throwing_write, event, sizeof *event);
+}
 
 [[gnu::hot]] bool is_readable(const iovec* vectors, std::size_t count) {
     return count > IOV_MAX || can_read(vectors, count * sizeof *vectors);
@@ -55,6 +69,7 @@ BOOST_FORCEINLINE bool can_read(const void* start, std::size_t size) {
 [[gnu::hot]] bool is_readable(const msghdr* message, Direction direction) {
     if (!can_read(message, sizeof *message) || !is_readable(message->msg_iov, message->msg_iovlen))
         return false;
+    if (message->msg_name != nullptr && message->msg_namelen > INT_MAX) return false;
     if (direction == Direction::receive) return true;
     const std::size_t name_size =
         message->msg_name != nullptr

@@ -2,6 +2,7 @@
 // which fails it before it touches the socket. They cost no system call, but for a process's first.
 #pragma once
 
+#include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include <cstddef>
@@ -16,5 +17,6 @@ bool is_readable(const iovec* vectors, std::size_t count);
 bool is_readable(const msghdr* message, Direction direction);
 // How many of the messages are, before the first that is not.
 unsigned count_readable(const mmsghdr* messages, unsigned count, Direction direction);
+bool is_writable(epoll_event* event);
 
 }  // namespace rs::process

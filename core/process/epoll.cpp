@@ -1,5 +1,7 @@
 #include "core/process/epoll.hpp"
 
+#include <climits>
+
 #include "core/process/epoll_set.hpp"
 #include "core/process/lifecycle.hpp"
 #include "core/process/table.hpp"
@@ -65,7 +67,8 @@ void epoll_gets_stranger(int set_fd) {
 [[gnu::hot]] int epoll_wait(int set_fd, epoll_event* events, int capacity, const WaitLimits& limits,
                             Attempt direct) {
     const base::Ref<EpollSet> set = find_set(set_fd);
-    if (!set || capacity <= 0 || events == nullptr ||
+    constexpr int most_events = INT_MAX / sizeof *events;
+    if (!set || capacity <= 0 || capacity > most_events ||
         (limits.timeout != nullptr && !base::is_valid(*limits.timeout))) {
         return static_cast<int>(direct());
     }

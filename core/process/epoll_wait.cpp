@@ -7,6 +7,7 @@
 #include "core/base/on_jump.hpp"
 #include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
+#include "core/process/arguments.hpp"
 #include "core/process/epoll.hpp"
 #include "core/process/epoll_set.hpp"
 
@@ -256,6 +257,8 @@ BOOST_FORCEINLINE int EpollSet::wait_in_kernel(std::span<epoll_event> events, At
         }
     }
     pthread_testcancel();
+    // A fault under the set's lock would leave it locked, if the handler jumps out.
+    if (BOOST_UNLIKELY(!is_writable(events.data()))) return -EFAULT;
     const guest::Critical critical;
     Wait call(*this, events);
     return wait_for(call, rest);

@@ -1,12 +1,15 @@
 #include "core/process/poll.hpp"
 
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <boost/container/small_vector.hpp>
+#include <climits>
 #include <exception>
 
 #include "core/process/borrowed_bells.hpp"
+#include "core/process/sockets.hpp"
 #include "core/socket/kernel_visit.hpp"
 #include "core/socket/sleeper_watcher.hpp"
 
@@ -246,6 +249,12 @@ private:
 };
 
 }  // namespace
+
+bool exceeds_descriptor_limit(nfds_t count) {
+    rlimit limit{INT_MAX, INT_MAX};
+    if (!is_filtered()) sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
+    return count > limit.rlim_cur;
+}
 
 int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct, bool* has_waited) {
     Poll call(fds, count);

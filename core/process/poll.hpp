@@ -14,8 +14,12 @@
 
 namespace rs::process {
 
+// Whether the kernel refuses so many entries, before it reads any. It takes a system call.
+bool exceeds_descriptor_limit(nfds_t count);
+
 inline bool any_is_ours(const pollfd* fds, nfds_t count) {
     if (descriptions.end() == 0 || fds == nullptr) return false;
+    if (BOOST_UNLIKELY(count > FD_SETSIZE) && exceeds_descriptor_limit(count)) return false;
     for (nfds_t i = 0; i < count; ++i) {
         if (is_ours(fds[i].fd)) return true;
     }

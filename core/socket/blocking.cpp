@@ -29,6 +29,7 @@ BOOST_NOINLINE Extent extent_of_many(const msghdr& message) {
     bool has_null_buffer = false;
     for (const iovec& vector : std::span(message.msg_iov, message.msg_iovlen)) {
         if (vector.iov_len > SSIZE_MAX) return {-EINVAL, false};
+        if (vector.iov_len >= impossible_length && message.msg_iovlen > 1) return {-EFAULT, false};
         total = std::min(total + vector.iov_len, largest_transfer);
         has_null_buffer = has_null_buffer || (vector.iov_base == nullptr && vector.iov_len != 0);
     }

@@ -363,6 +363,10 @@ private:
     status::Status status_;
 };
 
+// Longer than any address space, as a failed read's result is. read, write and lists of buffers
+// refuse that with EFAULT, where send and recv only cut it short.
+inline constexpr std::size_t impossible_length = 1ULL << 56;
+
 // Raises SIGPIPE on this thread unless `flags` has MSG_NOSIGNAL. Returns -EPIPE.
 int raise_sigpipe(int flags);
 

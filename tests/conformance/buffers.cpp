@@ -1,4 +1,5 @@
 // Buffers that cannot be read or written, and the program's own faults beside them.
+#include <sys/sendfile.h>
 #include <sys/uio.h>
 
 #include <cfenv>
@@ -73,6 +74,52 @@ TEST_CASE("a bad iovec or message header gives EFAULT", "[buffers]") {
         REQUIRE(take(p.b, 1) == "x");
     }
     REQUIRE(quiet(p.b));
+}
+
+TEST_CASE("a length or count that the kernel refuses moves nothing", "[buffers]") {
+    const Pair p(GENERATE(Start::unpromoted, Start::on_lane));
+    put(p.a, "kept");
+    await_queued(p.b, 4);
+    // As when a failed call's result is passed on.
+    const volatile std::size_t failed = SIZE_MAX;
+    char* bytes = map(large, PROT_READ | PROT_WRITE);
+    REQUIRE(result(write(p.b, bytes, failed)) == -EFAULT);
+    REQUIRE(result(read(p.b, bytes, failed)) == -EFAULT);
+    const iovec pieces[] = {{bytes, failed / 4}, {bytes, failed / 4}};
+    REQUIRE(result(writev(p.b, pieces, 2)) == -EFAULT);
+    REQUIRE(result(readv(p.b, pieces, 2)) == -EFAULT);
+    const Fd file(open("/proc/self/exe", O_RDONLY | O_CLOEXEC));
+    REQUIRE(result(sendfile(p.b, file, nullptr, failed)) == -EINVAL);
+    const auto* name = reinterpret_cast<const sockaddr*>(bytes);
+    REQUIRE(result(sendto(p.b, bytes, 1, 0, name, failed)) == -EINVAL);
+    iovec piece{bytes, 1};
+    msghdr named{bytes, static_cast<socklen_t>(failed), &piece, 1, nullptr, 0, 0};
+    REQUIRE(result(sendmsg(p.b, &named, 0)) == -EINVAL);
+    REQUIRE(result(recvmsg(p.b, &named, 0)) == -EINVAL);
+
+    pollfd request{p.b, POLLIN, 0};
+    REQUIRE(result(poll(&request, failed, 0)) == -EINVAL);
+    REQUIRE(result(poll(&request, failed >> 33, 0)) == -EINVAL);
+    const Epoll set;
+    set.add(p.b, EPOLLIN);
+    REQUIRE(result(epoll_wait(set.fd, reinterpret_cast<epoll_event*>(bytes), failed >> 33, 0)) ==
+            -EINVAL);
+    REQUIRE(quiet(p.a));
+    REQUIRE(take(p.b, 4) == "kept");
+}
+
+TEST_CASE("a bad array gives EFAULT, and the epoll set goes on", "[buffers]") {
+    const Pair p;
+    const Epoll set;
+    set.add(p.b, EPOLLIN);
+    put(p.a, "x");
+    REQUIRE(set.wait_for(p.b) == EPOLLIN);
+    for (char* bad : {map(1, PROT_NONE), map(1, PROT_READ), static_cast<char*>(nullptr)}) {
+        REQUIRE(result(epoll_wait(set.fd, reinterpret_cast<epoll_event*>(bad), 1, patience_ms)) ==
+                -EFAULT);
+        REQUIRE(set.wait_for(p.b) == EPOLLIN);
+    }
+    REQUIRE(take(p.b, 1) == "x");
 }
 
 TEST_CASE("a call whose buffer turns bad counts exactly what it moved", "[buffers]") {
