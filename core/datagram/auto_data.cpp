@@ -39,7 +39,7 @@ ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std
     const std::size_t size = data.remaining();
     const base::Time now = base::now();
     if (ud::LeaseHeader::size + size <= lease.max_message && now < lease.expires_at && !corked_ &&
-        !lease.is_fencing() && !lease.probe.due(now) && suits_ud(message, flags)) {
+        lease.fencers == 0 && !lease.probe.due(now) && suits_ud(message, flags)) {
         const ud::LeaseHeader header{Kind::data, lease.kernel_before, lease.ticket, lease.sequence};
         const int error = lease.route.send(lease.queue_pair, header.encode().bytes(), data);
         if (error == -EAGAIN) return error;

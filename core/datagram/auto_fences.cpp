@@ -1,7 +1,6 @@
 // A sender's datagrams in the kernel's queue are always older than its unread ones from UD. So a
 // recall keeps their order, and so does a reader. Before it uses UDP, the sender therefore asks the
 // receiver which are unread, and resends those first.
-#include "core/base/futex.hpp"
 #include "core/datagram/auto_socket.hpp"
 #include "core/datagram/words.hpp"
 
@@ -16,7 +15,6 @@ constexpr milliseconds least_gap{20};
 // A receiver that takes longer to answer a fence loses its lease, and so holds up one call only.
 constexpr milliseconds fence_time{50};
 constexpr milliseconds repeat_fence{2};
-constexpr std::chrono::microseconds look_period{50};
 
 }  // namespace
 
@@ -30,7 +28,12 @@ AutoSocket::Peer* AutoSocket::fence(Peer* peer, base::Time now, bool is_unfit) {
             tell(peer->lease, {Kind::fence, 0, 0, end});
             due = base::now() + repeat_fence;
         }
-        if (peer = nap(peer->address); peer == nullptr || !peer->lease.held) return peer;
+        const base::Address address = peer->address;
+        ++peer->lease.fencers;
+        nap();
+        peer = phase() == Phase::active ? activity_->peers.find(address) : nullptr;
+        if (peer == nullptr || peer->lease.fencers == 0) return peer;
+        --peer->lease.fencers;
     }
     const bool is_frequent =
         is_unfit && now < std::exchange(peer->mixed_at, base::now()) + least_gap;
@@ -42,35 +45,26 @@ AutoSocket::Peer* AutoSocket::fence(Peer* peer, base::Time now, bool is_unfit) {
     return peer;
 }
 
-// Without the lock, on which the service thread would stop answering other sockets' fences.
-AutoSocket::Peer* AutoSocket::nap(base::Address peer) {
-    const guest::Critical critical;
-    mutex().unlock();
-    base::nap(look_period);
-    mutex().lock();
-    collect();
-    return phase() == Phase::active ? activity_->peers.find(peer) : nullptr;
-}
-
 void AutoSocket::on_fence(Peer& peer, std::uint32_t end) {
     Grant& grant = peer.grant;
     // A word that has ended the lease is the answer too.
     if (grant.revoked) return;
     if (grant.recalled_at && grant.recall.end() == end) return tell(grant, grant.recall);
     kernel_changed();
-    const Inbox::Turn turn = next_turn((kernel_state() & POLLIN) != 0);
     // A reader that is so far behind would get every datagram twice over.
-    if (turn == Inbox::Turn::kernel && inbox().waits()) return pause(peer);
-    if (inbox().is_promised()) inbox().pin(turn);
+    if (next_turn((kernel_state() & POLLIN) != 0) == Inbox::Turn::kernel && inbox().waits())
+        return pause(peer);
 
-    const std::uint32_t first = inbox().first_unread(grant.ticket).value_or(end);
+    // Any that the last fence has left here are ahead of its datagram, and must stay.
+    const std::uint32_t first = inbox().first_unread(grant.ticket, grant.fenced).value_or(end);
     // After an overflow the sender may have only the latest, and they take the place of the rest.
     const auto count =
         static_cast<std::uint16_t>(std::min<std::size_t>(end - first, inbox().size()));
     drop(grant.ticket, first, end - count - first);
     grant.recall = {Kind::clear, count, 0, end - count};
     tell(grant, grant.recall);
-    if (count != 0) await_resend(grant);
+    if (count != 0) return await_resend(grant);
+    grant.fenced = end;
 }
 
 }  // namespace rs::datagram

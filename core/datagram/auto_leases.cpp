@@ -70,7 +70,9 @@ void AutoSocket::on_answer(ud::Lookup& lookup, const ud::Lookup::Result& result)
     if (peer == nullptr || peer->lookup.get() != &lookup) return;
     peer->lookup = {};
     schedule();
-    if (reason == Reason::none && !activity_->retained.open()) reason = Reason::no_memory;
+    if (reason == Reason::none && reply &&
+        !activity_->retained.reserve(reply->buffers, route.max_message()))
+        reason = Reason::no_memory;
     if (reason != Reason::none || !reply) {
         peer->lease.end();
         if (reason == Reason::searching) {
@@ -135,7 +137,8 @@ ud::Responder::Answer AutoSocket::on_question(const base::Address& local, const 
     activity_->reason = Reason::searching;
     if (!grant(*peer, *port, request->queue_pair)) return refuse(Verdict::not_yet);
     const ud::LeaseReply reply{Verdict::granted, static_cast<std::uint16_t>(port->max_message()),
-                               peer->grant.ticket};
+                               peer->grant.ticket,
+                               static_cast<std::uint16_t>(port->receive_buffers())};
     return {reply.encode(), port->number()};
 }
 

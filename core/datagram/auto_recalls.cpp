@@ -170,6 +170,7 @@ void AutoSocket::on_resent(const ud::LeaseHeader& header) {
     if (grant.ticket == header.ticket && grant.recalled_at && is_answer) {
         grant.recalled_at.reset();
         grant.kernel_balance += header.count;
+        grant.fenced = grant.recall.end();
     }
     thaw();
     kernel_changed();

@@ -51,8 +51,8 @@ private:
             kernel_before = ud::LeaseHeader::uncounted;
             probe = {};
             cleared = fenced;
+            fencers = 0;
         }
-        [[nodiscard]] bool is_fencing() const { return cleared != fenced; }
 
         ud::Route route;
         std::uint64_t ticket = 0;
@@ -68,6 +68,7 @@ private:
         std::uint32_t after_kernel = 0;  // of the first since one went through the kernel
         std::uint32_t fenced = 0;        // of the first since the last fence
         std::uint32_t cleared = 0;       // and since the last that was answered
+        unsigned fencers = 0;  // threads that wait for that, and whose datagrams come next
         base::Time used_at{};
         bool leaving = false;                     // and not yet answered
         std::optional<ud::LeaseHeader> recalled;  // to be answered after this batch
@@ -84,6 +85,7 @@ private:
         // datagrams the kernel has that the next such message will not count.
         std::int64_t kernel_balance = 0;
         std::uint32_t sequence = 0;  // of the next datagram
+        std::uint32_t fenced = 0;    // of the first since the last fence that was cleared
         bool revoked = false;
         bool left = false;                      // its holder's next request is a new socket's
         std::optional<base::Time> recalled_at;  // until it is answered
@@ -191,9 +193,8 @@ private:
 
     // auto_fences.cpp: under the lock.
     // `is_unfit` if it is the datagram that needs UDP, and not the state of the lease.
-    // These two let go of the lock meanwhile, and return the peer if it is still known.
+    // It lets go of the lock meanwhile, and returns the peer if it is still known.
     Peer* fence(Peer* peer, base::Time now, bool is_unfit);
-    Peer* nap(base::Address peer);
     void on_fence(Peer& peer, std::uint32_t end);
 
     // auto_recalls.cpp: under the lock, but for before_close().

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
 #include "core/datagram/datagram_socket.hpp"
 
@@ -33,6 +34,27 @@ void DatagramSocket::collect() {
     after_admitting();
 }
 
+void DatagramSocket::nap() {
+    const guest::Critical critical;
+    mutex().unlock();
+    base::nap(std::chrono::microseconds(50));
+    mutex().lock();
+    collect();
+}
+
+// The resend may come a little after the word that says so.
+void DatagramSocket::keep_promise() {
+    const base::Time start = base::now();
+    for (base::Time hidden_at = start; !closed() && inbox().owes_resend(); nap()) {
+        const base::Time now = base::now();
+        if (inbox().frozen()) hidden_at = now;
+        kernel_changed();
+        if (next_turn((kernel_state() & POLLIN) != 0) != Turn::nobody) return;
+        if (now > start + answer_time || now > hidden_at + Inbox::longest_hold)
+            return inbox().end_promise();
+    }
+}
+
 void DatagramSocket::discard_unread() {
     lanes_->holding = false;
     while (has_unread()) ud::QueuePair::recycle(lanes_->inbox.pop());
@@ -59,13 +81,12 @@ Turn DatagramSocket::next_turn(bool kernel_readable) {
 std::uint32_t DatagramSocket::ready(std::uint32_t wanted) {
     std::uint32_t events = kernel_state();
     collect();
-    if (lanes_ && inbox().frozen() && (events & POLLRDHUP) == 0) events &= ~readable;
+    if (lanes_ && inbox().frozen() && (events & POLLRDHUP) == 0)
+        events = inbox().owes_resend() ? events | readable : events & ~readable;
     if (!backlog_.empty()) events |= readable;
     if (!lanes_) return events;
-    if (has_unread() && next_turn((events & POLLIN) != 0) != Turn::nobody) {
-        events |= readable;
-        if ((wanted & readable) != 0) inbox().promise();
-    }
+    if (has_unread() && next_turn((events & POLLIN) != 0) != Turn::nobody) events |= readable;
+    if ((events & wanted & readable) != 0) inbox().promise();
     for (const base::Ref<ud::QueuePair>& port : ports()) {
         if (!port->writable()) events &= ~writable;
     }
@@ -87,6 +108,7 @@ ssize_t DatagramSocket::try_receive(Cursor& data, msghdr& message, int flags,
         return result;
     }
     collect();
+    if (BOOST_UNLIKELY(lanes_ && inbox().owes_resend())) keep_promise();
     if (BOOST_UNLIKELY(!backlog_.empty())) {
         if (const auto result = receive_from_backlog(data, message, flags)) return *result;
     }
@@ -188,6 +210,7 @@ int DatagramSocket::ioctl(int fd, unsigned long request, void* argument) {
     const guest::Lock lock(mutex());
     if (closed()) return -EBADF;
     collect();
+    if (lanes_ && inbox().owes_resend()) keep_promise();
     const int size = next_size();
     std::memcpy(argument, &size, sizeof size);
     return 0;

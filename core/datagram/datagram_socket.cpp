@@ -100,6 +100,7 @@ int DatagramSocket::set_option(int fd, int level, int name, const void* value, s
         if (result == 0 && level == SOL_SOCKET && (name == SO_RCVBUF || name == SO_RCVBUFFORCE)) {
             const guest::Lock lock(mutex());
             receive_size_given_ = true;
+            note_kernel_capacity();
         }
         return result;
     }
@@ -123,6 +124,10 @@ bool DatagramSocket::suits_ud(const msghdr& message, int flags) {
     constexpr int harmless = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_CONFIRM | MSG_EOR | MSG_WAITALL;
     return (flags & ~harmless) == 0 && message.msg_controllen == 0 && !send_shut_ &&
            (kernel_events() & POLLERR) == 0;
+}
+
+void DatagramSocket::note_kernel_capacity() {
+    if (lanes_) inbox().set_kernel_capacity(buffer_size(fd(), SO_RCVBUF) / receive_charge + 1);
 }
 
 // The nth address gets an nth of the socket's buffers.
@@ -166,6 +171,7 @@ bool DatagramSocket::activate() {
         return false;
     }
     read_names();
+    note_kernel_capacity();
     phase_ = Phase::active;
     return true;
 }

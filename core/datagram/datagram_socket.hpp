@@ -87,6 +87,9 @@ protected:
     int schedule(base::Time time = base::Time::min()) { return lanes_->task.post_at(time); }
     // Moves what has arrived into the inbox.
     void collect();
+    // The same after a moment without the lock, on which the service thread would stop answering
+    // other sockets' peers.
+    void nap();
     Inbox::Turn next_turn(bool kernel_readable);
     [[nodiscard]] Phase phase() const { return phase_; }
     [[nodiscard]] bool has_unread() const { return lanes_ && !lanes_->inbox.empty(); }
@@ -130,6 +133,8 @@ private:
         bool holding = false;
     };
 
+    void keep_promise();
+    void note_kernel_capacity();
     int next_size();
     ssize_t receive_from_lane(Cursor& data, msghdr& message, int flags);
     ssize_t take_from_kernel(Cursor& data, msghdr& message, int flags);

@@ -1,10 +1,10 @@
 #include "core/datagram/inbox.hpp"
 
+#include "core/datagram/words.hpp"
+
 namespace rs::datagram {
 namespace {
 
-// How many of other sources' datagrams the kernel may give in a row while one here is waiting.
-constexpr unsigned longest_streak = 64;
 // Its sender soon forgets them, and another holder could then not have them.
 constexpr auto longest_promise = std::chrono::milliseconds(500);
 
@@ -25,7 +25,7 @@ Inbox::Turn Inbox::turn(bool kernel_readable) {
     if (!kernel_readable) ahead_of_kernel_.reset();
     if (empty()) return kernel_readable ? Turn::kernel : Turn::nobody;
     if (waits()) {
-        if (kernel_readable && kernel_streak_ < longest_streak) return Turn::kernel;
+        if (kernel_readable && kernel_streak_ < kernel_capacity_) return Turn::kernel;
         if (!kernel_readable && base::now() < front().hold_until) return Turn::nobody;
         stop_waiting(front());
     }
@@ -42,14 +42,14 @@ ud::Message& Inbox::pop() {
     --size_;
     if (left_over_ != 0) --left_over_;
     read_ = true;
-    promised_ = false;
+    end_promise();
     return *messages_.pop_front();
 }
 
 bool Inbox::kernel_read(const base::Address& source) {
     pinned_ = Turn::nobody;
     read_ = true;
-    promised_ = false;
+    end_promise();
     kernel_streak_ = empty() ? 0 : kernel_streak_ + 1;
     if (waiting_ == 0) return false;
     for (ud::Message& message : messages_) {
@@ -71,8 +71,10 @@ bool Inbox::has_backlog(base::Time now) {
     return (!flows && !is_promised) || (waits() && now > front().hold_until + longest_wait);
 }
 
-std::optional<std::uint32_t> Inbox::first_unread(std::uint64_t ticket) {
+std::optional<std::uint32_t> Inbox::first_unread(std::uint64_t ticket,
+                                                 std::optional<std::uint32_t> sequence) {
     for (const ud::Message& message : messages_) {
+        if (sequence && precedes(message.sequence, *sequence)) continue;
         if (message.ticket == ticket && !is_peeked(message)) return message.sequence;
     }
     return {};
@@ -91,7 +93,6 @@ int Inbox::take(std::uint64_t ticket, std::uint32_t sequence, std::uint32_t coun
         --size_;
     }
     left_over_ = 0;
-    promised_ = false;
     ahead_of_kernel_.reset();
     return awaited;
 }

@@ -27,6 +27,9 @@ public:
     // Whether front() waits for the kernel, which turn() must then know about exactly.
     [[nodiscard]] bool waits() { return !empty() && front().kernel_before != 0; }
 
+    // After so many of other sources' datagrams, one that front() waits for must have been dropped.
+    void set_kernel_capacity(unsigned count) { kernel_capacity_ = std::max(count, longest_streak); }
+
     Turn turn(bool kernel_readable);
     // The program has peeked, so the turn must not change until it reads.
     void pin(Turn turn) { pinned_ = turn; }
@@ -50,11 +53,20 @@ public:
     void promise() {
         if (!std::exchange(promised_, true)) promised_at_ = base::never;
     }
-    [[nodiscard]] bool is_promised() const { return promised_; }
-    // The oldest of a lease's datagrams that the program has not peeked at.
-    std::optional<std::uint32_t> first_unread(std::uint64_t ticket);
+    // Whether a recall has come between that and its read, which must then wait for the resend.
+    [[nodiscard]] bool owes_resend() const { return promised_ && recalled_; }
+    void end_promise() {
+        promised_ = false;
+        recalled_ = frozen_;
+    }
+    // The oldest of a lease's datagrams that the program has not peeked at, from `sequence` on.
+    std::optional<std::uint32_t> first_unread(std::uint64_t ticket,
+                                              std::optional<std::uint32_t> sequence = {});
     // While it is frozen and not empty, it is nobody's turn.
-    void freeze(bool frozen) { frozen_ = frozen; }
+    void freeze(bool frozen) {
+        frozen_ = frozen;
+        recalled_ = recalled_ || frozen;
+    }
     [[nodiscard]] bool frozen() const { return frozen_ && !empty() && pinned_ == Turn::nobody; }
     // Moves to `taken` those of a lease's `count` from `sequence` on that are here. Returns for how
     // many of the kernel's they were waiting.
@@ -62,6 +74,9 @@ public:
              ud::Messages& taken);
 
 private:
+    // How many datagrams the kernel may give in a row while one here could be read.
+    static constexpr unsigned longest_streak = 64;
+
     [[nodiscard]] bool is_peeked(const ud::Message& message) {
         return pinned_ == Turn::lane && &message == &front();
     }
@@ -72,9 +87,11 @@ private:
     std::size_t waiting_ = 0;
     std::optional<std::size_t> ahead_of_kernel_;
     unsigned kernel_streak_ = 0;
+    unsigned kernel_capacity_ = longest_streak;
     Turn pinned_ = Turn::nobody;
     bool frozen_ = false;
     bool promised_ = false;
+    bool recalled_ = false;     // since the last read
     base::Time promised_at_{};  // as first seen by has_backlog()
     // Since has_backlog().
     std::size_t left_over_ = 0;

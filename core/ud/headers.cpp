@@ -16,7 +16,7 @@ constexpr std::uint32_t lease_marker = 0x52535544;  // "RSUD"
 // Never 4 or 6, so neither handshake can take the other's message for its own.
 constexpr std::uint8_t lease_first_byte = 0xa0 | lease_version;
 constexpr std::size_t request_size = 14;
-constexpr std::size_t reply_size = 16;
+constexpr std::size_t reply_size = 18;
 
 // Appends big-endian fields.
 class Writer {
@@ -157,7 +157,8 @@ std::optional<LeaseReply> LeaseReply::parse(Bytes data) {
     }
     if (field<std::uint8_t>(data, 4) != lease_version) return LeaseReply{Verdict::wrong_version};
     const LeaseReply reply{static_cast<Verdict>(field<std::uint8_t>(data, 5)),
-                           field<std::uint16_t>(data, 6), field<std::uint64_t>(data, 8)};
+                           field<std::uint16_t>(data, 6), field<std::uint64_t>(data, 8),
+                           field<std::uint16_t>(data, 16)};
     if (reply.verdict > Verdict::wrong_version) return std::nullopt;
     if (reply.verdict == Verdict::granted &&
         (reply.max_message < LeaseHeader::size || reply.ticket == 0)) {
@@ -173,6 +174,7 @@ Encoded LeaseReply::encode() const {
         .number(1, static_cast<std::uint8_t>(verdict))
         .number(2, max_message)
         .number(8, ticket)
+        .number(2, buffers)
         .done();
 }
 

@@ -117,6 +117,7 @@ struct LeaseReply {
     Verdict verdict = Verdict::granted;
     std::uint16_t max_message = 0;  // the size of the granter's receive buffers
     std::uint64_t ticket = 0;
+    std::uint16_t buffers = 0;  // how many of those it has
 };
 
 }  // namespace rs::ud

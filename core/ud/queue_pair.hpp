@@ -105,6 +105,7 @@ public:
     // For one that may be held for long. False if that would leave too few buffers for the words
     // that would end the wait.
     static bool keep(Message& message);
+    [[nodiscard]] std::size_t receive_buffers() const { return slots_.size(); }
     static constexpr std::uint32_t most_reserved = 32;
     static void recycle(Message& message);
     // Asks for the next notify() to come without delay.

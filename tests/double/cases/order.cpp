@@ -152,6 +152,39 @@ TEST_CASE("a datagram for UDP takes the unread ones before it along", "[ud]") {
     CHECK(rig.faults() == "");
 }
 
+TEST_CASE("a long backlog outlasts fences, and other senders' datagrams", "[ud]") {
+    const bool peeks = GENERATE(false, true);
+    Rig rig(Link::roce, 0);
+    {
+        Udp a(automatic, host_a);
+        Udp b(automatic, host_b);
+        Udp other(plain, host_a);
+        const int room = 4 << 20;
+        if (b->set_option(b.fd(), SOL_SOCKET, SO_RCVBUFFORCE, &room, sizeof room) != 0) {
+            WARN("skipped: so large a buffer needs CAP_NET_ADMIN");
+            return;
+        }
+        REQUIRE(promote(a, b));
+        MixedFlow flow{a, b};
+        for (const int count : {700, 60, 10}) {
+            for (int i = 0; i < count; ++i) flow.send(900);
+            if (peeks) b.receive(MSG_PEEK);
+            for (int i = 0; i < 100; ++i) other.send(b.name(), "other");
+            flow.send(1500);
+        }
+        std::vector<int> read;
+        while (std::ssize(read) < flow.sent) {
+            const std::string text = b.receive();
+            if (text != "other") read.push_back(std::stoi(text));
+        }
+        if (flow.gave_up) std::ranges::sort(read);
+        std::vector<int> all(flow.sent);
+        std::iota(all.begin(), all.end(), 0);
+        CHECK(read == all);
+    }
+    CHECK(rig.faults() == "");
+}
+
 TEST_CASE("a datagram that a poll has reported stays readable while its sender resends", "[ud]") {
     using Kind = ud::LeaseHeader::Kind;
     Rig rig(Link::roce, 0);
@@ -175,7 +208,12 @@ TEST_CASE("a datagram that a poll has reported stays readable while its sender r
         REQUIRE(eventually(is_readable));
         say(Kind::fence, 2, "");
         REQUIRE(eventually([&] { return is_readable() && peer.hears(Kind::clear); }));
-        CHECK(b.receive(MSG_DONTWAIT) == "first");
+        auto read = std::async(std::launch::async, [&] { return b.receive(MSG_DONTWAIT); });
+        std::this_thread::sleep_for(10ms);
+        for (const char* text : {"first", "second"}) REQUIRE(source.send(b.name(), text) > 0);
+        peer.send(lease.first.queue_pair,
+                  ud::LeaseHeader{Kind::cleared, 2, lease.second->ticket, 0}.encode().bytes(), "");
+        CHECK(read.get() == "first");
     }
     CHECK(rig.faults() == "");
 }

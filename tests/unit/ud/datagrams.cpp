@@ -148,14 +148,14 @@ TEST_CASE("the lease formats are fixed, and carry their version", "[ud]") {
     CHECK(LeaseRequest::parse(hex("52535544 01 00 0000 00000000 0000"))->version == 1);
     CHECK(!LeaseRequest::parse(Data(180)));
 
-    const Data reply = hex("52535544 04 00 0400 1122334455667788");
-    CHECK(bytes(LeaseReply{Verdict::granted, 1024, 0x1122334455667788}.encode()) == reply);
+    const Data reply = hex("52535544 04 00 0400 1122334455667788 0135");
+    CHECK(bytes(LeaseReply{Verdict::granted, 1024, 0x1122334455667788, 309}.encode()) == reply);
     CHECK(bytes(LeaseReply::parse(reply)->encode()) == reply);
-    CHECK(LeaseReply::parse(hex("52535544 01 00 0400 1122334455667788"))->verdict ==
+    CHECK(LeaseReply::parse(hex("52535544 01 00 0400 1122334455667788 0135"))->verdict ==
           Verdict::wrong_version);
-    CHECK(!LeaseReply::parse(hex("52535544 04 00 000f 1122334455667788")));
-    CHECK(!LeaseReply::parse(hex("52535544 04 00 0400 0000000000000000")));
-    CHECK(!LeaseReply::parse(hex("52535544 04 04 0400 1122334455667788")));
+    CHECK(!LeaseReply::parse(hex("52535544 04 00 000f 1122334455667788 0135")));
+    CHECK(!LeaseReply::parse(hex("52535544 04 00 0400 0000000000000000 0135")));
+    CHECK(!LeaseReply::parse(hex("52535544 04 04 0400 1122334455667788 0135")));
     CHECK(!LeaseReply::parse(Data(136)));
 }
 
@@ -247,23 +247,28 @@ TEST_CASE("what has been peeked at is read next", "[ud]") {
 
 TEST_CASE("the latest datagrams are retained, in order and with no gap", "[ud]") {
     Retained retained;
-    REQUIRE(retained.open());
+    const std::size_t buffers = GENERATE(16, 2000);
+    REQUIRE(retained.reserve(16, 1000));
     std::string text(1000, 0);
     const iovec whole{text.data(), text.size()};
     for (std::uint32_t sequence = 0; sequence < 5000; ++sequence) {
         text[0] = static_cast<char>(sequence);
+        if (sequence == 100) REQUIRE(retained.reserve(buffers, 1000));
         retained.add(7, sequence, {&whole, 1 + sequence % 1000});
     }
     std::size_t bytes = 0;
+    std::size_t count = 0;
     std::optional<std::uint32_t> next;
     retained.for_each([&](const Retained::Entry& entry) {
         bytes += entry.size;
+        ++count;
         return entry.size == 1 + entry.sequence % 1000 &&
                *static_cast<const char*>(entry.payload()) == static_cast<char>(entry.sequence) &&
                std::exchange(next, entry.sequence + 1).value_or(entry.sequence) == entry.sequence;
     });
     CHECK(next == 5000);
-    CHECK(bytes > Retained::half * 9 / 10);
+    CHECK(bytes > 230 << 10);
+    CHECK(count >= buffers);
 }
 
 TEST_CASE("a probe waits for a pause, for up to half a second", "[ud]") {
