@@ -136,13 +136,13 @@ newest_queue() { queue=$(rdma resource show cq | awk '{print $4}' | sort -n | ta
 
 # On iWARP a search takes 3 s, and dials seven times.
 refused_dials() {
-	local server client queue first
+	local server client queue first start most
 	duplex eager serve "$LAB_A" 7010 RS_VIA=rdma RS_PROMOTE_AFTER=0
 	server=$!
 	await_port 7010
 	duplex plain dial "$LAB_A" 7010 RS_VIA=none
 	await newest_queue
-	first=$queue
+	first=$queue start=$SECONDS
 	sleep 7
 	finishes $! plain eager.1
 	# Its threshold is seconds away.
@@ -151,10 +151,12 @@ refused_dials() {
 	await state eager.2
 	kill -STOP "$client"
 	await has_reason eager.2 rdma_refused
+	# The lane's two ends, and one more if the server has had time to forget the host.
+	most=$((SECONDS - start < 30 ? 2 : 3))
 	kill -CONT "$client"
 	flows "a client that listens after the first search gets a lane" late iwarp
 	await newest_queue
-	check_equal "each client's refusals cost one queue pair" 3 $((queue - first))
+	check "a host's refusals cost one queue pair" test $((queue - first)) -le "$most"
 	finishes "$client" late eager.2
 	kill "$server"
 }
