@@ -60,7 +60,7 @@ bool has_device() {
 
 // For even one queue pair on a card, so that loading rdma-core would be in vain.
 bool can_pin_too_little() {
-    return read_pinning().limit <= 32768;
+    return pinning_limit() <= 32768;
 }
 
 template <typename Function>

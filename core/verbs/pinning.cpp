@@ -37,13 +37,18 @@ std::size_t pinned_bytes() {
 
 }  // namespace
 
-Pinning read_pinning() {
+std::size_t pinning_limit() {
     rlimit limit{};
     if (sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &limit) != 0 ||
         limit.rlim_cur == RLIM_INFINITY || is_exempt()) {
-        return {};
+        return SIZE_MAX;
     }
-    return {limit.rlim_cur, pinned_bytes()};
+    return limit.rlim_cur;
+}
+
+Pinning read_pinning() {
+    const std::size_t limit = pinning_limit();
+    return {limit, limit != SIZE_MAX ? pinned_bytes() : 0};
 }
 
 }  // namespace rs::verbs

@@ -19,5 +19,7 @@ struct Pinning {
 };
 
 Pinning read_pinning();
+// Its limit alone. That opens no file, so it may be asked while descriptors are being made.
+std::size_t pinning_limit();
 
 }  // namespace rs::verbs
