@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 
 #include <csignal>
+#include <cstdint>
 
 #define RS_DECLARE(Result, name, parameters) extern "C" Result hook_##name parameters __asm__(#name)
 
