@@ -127,6 +127,9 @@ inline constexpr std::uint32_t least_pool = 16;
 inline constexpr std::uint8_t most_searches = 8;
 // From here on a server looks whether its client is searching. That costs as much as a few calls.
 inline constexpr Traffic first_probe{32, 256 << 10};
+// A process for each connection leaves no spare, and pays dearly for code that it runs only once.
+// After this many short connections, it looks only when a search would pay.
+inline constexpr std::uint8_t short_run = 8;
 // Where searches have not paid, most connections wait for twice the length at which they would.
 inline constexpr Traffic latest_search = search_payoff + search_payoff;
 // One in this many still tries, so that a change is noticed.

@@ -32,6 +32,7 @@ static_assert(std::endian::native == std::endian::little, "the futex is the word
 struct Table {
     static constexpr std::uint32_t size = 1U << 18;
     reactor::YieldRecord yields;
+    Precedents precedents;
     alignas(64) std::atomic<std::uint32_t> next;
     alignas(64) std::atomic<std::uint64_t> words[size];
 };
@@ -129,6 +130,12 @@ int knock(std::uint32_t id) {
 }
 
 }  // namespace
+
+[[gnu::hot]] Precedents& precedents() {
+    static constinit Precedents own;
+    Table* shared = table.load(std::memory_order_acquire);
+    return shared != nullptr ? shared->precedents : own;
+}
 
 std::uint32_t fork_count() {
     return forks;

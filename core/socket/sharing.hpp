@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "core/base/clock.hpp"
+#include "core/socket/precedent.hpp"
 #include "core/status/reason.hpp"
 
 namespace rs {
@@ -72,6 +73,8 @@ private:
     bool is_beyond_reach_ = false;
 };
 
+// Processes related by fork learn together, since each may have only one connection.
+Precedents& precedents();
 // Grows with each fork of this process or its ancestors.
 std::uint32_t fork_count();
 // Counts a fork. At the first, calls `backfill_all`, which must backfill every Share that it can

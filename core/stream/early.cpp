@@ -3,7 +3,9 @@
 #include <bit>
 
 #include "core/base/tuning.hpp"
+#include "core/guest/fork.hpp"
 #include "core/shm/search.hpp"
+#include "core/socket/sharing.hpp"
 
 namespace rs::stream {
 namespace {
@@ -43,11 +45,21 @@ Early::Traffic Early::look_after(Traffic traffic) {
 }
 
 [[gnu::hot]] bool Early::expects_gain(const base::Address& server) {
-    return Precedent::of(server, true).expected() != Precedent::Length::none_pays;
+    const Precedent& precedent = precedents()[Precedent::entry_for(server, true)];
+    return precedent.expected() != Precedent::Length::none_pays;
+}
+
+void Early::place(const base::Address& server, bool as_client) {
+    static constinit guest::PerProcess<std::array<Company, Precedent::entries>> companies;
+    const std::size_t entry = Precedent::entry_for(server, as_client);
+    precedent_ = &precedents()[entry];
+    company_ = &companies.get()[entry];
+    if (!company_->has_had_one && !company_->has_had_one.exchange(true) && precedent_->are_short())
+        next_probe_ = tuning::search_payoff;
 }
 
 Early::Traffic Early::expect(Carrier& carrier, const base::Address& server) {
-    precedent_ = &Precedent::of(server, true);
+    place(server, true);
     // The first request is the slowest already, since it includes the connect.
     if (!precedent_->was_bulk()) return {2, tuning::early_search.bytes};
     request_spare(carrier, &server, {});
@@ -77,18 +89,16 @@ void Early::request_spare(Carrier& carrier, const base::Address* dialled, Traffi
     if (request_.posted()) patient_until_ = traffic + tuning::request_patience;
 }
 
-Precedent& Early::precedent_of(const Carrier& carrier) {
-    if (precedent_ != nullptr) return *precedent_;
+void Early::join(const Carrier& carrier) {
     joined_ = carrier.is_client();
     const auto server = joined_ ? base::Address::peer_of : base::Address::local_of;
-    precedent_ = &Precedent::of(server(carrier.fd()), joined_);
-    if (joined_) precedent_->join();
-    return *precedent_;
+    place(server(carrier.fd()), joined_);
+    if (joined_) ++company_->open;
 }
 
 Early::Advice Early::look(Carrier& carrier, Traffic traffic) {
+    if (precedent_ == nullptr) join(carrier);
     if (carrier.is_client()) {
-        precedent_of(carrier);
         if (patient_until_.calls == 0) request_spare(carrier, nullptr, traffic);
         if (request_.is_answered()) {
             if (auto spare = request_.take_answer(endpoints_of(carrier)))
@@ -99,7 +109,6 @@ Early::Advice Early::look(Carrier& carrier, Traffic traffic) {
         request_.withdraw();
     } else if (shm::any_spare_requested()) {
         const Endpoints& endpoints = endpoints_of(carrier);
-        if (precedent_ == nullptr) precedent_ = &Precedent::of(endpoints.local, false);
         acknowledged_ = carrier.acknowledged();
         if (auto spare = shm::answer_spare_request(endpoints)) return take(std::move(spare));
     }
@@ -114,20 +123,21 @@ Early::Advice Early::take(std::unique_ptr<Lane> spare) {
 Early::Advice Early::search() {
     stage_ = Stage::searched;
     searching_ = true;
-    precedent_->search_began();
+    ++company_->searching;
     return {.spare = {}, .search = true};
 }
 
 Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
     const bool is_client = carrier.is_client();
-    const bool expects = is_client && precedent_->promises_gain();
+    const bool expects = is_client && (precedent_->expected() != Precedent::Length::none_pays ||
+                                       company_->open >= tuning::least_pool);
     // A server leaves the start to its client, which knows more of what pays, unless it may be
     // sending so fast that it would have to wait for it.
     const Traffic threshold{is_client ? tuning::shm_threshold.calls : ~0ULL,
                             tuning::shm_threshold.bytes};
     const bool due = stage_ == Stage::fresh &&
                      traffic.reaches(expects ? tuning::early_search : threshold) &&
-                     precedent_of(carrier).has_room_for_search();
+                     company_->searching < tuning::most_searches;
     const bool allowed = due && precedent_->allows_search();
     if (due && !allowed) stage_ = Stage::doubting;
     const bool probes = !is_client && traffic.reaches(next_probe_);
@@ -139,7 +149,6 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
         stage_ = Stage::left_alone;
         return {.spare = {}, .next_look = tuning::shm_threshold};
     }
-    precedent_of(carrier);
     if (allowed || overdue || (probes && shm::peer_is_searching(endpoints))) return search();
     if (probes) next_probe_ = probe_after(traffic);
     return {.spare = {}, .next_look = look_after(traffic)};
@@ -147,12 +156,12 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
 
 void Early::stop() {
     request_.withdraw();
-    if (std::exchange(searching_, false)) precedent_->search_ended();
+    if (std::exchange(searching_, false)) --company_->searching;
 }
 
 void Early::conclude(Traffic by_tcp, std::optional<Traffic> by_lane) {
     stop();
-    if (std::exchange(joined_, false)) precedent_->leave();
+    if (std::exchange(joined_, false)) --company_->open;
     const Stage stage = std::exchange(stage_, Stage::concluded);
     if (precedent_ == nullptr || stage >= Stage::left_alone) return;
     const Traffic whole = by_tcp + by_lane.value_or(Traffic{});

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/shm/spares.hpp"
+#include "core/socket/precedent.hpp"
 #include "core/stream/carrier.hpp"
-#include "core/stream/precedent.hpp"
 
 namespace rs::stream {
 
@@ -51,9 +51,18 @@ private:
         concluded,
     };
 
+    // This process's connections to one destination, or from one listener.
+    struct Company {
+        // Many that are open at once, and have all had some traffic, are a pool, and will last too.
+        std::atomic<std::uint32_t> open;
+        std::atomic<std::uint16_t> searching;
+        std::atomic<bool> has_had_one;
+    };
+
+    void place(const base::Address& server, bool as_client);
+    void join(const Carrier& carrier);
     // Asked of the kernel until the connection is up.
     const Endpoints& endpoints_of(const Carrier& carrier);
-    Precedent& precedent_of(const Carrier& carrier);
     // `dialled` is for a connection that may not be up yet.
     void request_spare(Carrier& carrier, const base::Address* dialled, Traffic traffic);
     Advice take(std::unique_ptr<Lane> spare);
@@ -63,6 +72,7 @@ private:
     shm::SpareRequest request_;
     Endpoints endpoints_;
     Precedent* precedent_ = nullptr;
+    Company* company_ = nullptr;
     std::uint64_t acknowledged_ = 0;
     Traffic patient_until_{};  // with the request, once it has been posted
     Traffic next_probe_ = tuning::first_probe;

@@ -232,6 +232,7 @@ void Stream::restore_linger() {
 void Stream::process_exiting() {
     const guest::Lock lock(mutex());
     if (!closed() && phase_ != Phase::listening) begin(Occasion::exit, Reason::shut_down);
+    if (details_ && phase_ != Phase::lane) details_->early.conclude(promoter_.traffic(), {});
 }
 
 // Only another holder can gain from a wait. A lane outlives its socket long enough to tell the

@@ -1,4 +1,4 @@
-#include "core/stream/precedent.hpp"
+#include "core/socket/precedent.hpp"
 
 #include "tests/unit/catch.hpp"
 

@@ -8,23 +8,23 @@
 
 #include "core/base/address.hpp"
 #include "core/base/tuning.hpp"
-#include "core/guest/fork.hpp"
 
-namespace rs::stream {
+namespace rs {
 
 // What earlier connections to one destination, or from one listener, were like. It is only a
-// guide: two that share an entry, or threads that race, cost speed and nothing else.
+// guide: two that share an entry, or threads that race, cost speed and nothing else. A fresh one is
+// all zeros.
 class Precedent {
 public:
     // Which kind of lane pays on a connection.
     enum class Length : std::uint8_t { none_pays, spare_pays, search_pays };
 
-    static Precedent& of(const base::Address& server, bool as_client) {
-        static constinit guest::PerProcess<std::array<Precedent, 251>> tables;
-        auto& table = tables.get();
+    static constexpr std::size_t entries = 251;
+
+    static std::size_t entry_for(const base::Address& server, bool as_client) {
         const in6_addr host = server.as_v6();
         const std::uint32_t key = (host.s6_addr32[2] ^ host.s6_addr32[3]) * 31 + server.port() * 2;
-        return table[(key + (as_client ? 1 : 0)) % std::size(table)];
+        return (key + (as_client ? 1 : 0)) % entries;
     }
     static Length length_of(tuning::Traffic traffic) {
         if (traffic.reaches(tuning::search_payoff)) return Length::search_pays;
@@ -35,16 +35,17 @@ public:
     [[nodiscard]] Length expected() const { return std::min(last_.load(), before_last_.load()); }
     // Whether the last one was long by its bytes, so that its first reply was a large part of it.
     [[nodiscard]] bool was_bulk() const { return was_bulk_; }
+    // Whether many in a row have ended before a search could pay.
+    [[nodiscard]] bool are_short() const { return short_run_ >= tuning::short_run; }
     void record(tuning::Traffic traffic) {
         const Length length = length_of(traffic);
         was_bulk_.store(traffic.bytes >= tuning::spare_payoff.bytes, std::memory_order_relaxed);
         if (last_ != length || before_last_ != length) before_last_ = last_.exchange(length);
-    }
-    // Many that are open at once, and have all had some traffic, are a pool, and will last too.
-    void join() { ++open_; }
-    void leave() { --open_; }
-    [[nodiscard]] bool promises_gain() const {
-        return expected() != Length::none_pays || open_ >= tuning::least_pool;
+        if (length == Length::search_pays) {
+            short_run_ = 0;
+        } else if (!are_short()) {
+            ++short_run_;
+        }
     }
 
     // Call each of these two once for a connection.
@@ -64,10 +65,6 @@ public:
         were_too_short_ = by_lane && length_of(whole) != Length::search_pays;
         searches_.wasted();
     }
-
-    [[nodiscard]] bool has_room_for_search() const { return running_ < tuning::most_searches; }
-    void search_began() { ++running_; }
-    void search_ended() { --running_; }
 
 private:
     // Each try in a row that does not pay multiplies the number of connections that are refused.
@@ -92,8 +89,7 @@ private:
         std::atomic<std::uint8_t> refusals_{0};
     };
 
-    std::atomic<std::uint32_t> open_{0};
-    std::atomic<std::uint16_t> running_{0};
+    std::atomic<std::uint8_t> short_run_{0};
     std::atomic<Length> last_{};
     std::atomic<Length> before_last_{};
     std::atomic<bool> was_bulk_{false};
@@ -102,4 +98,6 @@ private:
     Doubt searches_;
 };
 
-}  // namespace rs::stream
+using Precedents = std::array<Precedent, Precedent::entries>;
+
+}  // namespace rs
