@@ -112,6 +112,8 @@ inline constexpr Traffic rdma_threshold{1000, 2 << 20};
 inline constexpr Traffic redirect_probe{160, 384 << 10};
 // A search and a new link cost each process a thread, and pay on a connection of this length.
 inline constexpr Traffic search_payoff{512, 4 << 20};
+// To get, map twice and free a page costs what a lane saves on this many pages of traffic.
+inline constexpr unsigned fresh_page_cost = 12;
 // A spare lane costs each end dozens of system calls, and pays on a connection of this length.
 inline constexpr Traffic spare_payoff{52, 1 << 20};
 // A client with no precedent asks for a spare here, just before one of the server's looks.

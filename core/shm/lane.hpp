@@ -47,6 +47,9 @@ public:
     std::atomic<std::uint64_t>& tcp_read() override { return in().tcp_read; }
     [[nodiscard]] std::uint64_t peer_tcp_read() const override { return out().tcp_read; }
     std::optional<bool> check_gone() override;
+    [[nodiscard]] std::size_t footprint() const override {
+        return reader_.deepest() + writer_.deepest();
+    }
     [[nodiscard]] std::size_t lanes_to_peer() const override {
         return link_ ? link_->port_count() : 1;
     }

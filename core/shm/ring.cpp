@@ -49,6 +49,7 @@ bool Reader::accept(std::uint64_t word) {
     if (written < written_ || written - consumed_ > spill_size) return false;
     written_word_ = word;
     written_ = written;
+    deepest_ = std::max<std::uint32_t>(deepest_, readable());
     // Read after `written`: these change only for later bytes, or when there are none left to read.
     rings_.base = pipe_.base.load(std::memory_order_relaxed);
     rings_.spill_from = pipe_.spill_from.load(std::memory_order_relaxed);
@@ -241,6 +242,7 @@ std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
         rings_.spill_from = written_;
         pipe_.spill_from.store(written_, std::memory_order_relaxed);
     }
+    deepest_ = std::max<std::uint32_t>(deepest_, waiting);
     grown_ = grown_ || waiting != 0 || wanted > page;
     return waiting < limit_ ? std::min(wanted, limit_ - waiting) : 0;
 }

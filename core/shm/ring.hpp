@@ -58,6 +58,7 @@ public:
     [[nodiscard]] bool stale() const { return stale_; }
     [[nodiscard]] std::size_t readable() const { return written_ - consumed_; }
     [[nodiscard]] std::uint64_t consumed() const { return consumed_; }
+    [[nodiscard]] std::size_t deepest() const { return deepest_; }
     [[nodiscard]] std::uint64_t tcp_offset() const { return tcp_offset_; }
     [[nodiscard]] bool claimed() const { return claimed_; }
     [[nodiscard]] bool closed() const { return (written_word_ & Pipe::closed) != 0; }
@@ -81,6 +82,7 @@ private:
     std::uint64_t written_ = 0;
     std::uint64_t consumed_ = 0;
     std::uint64_t tcp_offset_ = 0;
+    std::uint32_t deepest_ = 0;  // backlog
     bool claimed_ = false;
     bool stale_ = false;
     bool corrupt_ = false;
@@ -99,6 +101,7 @@ public:
     [[nodiscard]] std::uint64_t written() const { return written_; }
     [[nodiscard]] bool corrupt() const { return corrupt_; }
     std::size_t backlog();
+    [[nodiscard]] std::size_t deepest() const { return deepest_; }
     std::size_t room() { return limit_ - std::min(limit_, backlog()); }
     // As in TCP, a third of the limit must be free.
     bool has_room() { return written_ - consumed_ <= low_water() || backlog() <= low_water(); }
@@ -166,6 +169,7 @@ private:
     std::uint64_t consumed_ = 0;  // as last seen
     std::size_t limit_ = spill_size;
     std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
+    std::uint32_t deepest_ = 0;          // backlog
     bool grown_;
     bool corrupt_ = false;
     Stamps stamps_;

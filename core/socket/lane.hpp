@@ -133,6 +133,8 @@ public:
     [[nodiscard]] virtual std::uint64_t written() const = 0;
     // Written bytes that the peer is not known to have consumed.
     [[nodiscard]] virtual std::size_t backlog() = 0;
+    // How much of its memory both directions have needed, if that comes a page at a time.
+    [[nodiscard]] virtual std::size_t footprint() const { return 0; }
     // Contiguous bytes of the backlog, at `offset`. Once the epoch has been stopped they stay
     // valid until the next commit, also after the lane has failed or its device has been removed.
     [[nodiscard]] virtual std::span<const std::byte> retained(std::uint64_t offset) const = 0;

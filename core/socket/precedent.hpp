@@ -53,6 +53,12 @@ public:
     bool allows_search() {
         return (were_too_short_ && expected() == Length::search_pays) || searches_.allows();
     }
+    // Where a connection that was not allowed to searches after all: well past the end of one whose
+    // lane was wasted, since a lane that comes just before the end costs the most.
+    [[nodiscard]] tuning::Traffic latest_search() const {
+        return {tuning::latest_search.calls,
+                std::max(tuning::latest_search.bytes, std::uint64_t{wasted_mib_} << 21)};
+    }
     // `by_lane` is the part of a connection's traffic that its lane has carried.
     void judge_spare(tuning::Traffic by_lane) {
         if (!by_lane.reaches(tuning::spare_payoff)) return spares_.wasted();
@@ -63,6 +69,7 @@ public:
     void judge_search(tuning::Traffic whole, std::optional<tuning::Traffic> by_lane) {
         if (by_lane && by_lane->reaches(tuning::search_payoff)) return searches_.paid();
         were_too_short_ = by_lane && length_of(whole) != Length::search_pays;
+        wasted_mib_ = by_lane ? std::min<std::uint64_t>(whole.bytes >> 20, UINT8_MAX) : 0;
         searches_.wasted();
     }
 
@@ -94,6 +101,7 @@ private:
     std::atomic<Length> before_last_{};
     std::atomic<bool> was_bulk_{false};
     std::atomic<bool> were_too_short_{false};  // the connections whose searches were wasted
+    std::atomic<std::uint8_t> wasted_mib_{0};  // the length of the last of those, if it had a lane
     Doubt spares_;
     Doubt searches_;
 };

@@ -141,7 +141,7 @@ Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
     const bool allowed = due && precedent_->allows_search();
     if (due && !allowed) stage_ = Stage::doubting;
     const bool probes = !is_client && traffic.reaches(next_probe_);
-    const bool overdue = traffic.reaches(tuning::latest_search);
+    const bool overdue = traffic.reaches(precedent_->latest_search());
     if (!allowed && !probes && !overdue) return {.spare = {}, .next_look = look_after(traffic)};
 
     const Endpoints& endpoints = endpoints_of(carrier);
@@ -159,7 +159,7 @@ void Early::stop() {
     if (std::exchange(searching_, false)) --company_->searching;
 }
 
-void Early::conclude(Traffic by_tcp, std::optional<Traffic> by_lane) {
+void Early::conclude(Traffic by_tcp, std::optional<Traffic> by_lane, std::size_t footprint) {
     stop();
     if (std::exchange(joined_, false)) --company_->open;
     const Stage stage = std::exchange(stage_, Stage::concluded);
@@ -167,7 +167,10 @@ void Early::conclude(Traffic by_tcp, std::optional<Traffic> by_lane) {
     const Traffic whole = by_tcp + by_lane.value_or(Traffic{});
     precedent_->record(whole);
     // Bytes that a close has resent were copied twice, which undoes the gain on as many others.
-    if (by_lane) by_lane->bytes -= std::min(by_lane->bytes, by_tcp.bytes);
+    // A new lane must also pay for its pages.
+    const std::uint64_t cost =
+        by_tcp.bytes + (stage == Stage::searched ? footprint * tuning::fresh_page_cost : 0);
+    if (by_lane) by_lane->bytes -= std::min(by_lane->bytes, cost);
     if (stage == Stage::took_spare) precedent_->judge_spare(by_lane.value_or(Traffic{}));
     if (stage == Stage::searched) precedent_->judge_search(whole, by_lane);
 }

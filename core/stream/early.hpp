@@ -36,7 +36,7 @@ public:
     // The socket has stopped searching, or must not have a lane.
     void stop();
     // At the end of the connection or of its first lane.
-    void conclude(Traffic by_tcp, std::optional<Traffic> by_lane);
+    void conclude(Traffic by_tcp, std::optional<Traffic> by_lane, std::size_t footprint = 0);
     // In a forked child.
     void forget();
 

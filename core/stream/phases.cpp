@@ -66,7 +66,8 @@ void Stream::end_session() {
         session_->safe_for_others() || (!session_->resume().traits().dies_with_process &&
                                         session_->handover().sending() == Handover::Sending::done);
     if (session_->is_inherited() && session_->safe_for_others()) share().depose_owner();
-    details_->early.conclude({promoter_.traffic().calls, kernel_bytes()}, session_->traffic());
+    details_->early.conclude({promoter_.traffic().calls, kernel_bytes()}, session_->traffic(),
+                             session_->resume().lane().footprint());
     std::exchange(session_, {})->end();
     phase_ = Phase::kernel;
     carrier_.changed();
