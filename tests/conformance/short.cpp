@@ -247,6 +247,32 @@ TEST_CASE("a long connection is promoted after many that did not pay", "[short][
     promote(client, server);
 }
 
+TEST_CASE("a server with a process for each connection learns too", "[short][one-host]") {
+    restart_with({"RS_PROMOTE_AFTER"});
+    const bool closes = GENERATE(true, false);
+    constexpr std::size_t reply = 400'000;
+    const Listener listener;
+    const Shared<std::atomic<int>> searches;
+    for (int round = 0; round < 60; ++round) {
+        const Fd client = dial(listener.address);
+        Child server([&] {
+            const int fd = listener.accept().release();
+            take_pattern(fd, request_size, 0);
+            put_pattern(fd, reply, round);
+            *searches += thread_count() > 1 ? 1 : 0;
+            if (closes) close(fd);
+        });
+        put_pattern(client, request_size, 0);
+        take_pattern(client, reply, round);
+        REQUIRE(server.wait() == 0);
+    }
+    CHECK(*searches <= 12);
+
+    const Fd client = dial(listener.address);
+    const Child server([&] { echo(listener.accept()); });
+    CHECK(eventually([&] { return converse(client, 100) == (lane_expected() ? 0 : 1); }));
+}
+
 TEST_CASE("a connection of 500 requests is on its lane for most of them", "[short][one-host]") {
     restart_with({"RS_PROMOTE_AFTER"});
     const Listener listener;

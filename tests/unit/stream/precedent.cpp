@@ -62,4 +62,23 @@ TEST_CASE("doubt holds back long connections only if length was not the trouble"
     CHECK(!allows_after(lengthy, brief));
 }
 
+TEST_CASE("connections are short after a run of such, until one is long", "[precedent]") {
+    Precedent precedent;
+    for (int i = 0; i < 1000; ++i) {
+        CHECK(precedent.are_short() == (i >= tuning::short_run));
+        precedent.record({200, 1000});
+    }
+    precedent.record({2, 5'000'000});
+    CHECK(!precedent.are_short());
+}
+
+TEST_CASE("a doubted connection searches well past the end of a wasted lane", "[precedent]") {
+    constexpr std::uint64_t mebibyte = 1 << 20;
+    Precedent precedent;
+    precedent.judge_search({100, 12 * mebibyte}, tuning::Traffic{});
+    CHECK(precedent.latest_search().bytes == 24 * mebibyte);
+    precedent.judge_search({100, 12 * mebibyte}, {});
+    CHECK(precedent.latest_search().bytes == tuning::latest_search.bytes);
+}
+
 }  // namespace rs::stream
