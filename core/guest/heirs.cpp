@@ -232,6 +232,13 @@ private:
 
 constinit PerProcess<Survey> survey;
 
+struct Children {
+    Mutex mutex;
+    std::uint32_t forks = 0;
+    Survey survey{Kinship::descendant};
+};
+constinit PerProcess<Children> children;
+
 }  // namespace
 
 // A vfork child does not come back from its exec, and can be seen already.
@@ -246,6 +253,15 @@ void spawn_ends() {
 
 bool heirs_may_hold(std::uint64_t inode, base::Time since) {
     return survey->may_hold(inode, since);
+}
+
+bool children_may_hold(std::uint64_t inode, base::Time since) {
+    const Lock lock(children->mutex);
+    if (!no_fork_since(std::exchange(children->forks, fork_mark())))
+        children->survey = Survey(Kinship::descendant);
+    bool held = true;
+    base::on_deep_stack([&] { held = children->survey.may_hold(inode, since); });
+    return held;
 }
 
 bool heirs_may_hold_set(int fd, base::Time since) {

@@ -76,6 +76,13 @@ void Lane::leave_link(bool as_spare) {
     link->remove(*port_);
 }
 
+void Lane::tell_holders(Deed deed) {
+    self_.deeds |= deed;
+    // A holder that knows of bytes does not look for news before it takes them.
+    if (deed == took_unread) in().consumed = in().written & ~Pipe::closed;
+    header().changes.fetch_add(1);
+}
+
 void Lane::retire() {
     if (!inherited_) self_.retired = 1;
 }
@@ -235,7 +242,8 @@ Lane::Incoming Lane::incoming() {
         .closed = reader_.closed(),
         .guarded = guarded,
         .awaits_grant = ended_epochs == in().grants,
-        .has_elders = other_.has_elders != 0};
+        .has_elders = other_.has_elders != 0,
+        .deeds = self_.deeds};
 }
 
 std::optional<base::Time> Lane::arrival(base::Time time) {

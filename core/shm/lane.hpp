@@ -77,6 +77,7 @@ public:
     void set_guarded(bool guarded) override;
     [[nodiscard]] bool guarded() const override { return out().guard == Pipe::guarded; }
 
+    void tell_holders(Deed deed) override;
     void retire() override;
     std::unique_ptr<SharedLane> inherit(bool wanted) override;
 

@@ -13,7 +13,7 @@
 
 namespace rs::shm {
 
-inline constexpr std::uint32_t version = 5;
+inline constexpr std::uint32_t version = 6;
 
 // Two cache lines, because CPUs fetch them in pairs.
 inline constexpr std::size_t apart = 128;
@@ -88,6 +88,7 @@ struct End {
     std::atomic<std::uint32_t> gone;
     std::atomic<std::uint32_t> retired;
     std::atomic<std::uint32_t> has_elders;
+    std::atomic<std::uint32_t> deeds;  // of any of its holders: see SharedLane::Deed
     std::atomic<std::uint64_t> inode;  // of its TCP socket, if the lane was a spare
 };
 

@@ -12,6 +12,8 @@ namespace rs {
 // once, by compare-and-swap: by a reader, or by the one holder that has claimed the resend.
 class SharedLane : public Lane {
 public:
+    // What one holder of this end has done to the socket, and the kernel does not tell the others.
+    enum Deed : std::uint32_t { shut_read = 1, sent_fin = 2, took_unread = 4 };
     // The receiving direction, at one moment.
     struct Incoming {
         std::uint64_t tcp_offset = 0;  // where in the TCP stream the unread bytes belong
@@ -21,6 +23,7 @@ public:
         bool guarded = false;          // the sender's zero linger is not its program's
         bool awaits_grant = false;
         bool has_elders = false;
+        std::uint32_t deeds = 0;
     };
     // A resend. Lane byte `n` belongs at TCP offset `n + skew`.
     struct Claim {
@@ -63,6 +66,7 @@ public:
     virtual void set_guarded(bool guarded) = 0;
     [[nodiscard]] virtual bool guarded() const = 0;
 
+    virtual void tell_holders(Deed deed) = 0;
     // Tells forked children that nothing here concerns them any more.
     virtual void retire() = 0;
     // In a forked child, on the parent's object, which another thread may have been changing. The

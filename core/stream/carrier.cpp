@@ -72,13 +72,11 @@ std::size_t Carrier::resend(Cursor data, const msghdr& ancillary) {
         result = tcp::send(fd(), data, ancillary, MSG_NOSIGNAL);
     }
     // EINVAL: the turn has passed to another holder.
-    after_own_send(result == -EINVAL ? 0 : result);
+    keep_error(result == -EINVAL ? 0 : result);
     return length - data.remaining();
 }
 
-// Its error is kept for the program's next call. Any other failure is a shortage, and the
-// connection lives.
-void Carrier::after_own_send(long result) {
+void Carrier::keep_error(long result) {
     changed();
     if (result < 0 && result != -EAGAIN && dead()) error_ = static_cast<std::uint8_t>(-result);
 }
@@ -149,7 +147,7 @@ std::size_t Carrier::send_file(const FileRange& range) {
         1)
         return 0;
     const long result = sys::call(SYS_sendfile, fd(), range.file, &position, range.length);
-    after_own_send(result);
+    keep_error(result);
     if (result > 0) socket_.add_kernel_bytes(result);
     return std::max(result, 0L);
 }

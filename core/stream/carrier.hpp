@@ -54,6 +54,9 @@ public:
     // For a non-blocking socket that does not differ.
     ssize_t send_from_pipe(int pipe, std::size_t length);
     int shutdown(int how);
+    // A failure that the program is not told of now, for its next call. Any other than a dead
+    // connection's is a shortage.
+    void keep_error(long result);
     // For SO_ERROR. Empty if the kernel is to answer.
     std::optional<int> take_error();
 
@@ -64,6 +67,7 @@ public:
     void hang_up();
     [[nodiscard]] bool hung_up() const { return ending_ != Ending::real; }
     [[nodiscard]] bool has_sent_fin() const { return sent_fin_; }
+    void note_fin() { sent_fin_ = true; }  // another holder's
     // Whether the next write to such a peer would seem to succeed.
     [[nodiscard]] bool takes_last_write() const { return ending_ == Ending::hung_up; }
     // Once all of such a peer's bytes have been read: other holders get an EOF too.
@@ -84,8 +88,6 @@ private:
         shut_down,  // both ways
         broken,     // a write has met the closed peer
     };
-
-    void after_own_send(long result);
 
     Socket& socket_;
     Syn syn_;

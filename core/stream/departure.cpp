@@ -1,6 +1,7 @@
 #include "core/stream/departure.hpp"
 
 #include "core/base/tuning.hpp"
+#include "core/guest/heirs.hpp"
 #include "core/status/log.hpp"
 
 namespace rs::stream {
@@ -31,6 +32,13 @@ bool leaves_too_soon(const Plan& plan, const Session& session, const Carrier& ca
 bool is_stranded(const Session& session, const Carrier& carrier) {
     return is_clean(session) && (carrier.keeps_error() ||
                                  (has_unread(session) && (carrier.dead() || session.peer_gone())));
+}
+
+// Whether another process may be about to read the same lane. It would not get a stand-in.
+bool has_relatives(const Session& session, const Carrier& carrier) {
+    return session.is_inherited() ||
+           (carrier.socket().may_have_other_holders() &&
+            guest::children_may_hold(carrier.endpoints().inode, session.began()));
 }
 
 Conclusion give_up(Session& session, Carrier& carrier, const char* why) {
@@ -78,14 +86,16 @@ Conclusion conclude(const Plan& plan, Session& session, Carrier& carrier,
         session.advance();
     }
     // A stopped peer is holding it up, and the socket's other holders must have it too.
-    if (session.handover().shuts_read() && plan.rest != Plan::Rest::stay && is_clean(session) &&
-        !has_unread(session) && !session.receiver().source().more_comes) {
+    if (session.handover().shuts_read() && is_clean(session) && !has_unread(session) &&
+        !session.receiver().source().more_comes &&
+        (plan.rest != Plan::Rest::stay || carrier.socket().may_have_other_holders())) {
         carrier.shutdown(SHUT_RD);
     }
     if (exposes_too_soon(plan, session))
         return give_up(session, carrier, "nobody can say where its bytes resume");
     if ((exposes || plan.rest == Plan::Rest::stand_in) && is_stranded(session, carrier)) {
         if (carrier.dead() && !carrier.socket().kernel_in_use(Direction::receive) &&
+            (exposes || !has_relatives(session, carrier)) &&
             substitute_stand_in(session, carrier, addresses)) {
             return Conclusion::stood_in;
         }

@@ -59,6 +59,7 @@ Action Handover::on(const PeerState& peer) {
 Action Handover::on(event::Followed followed) {
     receiving_ = followed.stage;
     verdict_ = followed.verdict;
+    shut_read_ = shut_read_ || followed.shut_read;
     if (receiving_ == Receiving::paused && followed.tcp_is_empty) reader_moved_ = true;
     if (verdict_ == Verdict::lane_failed) {
         lane_failed_ = true;

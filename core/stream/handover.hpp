@@ -51,12 +51,14 @@ struct Followed {
         closing,  // no more bytes will come, but the lane still has some, or has something to say
         over,
     };
-    // `in_doubt`: the lane has failed before saying where the resend starts.
+    // `in_doubt`: the lane has failed before saying where the resend starts, or another holder has
+    // moved unread bytes to where this one cannot read them.
     enum class Verdict : std::uint8_t { fine, lane_failed, peer_died, in_doubt, violation };
     Stage stage = Stage::paused;
     Verdict verdict = Verdict::fine;
     bool tcp_is_empty = false;
     bool peer_shut_down = false;
+    bool shut_read = false;  // by any holder
 };
 struct Committed {
     enum class Outcome : std::uint8_t { done, queue_busy, too_late, counts_differ };

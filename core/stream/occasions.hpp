@@ -19,7 +19,7 @@ struct Plan {
     // What becomes of the bytes that the peer has then still not resent.
     enum class Rest : std::uint8_t {
         stay,      // readable through our hooks
-        stand_in,  // the same, but a dead peer's go into a stand-in socket, if one can be made
+        stand_in,  // the same, but a dead peer's go into a stand-in, if no relative needs them
         expose,    // a dead peer's go into a stand-in, or the connection is reset
         discard,   // nobody here will read them
     };

@@ -297,8 +297,6 @@ void Stream::discard_inherited() {
             phase_ = Phase::lane;
             set_managed(true);
             session_->occur(Occasion::second_holder, Reason::shared_by_fork);
-            if (parents != nullptr && parents->handover().shuts_read())
-                session_->occur(Occasion::shut_read, Reason::shut_down);
             session_advanced();
             share().ask_owner();
             return;

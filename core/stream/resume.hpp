@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/socket/lane.hpp"
+#include "core/socket/shared_lane.hpp"
 #include "core/stream/carrier.hpp"
 #include "core/stream/handover.hpp"
 
@@ -69,6 +69,8 @@ public:
     // Whether follow() has to be repeated, though no event will say so.
     [[nodiscard]] virtual bool wants_tick() const { return false; }
 
+    // Those that can see the lane.
+    virtual void tell_holders(SharedLane::Deed /*deed*/) {}
     // Both directions are over.
     virtual void retire() {}
     // See SharedLane::inherit. Empty if the child cannot see the lane.

@@ -2,7 +2,6 @@
 // carries anything but the stream's next bytes, whoever reads it.
 #include "core/base/futex.hpp"
 #include "core/base/tuning.hpp"
-#include "core/socket/shared_lane.hpp"
 #include "core/stream/resume.hpp"
 #include "core/stream/turn.hpp"
 
@@ -55,6 +54,7 @@ public:
     void count_tcp(std::size_t bytes) override { lane_->tcp_read().fetch_add(bytes); }
     [[nodiscard]] bool tcp_is_clean() const override { return true; }
 
+    void tell_holders(SharedLane::Deed deed) override { lane_->tell_holders(deed); }
     void retire() override { lane_->retire(); }
     std::unique_ptr<Resume> inherit(Carrier& carrier, bool wanted) override;
 
@@ -202,6 +202,8 @@ event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer,
     const bool in_order = !unannounced || (incoming.has_elders && lane_->readable() == 0);
     if (!dead && !peer.gone) incoming = await_resend(incoming);
     const bool overtaken = is_overtaken();
+    if ((incoming.deeds & SharedLane::sent_fin) != 0) carrier_.note_fin();
+    result.shut_read = (incoming.deeds & SharedLane::shut_read) != 0;
     if (dead && incoming.guarded && !overtaken && !std::exchange(reset_judged_, true) &&
         peer_has_died()) {
         if (lane_->recover(tcp.received) && peer_read_everything())
@@ -215,6 +217,8 @@ event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer,
     if (!in_order || (unread && tcp.read > incoming.tcp_offset) || (gap && !dead)) {
         result.verdict = Followed::Verdict::violation;
     }
+    if ((incoming.deeds & SharedLane::took_unread) != 0)
+        result.verdict = Followed::Verdict::in_doubt;
     // After a gap, the kernel has an error to report.
     source = {};
     if ((unread || in_epoch) && !gap)

@@ -59,6 +59,8 @@ void Session::occur(Occasion occasion, status::Reason reason) {
     if (plan_for(occasion).receive != Plan::Receive::keep)
         grace_ends_ = std::min(grace_ends_, base::now() + resume_->traits().grace);
     run(event::Occurred{occasion, reason});
+    // Only now, when the peer can write no more.
+    if (occasion == Occasion::shut_read) resume_->tell_holders(SharedLane::shut_read);
 }
 
 void Session::post(Occasion occasion, status::Reason reason) {
@@ -159,8 +161,10 @@ Event Session::perform(Action action) {
             lane_.grant(tcp::arrived(carrier_.fd()));
             break;
         case Action::shut_write:
+            if (carrier_.shutdown(SHUT_WR) == 0) resume_->tell_holders(SharedLane::sent_fin);
+            break;
         case Action::shut_read:
-            carrier_.shutdown(action == Action::shut_write ? SHUT_WR : SHUT_RD);
+            carrier_.shutdown(SHUT_RD);
             break;
         case Action::hang_up:
             carrier_.hang_up();

@@ -71,6 +71,7 @@ public:
         return sender_.has_elders() ||
                (resume_->traits().dies_with_process && socket_->may_have_other_holders());
     }
+    [[nodiscard]] base::Time began() const { return began_; }
     [[nodiscard]] bool is_inherited() const { return inherited_; }
     [[nodiscard]] bool disconnected() const { return disconnected_; }
     [[nodiscard]] bool peer_gone() const { return peer_.gone; }
@@ -135,6 +136,7 @@ private:
     std::uint32_t edges_when_full_ = ~0U;
     TickPace pace_;
     std::uint64_t written_when_idle_ = 0;
+    base::Time began_ = base::now();
     base::Time grace_ends_ = base::never;
     std::optional<event::Occurred> posted_;
     reactor::Task attention_{*this, [this] { on_attention(); }};

@@ -63,9 +63,12 @@ void copy_settings(int from, int to) {
         sys::set_option(to, SOL_SOCKET, name, timeout);
     }
     constexpr std::pair<int, int> numbers[] = {
-        {SOL_SOCKET, SO_KEEPALIVE},     {SOL_SOCKET, SO_REUSEADDR},   {IPPROTO_TCP, TCP_NODELAY},
-        {IPPROTO_TCP, TCP_KEEPIDLE},    {IPPROTO_TCP, TCP_KEEPINTVL}, {IPPROTO_TCP, TCP_KEEPCNT},
-        {IPPROTO_TCP, TCP_USER_TIMEOUT}};
+        {SOL_SOCKET, SO_KEEPALIVE},      {SOL_SOCKET, SO_REUSEADDR},
+        {IPPROTO_TCP, TCP_NODELAY},      {IPPROTO_TCP, TCP_KEEPIDLE},
+        {IPPROTO_TCP, TCP_KEEPINTVL},    {IPPROTO_TCP, TCP_KEEPCNT},
+        {IPPROTO_TCP, TCP_USER_TIMEOUT}, {IPPROTO_TCP, TCP_INQ},
+        {IPPROTO_TCP, TCP_CORK},         {IPPROTO_IP, IP_TOS},
+        {SOL_SOCKET, SO_PRIORITY},       {SOL_SOCKET, SO_OOBINLINE}};
     for (const auto& [level, name] : numbers) {
         int value = 0;
         if (sys::get_option(from, level, name, value) == 0) sys::set_option(to, level, name, value);
@@ -90,24 +93,26 @@ bool substitute_stand_in(Session& session, Carrier& carrier, const Addresses& ad
     const std::size_t size = session.receiver().unread(tcp::unread(carrier.fd()));
     const std::unique_ptr<std::byte[]> bytes(new (std::nothrow) std::byte[size]);
     const iovec vector{bytes.get(), size};
-    const auto take = [&](int flags) {
+    const auto peek = [&] {
         Cursor cursor(&vector, size);
-        return size == 0 || session.receive(cursor, flags, 0) == static_cast<ssize_t>(size);
+        return size == 0 || session.receive(cursor, MSG_PEEK, 0) == static_cast<ssize_t>(size);
     };
     const bool has_error = (carrier.events() & POLLERR) != 0;
     guest::Fd reader;
     guest::Fd writer;
-    if (!bytes || !connect_pair(addresses, reader, writer) || !take(MSG_PEEK) ||
+    if (!bytes || !connect_pair(addresses, reader, writer) || !peek() ||
         !fill(reader.get(), writer.get(), {bytes.get(), size}, !carrier.hung_up())) {
         return false;
     }
-    // To the socket's other holders, this is as if we had read them.
-    take(MSG_TRUNC);
     writer.reset();
     if (int error = 0; !has_error) sys::get_option(reader.get(), SOL_SOCKET, SO_ERROR, error);
     if (carrier.hung_up() && !carrier.takes_last_write())
         sys::call(SYS_shutdown, reader.get(), SHUT_WR);
     copy_settings(carrier.fd(), reader.get());
+    sys::set_option(reader.get(), SOL_SOCKET, SO_LINGER, session.resume().program_linger());
+    // The socket's other holders must neither read these bytes too, nor take the stream for whole.
+    session.resume().tell_holders(SharedLane::took_unread);
+    carrier.reset();
     carrier.socket().replace_kernel_socket(reader.get());
     return true;
 }

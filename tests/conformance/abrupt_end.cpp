@@ -150,6 +150,22 @@ TEST_CASE("a write to a killed peer wakes whoever waits for an error", "[ending]
     REQUIRE(result(getpeername(remote.fd, name.get(), &name.length)) == -ENOTCONN);
 }
 
+TEST_CASE("a reset that ends a batch of receives is left for the next call", "[ending]") {
+    Pair p(Start::leaves_lane);
+    char bytes[2][100];
+    iovec vectors[2] = {{bytes[0], 100}, {bytes[1], 100}};
+    mmsghdr batch[2] = {{{nullptr, 0, &vectors[0], 1, nullptr, 0, 0}, 0},
+                        {{nullptr, 0, &vectors[1], 1, nullptr, 0, 0}, 0}};
+    put(p.a, "first");
+    await_queued(p.b, 5);
+    Background reader([&] { return result(recvmmsg(p.b, batch, 2, 0, nullptr)); });
+    REQUIRE(reader.blocked());
+    set_linger(p.a, 0);
+    p.a.close();
+    REQUIRE(reader.get() == 1);
+    REQUIRE(try_recv(p.b) == -ECONNRESET);
+}
+
 TEST_CASE("a read takes all that was queued, while the peer closes", "[ending][one-host]") {
     const std::string bytes(1 << 20, 'x');
     std::string room(bytes.size(), 0);

@@ -72,6 +72,73 @@ TEST_CASE("a shutdown for reading holds for the next holder", "[stopped][one-hos
     }
 }
 
+TEST_CASE("a shutdown for reading reaches a child that was forked before", "[stopped][one-host]") {
+    const std::string unread = GENERATE("", "unread");
+    const int how = GENERATE(+SHUT_RD, +SHUT_RDWR);
+    const bool reads_first = GENERATE(false, true);
+    CAPTURE(unread, how, reads_first);
+    Remote remote = idle_peer(unread);
+    remote.child.stop();
+    const Gate gate;
+    Child worker([&] {
+        if (!reads_first) gate.wait();
+        REQUIRE(take_to_end(remote.fd) == unread);
+    });
+    if (reads_first) sleep_ms(100);
+    must(shutdown(remote.fd, how), "shutdown");
+    gate.open();
+    REQUIRE(worker.wait() == 0);
+}
+
+TEST_CASE("a child reads a dead peer's bytes, whatever its parent does first",
+          "[stopped][one-host]") {
+    Remote remote = idle_peer("unread");
+    const Gate gate;
+    Child worker([&] {
+        gate.wait();
+        REQUIRE(take_to_end(remote.fd) == "unread");
+    });
+    const std::string deed = GENERATE("fork", "shutdown");
+    CAPTURE(deed);
+    if (deed == "shutdown") must(shutdown(remote.fd, SHUT_WR), "shutdown");
+    remote.child.kill();
+    await(remote.fd, POLLRDHUP);
+    if (deed == "fork") fork_an_idle_child();
+    gate.open();
+    REQUIRE(worker.wait() == 0);
+}
+
+TEST_CASE("a holder never gets EOF in place of the bytes in another's stand-in",
+          "[stopped][one-host]") {
+    Remote remote = idle_peer("unread");
+    const bool has_read = GENERATE(false, true);
+    const Gate gate;
+    Child giver([&] {
+        gate.wait();
+        must(fcntl(remote.fd, F_SETFD, 0), "F_SETFD");
+        execl("/bin/true", "true", nullptr);
+    });
+    remote.child.kill();
+    await(remote.fd, POLLRDHUP);
+    if (has_read) REQUIRE(take(remote.fd, 2) == "un");
+    gate.open();
+    REQUIRE(giver.wait() == 0);
+    char rest[8];
+    REQUIRE(result(read(remote.fd, rest, sizeof rest)) == (lane_expected() ? -ECONNRESET
+                                                           : has_read      ? 4
+                                                                           : 6));
+}
+
+TEST_CASE("a dead peer's bytes outlast a helper that ignores them", "[stopped][one-host]") {
+    Remote remote = idle_peer("unread");
+    fork_an_idle_child();
+    remote.child.kill();
+    await(remote.fd, POLLRDHUP);
+    must(fcntl(remote.fd, F_SETFD, 0), "F_SETFD");
+    REQUIRE(Child([] { execl("/bin/true", "true", nullptr); }).wait() == 0);
+    REQUIRE(take_to_end(remote.fd) == "unread");
+}
+
 TEST_CASE("a shutdown of both directions is a hang-up", "[stopped][one-host]") {
     const Remote remote = idle_peer("");
     remote.child.stop();
@@ -82,6 +149,7 @@ TEST_CASE("a shutdown of both directions is a hang-up", "[stopped][one-host]") {
 TEST_CASE("a dead peer's socket is the same after a fork", "[stopped][one-host]") {
     Remote remote = idle_peer("unread");
     set_option(remote.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    set_option(remote.fd, SOL_SOCKET, SO_PRIORITY, 3);
     SECTION("shut for writing") {
         remote.child.kill();
         await(remote.fd, POLLRDHUP);
@@ -102,6 +170,7 @@ TEST_CASE("a dead peer's socket is the same after a fork", "[stopped][one-host]"
     fork_an_idle_child();
     REQUIRE(try_send(remote.fd) == -EPIPE);
     REQUIRE(option(remote.fd, IPPROTO_TCP, TCP_NODELAY) != 0);
+    REQUIRE(option(remote.fd, SOL_SOCKET, SO_PRIORITY) == 3);
     REQUIRE(take(remote.fd, 6) == "unread");
 }
 
