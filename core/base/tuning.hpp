@@ -146,7 +146,7 @@ inline constexpr std::size_t most_links_heard = 256;
 // TCP takes megabytes in less time than a search needs. So a long call goes in pieces, and after a
 // head start the sender waits for the lane. A reader needs about that long for the head start, so
 // one that has no library loses little. One that has answered, or is behind, gets longer.
-inline constexpr std::size_t tcp_piece = 128 << 10;
+inline constexpr std::size_t tcp_piece = 127 << 10;  // 128 would add a third, tiny packet
 inline constexpr std::size_t search_head_start = 1 << 20;
 inline constexpr base::Duration search_hold = 2ms;
 inline constexpr std::size_t grant_head_start = 128 << 10;

@@ -63,8 +63,13 @@ public:
     void judge_spare(tuning::Traffic by_lane) {
         if (!by_lane.reaches(tuning::spare_payoff)) return spares_.wasted();
         spares_.paid();
-        // So has the search that left it behind.
-        searches_.paid();
+        // Spares together pay for the search that left them behind. Among many processes, each pair
+        // may meet too seldom for that.
+        constexpr tuning::Traffic whole = tuning::search_payoff;
+        const std::uint64_t percent = repaid_percent_ + std::max(100 * by_lane.calls / whole.calls,
+                                                                 100 * by_lane.bytes / whole.bytes);
+        repaid_percent_ = percent < 100 ? percent : 0;
+        if (percent >= 100) searches_.paid();
     }
     void judge_search(tuning::Traffic whole, std::optional<tuning::Traffic> by_lane) {
         if (by_lane && by_lane->reaches(tuning::search_payoff)) return searches_.paid();
@@ -102,6 +107,7 @@ private:
     std::atomic<bool> was_bulk_{false};
     std::atomic<bool> were_too_short_{false};  // the connections whose searches were wasted
     std::atomic<std::uint8_t> wasted_mib_{0};  // the length of the last of those, if it had a lane
+    std::atomic<std::uint8_t> repaid_percent_{0};
     Doubt spares_;
     Doubt searches_;
 };

@@ -107,7 +107,8 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
     lookup = std::move(started);
     may_be_redirected_ = false;
     threshold_.suspend();
-    if (finders[finder_].is_quick) look_at({~0ULL, traffic().bytes + tuning::search_head_start});
+    // A later one follows others that were in vain, and is not worth holding up the sender.
+    if (finders[finder_].is_quick && !traffic().reaches(tuning::search_payoff)) look_at({~0ULL, traffic().bytes + tuning::search_head_start});
     return Reason::none;
 }
 

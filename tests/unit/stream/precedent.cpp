@@ -29,6 +29,8 @@ TEST_CASE("wasted searches become rare, but never stop", "[precedent]") {
     CHECK(searches > 10);
     CHECK(searches < 25);
     precedent.judge_spare({100, 0});
+    CHECK(!precedent.allows_search());
+    for (int spare = 0; spare < 5; ++spare) precedent.judge_spare({100, 0});
     CHECK(precedent.allows_search());
 }
 
