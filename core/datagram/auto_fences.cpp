@@ -1,6 +1,6 @@
-// A sender's datagrams in the kernel's queue are always older than its unread ones from UD. So a
-// recall keeps their order, and so does a reader. Before it uses UDP, the sender therefore asks the
-// receiver which are unread, and resends those first.
+// A sender's datagrams in the kernel's queue should be older than its unread ones from UD, so that
+// a recall keeps their order. Before it uses UDP, the sender therefore asks the receiver which are
+// unread, and resends those first. One that has been peeked at stays, as do all if no answer comes.
 #include "core/datagram/auto_socket.hpp"
 #include "core/datagram/words.hpp"
 

@@ -19,7 +19,6 @@ using namespace std::chrono_literals;
 constexpr auto grace = 20ms;
 
 constexpr std::uint32_t fewest_buffers = 16;
-constexpr std::uint32_t most_buffers = 4096;
 // What the kernel charges to SO_RCVBUF for a small datagram, at the least. With a receive buffer
 // for each, we hold as many datagrams as it would.
 constexpr std::uint32_t receive_charge = 768;
@@ -37,7 +36,7 @@ DatagramSocket::DatagramSocket(int fd, int domain, const config::Policy& policy)
     : Socket(fd, false, policy), domain_(domain) {
     const config::Tunables& tunables = guest::settings().tunables;
     const bool native = policy.handshake == config::Handshake::native;
-    most_ = {tunables.sq_size, native ? tunables.rq_size : most_buffers, tunables.inline_size};
+    most_ = {tunables.sq_size, native ? tunables.rq_size : ud::Depths::most, tunables.inline_size};
 }
 
 void DatagramSocket::read_names() {
@@ -138,7 +137,7 @@ ud::Depths DatagramSocket::next_depths() {
     const std::uint32_t send_bytes = tunables.send_bytes.value_or(buffer_size(fd(), SO_SNDBUF));
     const auto share = [this](std::uint32_t buffers, std::uint32_t most) {
         const auto ways = static_cast<std::uint32_t>(ports().size() + 1);
-        return std::max(std::min({buffers, most, most_buffers}) / ways, fewest_buffers);
+        return std::max(std::min({buffers, most, ud::Depths::most}) / ways, fewest_buffers);
     };
     return {share(send_bytes / send_charge, most_.send),
             share(receive_bytes / receive_charge, most_.receive), most_.inline_bytes};

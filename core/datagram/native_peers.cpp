@@ -154,7 +154,7 @@ void NativeSocket::resolve(Peer& peer) {
         !peer.resolving.due(activity_->clock)) {
         return;
     }
-    peer.marking = verbs::Marking::of(fd(), peer.address.family());
+    peer.marking = base::Marking::of(fd(), peer.address.family());
     peer.lookup = ud::Lookup::start(
         *this, peer.local, peer.address, std::nullopt,
         [this](auto& lookup, const auto& result) { on_path(lookup, result); }, peer.marking);
@@ -166,7 +166,7 @@ void NativeSocket::follow_marking() {
     const guest::Lock lock(mutex());
     if (phase() != Phase::active) return;
     activity_->peers.for_each([this](Peer& peer) {
-        if (!peer.in_use() || peer.marking == verbs::Marking::of(fd(), peer.address.family()))
+        if (!peer.in_use() || peer.marking == base::Marking::of(fd(), peer.address.family()))
             return;
         peer.route = {};
         if (!peer.lookup) return;

@@ -34,7 +34,7 @@ private:
         Backoff<250, 16'000> resolving;
         base::Ref<ud::Lookup> lookup;
         ud::Route route;
-        verbs::Marking marking;  // of those two
+        base::Marking marking;  // of those two
         Probe probe;
         bool answers_trials = false;
         bool sent_by_udp = false;  // since our last datagram by UD

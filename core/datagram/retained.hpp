@@ -8,6 +8,7 @@
 
 #include "core/guest/mapping.hpp"
 #include "core/socket/cursor.hpp"
+#include "core/ud/queue_pair.hpp"
 
 namespace rs::datagram {
 
@@ -27,7 +28,7 @@ public:
 
     // For a receiver that holds `count` datagrams of up to `size` bytes. False if memory is short.
     bool reserve(std::size_t count, std::size_t size) {
-        least_count_ = std::max(least_count_, std::min(count, most_count));
+        least_count_ = std::max(least_count_, std::min<std::size_t>(count, ud::Depths::most));
         const std::size_t wanted = least_bytes + least_count_ * room_for(size);
         if (wanted <= half_) return true;
         guest::Mapping larger = guest::Mapping::anonymous(2 * wanted);
@@ -63,7 +64,6 @@ public:
 
 private:
     static constexpr std::size_t least_bytes = 256 << 10;
-    static constexpr std::size_t most_count = 4096;
 
     static std::size_t room_for(std::size_t size) { return sizeof(Entry) + (size + 7) / 8 * 8; }
     [[nodiscard]] std::byte* at(unsigned which, std::size_t offset) const {

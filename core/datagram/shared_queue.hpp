@@ -71,8 +71,7 @@ public:
     }
 
 private:
-    // As many as a queue pair has receive buffers.
-    static constexpr std::size_t capacity = 4096;
+    static constexpr std::size_t capacity = ud::Depths::most;
 
     static constexpr std::uint64_t mark = 0x3371'6472'6c70'7372;  // ends in the layout's version
 

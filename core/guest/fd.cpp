@@ -36,12 +36,6 @@ void await_forks() {
     }
 }
 
-rlimit descriptor_limit() {
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
-    return limit;
-}
-
 int duplicate_from(int fd, rlim_t start) {
     return sys::call_int(SYS_fcntl, fd, F_DUPFD_CLOEXEC, start);
 }
@@ -49,8 +43,7 @@ int duplicate_from(int fd, rlim_t start) {
 // As near to the soft limit as possible, and never in the lower half. Above it would be out of the
 // program's way, but raising the limit even for a moment shows to other threads and their children.
 int duplicate_high(int fd) {
-    const rlimit limit = descriptor_limit();
-    const rlim_t top = std::min(limit.rlim_cur, highest_start);
+    const rlim_t top = std::min(descriptor_limit(), highest_start);
     for (rlim_t room = 16; room <= top / 2; room *= 2) {
         const int high = duplicate_from(fd, top - room);
         if (high != -EMFILE) return high;
@@ -87,6 +80,12 @@ bool withdraw(int& number) {
 }
 
 }  // namespace
+
+rlim_t descriptor_limit() {
+    rlimit limit{};
+    sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
+    return limit.rlim_cur;
+}
 
 DescriptorCreation::DescriptorCreation() : lock_(creation_mutex) {
     await_forks();
@@ -173,7 +172,7 @@ int next_internal(int from) {
 
 bool internal_within_limit() {
     const int first = next_internal(0);
-    return first >= 0 && static_cast<rlim_t>(first) < descriptor_limit().rlim_cur;
+    return first >= 0 && static_cast<rlim_t>(first) < descriptor_limit();
 }
 
 void on_move(void (*handler)(int from, int to)) {

@@ -5,6 +5,8 @@
 // Because they can move, read the number afresh for each use.
 #pragma once
 
+#include <sys/resource.h>
+
 #include <utility>
 
 #include "core/base/list.hpp"
@@ -82,6 +84,8 @@ int next_internal(int from);
 int move_internal(int fd);
 // `handler` is told of each move, while the old number is still open.
 void on_move(void (*handler)(int from, int to));
+// The soft one.
+rlim_t descriptor_limit();
 // Whether one of them takes a number that the program could have.
 bool internal_within_limit();
 // Held while one is placed, moved or closed.

@@ -123,9 +123,9 @@ void Options::interpret(int level, int name, const void* value) {
     if (level == IPPROTO_TCP && name == TCP_KEEPIDLE) keepalive_seconds_ = number;
     if (level == IPPROTO_TCP && name == TCP_NODELAY) no_delay_ = number != 0;
     if ((level == IPPROTO_IP && name == IP_TOS) || (level == IPPROTO_IPV6 && name == IPV6_TCLASS))
-        sizes_.traffic_class = std::max(number, 0) & IPTOS_DSCP_MASK;
+        sizes_.marking.traffic_class = std::max(number, 0) & IPTOS_DSCP_MASK;
     if (level != SOL_SOCKET) return;
-    if (name == SO_PRIORITY) sizes_.priority = number;
+    if (name == SO_PRIORITY) sizes_.marking.priority = number;
     if (name == SO_KEEPALIVE) keepalive_ = number != 0;
     if (name == SO_RCVLOWAT) low_water_ = std::max(number, 1);
     if (name == SO_SNDBUF || name == SO_SNDBUFFORCE) sizes_.send_bytes = buffer_size(number);

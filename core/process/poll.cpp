@@ -251,9 +251,7 @@ private:
 }  // namespace
 
 bool exceeds_descriptor_limit(nfds_t count) {
-    rlimit limit{INT_MAX, INT_MAX};
-    if (!is_filtered()) sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
-    return count > limit.rlim_cur;
+    return count > (is_filtered() ? INT_MAX : guest::descriptor_limit());
 }
 
 int poll(pollfd* fds, nfds_t count, const WaitLimits& limits, Attempt direct, bool* has_waited) {

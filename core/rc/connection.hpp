@@ -12,6 +12,7 @@
 #include <span>
 
 #include "core/base/clock.hpp"
+#include "core/base/marking.hpp"
 #include "core/socket/cursor.hpp"
 #include "core/socket/lane.hpp"
 #include "core/status/reason.hpp"
@@ -26,8 +27,7 @@ struct Sizes {
     std::uint32_t iomap_entries = 0;
     std::optional<std::uint32_t> send_bytes;
     std::optional<std::uint32_t> receive_bytes;
-    std::uint8_t traffic_class = 0;  // IP_TOS; 0 leaves the host's default for RDMA
-    int priority = 0;                // SO_PRIORITY
+    base::Marking marking{};
 };
 
 // What the tunable files and variables ask for.

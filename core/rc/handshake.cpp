@@ -236,7 +236,7 @@ int Handshake::resolve_address() {
     if (const int error = cm.open(RDMA_PS_TCP)) return error;
     if (const int error = request_.shares_port ? cm.set_flag(RDMA_OPTION_ID_REUSEADDR, true) : 0)
         return error;
-    marking().tell(cm);
+    verbs::mark(cm, request_.sizes.marking);
     const bool has_source = request_.source.ss_family != AF_UNSPEC;
     return cm.resolve_address(has_source ? as_address(request_.source) : nullptr,
                               as_address(request_.target));
@@ -341,7 +341,8 @@ int Handshake::make_ready() {
                 mtu_ = std::clamp(wanted.path_mtu, IBV_MTU_256, IBV_MTU_4096);
             wanted.path_mtu = static_cast<ibv_mtu>(mtu_);
         }
-        if ((mask & IBV_QP_AV) != 0) marking().apply(link_->device(), wanted.ah_attr);
+        if ((mask & IBV_QP_AV) != 0)
+            verbs::mark(wanted.ah_attr, link_->device(), request_.sizes.marking);
         wanted.timeout = ack_timeout;
         wanted.min_rnr_timer = rnr_delay;
         wanted.retry_cnt = retries;

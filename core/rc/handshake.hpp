@@ -60,9 +60,6 @@ private:
     int resolve_address();
     int resolve_route();
     void keep_route();
-    [[nodiscard]] verbs::Marking marking() const {
-        return {request_.sizes.traffic_class, request_.sizes.priority};
-    }
     int connect();
     int on_reply(verbs::CmEvent& event);
     int answer(const rdma_conn_param& asked, const Hello& peer, const Sizes& sizes);

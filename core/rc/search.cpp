@@ -153,8 +153,7 @@ private:
 
     [[nodiscard]] Sizes sizes() const {
         Sizes sizes = lane_sizes();
-        sizes.traffic_class = endpoints_.traffic_class;
-        sizes.priority = endpoints_.priority;
+        sizes.marking = endpoints_.marking;
         return sizes;
     }
 

@@ -99,8 +99,10 @@ int Pairing::check_here(const Message& greeting, Claims& claims) {
 }
 
 int Pairing::find(Mirror& mirror) const {
-    const int result =
-        find_mirror(endpoints_.apparent(), endpoints_.peer, Effort::thorough, mirror);
+    // Searches often outlast short connections.
+    const bool is_open = sys::events_now(endpoints_.fd, POLLRDHUP) == 0;
+    const int result = find_mirror(endpoints_.apparent(), endpoints_.peer,
+                                   is_open ? Effort::thorough : Effort::quick, mirror);
     if (result == 0 || result == -ENOENT || is_shortage(result)) return result;
     return pairings->table.find(endpoints_.apparent(), endpoints_.peer, began_, mirror);
 }

@@ -14,6 +14,7 @@
 
 #include "config/settings.hpp"
 #include "core/base/address.hpp"
+#include "core/base/marking.hpp"
 #include "core/base/ref.hpp"
 #include "core/reactor/bell_set.hpp"
 #include "core/reactor/sleeper.hpp"
@@ -161,10 +162,9 @@ struct Endpoints {
     base::Address peer;
     bool is_client = false;  // this end called connect
     config::Policy policy;
-    std::uint64_t inode = 0;         // of our socket
-    std::uint8_t traffic_class = 0;  // its DSCP, as IP_TOS has it
-    int priority = 0;                // its SO_PRIORITY
-    int fd = -1;                     // off the socket's lock, it may no longer be ours
+    std::uint64_t inode = 0;  // of our socket
+    base::Marking marking{};
+    int fd = -1;  // off the socket's lock, it may no longer be ours
     // Where the client connected to, before any NAT in this network namespace.
     base::Address dialled{};
     SynStamp syn{};

@@ -10,7 +10,6 @@
 #include "core/shm/search.hpp"
 #include "core/stream/notice.hpp"
 #include "core/verbs/api.hpp"
-#include "core/verbs/path.hpp"
 
 namespace rs::stream {
 namespace {
@@ -108,7 +107,8 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
     may_be_redirected_ = false;
     threshold_.suspend();
     // A later one follows others that were in vain, and is not worth holding up the sender.
-    if (finders[finder_].is_quick && !traffic().reaches(tuning::search_payoff)) look_at({~0ULL, traffic().bytes + tuning::search_head_start});
+    if (finders[finder_].is_quick && !traffic().reaches(tuning::search_payoff))
+        look_at({~0ULL, traffic().bytes + tuning::search_head_start});
     return Reason::none;
 }
 
@@ -123,9 +123,7 @@ int Lookup::start(base::Time lent_since) {
     lent_since_ = lent_since;
     const int fd = carrier_.fd();
     acknowledged_ = carrier_.acknowledged();
-    const verbs::Marking marking = verbs::Marking::of(fd, endpoints_.peer.family());
-    endpoints_.traffic_class = marking.traffic_class;
-    endpoints_.priority = marking.priority;
+    endpoints_.marking = base::Marking::of(fd, endpoints_.peer.family());
     int reuses = 1;
     if (finder_.shares_port && endpoints_.is_client)
         sys::get_option(fd, SOL_SOCKET, SO_REUSEADDR, reuses);

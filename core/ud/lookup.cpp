@@ -20,7 +20,7 @@ Lookup::Lookup(base::RefCounted& owner, const base::Address& local, const base::
 
 base::Ref<Lookup> Lookup::start(base::RefCounted& owner, const base::Address& local,
                                 const base::Address& peer, const std::optional<Encoded>& question,
-                                Callback callback, verbs::Marking marking) {
+                                Callback callback, base::Marking marking) {
     base::Ref<Lookup> lookup =
         base::make_ref<Lookup>(owner, local, peer, question, std::move(callback));
     if (lookup) lookup->result_.path.marking = marking;
@@ -41,7 +41,7 @@ void Lookup::on_task() {
 
 int Lookup::begin() {
     if (const int error = id_.open(RDMA_PS_UDP)) return error;
-    result_.path.marking.tell(id_);
+    verbs::mark(id_, result_.path.marking);
     return id_.resolve_address(local_.get(), service_address(peer_).get());
 }
 

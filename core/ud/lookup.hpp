@@ -25,7 +25,7 @@ public:
     static base::Ref<Lookup> start(base::RefCounted& owner, const base::Address& local,
                                    const base::Address& peer,
                                    const std::optional<Encoded>& question, Callback callback,
-                                   verbs::Marking marking = {});
+                                   base::Marking marking = {});
     // Under any lock. The callback may still run if it is about to.
     void cancel();
 

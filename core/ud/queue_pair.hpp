@@ -37,10 +37,12 @@ struct Path {
     ibv_sa_path_rec record{};
     std::optional<ibv_ah_attr> attributes;  // the datagram service gives these ready-made
     std::size_t roce_room = SIZE_MAX;
-    verbs::Marking marking;
+    base::Marking marking;
 };
 
 struct Depths {
+    static constexpr std::uint32_t most = 4096;
+
     std::uint32_t send = 0;
     std::uint32_t receive = 0;
     std::uint32_t inline_bytes = 0;

@@ -143,7 +143,7 @@ int QueuePair::make_route(const Path& path, Route& route) {
     ibv_ah_attr attributes = path.attributes.value_or(ibv_ah_attr{});
     if (const int error = path.attributes ? 0 : attributes_for(path.record, attributes))
         return error;
-    path.marking.apply(*device_, attributes);
+    verbs::mark(attributes, *device_, path.marking);
     std::unique_ptr<Route::Handle> handle(new (std::nothrow) Route::Handle);
     if (!handle) return -ENOMEM;
     {

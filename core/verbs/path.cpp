@@ -1,28 +1,16 @@
 #include "core/verbs/path.hpp"
 
-#include <netinet/in.h>
-#include <netinet/ip.h>
-
-#include "core/base/sys.hpp"
-
 namespace rs::verbs {
 
-Marking Marking::of(int socket, int family) {
-    const bool v4 = family == AF_INET;
-    int tos = 0;
-    int priority = 0;
-    sys::get_option(socket, v4 ? IPPROTO_IP : IPPROTO_IPV6, v4 ? IP_TOS : IPV6_TCLASS, tos);
-    sys::get_option(socket, SOL_SOCKET, SO_PRIORITY, priority);
-    return {static_cast<std::uint8_t>(tos & IPTOS_DSCP_MASK), priority};
-}
-
-void Marking::tell(CmId& id) const {
-    if (traffic_class != 0) id.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class, 1);
+void mark(CmId& id, base::Marking marking) {
+    if (marking.traffic_class != 0)
+        id.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &marking.traffic_class, 1);
 }
 
 // On RoCE the service level is the VLAN priority. The CM has seen to one that merely follows from
 // the traffic class, and on InfiniBand the subnet manager decides.
-void Marking::apply(const Device& device, ibv_ah_attr& path) const {
+void mark(ibv_ah_attr& path, const Device& device, base::Marking marking) {
+    const auto [traffic_class, priority] = marking;
     constexpr int implied_by_tos[] = {0, 2, 6, 4};
     constexpr int highest = 7;
     if (traffic_class != 0) path.grh.traffic_class = traffic_class;

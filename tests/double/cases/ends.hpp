@@ -88,8 +88,7 @@ public:
         const base::Address server = address(far_b, 80);
         endpoints_ = {is_client ? client : server, is_client ? server : client, is_client, {}};
         endpoints_.policy.require = true;
-        endpoints_.traffic_class = traffic_class;
-        endpoints_.priority = priority;
+        endpoints_.marking = {traffic_class, priority};
         start_.post();
     }
     void lane_found(std::unique_ptr<Lane> lane) override { end(std::move(lane)); }
