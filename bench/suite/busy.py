@@ -108,6 +108,8 @@ BUSY = [
               reply=1_500_000),
     synthetic("fetch8", "A connection for each 4 MB reply, 8 clients", 1.2, requests=1,
               reply=4_000_000, clients=8),
+    synthetic("fork-fetch", "A process for each 1.5 MB reply, 8 clients", 1, on_lane=False,
+              requests=1, reply=1_500_000, clients=8, processes=1),
     synthetic("replies", "1 MiB replies, 16 clients", 2.5, clients=16, reply=MIB),
     unpinned("pg1", "pgbench read-only, 1 client", 2, lambda setup: pgbench(setup, 1, True)),
     unpinned("pg8", "pgbench read-only, 8 clients", 1.1, lambda setup: pgbench(setup, 8, True)),

@@ -147,6 +147,8 @@ inline constexpr std::size_t most_links_heard = 256;
 // head start the sender waits for the lane. A reader needs about that long for the head start, so
 // one that has no library loses little. One that has answered, or is behind, gets longer.
 inline constexpr std::size_t tcp_piece = 127 << 10;  // 128 would add a third, tiny packet
+// Before a search, a call of this length loses less by going whole than by waking its reader more.
+inline constexpr std::size_t longest_whole_call = 512 << 10;
 inline constexpr std::size_t search_head_start = 1 << 20;
 inline constexpr base::Duration search_hold = 2ms;
 inline constexpr std::size_t grant_head_start = 128 << 10;

@@ -167,7 +167,7 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
         std::size_t wanted = length - done;
         ssize_t result = 0;
         if (ScopedVisit visit{socket, Direction::send}) {
-            if (wanted > 2 * tuning::tcp_piece && socket.takes_long_call())
+            if (wanted > 2 * tuning::tcp_piece && socket.takes_long_call(wanted))
                 wanted = tuning::tcp_piece;
             result = sys::call(SYS_sendfile, fd, file, offset, wanted);
             visit.end();

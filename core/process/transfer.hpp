@@ -37,23 +37,24 @@ BOOST_FORCEINLINE void count(Socket& socket, Direction direction, const msghdr& 
                          named ? message.msg_namelen : 0);
 }
 
-// Whether the call is for several pieces, and would not return between them.
+// How many bytes the call may move before it returns, if that is known beforehand.
 template <Direction direction>
-BOOST_FORCEINLINE bool is_long(const msghdr& message, int flags) {
+BOOST_FORCEINLINE std::size_t sure_length(const msghdr& message, int flags) {
     if (direction == Direction::receive && (flags & (MSG_WAITALL | MSG_PEEK)) != MSG_WAITALL)
-        return false;
-    if (message.msg_iov == nullptr || message.msg_iovlen > IOV_MAX) return false;
+        return 0;
+    if (message.msg_iov == nullptr || message.msg_iovlen > IOV_MAX) return 0;
     std::size_t total = 0;
     for (const iovec& vector : std::span(message.msg_iov, message.msg_iovlen))
         total += vector.iov_len;
-    return total > 2 * tuning::tcp_piece;
+    return total;
 }
 
 template <Direction direction, typename Message, typename Direct>
 ssize_t transfer(Socket& socket, Message& message, int flags, const Direct& direct) {
     if (const int refusal = review(socket, direction, message, flags); refusal < 0) return refusal;
     while (!socket.managed()) {
-        if (BOOST_UNLIKELY(is_long<direction>(message, flags)) && socket.takes_long_call()) break;
+        const std::size_t length = sure_length<direction>(message, flags);
+        if (BOOST_UNLIKELY(length > 2 * tuning::tcp_piece) && socket.takes_long_call(length)) break;
         ScopedVisit visit(socket, direction);
         if (!visit) break;
         const socklen_t room = message.msg_namelen;

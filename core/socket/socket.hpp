@@ -114,7 +114,7 @@ public:
     virtual void review_wait() {}
     // Before a call that could move megabytes while unmanaged, with no lock held. If true it is
     // made as a managed one, or in pieces, so that the socket can be promoted in the middle.
-    virtual bool takes_long_call() { return false; }
+    virtual bool takes_long_call(std::size_t /*length*/) { return false; }
     // After a send or receive that the kernel carried while unmanaged, with no lock held. `peer` is
     // the address that the call named or returned, if any.
     virtual void count_traffic(Direction /*direction*/, std::size_t /*bytes*/,

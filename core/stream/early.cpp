@@ -72,9 +72,9 @@ const Endpoints& Early::endpoints_of(const Carrier& carrier) {
 }
 
 void Early::request_spare(Carrier& carrier, const base::Address* dialled, Traffic traffic) {
-    // So many messages pay for a spare, whatever others have done.
+    // So many small messages pay for a spare, whatever others have done.
     if (stage_ == Stage::doubting_spares && traffic.calls >= tuning::shm_threshold.calls &&
-        !precedent_->was_bulk()) {
+        traffic.bytes < tuning::shm_threshold.bytes) {
         stage_ = Stage::fresh;
     }
     if (!shm::Links::any_warm() || stage_ == Stage::doubting_spares) return;

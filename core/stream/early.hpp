@@ -30,6 +30,7 @@ public:
     // The TCP socket's count from before the peer could have had the spare.
     [[nodiscard]] std::uint64_t acknowledged() const { return acknowledged_; }
     [[nodiscard]] bool advises_search() const { return searching_; }
+    [[nodiscard]] bool doubts() const { return stage_ == Stage::doubting; }
     // The ordinary threshold applies from now on.
     [[nodiscard]] bool is_over() const { return stage_ >= Stage::searched; }
 

@@ -27,23 +27,26 @@ ssize_t Stream::after_tcp(ssize_t result) {
     return result;
 }
 
-bool Stream::takes_long_call() {
-    if (!may_promote_soon()) return false;
+bool Stream::takes_long_call(std::size_t length) {
+    const guest::Lock lock(mutex());
+    if (!may_promote_within(length)) return false;
     share_blocking_mode();
     return true;
 }
 
-bool Stream::may_promote_soon() const {
-    return promoter_.pinned() == Reason::none &&
-           (phase_ == Phase::searching ||
-            (phase_ == Phase::kernel &&
-             promoter_.traffic().bytes < tuning::rdma_threshold.bytes + tuning::tcp_piece));
+bool Stream::may_promote_within(std::size_t length) const {
+    if (promoter_.pinned() != Reason::none) return false;
+    if (phase_ != Phase::kernel) return phase_ == Phase::searching;
+    const bool doubts = details_ && details_->early.doubts();
+    return length > (doubts ? tuning::search_payoff.bytes : tuning::longest_whole_call) &&
+           promoter_.traffic().bytes < tuning::rdma_threshold.bytes + tuning::tcp_piece;
 }
 
 ssize_t Stream::send_by_kernel(Cursor& data, const msghdr& message, int flags, std::size_t done) {
     if (phase_ == Phase::searching && details_->lookup->holds_writes())
         return data.empty() ? 0 : -EAGAIN;
-    Cursor piece = data.first(may_promote_soon() ? tuning::tcp_piece : data.remaining());
+    Cursor piece =
+        data.first(may_promote_within(data.remaining()) ? tuning::tcp_piece : data.remaining());
     const ssize_t result = carrier_.send(piece, message, flags, done);
     if (result > 0) data.advance(result);
     return after_send_by_kernel(result);

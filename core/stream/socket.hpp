@@ -47,7 +47,7 @@ public:
 
     int review_call(Direction direction, int flags, bool ancillary) override;
     void review_wait() override;
-    bool takes_long_call() override;
+    bool takes_long_call(std::size_t length) override;
     std::size_t send_cached(const FileRange& range) override;
     ssize_t send_from_pipe(int pipe, std::span<std::byte> scratch, std::size_t done) override;
     void count_traffic(Direction direction, std::size_t bytes, const sockaddr* peer,
@@ -101,7 +101,7 @@ private:
     void schedule_first_look();
     void connecting_to(const base::Address& server);  // with no lock held
     void expect_gain(const base::Address& server);
-    [[nodiscard]] bool may_promote_soon() const;
+    [[nodiscard]] bool may_promote_within(std::size_t length) const;
     ssize_t send_by_kernel(Cursor& data, const msghdr& message, int flags, std::size_t done);
     ssize_t after_send_by_kernel(ssize_t result);
     void hold_writes();
