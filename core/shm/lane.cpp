@@ -242,8 +242,7 @@ Lane::Incoming Lane::incoming() {
         .closed = reader_.closed(),
         .guarded = guarded,
         .awaits_grant = ended_epochs == in().grants,
-        .has_elders = other_.has_elders != 0,
-        .deeds = self_.deeds};
+        .has_elders = other_.has_elders != 0};
 }
 
 std::optional<base::Time> Lane::arrival(base::Time time) {

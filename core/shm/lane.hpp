@@ -78,6 +78,7 @@ public:
     [[nodiscard]] bool guarded() const override { return out().guard == Pipe::guarded; }
 
     void tell_holders(Deed deed) override;
+    [[nodiscard]] bool was_told(Deed deed) const override { return (self_.deeds & deed) != 0; }
     void retire() override;
     std::unique_ptr<SharedLane> inherit(bool wanted) override;
 

@@ -13,7 +13,7 @@ namespace rs {
 class SharedLane : public Lane {
 public:
     // What one holder of this end has done to the socket, and the kernel does not tell the others.
-    enum Deed : std::uint32_t { shut_read = 1, sent_fin = 2, took_unread = 4 };
+    enum Deed : std::uint32_t { shut_read = 1, sent_fin = 2, took_unread = 4, took_error = 8 };
     // The receiving direction, at one moment.
     struct Incoming {
         std::uint64_t tcp_offset = 0;  // where in the TCP stream the unread bytes belong
@@ -23,7 +23,6 @@ public:
         bool guarded = false;          // the sender's zero linger is not its program's
         bool awaits_grant = false;
         bool has_elders = false;
-        std::uint32_t deeds = 0;
     };
     // A resend. Lane byte `n` belongs at TCP offset `n + skew`.
     struct Claim {
@@ -67,6 +66,7 @@ public:
     [[nodiscard]] virtual bool guarded() const = 0;
 
     virtual void tell_holders(Deed deed) = 0;
+    [[nodiscard]] virtual bool was_told(Deed deed) const = 0;
     // Tells forked children that nothing here concerns them any more.
     virtual void retire() = 0;
     // In a forked child, on the parent's object, which another thread may have been changing. The

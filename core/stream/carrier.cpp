@@ -162,10 +162,13 @@ ssize_t Carrier::send_from_pipe(int pipe, std::size_t length) {
 int Carrier::shutdown(int how) {
     changed();
     const int result = ending_ == Ending::hung_up ? 0 : sys::call_int(SYS_shutdown, fd(), how);
-    if (result != 0 || how == SHUT_RD) return result;
+    if (result == 0 && how != SHUT_RD) note_fin();
+    return result;
+}
+
+void Carrier::note_fin() {
     sent_fin_ = true;
     if (hung_up()) ending_ = Ending::shut_down;
-    return 0;
 }
 
 std::optional<int> Carrier::take_error() {

@@ -57,6 +57,11 @@ public:
     // A failure that the program is not told of now, for its next call. Any other than a dead
     // connection's is a shortage.
     void keep_error(long result);
+    // The same for a reset that another holder has met or made.
+    void show_reset() {
+        error_ = ECONNRESET;
+        ending_ = Ending::real;
+    }
     // For SO_ERROR. Empty if the kernel is to answer.
     std::optional<int> take_error();
 
@@ -67,7 +72,7 @@ public:
     void hang_up();
     [[nodiscard]] bool hung_up() const { return ending_ != Ending::real; }
     [[nodiscard]] bool has_sent_fin() const { return sent_fin_; }
-    void note_fin() { sent_fin_ = true; }  // another holder's
+    void note_fin();  // any holder's
     // Whether the next write to such a peer would seem to succeed.
     [[nodiscard]] bool takes_last_write() const { return ending_ == Ending::hung_up; }
     // Once all of such a peer's bytes have been read: other holders get an EOF too.

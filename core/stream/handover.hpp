@@ -51,8 +51,7 @@ struct Followed {
         closing,  // no more bytes will come, but the lane still has some, or has something to say
         over,
     };
-    // `in_doubt`: the lane has failed before saying where the resend starts, or another holder has
-    // moved unread bytes to where this one cannot read them.
+    // `in_doubt`: the lane has failed before saying where the resend starts.
     enum class Verdict : std::uint8_t { fine, lane_failed, peer_died, in_doubt, violation };
     Stage stage = Stage::paused;
     Verdict verdict = Verdict::fine;

@@ -160,6 +160,8 @@ void Stream::finish(Occasion occasion) {
     const Plan& plan = plan_for(occasion);
     if (phase_ == Phase::behind_owner && plan.rest == Plan::Rest::expose)
         follow_owner(Share::Owner::lost_bytes);
+    // They learn of a kept error there, and so keep the bytes that came before it.
+    const bool others_see_lane = phase_ == Phase::lane && !session_->has_elders();
     if (phase_ == Phase::lane) {
         const Conclusion conclusion =
             conclude(plan, *session_, carrier_, details_->addresses, details_->undo);
@@ -176,7 +178,7 @@ void Stream::finish(Occasion occasion) {
     }
     if (BOOST_LIKELY(!carrier_.differs())) return;
     const bool seen_by_others =
-        plan.closes ? may_have_other_holders() : plan.rest != Plan::Rest::stay;
+        plan.closes ? may_have_other_holders() && !others_see_lane : plan.rest != Plan::Rest::stay;
     if (seen_by_others && phase_ != Phase::lane) carrier_.hand_back_error();
     if (plan.lane == Plan::Lane::drop) carrier_.forget();
     if (phase_ != Phase::lane) settle_on_kernel();

@@ -76,6 +76,7 @@ private:
     bool has_elders_ = false;
     bool resend_is_overdue_ = false;
     bool reset_judged_ = false;
+    bool has_had_error_ = false;
 };
 
 bool ExactResume::commit(std::uint64_t tcp_offset, bool has_elders) {
@@ -128,6 +129,8 @@ event::Resent::Outcome ExactResume::resend(bool /*lane_failed*/, std::size_t& co
         if (claim.interrupted ? next >= offset && next <= end : next == offset) {
             offset = send_backlog(next, turn.ticket());
             count += offset - next;
+            if (carrier_.keeps_error() && !std::exchange(has_had_error_, true))
+                lane_->tell_holders(SharedLane::took_error);
         } else if (!fell_short_) {
             return Outcome::out_of_place;
         }
@@ -182,9 +185,14 @@ bool ExactResume::peer_read_everything() {
 
 event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer, Source& source) {
     using Followed = event::Followed;
+    const bool shut_read = lane_->was_told(SharedLane::shut_read);
+    if (shut_read) kernel &= tcp::peers_ending(carrier_.fd());
+    if (lane_->was_told(SharedLane::sent_fin)) carrier_.note_fin();
+    if (lane_->was_told(SharedLane::took_error) && !std::exchange(has_had_error_, true))
+        carrier_.show_reset();
     const bool dead = (kernel & tcp::dead) != 0;
     const bool ended = (kernel & tcp::ended) != 0;
-    Followed result{.peer_shut_down = (kernel & tcp::ended) == POLLRDHUP};
+    Followed result{.peer_shut_down = (kernel & tcp::ended) == POLLRDHUP, .shut_read = shut_read};
 
     // The kernel first, so that the lane has announced all that it has received.
     const Position tcp = position();
@@ -202,13 +210,18 @@ event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer,
     const bool in_order = !unannounced || (incoming.has_elders && lane_->readable() == 0);
     if (!dead && !peer.gone) incoming = await_resend(incoming);
     const bool overtaken = is_overtaken();
-    if ((incoming.deeds & SharedLane::sent_fin) != 0) carrier_.note_fin();
-    result.shut_read = (incoming.deeds & SharedLane::shut_read) != 0;
     if (dead && incoming.guarded && !overtaken && !std::exchange(reset_judged_, true) &&
         peer_has_died()) {
         if (lane_->recover(tcp.received) && peer_read_everything())
             result.verdict = Followed::Verdict::peer_died;
         incoming = lane_->incoming();
+    }
+
+    // That holder is resetting the socket, and two resets at once can leave no error.
+    if (lane_->was_told(SharedLane::took_unread)) {
+        carrier_.show_reset();
+        source = {};
+        return {.stage = Followed::Stage::over};
     }
 
     const bool unread = lane_->readable() != 0;
@@ -217,8 +230,6 @@ event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer,
     if (!in_order || (unread && tcp.read > incoming.tcp_offset) || (gap && !dead)) {
         result.verdict = Followed::Verdict::violation;
     }
-    if ((incoming.deeds & SharedLane::took_unread) != 0)
-        result.verdict = Followed::Verdict::in_doubt;
     // After a gap, the kernel has an error to report.
     source = {};
     if ((unread || in_epoch) && !gap)

@@ -44,7 +44,7 @@ base::Ref<Session> Session::inherit(Owner& owner, Carrier& carrier, bool wanted)
 }
 
 void Session::end() {
-    if (handover_.finished()) resume_->retire();
+    if (handover_.finished() && !carrier_.differs()) resume_->retire();
     resume_.reset();
     if (!disconnected_) stop_timers();
 }

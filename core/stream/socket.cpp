@@ -117,6 +117,8 @@ int Stream::shutdown(int fd, int how) {
         if (advance() == nullptr || carrier_.dead()) {
             const int result = carrier_.shutdown(how);
             if (result != 0 || phase_ == Phase::listening) return result;
+            if (phase_ == Phase::lane && how != SHUT_RD)
+                session_->resume().tell_holders(SharedLane::sent_fin);
             // Quietly: most connections end this way, and must cost nothing.
             promoter_.pin(Reason::shut_down);
             if (phase_ == Phase::searching) begin(Occasion::shut_write, Reason::shut_down);
@@ -163,10 +165,11 @@ int Stream::get_option(int fd, int level, int name, void* value, socklen_t* leng
     if (level == SOL_SOCKET && (name == SO_LINGER || name == SO_ERROR) && managed() &&
         value != nullptr && length != nullptr) {
         const guest::Lock lock(mutex());
-        if (name == SO_LINGER && phase_ == Phase::lane)
+        advance();
+        if (name == SO_LINGER && phase_ == Phase::lane &&
+            session_->handover().sending() != Handover::Sending::done)
             return copy_option(session_->resume().program_linger(), value, length);
         if (name == SO_ERROR) {
-            advance();
             if (const std::optional<int> error = carrier_.take_error())
                 return static_cast<int>(after_tcp(copy_option(*error, value, length)));
         }
@@ -214,6 +217,9 @@ int Stream::after_call(Need need, int result) {
     }
     // Under the lock, so that no commit comes between.
     const guest::Lock lock(mutex());
+    // A child that takes the lane over would put back the linger that it was forked with.
+    if (phase_ == Phase::lane && lingers && may_have_other_holders())
+        begin(Occasion::request, Reason::shared_by_fork);
     if (phase_ == Phase::lane && lingers) {
         ::linger wanted{};
         std::memcpy(&wanted, value, sizeof wanted);

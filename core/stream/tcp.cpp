@@ -84,10 +84,13 @@ std::uint64_t acknowledged_in(const Info& info, bool is_client) {
     return info.tcpi_bytes_acked - (is_client && info.tcpi_bytes_acked != 0 ? 1 : 0);  // the SYN
 }
 
-std::uint64_t arrived_in(const Info& info) {
+bool has_peers_fin(const Info& info) {
     const std::uint8_t state = info.tcpi_state;
-    const bool fin = state == close_wait || state == last_ack || state == base::tcp_state::closing;
-    return info.tcpi_bytes_received - (fin ? 1 : 0);
+    return state == close_wait || state == last_ack || state == base::tcp_state::closing;
+}
+
+std::uint64_t arrived_in(const Info& info) {
+    return info.tcpi_bytes_received - (has_peers_fin(info) ? 1 : 0);
 }
 
 void disconnect(int fd) {
@@ -143,6 +146,12 @@ Written written(int fd, bool is_client) {
         }
         before = after;
     }
+}
+
+std::uint32_t peers_ending(int fd) {
+    const Info info = info_of(fd);
+    if (info.tcpi_state == closed) return ended;
+    return has_peers_fin(info) ? POLLRDHUP : 0;
 }
 
 Received received(int fd) {

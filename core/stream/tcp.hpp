@@ -21,6 +21,8 @@ constexpr std::uint32_t ended = dead | POLLRDHUP;
 // netfilter's option, at both IP levels.
 constexpr int original_destination = 80;
 
+// Those bits as the peer has caused them, whatever this end has shut down.
+std::uint32_t peers_ending(int fd);
 // Whether the connection is up, or has been.
 bool has_connected(int fd);
 // Why the socket, as it stands, cannot move to a lane, or Reason::none.

@@ -235,6 +235,32 @@ TEST_CASE("an elder child goes on after a sparse writer has been killed", "[fork
     REQUIRE(reader.get() == 1);
 }
 
+TEST_CASE("the linger that one holder sets is the socket's", "[fork][one-host]") {
+    const bool aborts = GENERATE(false, true);
+    const bool child_is_first = GENERATE(false, true);
+    CAPTURE(aborts, child_is_first);
+    Remote remote([&](int fd) {
+        set_linger(fd, aborts ? 5 : 0);
+        const Gate gate;
+        Child worker([&] {
+            gate.wait();
+            events_now(fd);
+        });
+        const auto let_child_use_it = [&] {
+            gate.open();
+            REQUIRE(worker.wait() == 0);
+        };
+        // Until the lane is no longer looked at.
+        if (child_is_first) sleep_ms(1500), let_child_use_it();
+        set_linger(fd, aborts ? 0 : 5);
+        if (!child_is_first) let_child_use_it();
+        close(fd);
+    });
+    REQUIRE(remote.child.wait() == 0);
+    await(remote.fd, POLLRDHUP);
+    REQUIRE(try_recv(remote.fd) == (aborts ? -ECONNRESET : 0));
+}
+
 TEST_CASE("the program's locks on a socket do not meet the library's", "[fork][one-host]") {
     const bool by_fcntl = GENERATE(false, true);
     const Pair p(Start::unpromoted);

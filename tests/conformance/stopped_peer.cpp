@@ -90,6 +90,49 @@ TEST_CASE("a shutdown for reading reaches a child that was forked before", "[sto
     REQUIRE(worker.wait() == 0);
 }
 
+TEST_CASE("after a shutdown for reading, a stopped peer's death is an EOF", "[stopped][one-host]") {
+    Remote remote = idle_peer("");
+    fork_an_idle_child();
+    remote.child.stop();
+    must(shutdown(remote.fd, GENERATE(+SHUT_RD, +SHUT_RDWR)), "shutdown");
+    remote.child.kill();
+    REQUIRE(try_recv(remote.fd) == 0);
+}
+
+TEST_CASE("a child finds a dead peer's socket as its parent has left it", "[stopped][one-host]") {
+    const bool shuts = GENERATE(false, true);
+    Remote remote = idle_peer(shuts ? "unread" : "");
+    const Gate gate;
+    Child worker([&] {
+        gate.wait();
+        REQUIRE(try_send(remote.fd) == (shuts ? -EPIPE : 1));
+    });
+    remote.child.kill();
+    await(remote.fd, POLLRDHUP);
+    if (shuts) must(shutdown(remote.fd, SHUT_WR), "shutdown");
+    gate.open();
+    REQUIRE(worker.wait() == 0);
+}
+
+TEST_CASE("a child gets the reset that its parent's resend has met", "[stopped][one-host]") {
+    const bool closes = GENERATE(false, true);
+    for (int round = 0; round < 30; ++round) {
+        Remote remote = idle_peer("unread");
+        const Gate gate;
+        Child worker([&] {
+            gate.wait();
+            REQUIRE(take(remote.fd, 6) == "unread");
+            REQUIRE(try_recv(remote.fd) == -ECONNRESET);
+        });
+        put_pattern(remote.fd, 3000);
+        remote.child.kill();
+        sleep_ms(5);
+        if (closes) remote.fd.close();
+        gate.open();
+        REQUIRE(worker.wait() == 0);
+    }
+}
+
 TEST_CASE("a child reads a dead peer's bytes, whatever its parent does first",
           "[stopped][one-host]") {
     Remote remote = idle_peer("unread");
