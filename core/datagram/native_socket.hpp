@@ -70,7 +70,7 @@ private:
                                 base::Address& source) override;
     std::uint32_t kernel_state() override;
     int kernel_queued() override { return next_size_.value_or(0); }
-    void keep_error(ssize_t result);
+    void keep_error(ssize_t result) override;
     void on_kernel_event(std::uint32_t events) override;
     bool admit(ud::Message& message) override;
     bool heard(const base::Address& source, bool awaited) override;

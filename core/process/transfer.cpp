@@ -121,7 +121,10 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
         timeout == nullptr ? base::never : base::now() + base::to_duration(*timeout);
     for (const Pieces pieces(socket); mmsghdr & message : std::span(messages, count)) {
         const ssize_t result = socket.receive(message.msg_hdr, flags & ~MSG_WAITFORONE);
-        if (result < 0 && received != 0) socket.keep_error(result);
+        if (result < 0 && received != 0 && result != -EAGAIN && result != -EINTR) {
+            const guest::Lock lock(socket.mutex());
+            socket.keep_error(result);
+        }
         if (result < 0) return received != 0 ? received : static_cast<int>(result);
         message.msg_len = result;
         ++received;

@@ -132,8 +132,8 @@ public:
     // It is about to exec, which closes this unless it fails. await_return() follows.
     virtual void process_execing() { evict(status::Reason::requested); }
     virtual void exec_failed() {}
-    // A receive has failed in a call that reports the messages before it instead.
-    virtual void keep_error(long /*result*/) {}
+    // Under the lock: a receive has failed, and the program is to hear of it in its next call.
+    virtual void keep_error(ssize_t /*result*/) {}
 
     // Managed data calls. They give `restart` if a handler with SA_RESTART has run before they
     // moved anything. As in the kernel, the call then begins again, with its descriptor.

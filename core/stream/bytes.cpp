@@ -150,9 +150,8 @@ ssize_t Stream::try_receive(Cursor& data, msghdr& message, int flags, std::size_
     return (flags & MSG_PEEK) != 0 && result > 0 ? result : after_tcp(result);
 }
 
-void Stream::keep_error(long result) {
-    const guest::Lock lock(mutex());
-    if (closed() || result == -EAGAIN || result == -EINTR) return;
+void Stream::keep_error(ssize_t result) {
+    if (closed()) return;
     carrier_.keep_error(result);
     if (carrier_.differs()) set_managed(true);
 }

@@ -59,7 +59,7 @@ public:
     void process_forking() override;
     void process_execing() override;
     void exec_failed() override;
-    void keep_error(long result) override;
+    void keep_error(ssize_t result) override;
     void process_exiting() override;
     void discard_inherited() override;
 
