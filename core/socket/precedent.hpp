@@ -53,11 +53,11 @@ public:
     bool allows_search() {
         return (were_too_short_ && expected() == Length::search_pays) || searches_.allows();
     }
-    // Where a connection that was not allowed to searches after all: well past the end of one whose
-    // lane was wasted, since a lane that comes just before the end costs the most.
+    // Where a connection that was refused searches after all: at twice the length of one whose lane
+    // was wasted, since a lane that comes just before the end costs the most.
     [[nodiscard]] tuning::Traffic latest_search() const {
         return {tuning::latest_search.calls,
-                std::max(tuning::latest_search.bytes, std::uint64_t{wasted_mib_} << 21)};
+                std::max(tuning::latest_search.bytes, 2 * (std::uint64_t{wasted_mib_} << 20))};
     }
     // `by_lane` is the part of a connection's traffic that its lane has carried.
     void judge_spare(tuning::Traffic by_lane) {

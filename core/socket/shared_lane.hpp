@@ -65,6 +65,7 @@ public:
     virtual void set_guarded(bool guarded) = 0;
     [[nodiscard]] virtual bool guarded() const = 0;
 
+    // `took_unread` also empties the receiving direction.
     virtual void tell_holders(Deed deed) = 0;
     [[nodiscard]] virtual bool was_told(Deed deed) const = 0;
     // Tells forked children that nothing here concerns them any more.

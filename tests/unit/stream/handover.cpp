@@ -36,7 +36,8 @@ struct World {
             case look_at_peer:
                 return peer;
             case follow_peer:
-                return event::Followed{stage, std::exchange(verdict, Verdict::fine), tcp_is_empty};
+                return event::Followed{stage, std::exchange(verdict, Verdict::fine), tcp_is_empty,
+                                       false, other_holder_shut_read};
             case commit:
                 return event::Committed{commit_outcome, taken};
             case resend:
@@ -73,6 +74,7 @@ struct World {
     Stage stage = Stage::paused;
     Verdict verdict = Verdict::fine;
     bool tcp_is_empty = false;
+    bool other_holder_shut_read = false;
     Commit commit_outcome = Commit::done;
     Resend resend_outcome = Resend::whole;
     std::uint64_t taken = 0;
@@ -211,6 +213,17 @@ TEST_CASE("each occasion does at once all that its row says", "[handover]") {
     w.stage = Stage::over;
     CHECK(w.news() == (occasion == Occasion::shut_read ? Actions{shut_read} : Actions{}));
     CHECK(w.handover.finished() == (plan.send == Plan::Send::end));
+}
+
+TEST_CASE("another holder's shutdown for reading is ours too", "[handover]") {
+    World w;
+    w.promote();
+    w.stage = Stage::closing;
+    w.other_holder_shut_read = true;
+    CHECK(w.news().empty());
+    CHECK(w.handover.shuts_read());
+    w.stage = Stage::over;
+    CHECK(w.news() == Actions{shut_read});
 }
 
 TEST_CASE("a FIN waits behind a resend that fell short", "[handover]") {
