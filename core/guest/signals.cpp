@@ -37,9 +37,23 @@ bool is_memory_fault(int signal) {
     return signal == SIGSEGV || signal == SIGBUS;
 }
 
-long reset_action(int signal) {
-    const KernelAction by_default{};
-    return sys::call(SYS_rt_sigaction, signal, &by_default, nullptr, sizeof by_default.mask);
+KernelAction action_of(int signal) {
+    KernelAction action{};
+    sys::call(SYS_rt_sigaction, signal, nullptr, &action, sizeof action.mask);
+    return action;
+}
+
+long set_action(int signal, const KernelAction& action) {
+    return sys::call(SYS_rt_sigaction, signal, &action, nullptr, sizeof action.mask);
+}
+
+// For SA_RESETHAND, which leaves the flags and the mask as the program set them.
+void reset_handler(int signal, std::uint64_t entry) {
+    KernelAction action = action_of(signal);
+    action.handler = 0;
+    action.flags |= SA_RESETHAND;
+    if ((entry & wants_info) == 0) action.flags &= ~SA_SIGINFO;
+    set_action(signal, action);
 }
 
 // A fault cannot wait: returning would only repeat it. The same signal from a process can.
@@ -126,9 +140,7 @@ void defer(int signal, siginfo_t* info, ucontext_t* context) {
     if (!is_stacked(*context)) thread.signals_to_unblock |= thread.deferred_signals & ~saved_mask;
     saved_mask |= thread.deferred_signals;
 
-    KernelAction action{};
-    sys::call(SYS_rt_sigaction, signal, nullptr, &action, sizeof action.mask);
-    if ((action.flags & SA_RESTART) == 0) thread.deferred_without_restart = true;
+    if ((action_of(signal).flags & SA_RESTART) == 0) thread.deferred_without_restart = true;
 
     thread.sleep_time = {};
     if (thread.sleep_word != nullptr) thread.sleep_word->store(0, std::memory_order_relaxed);
@@ -138,7 +150,7 @@ void defer(int signal, siginfo_t* info, ucontext_t* context) {
 
 // The process dies as the trampoline returns, with the registers and the siginfo of the fault.
 void die_by_default(int signal, siginfo_t* info, ucontext_t* context) {
-    if (reset_action(signal) == 0) return queue_again(signal, info);
+    if (set_action(signal, {}) == 0) return queue_again(signal, info);
     // A seccomp filter has refused. The kernel kills for a fault that is blocked.
     sigaddset(&context->uc_sigmask, signal);
 }
@@ -155,7 +167,7 @@ void trampoline(int signal, siginfo_t* info, void* argument) {
     if (handler_of(entry) == nullptr) return die_by_default(signal, info, context);
     if (!fault && must_wait()) return defer(signal, info, context);
     keep_order(signal, info);
-    if ((entry & resets) != 0) reset_action(signal);
+    if ((entry & resets) != 0) reset_handler(signal, entry);
     // Language runtimes take faults as a matter of course, and seldom return from them.
     if (fault) return handler_of(entry)(signal, info, context);
     ++this_thread.handlers_run;

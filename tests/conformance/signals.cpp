@@ -214,6 +214,9 @@ TEST_CASE("the program reads back its own handlers and flags", "[signals]") {
     REQUIRE(sigismember(&got.sa_mask, SIGUSR2) == 1);
     REQUIRE(sigqueue(getpid(), SIGUSR1, {.sival_int = 42}) == 0);
     REQUIRE(handler_result == 42);
+    REQUIRE(sigaction(SIGUSR1, nullptr, &got) == 0);
+    REQUIRE((got.sa_flags & (SA_SIGINFO | SA_RESETHAND | SA_RESTART)) == +wanted.sa_flags + 0U);
+    REQUIRE(sigismember(&got.sa_mask, SIGUSR2) == 1);
 
     const auto plain = +[](int) {};
     REQUIRE((signal(SIGUSR1, plain) == SIG_DFL));
