@@ -30,6 +30,7 @@ void AutoSocket::count_sent(Peer& peer) {
 }
 
 ssize_t AutoSocket::try_send(Cursor& data, const msghdr& message, int flags, std::size_t /*done*/) {
+    if (keeps_error()) return take_error();
     collect();  // a revocation may have come
     Peer* peer = phase() == Phase::active ? activity_->peers.find(destination(message)) : nullptr;
     if (peer == nullptr || !peer->lease.held || !peer->lease.route.usable())

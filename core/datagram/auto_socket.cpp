@@ -188,7 +188,7 @@ Reason AutoSocket::manage() {
 }
 
 void AutoSocket::unmanage() {
-    if (has_unread() || !backlog().empty()) return;
+    if (has_unread() || keeps_error() || !backlog().empty()) return;
     backlog().close();
     set_managed(false);
     unwatch_kernel();

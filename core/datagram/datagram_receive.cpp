@@ -133,7 +133,15 @@ ssize_t DatagramSocket::try_receive(Cursor& data, msghdr& message, int flags,
     return 0;
 }
 
+void DatagramSocket::keep_error(ssize_t result) {
+    if (closed()) return;
+    error_ = static_cast<int>(result);
+    set_managed(true);
+    notify(POLLERR);
+}
+
 ssize_t DatagramSocket::take_from_kernel(Cursor& data, msghdr& message, int flags) {
+    if (keeps_error()) return take_error();
     base::Address source;
     const ssize_t result = receive_from_kernel(data, message, flags, source);
     if (result < 0) {

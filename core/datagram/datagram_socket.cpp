@@ -83,7 +83,13 @@ std::uint32_t* DatagramSocket::rdma_option(int name) {
 
 int DatagramSocket::get_option(int fd, int level, int name, void* value, socklen_t* length) {
     const std::uint32_t* option = level == SOL_RDMA ? rdma_option(name) : nullptr;
-    if (option == nullptr) return Socket::get_option(fd, level, name, value, length);
+    if (option == nullptr) {
+        const int result = Socket::get_option(fd, level, name, value, length);
+        if (result != 0 || level != SOL_SOCKET || name != SO_ERROR) return result;
+        const guest::Lock lock(mutex());
+        if (const int error = -take_error()) std::memcpy(value, &error, *length);
+        return 0;
+    }
     if (value == nullptr || length == nullptr) return -EFAULT;
     if (*length < sizeof *option) return -EINVAL;
     const guest::Lock lock(mutex());

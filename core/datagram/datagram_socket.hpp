@@ -51,7 +51,7 @@ protected:
     // Takes the header off `message` and fills in the rest. False if it is not for the program.
     virtual bool admit(ud::Message& message) = 0;
     // The kernel socket's poll bits, with POLLIN only for a datagram of the program's.
-    virtual std::uint32_t kernel_state() { return kernel_events(); }
+    virtual std::uint32_t kernel_state() { return kernel_events() | (keeps_error() ? POLLERR : 0); }
     // One recvmsg that does not wait.
     virtual ssize_t receive_from_kernel(Cursor& data, msghdr& message, int flags,
                                         base::Address& source) = 0;
@@ -75,6 +75,7 @@ protected:
     virtual void on_connected() {}
 
     ssize_t try_receive(Cursor& data, msghdr& message, int flags, std::size_t done) override;
+    void keep_error(ssize_t result) override;
     void on_close() override;
     void forget_parent() override;
 
@@ -93,6 +94,8 @@ protected:
     Inbox::Turn next_turn(bool kernel_readable);
     [[nodiscard]] Phase phase() const { return phase_; }
     [[nodiscard]] bool has_unread() const { return lanes_ && !lanes_->inbox.empty(); }
+    [[nodiscard]] bool keeps_error() const { return error_ != 0; }
+    int take_error() { return std::exchange(error_, 0); }
     Inbox& inbox() { return lanes_->inbox; }
     SharedQueue& backlog() { return backlog_; }
     Ports& ports() { return lanes_->ports; }
@@ -147,6 +150,7 @@ private:
     std::optional<ssize_t> receive_from_backlog(Cursor& data, msghdr& message, int flags);
 
     int domain_;
+    int error_ = 0;  // the socket's, if one of our own calls took it
     Phase phase_ = Phase::dormant;
     Inbox::Turn last_turn_ = Inbox::Turn::nobody;
     bool send_shut_ = false;

@@ -70,14 +70,6 @@ void NativeSocket::before_close() {
     await_withdrawal();
 }
 
-int NativeSocket::get_option(int fd, int level, int name, void* value, socklen_t* length) {
-    const int result = DatagramSocket::get_option(fd, level, name, value, length);
-    if (result != 0 || level != SOL_SOCKET || name != SO_ERROR) return result;
-    const guest::Lock lock(mutex());
-    if (const int error = -std::exchange(error_, 0)) std::memcpy(value, &error, *length);
-    return 0;
-}
-
 int NativeSocket::set_option(int fd, int level, int name, const void* value, socklen_t length) {
     // These would join, split or read packets, each of which has a header.
     if ((level == IPPROTO_UDP && (name == UDP_CORK || name == UDP_SEGMENT || name == UDP_GRO)) ||
@@ -99,7 +91,7 @@ int NativeSocket::set_option(int fd, int level, int name, const void* value, soc
 ssize_t NativeSocket::try_send(Cursor& data, const msghdr& message, int flags,
                                std::size_t /*done*/) {
     if ((flags & MSG_MORE) != 0) return -EOPNOTSUPP;
-    if (error_ != 0) return std::exchange(error_, 0);
+    if (keeps_error()) return take_error();
     const base::Address target = destination(message);
     if (!target) return message.msg_name == nullptr ? -EDESTADDRREQ : -EINVAL;
     if (data.remaining() > ud::UdpHeader::max_packet - ud::UdpHeader::size_for(target.family())) {
@@ -193,8 +185,7 @@ ssize_t NativeSocket::receive_from_kernel(Cursor& data, msghdr& message, int fla
                                           base::Address& source) {
     if (watch_kernel() != 0 && has_waiters()) return -ENOMEM;  // nothing would wake it
     Packet packet;
-    ssize_t size =
-        error_ != 0 ? std::exchange(error_, 0) : next_packet(packet, message, flags, source);
+    ssize_t size = next_packet(packet, message, flags, source);
     if (size == -ECONNREFUSED && !has_sent_) size = next_packet(packet, message, flags, source);
     if (size < 0) return size;
     const ud::Bytes whole(packet.data(), static_cast<std::size_t>(size));
@@ -203,9 +194,7 @@ ssize_t NativeSocket::receive_from_kernel(Cursor& data, msghdr& message, int fla
 
 // An error that only our own answers can have caused is none of the program's business.
 void NativeSocket::keep_error(ssize_t result) {
-    if (result >= 0 || result == -EAGAIN || !has_sent_) return;
-    error_ = static_cast<int>(result);
-    notify(POLLERR);
+    if (result < 0 && result != -EAGAIN && has_sent_) DatagramSocket::keep_error(result);
 }
 
 std::uint32_t NativeSocket::kernel_state() {
@@ -225,7 +214,7 @@ std::uint32_t NativeSocket::kernel_state() {
         if ((events & POLLERR) != 0) events = kernel_events();
         if (!next_size_ && (events & POLLRDHUP) == 0) events &= ~(POLLIN | POLLRDNORM);
     }
-    return events | (error_ != 0 || blind ? POLLERR : 0);
+    return events | (keeps_error() || blind ? POLLERR : 0);
 }
 
 // A program that only sends never reads its peers' answers, and one that is busy reads them late.

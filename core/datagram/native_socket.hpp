@@ -16,7 +16,6 @@ class NativeSocket final : public DatagramSocket {
 public:
     NativeSocket(int fd, int domain, const config::Policy& policy);
 
-    int get_option(int fd, int level, int name, void* value, socklen_t* length) override;
     int set_option(int fd, int level, int name, const void* value, socklen_t length) override;
     bool leave(status::Reason reason) override;
     void process_spawning() override;
@@ -97,7 +96,6 @@ private:
 
     std::unique_ptr<Activity> activity_;
     std::optional<int> next_size_;  // of the kernel's next datagram, once it has been answered
-    int error_ = 0;                 // the socket's error, if one of our own calls took it
     bool has_sent_ = false;
 };
 

@@ -41,6 +41,10 @@ bool batch_in_kernel(Socket& socket, Direction direction, mmsghdr* messages, int
     return true;
 }
 
+bool only_ends_wait(ssize_t error) {
+    return error == -EAGAIN || error == -EINTR || error == Socket::restart;
+}
+
 std::size_t length_of(const msghdr& message) {
     std::size_t total = 0;
     for (const iovec& vector : std::span(message.msg_iov, message.msg_iovlen))
@@ -121,7 +125,7 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
         timeout == nullptr ? base::never : base::now() + base::to_duration(*timeout);
     for (const Pieces pieces(socket); mmsghdr & message : std::span(messages, count)) {
         const ssize_t result = socket.receive(message.msg_hdr, flags & ~MSG_WAITFORONE);
-        if (result < 0 && received != 0 && result != -EAGAIN && result != -EINTR) {
+        if (result < 0 && received != 0 && !only_ends_wait(result)) {
             const guest::Lock lock(socket.mutex());
             socket.keep_error(result);
         }

@@ -172,6 +172,32 @@ TEST_CASE("a closed port refuses a connected socket, and can be bound again", "[
     p.promote();
 }
 
+TEST_CASE("an error that ends a batch of datagrams is left for the next call", "[udp]") {
+    const std::string next = GENERATE("poll and recv", "send", "SO_ERROR");
+    UdpPair p;
+    p.connect_both();
+    char bytes[2][8];
+    iovec vectors[] = {{bytes[0], 8}, {bytes[1], 8}};
+    mmsghdr batch[] = {{message_of(vectors, 1), 0}, {message_of(vectors + 1, 1), 0}};
+    REQUIRE(try_send(p.b) == 1);
+    await(p.a, POLLIN);
+    Background reader([&] { return result(recvmmsg(p.a, batch, 2, 0, nullptr)); });
+    REQUIRE(reader.blocked());
+    p.b.close();
+    // It is above every MTU, and so meets the closed port.
+    REQUIRE(send(p.a, std::string(9000, 'x').data(), 9000, 0) == 9000);
+    REQUIRE(reader.get() == 1);
+    if (next == "poll and recv") {
+        REQUIRE(await(p.a, POLLIN) == POLLERR);
+        REQUIRE(try_recv(p.a, MSG_DONTWAIT) == -ECONNREFUSED);
+    } else if (next == "send") {
+        REQUIRE(try_send(p.a) == -ECONNREFUSED);
+    } else {
+        REQUIRE(option(p.a, SOL_SOCKET, SO_ERROR) == ECONNREFUSED);
+    }
+    REQUIRE(try_recv(p.a, MSG_DONTWAIT) == -EAGAIN);
+}
+
 TEST_CASE("poll and epoll report datagrams", "[udp]") {
     const UdpPair p;
     const Epoll level;
