@@ -6,12 +6,13 @@
 namespace rs::test {
 namespace {
 
-// It has written `text`, which is unread.
+// It has read all that it was sent, and has written `text`, which is unread.
 Remote idle_peer(const std::string& text) {
     Remote remote([&](int fd) {
-        put(fd, text);
+        put(fd, "." + text);
         sleep_forever();
     });
+    take(remote.fd, 1);
     await_queued(remote.fd, static_cast<int>(text.size()));
     return remote;
 }
