@@ -36,26 +36,9 @@ T from_word(long word) {
 
 // Most hooks are cancellation points, as libc's functions are. syscall() is not, and programs
 // choose it for that.
-class NoCancellationPoint {
-public:
-    NoCancellationPoint() {
-        if (is_held_) pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state_);
-    }
-    ~NoCancellationPoint() { end(); }
-    NoCancellationPoint(const NoCancellationPoint&) = delete;
-    NoCancellationPoint& operator=(const NoCancellationPoint&) = delete;
-    void end() {
-        if (std::exchange(is_held_, false)) pthread_setcancelstate(state_, nullptr);
-    }
-
-private:
-    bool is_held_ = !guest::this_thread.cancels_at_once;
-    int state_ = PTHREAD_CANCEL_ENABLE;
-};
-
 template <typename Result, typename... Args>
 long forward(Result (*hook)(Args...), const Words& words) {
-    NoCancellationPoint held;
+    guest::NoCancellationPoint held;
     const base::OnJump on_jump(held);
     return [&]<std::size_t... i>(std::index_sequence<i...> /*indices*/)->long {
         return hook(from_word<Args>(words[i])...);

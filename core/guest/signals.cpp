@@ -15,13 +15,14 @@ namespace {
 
 using Handler = void (*)(int, siginfo_t*, void*);
 
-// A handler's address with the two flags that the trampoline takes over, changed in one store.
+// A handler's address with the flags that the trampoline needs, changed in one store.
 constexpr std::uint64_t wants_info = 1ULL << 63;
 constexpr std::uint64_t resets = 1ULL << 62;
+constexpr std::uint64_t nests = 1ULL << 61;
 constinit std::atomic<std::uint64_t> handlers[NSIG]{};
 
 Handler handler_of(std::uint64_t entry) {
-    return reinterpret_cast<Handler>(entry & ~(wants_info | resets));
+    return reinterpret_cast<Handler>(entry & ~(wants_info | resets | nests));
 }
 
 struct KernelAction {
@@ -172,7 +173,10 @@ void trampoline(int signal, siginfo_t* info, void* argument) {
     if (fault) return handler_of(entry)(signal, info, context);
     ++this_thread.handlers_run;
     const void* outer = std::exchange(this_thread.handler_frame, __builtin_frame_address(0));
+    const std::uint64_t outer_blocks =
+        std::exchange(this_thread.handler_blocks, (entry & nests) != 0 ? 0 : 1ULL << (signal - 1));
     handler_of(entry)(signal, info, context);
+    this_thread.handler_blocks = outer_blocks;
     this_thread.handler_frame = outer;
 }
 
@@ -192,7 +196,8 @@ int change_signal_action(SigactionCall next, int signal, const struct sigaction*
     if (action != nullptr && needs_wrapping(signal, *action) && !in_vfork_child()) {
         handlers[signal].store(reinterpret_cast<std::uint64_t>(action->sa_sigaction) |
                                    ((action->sa_flags & SA_SIGINFO) != 0 ? wants_info : 0) |
-                                   ((action->sa_flags & SA_RESETHAND) != 0 ? resets : 0),
+                                   ((action->sa_flags & SA_RESETHAND) != 0 ? resets : 0) |
+                                   ((action->sa_flags & SA_NODEFER) != 0 ? nests : 0),
                                std::memory_order_release);
         wrapped = *action;
         wrapped.sa_sigaction = trampoline;

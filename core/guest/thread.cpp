@@ -48,10 +48,15 @@ Foreign::~Foreign() {
 }
 
 bool in_signal_handler() {
-    // A handler that left by a jump never cleared its mark, but its frame is then not above ours.
+    // A handler that left by a jump, or forked a child that lives on inside it, never cleared its
+    // mark. Its frame is then not above ours, or its signal is no longer blocked.
     constexpr std::uintptr_t deepest_handler = 256 << 10;
     const auto mark = reinterpret_cast<std::uintptr_t>(this_thread.handler_frame);
-    return mark - reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0)) < deepest_handler;
+    if (mark - reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0)) >= deepest_handler)
+        return false;
+    std::uint64_t blocked = 0;
+    change_mask(SIG_BLOCK, 0, &blocked);
+    return (this_thread.handler_blocks & ~blocked) == 0;
 }
 
 pid_t process_id() {

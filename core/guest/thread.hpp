@@ -1,6 +1,7 @@
 // Per-thread state, and the sections of code in which the program's signal handlers wait.
 #pragma once
 
+#include <pthread.h>
 #include <sys/socket.h>
 #include <sys/types.h>
 
@@ -9,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <ctime>
+#include <utility>
 
 namespace rs::guest {
 
@@ -20,11 +22,13 @@ struct HeldSignal {
 
 struct ThreadState {
     unsigned critical_depth;
+    unsigned whole_calls;            // how many of those sections are a WholeCall's
     std::uint64_t deferred_signals;  // bit n-1: signal n is pending until the section ends
     std::uint64_t signals_to_unblock;
     bool deferred_without_restart;   // one of their handlers lacks SA_RESTART
     const std::uint64_t* wait_mask;  // deferred signals are delivered under this mask, if set
     const void* handler_frame;       // set while one of the program's handlers runs
+    std::uint64_t handler_blocks;    // its signal's bit, unless it has SA_NODEFER
     unsigned handlers_run;
     const msghdr* copying;  // see bad_buffer.hpp
     unsigned foreign_depth;
@@ -64,6 +68,37 @@ public:
         std::atomic_signal_fence(std::memory_order_seq_cst);
         if (BOOST_UNLIKELY(this_thread.deferred_signals != 0)) deliver_deferred_signals();
     }
+};
+
+// A Critical section around a call that has results to store after its waits. A signal ends those
+// waits, and as in the kernel its handler runs last, so it may leave by a jump.
+class WholeCall {
+public:
+    WholeCall() { ++this_thread.whole_calls; }
+    ~WholeCall() noexcept(false) { --this_thread.whole_calls; }
+    WholeCall(const WholeCall&) = delete;
+    WholeCall& operator=(const WholeCall&) = delete;
+
+private:
+    Critical critical_;
+};
+
+// Holds off cancellation in a call of the program's that is no cancellation point.
+class NoCancellationPoint {
+public:
+    NoCancellationPoint() {
+        if (is_held_) pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state_);
+    }
+    ~NoCancellationPoint() { end(); }
+    NoCancellationPoint(const NoCancellationPoint&) = delete;
+    NoCancellationPoint& operator=(const NoCancellationPoint&) = delete;
+    void end() {
+        if (std::exchange(is_held_, false)) pthread_setcancelstate(state_, nullptr);
+    }
+
+private:
+    bool is_held_ = !this_thread.cancels_at_once;
+    int state_ = PTHREAD_CANCEL_ENABLE;
 };
 
 // Wraps calls into rdma-core that may create or close descriptors. Inside, its sockets are not

@@ -89,6 +89,8 @@ ssize_t splice_managed(Socket& socket, Direction direction, const Splice& call) 
                           (pipe_mode & (O_ACCMODE | O_DIRECT)) == (sends ? O_RDONLY : O_WRONLY) &&
                           (socket_mode & (O_NONBLOCK | O_APPEND)) == O_NONBLOCK &&
                           ((pipe_mode & O_NONBLOCK) != 0 || (call.flags & SPLICE_F_NONBLOCK) != 0);
+    // Bytes in hand cannot go back, so no handler may jump out.
+    const guest::Critical critical;
     const std::unique_ptr<std::byte[]> buffer(new (std::nothrow) std::byte[scratch_size]);
     if (!is_plain || !buffer) return needs_kernel;
     const Scratch scratch(buffer.get(), scratch_size);

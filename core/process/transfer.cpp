@@ -1,5 +1,6 @@
 #include "core/process/transfer.hpp"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <climits>
@@ -17,13 +18,38 @@ class Pieces {
 public:
     explicit Pieces(Socket& socket) : held_(socket) {}
 
-    [[nodiscard]] bool interrupted() const { return guest::this_thread.handlers_run != at_start_; }
+    [[nodiscard]] bool interrupted() const {
+        return guest::interrupted() || guest::this_thread.handlers_run != at_start_;
+    }
     // For each piece but the first.
     [[nodiscard]] int flags() const { return interrupted() ? MSG_DONTWAIT : 0; }
 
 private:
     Socket::Held held_;
     unsigned at_start_ = guest::this_thread.handlers_run;
+};
+
+// The file of a sendfile. The kernel holds on to it, whatever another thread does to its number.
+// We cannot, since closing a copy would drop the program's locks, so a long call ends early.
+class SentFile {
+public:
+    SentFile(int fd, bool may_take_long)
+        : fd_(fd), identity_(may_take_long ? std::optional(identity()) : std::nullopt) {}
+
+    [[nodiscard]] int fd() const { return fd_; }
+    [[nodiscard]] bool is_gone() const { return identity_ && *identity_ != identity(); }
+
+private:
+    using Identity = std::pair<dev_t, ino_t>;
+
+    [[nodiscard]] Identity identity() const {
+        struct stat status {};
+        sys::call(SYS_fstat, fd_, &status);
+        return {status.st_dev, status.st_ino};
+    }
+
+    int fd_;
+    std::optional<Identity> identity_;
 };
 
 // Runs a whole batch in the kernel if the socket is unmanaged. Otherwise returns false.
@@ -52,7 +78,7 @@ std::size_t length_of(const msghdr& message) {
     return total;
 }
 
-ssize_t copy_file(Socket& socket, const Pieces& pieces, int file, off_t& position,
+ssize_t copy_file(Socket& socket, const Pieces& pieces, const SentFile& file, off_t& position,
                   std::size_t length, int flags) {
     constexpr std::size_t small = 256;  // the caller's stack may be short
     std::byte on_stack[small];
@@ -63,13 +89,14 @@ ssize_t copy_file(Socket& socket, const Pieces& pieces, int file, off_t& positio
 
     std::size_t done = 0;
     ssize_t result = 0;
-    while (done < length) {
-        const std::size_t cached = socket.send_cached({file, position, length - done, buffer});
+    while (done < length && (done == 0 || !(pieces.interrupted() || file.is_gone()))) {
+        const std::size_t cached = socket.send_cached({file.fd(), position, length - done, buffer});
         position += static_cast<off_t>(cached);
         done += cached;
         if (cached != 0) continue;
         const std::size_t wanted = std::min(length - done, buffer.size());
-        const ssize_t got = result = sys::call(SYS_pread64, file, buffer.data(), wanted, position);
+        const ssize_t got = result =
+            sys::call(SYS_pread64, file.fd(), buffer.data(), wanted, position);
         if (got <= 0) break;
         iovec vector{buffer.data(), static_cast<std::size_t>(got)};
         result = socket.send({nullptr, 0, &vector, 1, nullptr, 0, 0},
@@ -96,6 +123,7 @@ int send_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int fla
     const auto direct = [&] { return sys::cancellable(SYS_sendmmsg, fd, messages, count, flags); };
     if (batch_in_kernel(socket, Direction::send, messages, flags, direct, sent)) return sent;
 
+    const guest::WholeCall call;
     for (const Pieces pieces(socket); mmsghdr & message : std::span(messages, count)) {
         const ssize_t result = socket.send(message.msg_hdr, flags);
         if (result < 0) return sent != 0 ? sent : static_cast<int>(result);
@@ -123,6 +151,7 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
     if (timeout != nullptr && !base::is_valid(*timeout)) return -EINVAL;
     const base::Time deadline =
         timeout == nullptr ? base::never : base::now() + base::to_duration(*timeout);
+    const guest::WholeCall call;
     for (const Pieces pieces(socket); mmsghdr & message : std::span(messages, count)) {
         const ssize_t result = socket.receive(message.msg_hdr, flags & ~MSG_WAITFORONE);
         if (result < 0 && received != 0 && !only_ends_wait(result)) {
@@ -143,21 +172,25 @@ int receive_many(Socket& socket, int fd, mmsghdr* messages, unsigned count, int 
 
 namespace {
 
-ssize_t send_file_managed(Socket& socket, const Pieces& pieces, int file, off_t* offset,
+ssize_t send_file_managed(Socket& socket, const Pieces& pieces, const SentFile& file, off_t* offset,
                           std::size_t length, int flags) {
-    off_t position = offset != nullptr ? *offset : sys::call(SYS_lseek, file, 0, SEEK_CUR);
+    off_t position = offset != nullptr ? *offset : sys::call(SYS_lseek, file.fd(), 0, SEEK_CUR);
     if (position < 0) return position == -EBADF && offset == nullptr ? -EBADF : -EINVAL;
-    const ssize_t result = copy_file(socket, pieces, file, position, length, flags);
-    if (result == -EINVAL && socket.leave(status::Reason::splice)) {
-        // O_DIRECT, say. The kernel has its own ways, and its own errors.
-        return sys::call(SYS_sendfile, socket.fd(), file, offset, length);
+    ssize_t result = 0;
+    {
+        const guest::WholeCall call;
+        const guest::NoCancellationPoint as_in_libc;
+        result = copy_file(socket, pieces, file, position, length, flags);
+        if (offset != nullptr) {
+            *offset = position;
+        } else if (result > 0 && !file.is_gone()) {
+            sys::call(SYS_lseek, file.fd(), position, SEEK_SET);
+        }
     }
-    if (offset != nullptr) {
-        *offset = position;
-    } else if (result > 0) {
-        sys::call(SYS_lseek, file, position, SEEK_SET);
-    }
-    return result;
+    // O_DIRECT, say. The kernel has its own ways, and its own errors.
+    return result == -EINVAL && socket.leave(status::Reason::splice)
+               ? sys::call(SYS_sendfile, socket.fd(), file.fd(), offset, length)
+               : result;
 }
 
 }  // namespace
@@ -168,6 +201,7 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
         return refusal;
     length = std::min<std::size_t>(length, INT_MAX & ~4095);
     const Pieces pieces(socket);
+    const SentFile sent(file, length > scratch_size && !socket.nonblocking());
     for (std::size_t done = 0;;) {
         // Another thread may have closed that number, and made another connection.
         if (descriptions.get(fd) != &socket) fd = socket.fd();
@@ -180,13 +214,15 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
             visit.end();
             if (result > 0) count(socket, Direction::send, unnamed, 0, result);
         } else {
-            result = send_file_managed(socket, pieces, file, offset, wanted,
+            result = send_file_managed(socket, pieces, sent, offset, wanted,
                                        done != 0 ? MSG_NOSIGNAL : 0);
         }
         if (result < 0) return done != 0 ? static_cast<ssize_t>(done) : result;
         done += result;
-        if (static_cast<std::size_t>(result) < wanted || done == length || pieces.interrupted())
+        if (static_cast<std::size_t>(result) < wanted || done == length || pieces.interrupted() ||
+            sent.is_gone()) {
             return static_cast<ssize_t>(done);
+        }
     }
 }
 

@@ -91,7 +91,8 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
     reactor::Sleeper sleeper(for_program);
     SleeperWatcher watcher;
     // Our own waits may be inside a Critical section already, where no handler can run.
-    const bool interruptible = guest::this_thread.critical_depth == 1;
+    const bool interruptible =
+        guest::this_thread.critical_depth == 1 + (for_program ? guest::this_thread.whole_calls : 0);
 
     for (bool sleepy = false;;) {
         if (sleepy) {

@@ -416,4 +416,18 @@ TEST_CASE("real-time signals reach a blocked thread in the order sent", "[signal
     }
 }
 
+TEST_CASE("a process that never returns from a handler gets lanes", "[signals]") {
+    set_handler(SIGUSR1, [](int) {
+        sigset_t none;
+        sigemptyset(&none);
+        sigprocmask(SIG_SETMASK, &none, nullptr);
+        const Pair p;
+        _exit(on_path(p.a) ? 0 : 1);
+    });
+    REQUIRE(Child([] {
+                raise(SIGUSR1);
+                _exit(2);
+            }).wait() == 0);
+}
+
 }  // namespace rs::test
