@@ -41,7 +41,10 @@ int replace(int target, Attempt direct) {
 }  // namespace
 
 int duplicated(int fd, int copy) {
-    if (keeps_working(fd, copy)) return record(fd, copy);
+    // First, so that a stand-in takes the copy's place too.
+    const int result = record(fd, copy);
+    if (result < 0 || keeps_working(fd, copy)) return result;
+    uninstall(copy);
     sys::call(SYS_close, copy);
     return -EOPNOTSUPP;
 }

@@ -48,10 +48,14 @@ void epoll_gets_stranger(int set_fd) {
         if (set && is_set(peek(fd))) set->expect_inner_set();
         if (set && operation == EPOLL_CTL_ADD) set->unnest();
         const auto result = static_cast<int>(direct());
-        if (result < 0 || operation != EPOLL_CTL_ADD || let_go(fd, status::Reason::epoll_hidden))
-            return result;
-        sys::call(SYS_epoll_ctl, set_fd, EPOLL_CTL_DEL, fd, nullptr);
-        return -EOPNOTSUPP;
+        if (result < 0 || operation != EPOLL_CTL_ADD) return result;
+        if (!let_go(fd, status::Reason::epoll_hidden)) {
+            sys::call(SYS_epoll_ctl, set_fd, EPOLL_CTL_DEL, fd, nullptr);
+            return -EOPNOTSUPP;
+        }
+        // A stand-in may have taken its place.
+        if (socket) direct();
+        return 0;
     }
     if (BOOST_UNLIKELY(socket->reviews_every_call()) && operation != EPOLL_CTL_DEL)
         socket->review_wait();

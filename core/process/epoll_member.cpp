@@ -143,7 +143,10 @@ bool EpollMember::needs_mirror() const {
 }
 
 void EpollMember::update_mirror() {
-    if (BOOST_LIKELY(!needs_mirror())) return remove_mirror();
+    BOOST_LIKELY(!needs_mirror()) ? remove_mirror() : add_mirror();
+}
+
+void EpollMember::add_mirror() {
     if (!mirrored_ && state_ == State::ours && !disarmed_)
         mirrored_ = tell_kernel(EPOLL_CTL_ADD, event_) == 0;
 }
@@ -179,15 +182,32 @@ void EpollMember::report_afresh() {
     wake();
 }
 
+// Others who wait on a hidden set hear only from the kernel, and a stopped or dead peer can keep a
+// socket managed for good.
+bool EpollMember::is_ours_to_answer() const {
+    return socket_->managed() && !(set_->hidden() && socket_->kernel_misses_nothing());
+}
+
+void EpollMember::review() {
+    const guest::Lock lock(socket_->mutex());
+    if (socket_->managed() && socket_->registrations().linked(*this)) mode_changed();
+}
+
+void EpollMember::mirror_for_next_program(bool wanted) {
+    const guest::Lock lock(socket_->mutex());
+    wanted && socket_->has_kernel_path() ? add_mirror() : update_mirror();
+}
+
 void EpollMember::mode_changed() {
-    if (socket_->managed()) {
+    if (is_ours_to_answer()) {
         // A one-shot may have fired in the kernel, so it mostly waits for the next epoll_ctl.
         if (state_ == State::kernel && (event_.events & EPOLLONESHOT) == 0) take_over();
         take_over_if_fired();
     } else if (state_ == State::deleted) {
         socket_closed();
     } else {
-        if ((state_ == State::kernel || mirrored_) && (event_.events & EPOLLET) != 0)
+        if ((state_ == State::kernel || mirrored_) && (event_.events & EPOLLET) != 0 &&
+            !socket_->managed())
             socket_->renew_edges();
         if (state_ == State::ours) give_back();
     }
@@ -198,6 +218,8 @@ void EpollMember::mode_changed() {
 void EpollMember::give_back() {
     set_->note_move();
     const bool is_there = std::exchange(mirrored_, false);
+    // The program has closed that number, and kept a copy.
+    if (descriptions.get(fd_) != socket_.get() && !is_there) fd_ = socket_->fd();
     const int result = disarmed_ || is_there ? 0 : tell_kernel(EPOLL_CTL_ADD, event_);
     if (result != -ENOSPC && result != -ENOMEM) {
         become(disarmed_ ? State::parked : State::kernel);

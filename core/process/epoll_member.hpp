@@ -50,7 +50,11 @@ public:
     void prefetch() const { __builtin_prefetch(polled_line_); }
     // Adds or removes its mirror, as the set wants.
     void update_mirror();
-    // Takes the socket's lock, and leaves the set.
+    // These three take the socket's lock. The first is for a set that has become hidden.
+    void review();
+    // Before an exec, and after one that has failed.
+    void mirror_for_next_program(bool wanted);
+    // Leaves the set.
     void detach();
     // In a forked child, on the parent's object: brings over what the kernel's set does not know.
     void inherit(bool owner_has_died);
@@ -85,13 +89,15 @@ private:
     bool hold();
     void take_over();
     [[nodiscard]] bool needs_mirror() const;
+    void add_mirror();
+    [[nodiscard]] bool is_ours_to_answer() const;
     bool take_over_if_fired();
     void give_back();
     // Whether a process related by fork may have both the set and the socket.
     [[nodiscard]] bool is_shared() const;
     void leave_to_relatives();
     int apply_parked(int operation, const epoll_event& event);
-    [[nodiscard]] bool stranded() const { return state_ == State::ours && !socket_->managed(); }
+    [[nodiscard]] bool stranded() const { return state_ == State::ours && !is_ours_to_answer(); }
     void become(State state);
     void report_afresh();
     std::uint32_t pending_events();

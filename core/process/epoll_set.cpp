@@ -251,6 +251,7 @@ bool EpollSet::leave(status::Reason /*reason*/) {
         if (member.socket().has_kernel_path()) member.socket().leave(status::Reason::epoll_hidden);
     });
     if (guest::in_vfork_child()) return true;
+    for_each_member([](EpollMember& member) { member.review(); });
     {
         const guest::Lock lock(queue_mutex_);
         if (holds_ != 0) open_flag();
@@ -261,8 +262,15 @@ bool EpollSet::leave(status::Reason /*reason*/) {
 
 void EpollSet::evict(status::Reason /*reason*/) {
     hidden_ = true;
-    for_each_member(
-        [](EpollMember& member) { member.socket().evict(status::Reason::epoll_hidden); });
+    for_each_member([](EpollMember& member) {
+        member.socket().evict(status::Reason::epoll_hidden);
+        member.review();
+    });
+}
+
+void EpollSet::mirror_for_next_program(bool wanted) {
+    if (!hidden_ || holds_ == 0) return;
+    for_each_member([wanted](EpollMember& member) { member.mirror_for_next_program(wanted); });
 }
 
 void EpollSet::close() {

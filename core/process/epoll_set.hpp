@@ -33,6 +33,8 @@ public:
     void vacate();
     // Takes back what it needs to answer them.
     void expect_children();
+    // Before an exec, and after one that has failed: for members that could not go back.
+    void mirror_for_next_program(bool wanted);
     void switch_descriptor(int other) override;
     void close() override;
 

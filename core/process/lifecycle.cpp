@@ -185,6 +185,7 @@ void before_exec() {
     if (guest::in_vfork_child()) return;
     for_each_open_socket([](Socket& socket) { socket.process_execing(); });
     for_each_open_socket([](Socket& socket) { socket.await_return(Occasion::exec); });
+    for_each_own_set([](EpollSet& set) { set.mirror_for_next_program(true); });
     guest::settle_residents(guest::Resident::Occasion::exit);
 }
 
@@ -192,6 +193,7 @@ void after_failed_exec() {
     after_spawn();
     if (guest::in_vfork_child()) return;
     for_each_open_socket([](Socket& socket) { socket.exec_failed(); });
+    for_each_own_set([](EpollSet& set) { set.mirror_for_next_program(false); });
     reactor::process_goes_on();
 }
 

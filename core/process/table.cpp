@@ -17,11 +17,6 @@ void drop_stale(Description& stale, int fd) {
     Description* description = descriptions.slot(fd)->exchange(nullptr);
     if (description == nullptr) return;
     if (description->drop_descriptor() != 0) {
-        // The kernel keeps such a registration, under a number by which we could not restore it.
-        if (description->kind() == Description::Kind::socket && description->adopted() &&
-            EpollMember::registered_as(static_cast<Socket&>(*description), fd)) {
-            description->leave(status::Reason::epoll_hidden);
-        }
         if (description->fd() == fd)
             description->switch_descriptor(find_descriptor(*description, 0));
     } else if (description->adopted()) {
@@ -72,6 +67,9 @@ void abandon_table() {
     if (description->kind() != Description::Kind::socket || !description->adopted())
         return vacate_slot(fd);
     auto& socket = static_cast<Socket&>(*description);
+    // The kernel keeps such a registration, under a number by which we could not restore it.
+    if (BOOST_UNLIKELY(socket.has_copies()) && EpollMember::registered_as(socket, fd))
+        socket.leave(status::Reason::epoll_hidden);
     if (BOOST_LIKELY(!socket.managed())) return vacate_slot(fd);
     closing::begin(socket);
     vacate_slot(fd);

@@ -33,12 +33,16 @@ Lane::Lane(base::Ref<Port> port, unsigned side, base::Ref<Link> link)
 }
 
 Lane::~Lane() {
-    if (!link_) return;
     // First, so that no later fork can see it.
     if (listener_ != nullptr) port_->memory.keep_from_children();
+    const bool is_ours_alone = guest::no_fork_since(forks_at_start_);
+    // A child that never uses the socket would keep every page.
+    for (const unsigned side : {0U, 1U}) {
+        if (!is_ours_alone && header().pipes[side].is_spent()) rings_of(side).free_pages();
+    }
+    if (!link_) return;
     port_->has_grown = writer_.has_grown();
-    leave_link(may_be_spare_ && header().slots[1 - side_] != 0 && !peer_.corrupt &&
-               guest::no_fork_since(forks_at_start_));
+    leave_link(may_be_spare_ && header().slots[1 - side_] != 0 && !peer_.corrupt && is_ours_alone);
 }
 
 Rings Lane::rings_of(unsigned side) const {

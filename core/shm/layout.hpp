@@ -79,6 +79,13 @@ struct Pipe {
     std::atomic<std::uint64_t> resent_from;
     static constexpr std::uint64_t not_resent = INT64_MAX;
     SharedLane::Turns turns;
+
+    // Whether nobody can need its bytes again, not even to recover a resend.
+    [[nodiscard]] bool is_spent() const {
+        const std::uint64_t end = written;
+        return (end & closed) != 0 && consumed == (end & ~closed) &&
+               (guard != guarded || resent_from >= (end & ~closed));
+    }
 };
 
 // What the process that made one end says of itself.

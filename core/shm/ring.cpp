@@ -31,6 +31,11 @@ void improve(std::atomic<std::uint64_t>& word, std::uint64_t value, Better bette
 
 }  // namespace
 
+void Rings::free_pages() const {
+    sys::call(SYS_madvise, main, main_size, MADV_REMOVE);
+    sys::call(SYS_madvise, spill, spill_size, MADV_REMOVE);
+}
+
 bool Reader::take_in(std::uint64_t word) {
     // Read after `written`, so that bytes of a new epoch are never taken for the last one's.
     stale_ = stale_ || claimed_ || (word & Pipe::closed) != 0 ||
@@ -305,8 +310,7 @@ std::span<const std::byte> Writer::retained(std::uint64_t offset) const {
 void Writer::trim() {
     if (!grown_ || backlog() != 0) return;
     restart();
-    sys::call(SYS_madvise, rings_.main, main_size, MADV_REMOVE);
-    sys::call(SYS_madvise, rings_.spill, spill_size, MADV_REMOVE);
+    rings_.free_pages();
     grown_ = false;
 }
 

@@ -29,6 +29,8 @@ struct Rings {
         return {main + position,
                 std::min<std::uint64_t>(main_size - position, spill_from - offset)};
     }
+    // In every process that maps them.
+    void free_pages() const;
 };
 
 // Large transfers are published in pieces of this size, so that the two copies overlap.

@@ -52,6 +52,7 @@ public:
 
     // For the descriptor table.
     void add_descriptor() { descriptors_.fetch_add(1); }
+    [[nodiscard]] bool has_copies() const { return descriptors_ > 1; }
     // Returns how many are left.
     unsigned drop_descriptor() { return descriptors_.fetch_sub(1) - 1; }
     // fd() is about to be closed, and `other` stays open.

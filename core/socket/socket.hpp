@@ -47,7 +47,7 @@ protected:
 // A socket's place in an epoll set. Called under the socket's lock.
 class Registration : public base::ListNode<Registration> {
 public:
-    // The socket has become managed or unmanaged.
+    // The socket has become managed or unmanaged, or kernel_misses_nothing() has come true.
     virtual void mode_changed() = 0;
     // Whether the kernel still reports for it, which would miss a lane's bytes.
     [[nodiscard]] virtual bool in_kernel() const = 0;
@@ -195,6 +195,8 @@ public:
     }
     // Under the lock: whether it is a TCP socket that does not listen.
     [[nodiscard]] virtual bool is_connection() const { return false; }
+    // Under the lock, while managed: whether the kernel socket is ready whenever this is.
+    [[nodiscard]] virtual bool kernel_misses_nothing() const { return false; }
     [[nodiscard]] bool is_stream() const { return is_stream_; }
     [[nodiscard]] bool nonblocking() const { return nonblocking_; }
 

@@ -43,6 +43,7 @@ void Stream::session_advanced() {
     // A kept error may yet have to go into a stand-in, behind the bytes that came before it.
     if (session_->handover().finished() && !carrier_.keeps_error()) return end_session();
     if (!session_->safe_for_others()) return;
+    for (Registration& registration : registrations()) registration.mode_changed();
     if (session_->is_inherited()) return share().depose_owner();
     // One that cannot see the lane must not meet the stream's end ahead of what we still hold.
     const bool holds_some = session_->receiver().in_lane() != 0 || carrier_.keeps_error();
@@ -66,7 +67,8 @@ void Stream::end_session() {
         session_->safe_for_others() || (!session_->resume().traits().dies_with_process &&
                                         session_->handover().sending() == Handover::Sending::done);
     if (session_->is_inherited() && session_->safe_for_others()) share().depose_owner();
-    details_->early.conclude({promoter_.traffic().calls, kernel_bytes()}, session_->traffic(),
+    const tuning::Traffic by_lane = session_->traffic();
+    details_->early.conclude({promoter_.traffic().calls, kernel_bytes()}, by_lane,
                              session_->resume().lane().footprint());
     std::exchange(session_, {})->end();
     phase_ = Phase::kernel;
@@ -75,7 +77,10 @@ void Stream::end_session() {
     if (handover.hopeless()) promoter_.pin(reason);
     details_->takes_turns = reason == Reason::peer_returned || reason == Reason::switched_off;
     details_->last_turn = 0;
-    if (reason == Reason::no_descriptors) {
+    // A server may change its user for every few requests, and each costs it our thread and links.
+    const bool is_premature = reason == Reason::single_thread && !Promoter::is_eager(policy()) &&
+                              !by_lane.reaches(tuning::search_payoff);
+    if (reason == Reason::no_descriptors || is_premature) {
         promoter_.back_off(policy(), reason);
     } else if (promoter_.pinned() == Reason::none || may_be_regained()) {
         promoter_.restart(policy());
@@ -92,7 +97,11 @@ void Stream::end_session() {
 
 // A socket whose answers still differ from the kernel's is dead, and has no events to watch for.
 [[gnu::hot]] void Stream::settle_on_kernel() {
-    if (!carrier_.differs()) set_managed(false);
+    if (BOOST_LIKELY(!carrier_.differs())) {
+        set_managed(false);
+    } else {
+        for (Registration& registration : registrations()) registration.mode_changed();
+    }
     unwatch_kernel();
 }
 

@@ -39,10 +39,12 @@ public:
     void release_linger() override;
     void end_sending() override { lane_->close_sending(); }
     // What the peer's window would take counts as delivered, or a wait for 0 would need the
-    // peer to read. The pause soon leaves the answer to the kernel.
+    // peer to read. But a program may abort at 0, and only one segment of a resend is sure to
+    // leave before the reset. The pause soon leaves the answer to the kernel.
     std::size_t undelivered() override {
         const std::size_t backlog = lane_->backlog();
-        return backlog - std::min(backlog, tcp::peer_window(carrier_.fd()));
+        return backlog -
+               std::min({backlog, tcp::peer_window(carrier_.fd()), tuning::largest_segment});
     }
     void set_program_linger(::linger value) override {
         Resume::set_program_linger(value);
@@ -155,6 +157,8 @@ ExactResume::Position ExactResume::position() {
     const std::uint64_t least =
         kernel.total - std::min<std::uint64_t>(kernel.total, kernel.unread + kernel.may_count_fin);
     std::atomic<std::uint64_t>& counted = lane_->tcp_read();
+    // A holder's reset clears the kernel's counters, and a dead peer's lane is still whole.
+    if (kernel.total == 0 && carrier_.hung_up()) return {counted, counted};
     const std::uint64_t read = std::clamp(counted.load(), least, least + kernel.may_count_fin);
     counted = read;
     return {read, read + kernel.unread};
@@ -230,7 +234,9 @@ event::Followed ExactResume::follow(std::uint32_t kernel, const PeerState& peer,
     if (!in_order || (unread && tcp.read > incoming.tcp_offset) || (gap && !dead)) {
         result.verdict = Followed::Verdict::violation;
     }
-    // After a gap, the kernel has an error to report.
+    // After a gap the kernel has an error to report, unless another holder has made it.
+    if (gap && (carrier_.hung_up() || tcp.received == 0) && !std::exchange(has_had_error_, true))
+        carrier_.show_reset();
     source = {};
     if ((unread || in_epoch) && !gap)
         source = {Source::Kind::lane,

@@ -222,8 +222,11 @@ void Session::report() {
 }
 
 tuning::Traffic Session::traffic() const {
-    return {2 * sends_,
-            socket_->status()->lane_sent.get() + socket_->status()->lane_received.get()};
+    return {2 * sends_, lane_bytes() - earlier_bytes_};
+}
+
+std::uint64_t Session::lane_bytes() const {
+    return socket_->status()->lane_sent.get() + socket_->status()->lane_received.get();
 }
 
 bool Session::safe_for_others() const {

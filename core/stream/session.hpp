@@ -93,6 +93,7 @@ private:
     [[nodiscard]] BOOST_FORCEINLINE bool is_calm() const {
         return (socket_->kernel_events() & alarms_) == 0 && !restless_;
     }
+    [[nodiscard]] std::uint64_t lane_bytes() const;  // in the socket's life
     void catch_up();
     void run(Event event);
     Event perform(Action action);
@@ -136,6 +137,7 @@ private:
     std::uint32_t edges_when_full_ = ~0U;
     TickPace pace_;
     std::uint64_t written_when_idle_ = 0;
+    std::uint64_t earlier_bytes_ = lane_bytes();
     base::Time began_ = base::now();
     base::Time grace_ends_ = base::never;
     std::optional<event::Occurred> posted_;

@@ -258,6 +258,12 @@ std::uint32_t Stream::ready(std::uint32_t wanted) {
     return events & ~(POLLOUT | POLLWRNORM | POLLIN | POLLRDNORM);
 }
 
+bool Stream::kernel_misses_nothing() const {
+    if (phase_ != Phase::lane) return carrier_.differs();
+    const bool has_news = session_->receiver().in_lane() != 0 || session_->handover().shuts_read();
+    return session_->safe_for_others() && (!has_news || carrier_.dead());
+}
+
 void Stream::arm(std::uint32_t wanted) {
     if (phase_ == Phase::lane) session_->arm(wanted);
 }

@@ -30,6 +30,7 @@ public:
 
     [[nodiscard]] bool has_kernel_path() const override { return true; }
     [[nodiscard]] bool is_connection() const override { return phase_ != Phase::listening; }
+    [[nodiscard]] bool kernel_misses_nothing() const override;
     std::uint32_t ready(std::uint32_t wanted) override;
     std::optional<base::Time> arrival(base::Time time) override {
         return phase_ == Phase::lane ? session_->arrival(time) : tcp::last_arrival(fd());

@@ -287,6 +287,10 @@ bool push(int fd) {
     return unsent(fd) == 0;
 }
 
+void expect_no_answers(int fd) {
+    sys::set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 1);
+}
+
 void set_deaf(int fd, bool deaf) {
     // It keeps one byte of each packet, and the kernel rounds that up to the TCP header.
     sock_filter headers_only = BPF_STMT(BPF_RET | BPF_K, 1);

@@ -384,4 +384,31 @@ TEST_CASE("a killed peer wakes a blocked writer", "[ending]") {
     REQUIRE(writer.get() == -ECONNRESET);
 }
 
+TEST_CASE("what SIOCOUTQ has called delivered outlasts an abortive close", "[ending][one-host]") {
+    const std::size_t size = GENERATE(1000, 60'000, 500'000, 2'000'000);
+    CAPTURE(size);
+    Pair p(Start::unpromoted);
+    if (size > 60'000) {
+        // Opens the window.
+        Background reader([&] { return take_pattern(p.b, 64 << 20), 0; });
+        put_pattern(p.a, 64 << 20);
+        reader.get();
+    }
+    promote(p.a, p.b);
+    const std::string bytes = long_pattern(size);
+    const std::size_t sent = must(send(p.a, bytes.data(), size, MSG_DONTWAIT), "send");
+    std::size_t taken = 0;
+    // The window may be too small for all of it.
+    for (const auto start = now_ms(); ioctl_value(p.a, TIOCOUTQ) != 0; sleep_ms(1)) {
+        const std::size_t some = now_ms() - start < 300 ? 0 : std::min(sent - taken, 1UL << 16);
+        take_pattern(p.b, some, std::exchange(taken, taken + some));
+    }
+    set_linger(p.a, 0);
+    p.a.close();
+    await(p.b, POLLHUP);
+    const Ending ending = take_pattern_to_end(p.b, taken);
+    REQUIRE(ending.offset == sent);
+    REQUIRE(ending.result == -ECONNRESET);
+}
+
 }  // namespace rs::test

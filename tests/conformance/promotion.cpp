@@ -362,4 +362,36 @@ TEST_CASE("thousands of promoted connections echo through one set", "[promotion]
     REQUIRE(descriptor_count() < count + 100);
 }
 
+TEST_CASE("a return leaves nothing unacknowledged that would hold up a small write",
+          "[promotion][one-host]") {
+    restart_with({"RS_PROMOTE_AFTER"});
+    skip_unless_lane();
+    int held = 0;
+    for (int round = 0; round < 20; ++round) {
+        const Pair p(Start::unpromoted);
+        REQUIRE(eventually([&] {
+            for (int i = 0; i < 10'000 && !(on_path(p.a) && on_path(p.b)); ++i) talks(p.a, p.b);
+            return on_path(p.a);
+        }));
+        request_return(p.a);
+        sleep_ms(5);
+        held += ioctl_value(p.a, TIOCOUTQ) + ioctl_value(p.b, TIOCOUTQ) != 0 ? 1 : 0;
+    }
+    // A busy machine may keep the peer from its answer.
+    REQUIRE(held < 5);
+}
+
+TEST_CASE("a server that keeps changing its user is promoted ever less often",
+          "[promotion][one-host]") {
+    restart_with({"RS_PROMOTE_AFTER"});
+    Remote remote(echo);
+    int promotions = 0;
+    for (int round = 0; round < 200; ++round) {
+        for (int i = 0; i < 50; ++i) REQUIRE(echoes(remote.fd));
+        promotions += info(remote.fd).send_path != "kernel" ? 1 : 0;
+        must(seteuid(geteuid()), "seteuid");
+    }
+    REQUIRE(promotions < 20);
+}
+
 }  // namespace rs::test

@@ -6,17 +6,6 @@
 namespace rs::test {
 namespace {
 
-// It has read all that it was sent, and has written `text`, which is unread.
-Remote idle_peer(const std::string& text) {
-    Remote remote([&](int fd) {
-        put(fd, "." + text);
-        sleep_forever();
-    });
-    take(remote.fd, 1);
-    await_queued(remote.fd, static_cast<int>(text.size()));
-    return remote;
-}
-
 void fork_an_idle_child() {
     expect(Child([] {}).wait() == 0, "a child");
 }
@@ -216,6 +205,58 @@ TEST_CASE("a dead peer's socket is the same after a fork", "[stopped][one-host]"
     REQUIRE(option(remote.fd, IPPROTO_TCP, TCP_NODELAY) != 0);
     REQUIRE(option(remote.fd, SOL_SOCKET, SO_PRIORITY) == 3);
     REQUIRE(take(remote.fd, 6) == "unread");
+}
+
+TEST_CASE("a dead peer's bytes outlast an elder child's look at the socket",
+          "[stopped][one-host]") {
+    const Listener listener;
+    const Gate by_tcp;
+    const bool tcp_has_some = GENERATE(false, true);
+    Child peer([&] {
+        const Fd fd = dial(listener.address);
+        follow_promotion(fd);
+        if (tcp_has_some) {
+            put(fd, "paused,");
+            by_tcp.wait();
+        }
+        put(fd, "unread");
+        raise(SIGSTOP);
+    });
+    const Fd fd = listener.accept();
+    const Gate gate;
+    Child elder([&] {
+        gate.wait();
+        events_now(fd);
+    });
+    lead_promotion(fd);
+    if (tcp_has_some) {
+        sleep_ms(300);
+        REQUIRE(take(fd, 1) == "p");
+        by_tcp.open();
+    }
+    REQUIRE(eventually([&] { return is_in_state(peer.pid(), 'T'); }));
+    peer.kill();
+    await(fd, POLLRDHUP);
+    gate.open();
+    REQUIRE(elder.wait() == 0);
+    char bytes[32];
+    const long count = result(recv(fd, bytes, sizeof bytes, MSG_WAITALL));
+    // The child's reset discards what TCP has.
+    if (tcp_has_some && lane_expected() && count == -ECONNRESET) return;
+    REQUIRE(count == (tcp_has_some ? 12 : 6));
+    REQUIRE(try_recv(fd) == 0);
+}
+
+TEST_CASE("a dead peer's bytes are there on a copy that takes a standard number",
+          "[stopped][one-host]") {
+    Remote remote = idle_peer("unread");
+    remote.child.kill();
+    await(remote.fd, POLLRDHUP);
+    close(STDIN_FILENO);
+    const int copy = GENERATE(false, true) ? dup(remote.fd) : fcntl(remote.fd, F_DUPFD, 0);
+    REQUIRE(copy == STDIN_FILENO);
+    REQUIRE(take_to_end(copy) == "unread");
+    must(dup2(STDERR_FILENO, copy), "dup2");
 }
 
 }  // namespace rs::test

@@ -145,4 +145,14 @@ Remote::Remote(const std::function<void(int)>& body) {
     lead_promotion(fd);
 }
 
+Remote idle_peer(const std::string& text) {
+    Remote remote([&](int fd) {
+        put(fd, "." + text);
+        sleep_forever();
+    });
+    take(remote.fd, 1);
+    await_queued(remote.fd, static_cast<int>(text.size()));
+    return remote;
+}
+
 }  // namespace rs::test

@@ -74,4 +74,7 @@ struct Remote {
     Child child;
 };
 
+// One that has read all that it was sent, and has written `text`, which is unread.
+Remote idle_peer(const std::string& text);
+
 }  // namespace rs::test

@@ -17,6 +17,7 @@ support_helpers = [
   executable('echo-program-static', 'echo_program.cpp', link_args: '-static',
     override_options: ['b_sanitize=none']),
   executable('locking-program', 'locking_program.cpp', override_options: ['b_sanitize=none']),
+  executable('waiting-program', 'waiting_program.cpp', override_options: ['b_sanitize=none']),
 ]
 
 on_shared_memory = {
