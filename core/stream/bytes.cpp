@@ -55,6 +55,8 @@ void Stream::release_cork() {
     in_hold_ = false;
     details_->cork.release(base::now());
     if (phase_ == Phase::lane && session_->holds_back()) {
+        // Answers that come by lane acknowledge nothing, which Nagle's algorithm would wait for.
+        tcp::push(fd());
         session_->hold_back(false);
         advance();
     }

@@ -72,6 +72,8 @@ void Stream::end_session() {
                              session_->resume().lane().footprint());
     std::exchange(session_, {})->end();
     phase_ = Phase::kernel;
+    // Our answer to TCP's last bytes went by lane, so Nagle's algorithm would hold the peer's next.
+    if (!closed()) tcp::acknowledge(fd());
     carrier_.changed();
     const Reason reason = handover.reason();
     if (handover.hopeless()) promoter_.pin(reason);

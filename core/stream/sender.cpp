@@ -28,8 +28,6 @@ event::Committed Sender::commit(const PeerState& peer) {
         return {Outcome::counts_differ};
     resume_.fit_buffers();
     if (!resume_.commit(written.total, has_elders())) return {Outcome::queue_busy};
-    // Or Nagle's algorithm would hold the peer's next small write by TCP for 40 ms.
-    tcp::expect_no_answers(carrier_.fd());
     return {Outcome::done, resume_.lane().written()};
 }
 

@@ -287,8 +287,9 @@ bool push(int fd) {
     return unsent(fd) == 0;
 }
 
-void expect_no_answers(int fd) {
-    sys::set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 1);
+void acknowledge(int fd) {
+    // An even value lets later ones be delayed as before.
+    sys::set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 2);
 }
 
 void set_deaf(int fd, bool deaf) {

@@ -94,8 +94,8 @@ ssize_t send(int fd, std::span<const std::byte> bytes);
 
 // Sends what Nagle's algorithm, a cork or MSG_MORE holds back. Returns whether all is sent.
 bool push(int fd);
-// Acknowledgements no longer wait for an answer to travel with, until TCP carries one again.
-void expect_no_answers(int fd);
+// Sends the acknowledgement that was waiting for an answer to travel with, if any.
+void acknowledge(int fd);
 // While set, arriving bytes are dropped unacknowledged. They then cannot make a closed socket reset
 // the connection, and discard what it has yet to deliver.
 void set_deaf(int fd, bool deaf);
