@@ -237,6 +237,8 @@ inline constexpr base::Duration vacancy = 1s;
 inline constexpr std::size_t least_tuned_send_buffer = 46080;
 // The kernel's default, before the growth that a grant asks for.
 inline constexpr std::size_t usual_receive_buffer = 128 << 10;
+// A sendfile looks for signals, and at its file, after each of these: about a millisecond's worth.
+inline constexpr std::size_t file_piece = 4 << 20;
 // TCP takes a whole segment beyond TCP_NOTSENT_LOWAT.
 inline constexpr std::size_t largest_segment = 64 << 10;
 

@@ -90,7 +90,8 @@ ssize_t copy_file(Socket& socket, const Pieces& pieces, const SentFile& file, of
     std::size_t done = 0;
     ssize_t result = 0;
     while (done < length && (done == 0 || !(pieces.interrupted() || file.is_gone()))) {
-        const std::size_t cached = socket.send_cached({file.fd(), position, length - done, buffer});
+        const std::size_t cached = socket.send_cached(
+            {file.fd(), position, std::min(length - done, tuning::file_piece), buffer});
         position += static_cast<off_t>(cached);
         done += cached;
         if (cached != 0) continue;

@@ -1,8 +1,9 @@
 // What the holders of a connection tell one another, with no memory in common.
 //
-// A process that sends away a socket which it alone holds *offers* it. If it then closes it, having
-// given it to nobody else, it *releases* it, and the recipient is the only holder. The marks are
-// locks of the open file description, far beyond any real offset, so they go where the socket goes.
+// A process that sends away a socket which it alone holds *offers* it. If it then closes it or
+// exits, having given it to nobody else, it *releases* it, and the recipient is the only holder.
+// The marks are locks of the open file description, far beyond any real offset, so they go where
+// the socket goes.
 #pragma once
 
 #include <sys/types.h>

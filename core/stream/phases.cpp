@@ -245,6 +245,7 @@ void Stream::restore_linger() {
 
 void Stream::process_exiting() {
     const guest::Lock lock(mutex());
+    if (!closed() && holding_ == Holding::offered) release_to_recipient();
     if (!closed() && phase_ != Phase::listening) begin(Occasion::exit, Reason::shut_down);
     if (details_ && phase_ != Phase::lane) details_->early.conclude(promoter_.traffic(), {});
 }

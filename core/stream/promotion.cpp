@@ -151,6 +151,8 @@ void Stream::consider_search() {
     if (closed() || !promoter_.due()) return;
     if (BOOST_UNLIKELY(may_be_regained()) && phase_ == Phase::kernel &&
         (guest::in_vfork_child() || !regain())) {
+        if (!guest::in_vfork_child() && promoter_.traffic().reaches(tuning::shm_threshold))
+            status().publish(fd());
         return promoter_.back_off(policy(), promoter_.pinned());
     }
     if (phase_ == Phase::listening) return promoter_.suspend();

@@ -140,6 +140,25 @@ TEST_CASE("a connection is promoted by the process that it was passed to", "[hol
     REQUIRE(worker.wait() == 0);
 }
 
+TEST_CASE("a passed connection is promoted once its giver has exited", "[holders]") {
+    const Listener listener;
+    const UnixPair courier;
+    const Gate received;
+    Child giver([&] {
+        const UnixPair channel;
+        const Fd fd = dial(listener.address);
+        send_descriptor(courier.a, channel.b);
+        send_descriptor(channel.a, fd);
+        received.wait();
+        _exit(0);
+    });
+    const Fd peer = listener.accept();
+    const Fd fd = receive_descriptor(receive_descriptor(courier.b));
+    received.open();
+    REQUIRE(giver.wait() == 0);
+    promote(fd, peer);
+}
+
 TEST_CASE("a passed connection stays on the kernel until its giver has closed it", "[holders]") {
     const UnixPair channel;
     Pair p(Start::unpromoted);
