@@ -6,6 +6,7 @@
 #include <climits>
 #include <memory>
 
+#include "core/guest/signals.hpp"
 #include "core/process/table.hpp"
 #include "core/socket/held.hpp"
 
