@@ -219,7 +219,7 @@ TEST_CASE("a datagram that a poll has reported stays readable while its sender r
 }
 
 TEST_CASE("threads that share a socket keep their own order across fences", "[ud][concurrent]") {
-    Rig rig(Link::roce, 1);
+    Rig rig(Link::roce, 4);  // with a queue that holds all that may be unread
     {
         Udp a(automatic, host_a);
         Udp b(automatic, host_b);
