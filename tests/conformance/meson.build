@@ -5,6 +5,7 @@ conformance_sources = files(
   'blocked_calls.cpp',
   'buffers.cpp',
   'bystanders.cpp',
+  'corking.cpp',
   'deferral.cpp',
   'descriptors.cpp',
   'ending.cpp',
