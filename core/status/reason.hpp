@@ -54,7 +54,7 @@ inline constexpr const char* path_names[] = {"kernel", "shm", "rc", "iwarp", "ud
     X(shut_down, "it has been shut down")                                                      \
     X(requested, "the program asked for it")                                                   \
     X(plain_peer, "the peer connected over plain TCP")                                         \
-    X(no_ud, "the device has no datagram queue pairs")                                         \
+    X(no_ud, "the device has no datagram queue pairs, or none that is deep enough")            \
     X(multicast, "it uses multicast or broadcast")                                             \
     X(same_host, "the peer is on this host, where datagrams stay on the kernel")               \
     X(rdma_not_allowed, "via does not allow rdma, the only lane for datagrams")                \

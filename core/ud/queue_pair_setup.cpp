@@ -61,12 +61,13 @@ int QueuePair::open_device() {
 
 int QueuePair::open_buffers(Depths& depths) {
     const auto most = static_cast<std::uint32_t>(device_->limits().max_qp_wr);
+    // With fewer, it would drop bursts that the kernel's queue holds.
+    const std::uint32_t fewest = std::max(depths.receive / 2, fewest_receives);
+    if (most < fewest) return -EOPNOTSUPP;
     depths.send = std::min(depths.send, most);
     const int error = send_memory_.open(*device_, depths.send * mtu_, verbs::Access::local_read);
     if (error != 0) return error;
-    // With fewer still, it would drop bursts that the kernel's queue holds.
-    const std::uint32_t wanted = std::min(depths.receive, most);
-    for (const std::uint32_t count : {wanted, std::max(wanted / 2, fewest_receives)}) {
+    for (const std::uint32_t count : {std::min(depths.receive, most), fewest}) {
         depths.receive = count;
         const std::size_t size = count * (grh_size + mtu_);
         if (count > fewest_receives && !verbs::api().pinning().can_spare(size)) continue;

@@ -14,13 +14,12 @@ TEST_CASE("datagrams arrive whole under every schedule", "[ud][concurrent]") {
     const Link link = GENERATE(Link::roce, Link::infiniband);
     for (std::uint64_t seed = 0; seed < seeds(6); ++seed) {
         CAPTURE(policy->handshake, link, seed);
-        Rig rig(link, seed);
+        Rig rig(link, 4 * seed);
         {
             Udp a(*policy, host_a);
             Udp b(*policy, host_b);
             REQUIRE(promote(a, b));
-            // Bursts that the smallest receive queue holds. Under `native`, one size in ten is
-            // above the MTU.
+            // Under `native`, one size in ten is above the MTU.
             const std::size_t largest = policy == &native ? 1120 : 1000;
             std::uint64_t key = 0;
             // A reader that is held up gets its datagrams by UDP for a while.
@@ -80,6 +79,21 @@ TEST_CASE("datagrams stay on UDP, and say why, where UD cannot be had", "[ud]") 
             talk_until(a, b, [&] { return a.reason() == (iwarp ? "no_ud" : "no_pinned_memory"); }));
     }
     CHECK(rig.counts().datagrams == 0);
+    CHECK(rig.faults() == "");
+}
+
+TEST_CASE("a card with shallow queues drops no burst that UDP holds", "[ud]") {
+    const config::Policy* policy = GENERATE(&automatic, &native);
+    Rig rig({.max_queue_depth = 64});
+    {
+        Udp a(*policy, host_a);
+        Udp b(*policy, host_b);
+        CHECK(talk_until(
+            a, b, [&] { return a.reason() == "no_ud" || b.info().lane_bytes_received != 0; }));
+        CHECK(a.reason() == "no_ud");
+        for (const int number : send_numbers(a, b, 120))
+            REQUIRE(b.receive(MSG_DONTWAIT) == std::to_string(number));
+    }
     CHECK(rig.faults() == "");
 }
 

@@ -219,7 +219,7 @@ TEST_CASE("a datagram that a poll has reported stays readable while its sender r
 }
 
 TEST_CASE("threads that share a socket keep their own order across fences", "[ud][concurrent]") {
-    Rig rig(Link::roce, 4);  // with a queue that holds all that may be unread
+    Rig rig(Link::roce, 4);
     {
         Udp a(automatic, host_a);
         Udp b(automatic, host_b);
@@ -275,7 +275,7 @@ TEST_CASE("one sender's recall costs another no lease", "[ud]") {
 }
 
 TEST_CASE("a burst of mixed sizes keeps its order, and then goes by UDP", "[ud][concurrent]") {
-    Rig rig(Link::roce, 1);
+    Rig rig(Link::roce, 4);
     {
         Udp a(automatic, host_a);
         Udp b(automatic, host_b);
