@@ -68,11 +68,15 @@ TEST_CASE("Nagle's algorithm holds back no request that follows an answer", "[op
         REQUIRE(take(p.a, 6) == "answer");
     };
     SECTION("corked, so that it goes by TCP and the answer by lane") {
+        const std::uint64_t requests = kernel_received(p.b);
+        const std::uint64_t answers = kernel_received(p.a);
         // As after a few exchanges by TCP.
         for (int round = 0; round < 8; ++round) {
             set_option(p.b, IPPROTO_TCP, TCP_QUICKACK, 0);
             exchange(true);
         }
+        REQUIRE(kernel_received(p.b) - requests == 8 * 7);
+        REQUIRE((kernel_received(p.a) - answers < 8 * 6) == lane_expected());
     }
     SECTION("after a return") {
         for (int round = 0; round < 20; ++round) {
