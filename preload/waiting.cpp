@@ -3,6 +3,7 @@
 #include "core/process/poll.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
+#include "preload/route.hpp"
 
 using namespace rs;
 using namespace rs::preload;
@@ -24,7 +25,7 @@ template <typename Direct>
 int route_poll(pollfd* fds, nfds_t count, process::WaitLimits limits, Direct direct) {
     count = static_cast<unsigned>(count);  // as the kernel takes it
     if (!process::any_is_ours(fds, count)) return direct();
-    return to_libc([&] {
+    return restarting([&] {
         return process::poll(fds, count, limits, [&] { return sys::from_libc(direct()); });
     });
 }
@@ -33,7 +34,7 @@ template <typename Direct>
 int route_select(const process::SelectSets& sets, process::WaitLimits limits, timeval* left,
                  Direct direct) {
     if (!process::any_is_ours(sets)) return direct();
-    return to_libc([&] {
+    return restarting([&] {
         return process::select(sets, limits, left, [&] { return sys::from_libc(direct()); });
     });
 }
@@ -42,7 +43,7 @@ template <typename Direct>
 int route_epoll_wait(int fd, epoll_event* events, int capacity, process::WaitLimits limits,
                      Direct direct) {
     if (!process::is_ours(fd)) return direct();
-    return to_libc([&] {
+    return restarting([&] {
         return process::epoll_wait(fd, events, capacity, limits,
                                    [&] { return sys::from_libc(direct()); });
     });

@@ -227,6 +227,20 @@ PlainHandler rewrap_signal(SigactionCall next, int signal, PlainHandler previous
     return previous;
 }
 
+std::uint64_t unwrap_signals(SigactionCall next) {
+    const bool caught_faults = catches_memory_faults.exchange(false);
+    std::uint64_t signals = 0;
+    for (int signal = 1; signal < NSIG; ++signal) {
+        if (handlers[signal] == 0 && !(caught_faults && is_memory_fault(signal))) continue;
+        if (action_of(signal).handler != reinterpret_cast<std::uintptr_t>(trampoline)) continue;
+        struct sigaction action {};
+        if (change_signal_action(next, signal, nullptr, &action) == 0)
+            next(signal, &action, nullptr);
+        signals |= 1ULL << (signal - 1);
+    }
+    return signals;
+}
+
 void catch_memory_faults() {
     const SigactionCall next = next_sigaction;
     if (next == nullptr || catches_memory_faults) return;
@@ -236,10 +250,14 @@ void catch_memory_faults() {
     for (const int signal : {SIGSEGV, SIGBUS}) rewrap_signal(next, signal, SIG_DFL);
 }
 
-int let_signals_in(const sigset_t& mask, base::Time time) {
+bool signals_are_due(base::Time time) {
     static constinit thread_local base::Time last __attribute__((tls_model("initial-exec"))){};
-    if (time - last < tuning::inbox_interval) return 0;
+    if (time - last < tuning::inbox_interval) return false;
     last = time;
+    return true;
+}
+
+int let_signals_in(const sigset_t& mask) {
     timespec at_once{};
     const long result = sys::call(SYS_ppoll, nullptr, 0, &at_once, &mask, sizeof(std::uint64_t));
     return result == -EINTR ? -EINTR : 0;

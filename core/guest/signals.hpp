@@ -21,6 +21,9 @@ int change_signal_action(SigactionCall next, int signal, const struct sigaction*
 // wraps the new handler, and returns the program's view of the previous one.
 PlainHandler rewrap_signal(SigactionCall next, int signal, PlainHandler previous);
 
+// Gives the kernel the program's own actions, and returns the mask of the signals that had ours.
+std::uint64_t unwrap_signals(SigactionCall next);
+
 // From now on SIGSEGV and SIGBUS come through the trampoline too, unless they are ignored, and also
 // if the program has no handler: see bad_buffer.hpp. Does nothing until `next_sigaction` is set.
 void catch_memory_faults();
@@ -50,8 +53,10 @@ inline bool interrupted(const sigset_t* mask = nullptr) {
     return (this_thread.deferred_signals & ~(mask != nullptr ? *kernel_mask(mask) : 0)) != 0;
 }
 
-// For a wait under `mask` that may never sleep: now and then it admits, as a sleep would, the
-// signals that only the mask unblocks. Returns 0, or -EINTR if one came.
-int let_signals_in(const sigset_t& mask, base::Time time);
+// For a wait under `mask` that may not sleep: admits, as a sleep would, the signals that only the
+// mask unblocks. Returns 0, or -EINTR if one came.
+int let_signals_in(const sigset_t& mask);
+// True now and then, for a thread whose waits are all answered while they spin.
+bool signals_are_due(base::Time time);
 
 }  // namespace rs::guest

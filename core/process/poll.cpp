@@ -86,13 +86,15 @@ public:
 
     int look(base::Time /*time*/, bool at_kernel) {
         kernel_ready_ = 0;
-        const int ready = look_at_sockets(nullptr);
-        if ((std::exchange(relisted_, false) || at_kernel) && !kernel_fds_.empty()) {
+        int ready = look_at_sockets(nullptr);
+        if ((std::exchange(relisted_, false) || at_kernel || ready != 0) && !kernel_fds_.empty()) {
             const timespec at_once{};
             const int result = sys::call_int(SYS_ppoll, kernel_fds_.data(), kernel_fds_.size(),
                                              &at_once, nullptr, 0);
             if (result < 0 && result != -EINTR) return result;
             if (result >= 0) take_kernel_results();
+            // A write to a lane may have come just before what the kernel has found.
+            if (result > 0) ready = look_at_sockets(nullptr);
         }
         has_waited_ = has_waited_ || ready + kernel_ready_ == 0;
         return ready + kernel_ready_;
@@ -107,7 +109,7 @@ public:
         const BorrowedBells bells(!alone);
         Alarm alarm{sleeper, bells.get(), alone};
         sleeper.prepare();
-        if (const int ready = look_at_sockets(&alarm); ready != 0) return ready;
+        if (look_at_sockets(&alarm) != 0) return look(base::now(), true);
         if (must_look_again_) deadline = std::min(deadline, base::now() + Socket::look_again_time);
         int result = 0;
         if (!any_managed()) {
@@ -120,6 +122,9 @@ public:
                                    alarm.bells, alarm.all_by_bell);
         }
         if (result < 0) return result;
+        // The sleep has asked the kernel after the event that ended it, but after no other.
+        if (result == 0 && (entries_.size() > 1 || !sleeper.has_slept()))
+            return look(base::now(), false);
         if (result > 0) take_kernel_results();
         const int ready = look_at_sockets(nullptr) + kernel_ready_;
         return relisted_ ? look(base::now(), true) : ready;

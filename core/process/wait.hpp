@@ -7,6 +7,7 @@
 #include "core/guest/signals.hpp"
 #include "core/reactor/service.hpp"
 #include "core/reactor/spinner.hpp"
+#include "core/socket/socket.hpp"
 
 namespace rs::process {
 
@@ -29,9 +30,11 @@ BOOST_FORCEINLINE int first_look(Source& source, base::Time start, bool is_last)
     return count;
 }
 
-// Waits until `source` has something to report. Call inside a Critical section. A Source has:
+// Waits until `source` has something to report, or gives Socket::restart. Call inside a Critical
+// section. A Source has:
 //
-//   int look(Time, bool at_kernel)   how many are ready, or -errno
+//   int look(Time, bool at_kernel)   how many are ready, or -errno. If a lane is, it asks the
+//                                    kernel in any case, so as to leave out nothing earlier.
 //   bool kernel_answered()           whether the last look found a kernel descriptor ready
 //   Prospect prospect()
 //   int sleep(Time deadline, mask)   arms, looks and sleeps; like look(), and may return 0 early
@@ -44,27 +47,30 @@ int wait_for(Source& source, const WaitLimits& limits) {
     const base::Time deadline =
         limits.timeout != nullptr ? start + base::to_duration(*limits.timeout) : base::never;
 
-    bool slept = deadline != start && source.sleeps_first(start);
+    guest::this_thread.wait_has_slept = false;
+    const bool slept = deadline != start && source.sleeps_first(start);
     int count = slept ? source.sleep(deadline, limits.mask) : 0;
     if (count == 0) count = first_look(source, slept ? base::now() : start, deadline == start);
-    if (count == 0 && limits.mask != nullptr) count = guest::let_signals_in(*limits.mask, start);
+    if (count == 0 && limits.mask != nullptr && deadline != start && guest::signals_are_due(start))
+        count = guest::let_signals_in(*limits.mask);
 
     base::Time kernel_seen = start;
     reactor::Spinner spinner;
     while (count == 0) {
         if (guest::interrupted(limits.mask)) {
             count = -EINTR;
+        } else if (guest::interrupted() && !guest::this_thread.wait_has_slept) {
+            // Under the wait's mask another thread would have had it. So it came before the call.
+            count = Socket::restart;
         } else if (deadline != start && spinner.again(deadline, source.prospect())) {
             const bool at_kernel = spinner.recently() - kernel_seen >= tuning::kernel_interval;
             if (at_kernel) kernel_seen = spinner.recently();
             count = source.look(spinner.recently(), at_kernel);
-        } else if (deadline != base::never && (slept || limits.mask == nullptr) &&
-                   base::now() >= deadline) {
+        } else if (deadline != base::never && base::now() >= deadline) {
+            if (limits.mask != nullptr) count = guest::let_signals_in(*limits.mask);
             break;
         } else {
-            // With a mask, at least once: a signal that it unblocks may be pending.
             count = source.sleep(deadline, limits.mask);
-            slept = true;
         }
     }
     count > 0 && !source.kernel_answered() ? InboxPace::lanes_answered() : InboxPace::end_streak();

@@ -68,7 +68,11 @@ void SharedFutex::wake(std::atomic<std::uint32_t>& word) {
 Sleeper::~Sleeper() {
     guest::this_thread.sleep_word = nullptr;
     guest::this_thread.sleep_event = nullptr;
-    if (waker_ != nullptr) Service::get().return_waker(*waker_);
+    return_waker();
+}
+
+void Sleeper::return_waker() {
+    if (waker_ != nullptr) Service::get().return_waker(*std::exchange(waker_, nullptr));
 }
 
 void Sleeper::wake() {
@@ -92,7 +96,10 @@ bool Sleeper::begin(State state, base::Time deadline, const sigset_t* mask) {
     guest::this_thread.sleep_time =
         deadline == base::never ? base::to_timespec(forever) : base::time_left(deadline);
     std::uint32_t expected = prepared;
-    has_slept_ = state_.compare_exchange_strong(expected, state) && !guest::interrupted(mask);
+    bool& mask_counts = guest::this_thread.wait_has_slept;
+    has_slept_ = state_.compare_exchange_strong(expected, state) &&
+                 !guest::interrupted(mask_counts ? mask : nullptr);
+    mask_counts = mask_counts || has_slept_;
     return has_slept_;
 }
 
@@ -127,7 +134,7 @@ int Sleeper::sleep_in_poll(pollfd* fds, nfds_t count, base::Time deadline, const
 }
 
 int Sleeper::sleep_in_kernel(pollfd* fds, nfds_t count, base::Time deadline, const sigset_t* mask) {
-    if (waker_ != nullptr) Service::get().return_waker(*std::exchange(waker_, nullptr));
+    return_waker();
     return sleep_in_poll(fds, count, deadline, mask);
 }
 

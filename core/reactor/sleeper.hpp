@@ -76,6 +76,8 @@ public:
     void sleep_for_bell();
     // The same when a peer will end it.
     void sleep_on(const SharedFutex& futex, base::Time deadline);
+    // Between sleeps, once nobody can wake() it. The descriptor keeps the service from ending.
+    void return_waker();
     // False if there was a reason to be awake before it had asked the kernel.
     [[nodiscard]] bool has_slept() const { return has_slept_; }
 

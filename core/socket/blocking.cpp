@@ -76,6 +76,11 @@ private:
     bool counted_ = false;
 };
 
+bool Socket::is_plain() {
+    const guest::Lock lock(mutex());
+    return has_kernel_path() && !managed() && !has_waiters();
+}
+
 void Socket::end_waiting() {
     if (--waiters_ != 0) return;
     if (close_pending_) finish_close();
@@ -140,6 +145,7 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
         }
         // Look before arming again, or the peer's next write would ring for nobody.
         watcher.stop();
+        sleeper.return_waker();
         sleepy = false;
     }
 }

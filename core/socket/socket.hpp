@@ -185,6 +185,8 @@ public:
 
     [[nodiscard]] bool managed() const { return managed_.load(); }
     [[nodiscard]] virtual bool needs_service() { return managed(); }
+    // Whether the kernel socket answers every call as this would, and none is blocked here.
+    [[nodiscard]] virtual bool is_plain();
     [[nodiscard]] bool reviews_every_call() const { return review_every_call_; }
     [[nodiscard]] const config::Policy& policy() const {
         return *policy_.load(std::memory_order_relaxed);

@@ -195,6 +195,41 @@ TEST_CASE("a busy socket does not hide or pass a descriptor that was ready befor
     }
 }
 
+TEST_CASE("a wait that is under way reports no event without an earlier one", "[epoll][one-host]") {
+    const bool by_poll = GENERATE(false, true);
+    const bool pipe_first = GENERATE(false, true);
+    CAPTURE(by_poll, pipe_first);
+    constexpr int rounds = 10'000;
+    const Pipe pipe;
+    const Remote remote([&](int fd) {
+        for (char byte = 0; read(fd, &byte, 1) == 1;) {
+            must(write(pipe_first ? pipe.in : fd, "1", 1), "write");
+            must(write(pipe_first ? fd : pipe.in, "2", 1), "write");
+        }
+    });
+    const int earlier = pipe_first ? pipe.out : remote.fd;
+    const int later = pipe_first ? remote.fd : pipe.out;
+    const Epoll set;
+    if (!by_poll) {
+        for (const int fd : {earlier, later}) set.add(fd, EPOLLIN);
+    }
+    int left_out = 0;
+    for (int round = 0; round < rounds; ++round) {
+        put(remote.fd, "?");
+        if (by_poll) {
+            // Linux looks at the entries one by one.
+            pollfd both[] = {{later, POLLIN, 0}, {earlier, POLLIN, 0}};
+            must(poll(both, 2, patience_ms), "poll");
+            left_out += both[1].revents == 0 ? 1 : 0;
+        } else {
+            left_out += std::ranges::count(ready_now(set, 2, patience_ms), earlier) == 0 ? 1 : 0;
+        }
+        char byte = 0;
+        for (const int fd : {earlier, later}) must(read(fd, &byte, 1), "read");
+    }
+    REQUIRE(left_out == 0);
+}
+
 TEST_CASE("a one-shot that has fired does not keep a socket in another set on the kernel",
           "[epoll][one-host]") {
     const Pair p(Start::unpromoted);
