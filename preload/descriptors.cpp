@@ -31,6 +31,11 @@ bool is_hidden(int fd) {
     return BOOST_UNLIKELY(guest::is_internal(fd)) && guest::this_thread.critical_depth == 0;
 }
 
+// The next dup2 is called under our locks, and another library's may be made of dup3.
+bool follows_copies() {
+    return is_participant() && guest::this_thread.critical_depth == 0;
+}
+
 template <typename Copy>
 int route_copy(int fd, Copy copy) {
     const int result = fresh(with_room(copy));
@@ -115,7 +120,7 @@ RS_HOOK(int, dup, (int fd)) {
 }
 
 RS_HOOK(int, dup2, (int fd, int target)) {
-    if (fd == target || !is_participant())
+    if (fd == target || !follows_copies())
         return is_hidden(fd) ? fail(EBADF) : real::dup2(fd, target);
     return to_libc([&] {
         return process::duplicate_onto(fd, target,
@@ -124,7 +129,7 @@ RS_HOOK(int, dup2, (int fd, int target)) {
 }
 
 RS_HOOK(int, dup3, (int fd, int target, int flags)) {
-    if (fd == target || (flags & ~O_CLOEXEC) != 0 || !is_participant())
+    if (fd == target || (flags & ~O_CLOEXEC) != 0 || !follows_copies())
         return real::dup3(fd, target, flags);
     return to_libc([&] {
         return process::duplicate_onto(

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <new>
 #include <span>
+#include <string_view>
 
 #include "core/base/sys.hpp"
 #include "core/guest/thread.hpp"
@@ -50,6 +51,8 @@ struct Next : NextSymbol {
 
 std::span<NextSymbol> next_symbols();
 void resolve_next_symbols();
+// Whether the hook of that name leads to a library other than libc.
+bool is_defined_by_neighbour(std::string_view name);
 
 // A thread that may be cancelled at any instruction would die with our locks held. For this scope
 // it is cancelled only where it waits.

@@ -66,6 +66,8 @@ namespace rs::preload {
 
 // Fills guest::next_calls.
 void publish_next_calls();
+// As process::before_filter.
+void before_filter(const sock_fprog* filter);
 // What a prctl() with these arguments needs first.
 void before_prctl(long option, long mode, const sock_fprog* filter);
 

@@ -1,4 +1,5 @@
 preload_sources = files(
+  'aliases.cpp',
   'descriptors.cpp',
   'exec.cpp',
   'files.cpp',

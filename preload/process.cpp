@@ -78,8 +78,7 @@ void rs::preload::after_clone(std::uint64_t flags, bool is_child) {
     if ((flags & CLONE_FILES) == 0) {
         quietly(is_child ? process::after_fork_in_child : process::after_fork_in_parent);
     } else if (is_child) {
-        role = Role::bystander;
-        process::abandon_table();
+        step_aside();
     }
 }
 
@@ -179,18 +178,24 @@ RS_HOOK(int, setns, (int fd, int type)) {
 RS_HOOK(int, mlockall, (int flags)) {
     if (!takes_part()) return real::mlockall(flags);
     // Lanes come back by themselves, unlocked.
-    if ((flags & MCL_CURRENT) != 0) quietly([] { process::vacate(status::Reason::requested); });
+    if ((flags & MCL_CURRENT) != 0) quietly(process::shed_memory);
     base::program_locks_memory = true;
     return to_libc(
         [flags] { return guest::after_locking_all(flags, sys::from_libc(real::mlockall(flags))); });
+}
+
+// Any call of ours could then be fatal, even one that holds a signal back.
+void rs::preload::before_filter(const sock_fprog* filter) {
+    quietly([filter] {
+        if (process::before_filter(filter) && is_participant()) step_aside();
+    });
 }
 
 void rs::preload::before_prctl(long option, long mode, const sock_fprog* filter) {
     if (option == PR_SET_SECCOMP) {
         // Programs probe for filters with a null one.
         const bool has_code = mode == SECCOMP_MODE_FILTER;
-        if (!has_code || filter != nullptr)
-            quietly([=] { process::before_filter(has_code ? filter : nullptr); });
+        if (!has_code || filter != nullptr) before_filter(has_code ? filter : nullptr);
     } else if (option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ||
                option == PR_CAPBSET_DROP) {
         need_single_thread();
@@ -213,7 +218,7 @@ void before_limit(int resource, const rlimit* limit) {
     if (limit == nullptr || !is_participant()) return;
     if (resource == RLIMIT_NPROC && limit->rlim_cur == 0) quietly(process::keep_service_on_standby);
     if (resource == RLIMIT_AS && limit->rlim_cur < tuning::least_address_space)
-        quietly([] { process::vacate(status::Reason::requested); });
+        quietly(process::shed_memory);
     if (resource == RLIMIT_NOFILE)
         quietly([=] { process::before_descriptor_limit(limit->rlim_cur); });
 }

@@ -6,12 +6,14 @@
 #include "core/base/clock.hpp"
 #include "core/guest/loaded_object.hpp"
 #include "core/process/sockets.hpp"
+#include "core/process/table.hpp"
 #include "preload/entry.hpp"
 
 namespace rs::preload {
 namespace {
 
-// The calls that a lane answers itself, and those that must show a handler as it was installed.
+// The calls that a lane answers itself or ends before, and those that must show a handler as it was
+// installed.
 // clang-format off
 constexpr std::string_view answered_here[] = {
     "read", "readv", "preadv2", "preadv64v2", "recv", "recvfrom", "recvmsg", "recvmmsg",
@@ -20,7 +22,7 @@ constexpr std::string_view answered_here[] = {
     "sendfile", "sendfile64",
     "poll", "ppoll", "__poll_chk", "__ppoll_chk", "select", "pselect",
     "epoll_ctl", "epoll_wait", "epoll_pwait", "epoll_pwait2",
-    "shutdown", "ioctl", "sigaction", "signal",
+    "shutdown", "close", "ioctl", "sigaction", "signal",
 };
 // clang-format on
 
@@ -68,6 +70,12 @@ bool decide_role() {
     errno = saved;
     deciding = false;
     return is_participant();
+}
+
+void step_aside() {
+    role = Role::bystander;
+    process::abandon_table();
+    unwrap_handlers();
 }
 
 void insist_on_taking_part() {

@@ -26,8 +26,12 @@ inline bool takes_part() {
 // For the r* calls, which no rule governs.
 void insist_on_taking_part();
 
+// From now on it is a bystander, whose descriptors are all the kernel's.
+void step_aside();
+
 // What a participant sets up, each in the file of the hooks that it concerns.
 void wrap_earlier_handlers();
+void unwrap_handlers();
 // This one calls malloc.
 void follow_forks();
 

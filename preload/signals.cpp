@@ -37,6 +37,10 @@ void preload::wrap_earlier_handlers() {
     }
 }
 
+void preload::unwrap_handlers() {
+    unwrapped_signals |= guest::unwrap_signals(real::sigaction.pointer());
+}
+
 #define RS_INSTALLS_HANDLER(name)                                      \
     RS_HOOK(PlainHandler, name, (int number, PlainHandler handler)) {  \
         if (!wraps(number, true)) return real::name(number, handler);  \

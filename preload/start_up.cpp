@@ -1,6 +1,8 @@
 // Loading and unloading, and the allocator behind the library's own `new`.
 #include <dlfcn.h>
 
+#include <algorithm>
+
 #include "core/guest/heap.hpp"
 #include "core/guest/loaded_object.hpp"
 #include "core/process/sockets.hpp"
@@ -75,6 +77,12 @@ bool NextSymbol::is_neighbours() {
 
 std::span<NextSymbol> next_symbols() {
     return {+next_symbols_begin, +next_symbols_end};
+}
+
+bool is_defined_by_neighbour(std::string_view name) {
+    return std::ranges::any_of(next_symbols(), [name](NextSymbol& symbol) {
+        return symbol.name == name && symbol.is_neighbours();
+    });
 }
 
 void resolve_next_symbols() {

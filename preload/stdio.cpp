@@ -85,26 +85,16 @@ RS_EXPORT(int, __dprintf_chk, (int fd, int level, const char* format, ...)) {
     return result;
 }
 
-// libc's own writers and readers, and its other names for the plain calls.
+// libc's own writers and readers.
 #define RS_USES_DESCRIPTOR(Result, name, parameters, arguments) \
     RS_HOOK(Result, name, parameters) {                         \
         return hand_over(fd) ? real::name arguments : -1;       \
     }
-RS_USES_DESCRIPTOR(ssize_t, __read, (int fd, void* buffer, size_t length), (fd, buffer, length))
-RS_USES_DESCRIPTOR(ssize_t, __write, (int fd, const void* buffer, size_t length),
-                   (fd, buffer, length))
-RS_USES_DESCRIPTOR(ssize_t, __send, (int fd, const void* buffer, size_t length, int flags),
-                   (fd, buffer, length, flags))
 RS_USES_DESCRIPTOR(int, eventfd_read, (int fd, std::uint64_t* value), (fd, value))
 RS_USES_DESCRIPTOR(int, eventfd_write, (int fd, std::uint64_t value), (fd, value))
 
 RS_HOOK(void, backtrace_symbols_fd, (void* const* frames, int count, int fd)) {
     if (hand_over(fd)) real::backtrace_symbols_fd(frames, count, fd);
-}
-
-RS_HOOK(int, __close, (int fd)) {
-    quietly([fd] { process::uninstall(fd); });
-    return real::__close(fd);
 }
 
 #define RS_ASYNC_IO(name)                                             \

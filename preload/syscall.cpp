@@ -53,11 +53,8 @@ long pass(long number, const Words& words) {
 // A hook calls the next definition. Another library's may be made of syscall(), and come back here.
 template <long number>
 bool leads_to_libc(std::string_view name) {
-    const auto is_neighbours = [name](NextSymbol& symbol) {
-        return symbol.name == name && symbol.address != nullptr && symbol.is_neighbours();
-    };
     static constinit base::CachedAnswer answer;
-    return answer.get([&] { return std::ranges::none_of(next_symbols(), is_neighbours); });
+    return answer.get([name] { return !is_defined_by_neighbour(name); });
 }
 
 #define RS_FORWARD(name)                                  \
@@ -157,6 +154,15 @@ long fork_by(long number, const Words& words, std::uint64_t flags) {
     return child;
 }
 
+// For a bystander too, since the programs that it starts may not be.
+void before_filter_call(long number, const Words& words) {
+    const auto* filter = from_word<const sock_fprog*>(words[2]);
+    if (number == SYS_prctl) return before_prctl(words[0], words[1], filter);
+    // Programs probe for filters with a null one, and libseccomp for strict mode with flags.
+    if (words[0] == SECCOMP_SET_MODE_STRICT && words[1] == 0) before_filter(nullptr);
+    if (words[0] == SECCOMP_SET_MODE_FILTER && filter != nullptr) before_filter(filter);
+}
+
 void before_process_call(long number, const Words& words) {
     switch (number) {
         case SYS_execve:
@@ -166,16 +172,6 @@ void before_process_call(long number, const Words& words) {
             return process::before_exit();
         case SYS_exit:
             if (sys::call(SYS_gettid) == guest::process_id()) process::before_leader_ends();
-            return;
-        case SYS_prctl:
-            return before_prctl(words[0], words[1], from_word<const sock_fprog*>(words[2]));
-        case SYS_seccomp:
-            // Programs probe for filters with a null one, and libseccomp for strict mode with
-            // flags.
-            if (words[0] == SECCOMP_SET_MODE_STRICT && words[1] == 0)
-                process::before_filter(nullptr);
-            if (words[0] == SECCOMP_SET_MODE_FILTER && words[2] != 0)
-                process::before_filter(from_word<const sock_fprog*>(words[2]));
             return;
         case SYS_unshare:
             return process::before_unshare(static_cast<int>(words[0]));
@@ -212,8 +208,9 @@ void before_process_call(long number, const Words& words) {
 }
 
 long dispatch(long number, const Words& words) {
-    if (number == SYS_futex || guest::this_thread.critical_depth != 0 || role == Role::bystander)
-        return pass(number, words);
+    if (number == SYS_futex || guest::this_thread.critical_depth != 0) return pass(number, words);
+    if (number == SYS_prctl || number == SYS_seccomp) before_filter_call(number, words);
+    if (role == Role::bystander) return pass(number, words);
     const auto first = static_cast<int>(words[0]);
     if (process::is_ours(first) || (number == SYS_close && guest::is_internal(first))) {
         if (const auto result = on_our_descriptor(number, words)) return *result;

@@ -61,10 +61,16 @@ bool enter(int fd, int& number) {
     return true;
 }
 
-// Points `number` at a registered, high duplicate of `fd`.
-int place(int fd, int& number) {
-    await_forks();
+// For one that must leave its number.
+int duplicate_anywhere(int fd) {
     const int high = duplicate_high(fd);
+    return high != -EMFILE ? high : duplicate_from(fd, 3);
+}
+
+// Points `number` at a registered duplicate of `fd`.
+int place(int fd, int& number, int (*duplicate)(int) = duplicate_high) {
+    await_forks();
+    const int high = duplicate(fd);
     if (high < 0) return high;
     if (enter(high, number)) return 0;
     sys::call(SYS_close, high);
@@ -185,7 +191,7 @@ int move_internal(int fd) {
         const Lock lock(registry_mutex);
         int* number = registry.get(fd);
         if (number == nullptr) return 0;
-        if (const int result = place(fd, *number); result < 0) return result;
+        if (const int result = place(fd, *number, duplicate_anywhere); result < 0) return result;
         registry.slot(fd)->store(nullptr);
         moved = *number;
     }

@@ -59,7 +59,7 @@ constexpr Trial trials[] = {
     {SYS_preadv2}, {SYS_vmsplice}, {SYS_fstat}, {SYS_fstatfs}, {SYS_ftruncate}, {SYS_memfd_create},
     {SYS_eventfd2}, {SYS_epoll_create1}, {SYS_epoll_ctl}, {SYS_epoll_pwait}, {SYS_ppoll},
 
-    {SYS_mmap, {0, 0, PROT_READ | PROT_WRITE, MAP_SHARED}}, {SYS_munmap},
+    {SYS_mmap, {0, 0, PROT_READ | PROT_WRITE, MAP_SHARED}}, {SYS_munmap}, {SYS_mremap},
     {SYS_mprotect, {-1, 0, PROT_READ | PROT_WRITE}},
     {SYS_madvise, {-1, 0, MADV_DONTFORK}}, {SYS_madvise, {-1, 0, MADV_DOFORK}},
     {SYS_madvise, {-1, 0, MADV_DONTDUMP}}, {SYS_madvise, {-1, 0, MADV_NOHUGEPAGE}},

@@ -76,6 +76,15 @@ Mapping Mapping::map(std::size_t size, int flags, int fd, off_t offset) {
     return mapping;
 }
 
+bool Mapping::resize(std::size_t size) {
+    if (size == size_) return true;
+    const long address = sys::call(SYS_mremap, data_, size_, size, MREMAP_MAYMOVE);
+    if (address < 0) return false;
+    data_ = reinterpret_cast<std::byte*>(address);
+    size_ = size;
+    return true;
+}
+
 void Mapping::pass_to_children() const {
     sys::call(SYS_madvise, data_, size_, MADV_DOFORK);
 }

@@ -25,6 +25,8 @@ public:
     static Mapping shared(int fd, std::size_t size);
     static Mapping of_device(int fd, off_t offset, std::size_t size);
 
+    // It may move. False if there is no room.
+    bool resize(std::size_t size);
     void pass_to_children() const;
     void keep_from_children() const;
     // In a forked child that has not inherited it.

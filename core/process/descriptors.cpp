@@ -28,10 +28,12 @@ int record(int fd, int copy) {
 }
 
 int replace(int target, Attempt direct) {
-    if (guest::this_thread.foreign_depth != 0 || guest::in_vfork_child())
-        return static_cast<int>(direct());
-    for (;;) {
-        if (guest::is_internal(target) && guest::move_internal(target) < 0) return -EBUSY;
+    if (guest::in_vfork_child()) return static_cast<int>(direct());
+    for (bool has_made_room = false;;) {
+        if (guest::is_internal(target) && guest::move_internal(target) < 0) {
+            if (std::exchange(has_made_room, true) || !make_room()) return -EBUSY;
+            continue;
+        }
         const guest::DescriptorCreation creation;
         const guest::Lock placement(guest::descriptor_registry_mutex());
         if (!guest::is_internal(target)) return static_cast<int>(direct());

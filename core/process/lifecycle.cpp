@@ -81,13 +81,21 @@ bool must_keep_still() {
     return !is_needed;
 }
 
+void before_any_fork() {
+    guest::process_id();
+    if (guest::in_vfork_child()) return;
+    for_each_own_socket([](Socket& socket) {
+        if (socket.managed()) socket.process_forking();
+    });
+}
+
 void use_all() {
     for_each_description([](int /*fd*/, Description& description) { description.use(); });
 }
 
 bool leave(Description& description, status::Reason reason) {
     description.use();
-    return description.leave(reason);
+    return !description.used() || description.leave(reason);
 }
 
 }  // namespace
@@ -106,15 +114,14 @@ void before_leader_ends() {
 }
 
 void before_vfork() {
-    guest::process_id();
+    before_any_fork();
     if (guest::in_vfork_child()) return;
-    for_each_own_socket([](Socket& socket) {
-        if (socket.managed()) socket.process_forking();
-    });
+    for_each_description(
+        [](int /*fd*/, Description& description) { description.prepare_for_vfork(); });
 }
 
 void before_fork() {
-    before_vfork();
+    before_any_fork();
     if (descriptions.end() != 0 && !must_keep_still()) {
         if (sets_are_vacated.exchange(false))
             for_each_own_set([](EpollSet& set) { set.expect_children(); });
@@ -153,9 +160,16 @@ void let_go_of_everything(status::Reason reason) {
     if (reason == status::Reason::seccomp) status::keep_board_mapped();
 }
 
-void before_filter(const sock_fprog* filter) {
-    let_go_of_everything(status::Reason::seccomp);
+bool before_filter(const sock_fprog* filter) {
     if (filter != nullptr) guest::warn_heirs_of(*filter);
+    if (is_filtered()) return false;
+    let_go_of_everything(status::Reason::seccomp);
+    bool is_needed = guest::in_vfork_child();
+    for_each_open_socket([&](Socket& socket) { is_needed |= !socket.is_plain(); });
+    if (is_needed) return false;
+    status::let_log_go();
+    guest::let_fdinfo_go();
+    return true;
 }
 
 void before_spawn() {
@@ -166,7 +180,8 @@ void before_spawn() {
     for_each_description([&](int fd, Description& description) {
         if (description.kind() != Description::Kind::socket || !inherited(fd)) return;
         description.use();
-        if (static_cast<Socket&>(description).is_stream()) description.evict(status::Reason::exec);
+        if (description.used() && static_cast<Socket&>(description).is_stream())
+            description.evict(status::Reason::exec);
     });
     for_each_description([&](int fd, Description& description) {
         if (inherited(fd) && !lend_set(description)) leave(description, status::Reason::exec);
@@ -272,6 +287,14 @@ void vacate(status::Reason reason) {
     const base::Time deadline = base::now() + join_limit;
     while (!dismissal.await(base::now() + 1ms) && base::now() < deadline)
         guest::settle_residents(guest::Resident::Occasion::vacate);
+}
+
+void shed_memory() {
+    vacate(status::Reason::requested);
+    if (guest::in_vfork_child()) return;
+    for_each_description([](int /*fd*/, Description& description) {
+        if (!description.used()) description.fold_inherited();
+    });
 }
 
 bool make_room() {

@@ -21,8 +21,9 @@ void after_fork_in_child();
 bool let_go(int fd, status::Reason reason);
 // The same for every descriptor, now and from now on.
 void let_go_of_everything(status::Reason reason);
-// The program is about to install a seccomp filter, which is null for strict mode.
-void before_filter(const sock_fprog* filter);
+// The program is about to install a seccomp filter, which is null for strict mode. Returns whether
+// it is the first, and all descriptors now work without us.
+bool before_filter(const sock_fprog* filter);
 
 // Another program is about to inherit the descriptors that are not close-on-exec.
 void before_spawn();
@@ -46,6 +47,8 @@ void before_losing_rights();
 
 // Returns the lanes and ends the service thread, if it can. Sockets may be promoted again.
 void vacate(status::Reason reason);
+// The same, and the lanes that it was forked with take up next to no room.
+void shed_memory();
 // After EMFILE: whether we have freed descriptors, so that the call is worth repeating.
 bool make_room();
 

@@ -33,7 +33,7 @@ BOOST_FORCEINLINE base::Ref<T> find_as(int fd, Description::Kind kind) {
     found->use();
     // Its descriptors may no longer be the ones that the table describes.
     if (BOOST_UNLIKELY(guest::this_thread.may_be_vfork_child) && guest::in_vfork_child()) {
-        found->leave(status::Reason::shared_by_fork);
+        if (found->used()) found->leave(status::Reason::shared_by_fork);
         return {};
     }
     return base::Ref<T>::adopt(static_cast<T*>(found.leak()));
@@ -53,7 +53,7 @@ void uninstall(int fd);
 // The same for one that turns out to have been closed, and whose number is another file's now.
 void forget_closed(int fd);
 
-// In a child whose copy of the table cannot be kept true. It touches no description.
+// For a process that takes no more part. It touches no description.
 void abandon_table();
 
 // Calls visit(fd, description) for each entry, as peek() finds it.

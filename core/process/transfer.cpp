@@ -45,7 +45,7 @@ private:
 
     [[nodiscard]] Identity identity() const {
         struct stat status {};
-        sys::call(SYS_fstat, fd_, &status);
+        fstat(fd_, &status);  // libc's, which any seccomp filter must allow the loader
         return {status.st_dev, status.st_ino};
     }
 

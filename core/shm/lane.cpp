@@ -94,12 +94,17 @@ void Lane::retire() {
 std::unique_ptr<SharedLane> Lane::inherit(bool wanted) {
     wanted = wanted && self_.retired == 0;
     guest::Mapping memory = std::move(port_->memory);
+    wanted = wanted && memory.resize(lane_size);
     base::Ref<Port> port = wanted ? base::make_ref<Port>(std::move(memory)) : base::Ref<Port>();
     std::unique_ptr<Lane> heir(port ? new (std::nothrow) Lane(std::move(port), side_) : nullptr);
     if (!heir) return {};
     heir->inherited_ = true;
     heir->writer_.close();
     return heir;
+}
+
+void Lane::fold() {
+    port_->memory.resize(sizeof(Header));
 }
 
 BOOST_NOINLINE void Lane::sound(Alarms alarms) {

@@ -81,6 +81,10 @@ public:
     [[nodiscard]] bool was_told(Deed deed) const override { return (self_.deeds & deed) != 0; }
     void retire() override;
     std::unique_ptr<SharedLane> inherit(bool wanted) override;
+    void fold() override;
+    [[nodiscard]] base::Time silent_since() const override {
+        return link_ ? link_->silent_since() : base::never;
+    }
 
 private:
     [[nodiscard]] Header& header() const { return header_; }

@@ -87,6 +87,7 @@ public:
         const std::uint32_t slot = port.header().slots[1 - side_] - 1;
         if (slot < Chimes::slots) ringer_.ring(bell, slot, signal);
     }
+    [[nodiscard]] base::Time silent_since() const { return ringer_.silent_since(); }
     // Tells the ports now if the peer has gone.
     void check_peer();
 

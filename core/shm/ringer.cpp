@@ -20,6 +20,7 @@ void Ringer::ring(unsigned bell, std::uint32_t peer_slot, Signal signal) {
 // Nobody rings again until this has been heard, so a shortage must not lose it. The link's own
 // connection must stay open, and gets a byte.
 void Ringer::call(unsigned bell) {
+    if (bell == 0) service_called_ = base::now();
     const int socket = sockets_[bell].get();
     const long result = bell != 0
                             ? sys::call(SYS_shutdown, socket, SHUT_WR)
@@ -27,6 +28,10 @@ void Ringer::call(unsigned bell) {
     if (result >= 0 || result == -EPIPE || result == -ECONNRESET || result == -EBADF) return;
     unsent_.fetch_or(1U << bell);
     retry_.post_after(std::chrono::milliseconds(1));
+}
+
+base::Time Ringer::silent_since() const {
+    return peer_.chimes[0].state == reactor::Bell::rung ? service_called_.load() : base::never;
 }
 
 void Ringer::retry() {

@@ -15,6 +15,9 @@ public:
     // With no lock, while the caller has a port on the link.
     void ring(unsigned bell, std::uint32_t peer_slot, Signal signal);
 
+    // Since when the peer's service thread has left a call unanswered, or base::never.
+    [[nodiscard]] base::Time silent_since() const;
+
     // The rest runs under the link's lock.
     [[nodiscard]] int connection() const { return sockets_[0].get(); }
     // Ignores a bell that it has already.
@@ -29,6 +32,7 @@ private:
     guest::Fd sockets_[LinkEnd::most_bells];
     guest::Mutex closing_;  // keeps the sockets open for a retry
     std::atomic<std::uint32_t> unsent_{0};
+    std::atomic<base::Time> service_called_{base::never};
     reactor::Task retry_;
 };
 

@@ -1,5 +1,7 @@
 #include "core/socket/description.hpp"
 
+#include <sys/stat.h>
+
 #include "core/guest/heap.hpp"
 
 namespace rs {
@@ -10,6 +12,14 @@ struct Adoption {
 };
 
 constinit guest::PerProcess<Adoption> adoption;
+
+// 0 unless it is a socket. By libc's call, which any seccomp filter must allow the loader.
+std::uint32_t inode_of(int fd) {
+    struct stat status {};
+    return fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode)
+               ? static_cast<std::uint32_t>(status.st_ino)
+               : 0;
+}
 
 }  // namespace
 
@@ -38,7 +48,20 @@ Description::Description(Kind kind, int fd)
     adopted_in_ = guest::fork_epoch.load();
 }
 
+void Description::prepare_for_vfork() {
+    if (kind_ == Kind::socket && forked_since_birth() && !used() && inode_ == 0)
+        inode_ = inode_of(fd_);
+}
+
+bool Description::find_true_number() {
+    int fd = next_descriptor(*this, 0);
+    while (fd >= 0 && inode_of(fd) != inode_) fd = next_descriptor(*this, fd + 1);
+    if (fd >= 0 && fd != fd_) switch_descriptor(fd);
+    return fd >= 0;
+}
+
 [[gnu::hot]] void Description::first_use() {
+    if (BOOST_UNLIKELY(inode_ != 0) && guest::in_vfork_child() && !find_true_number()) return;
     adopt();
     {
         const guest::Lock lock(mutex_);

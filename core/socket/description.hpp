@@ -35,6 +35,10 @@ public:
         if (BOOST_UNLIKELY(used_in_ != guest::fork_epoch.load(std::memory_order_relaxed)))
             first_use();
     }
+    // A vfork child may close or replace a socket's numbers, and the table goes on naming them. So
+    // the parent notes how to know one that it has not used. If the child no longer has it, use()
+    // leaves it unused.
+    void prepare_for_vfork();
     // Calls forget_parent() if that is due. Unlike use(), it does not disturb the parent.
     void adopt();
     // False in a forked child that has not touched it.
@@ -61,6 +65,8 @@ public:
     virtual void close() = 0;
     // In a forked child, in place of close(), if it has not been adopted.
     virtual void discard_inherited() {}
+    // In a forked child that has not used it: gives up address space until then.
+    virtual void fold_inherited() {}
     // Whether a fork has happened since it was made, or it has been given away.
     [[nodiscard]] bool may_have_other_holders() const;
     [[nodiscard]] bool forked_since_birth() const {
@@ -93,6 +99,7 @@ private:
     static constexpr std::uint32_t given_away = 1U << 31;  // in forks_at_birth_
 
     void first_use();
+    bool find_true_number();
 
     Kind kind_;
     guest::Mutex mutex_;
@@ -102,6 +109,7 @@ private:
     std::atomic<std::uint32_t> adopted_in_;
     std::atomic<std::uint32_t> used_in_{0};
     std::atomic<std::uint32_t> forks_at_birth_;
+    std::atomic<std::uint32_t> inode_{0};  // see prepare_for_vfork()
     Share share_;
 };
 

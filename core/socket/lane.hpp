@@ -141,6 +141,8 @@ public:
     [[nodiscard]] virtual std::span<const std::byte> retained(std::uint64_t offset) const = 0;
     // Nothing has been written for a while: frees what it can.
     virtual void rest() {}
+    // Since when the peer's process has left some request unanswered, if that is known.
+    [[nodiscard]] virtual base::Time silent_since() const { return base::never; }
 };
 
 // The TCP timestamp of a connection's SYN, which NAT leaves alone. A server has seen it, and a

@@ -74,6 +74,8 @@ public:
     // mapping passes to a lane that can read and resend but never write, or is unmapped if the lane
     // has been retired or is not `wanted`.
     virtual std::unique_ptr<SharedLane> inherit(bool wanted) = 0;
+    // The same child gives up most of the mapping until then.
+    virtual void fold() = 0;
 };
 
 }  // namespace rs

@@ -190,6 +190,11 @@ void Share::join() {
     return word_ != nullptr && !claimed_ && (word_->load() & ~users_mask) != 0;
 }
 
+bool Share::has_later_owner() const {
+    const std::uint32_t owner = word_ != nullptr ? owner_of(word_->load()) : 0;
+    return owner != 0 && owner != last_claimant_;
+}
+
 bool Share::owner_is_lossy() const {
     return word_ != nullptr && (word_->load() & lossy_bit) != 0;
 }
@@ -283,6 +288,7 @@ status::Reason Share::claim(bool lossy) {
         return status::Reason::shared_by_fork;
     }
     claimed_ = true;
+    last_claimant_ = door->id();
     lossy_ = lossy;
     return status::Reason::none;
 }
@@ -297,10 +303,9 @@ void Share::withdraw() {
 }
 
 void Share::release() {
-    if (std::exchange(withdrawn_, false) && word_ != nullptr &&
-        (word_->load() & ~users_mask) == absent_owner) {
+    if (withdrawn_ && word_ != nullptr && (word_->load() & ~users_mask) == absent_owner)
         clear_owner(users_mask);
-    }
+    withdrawn_ = false;
     end_claim(users_mask);
 }
 

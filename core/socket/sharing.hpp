@@ -24,6 +24,8 @@ public:
     // Counts this process as a user.
     void join();
     [[nodiscard]] bool has_owner() const;
+    // Whether that is another than the one whose lane this process was forked with.
+    [[nodiscard]] bool has_later_owner() const;
     [[nodiscard]] bool owner_is_lossy() const;
     // Knocks, and does not wait.
     Owner ask_owner();
@@ -66,10 +68,11 @@ private:
     void end_claim(std::uint64_t kept_bits);
 
     std::atomic<std::uint64_t>* word_ = nullptr;
+    std::uint32_t last_claimant_ = 0;  // among this process and its ancestors
     bool joined_ = false;
     bool claimed_ = false;
-    bool lossy_ = false;
-    bool withdrawn_ = false;
+    bool lossy_ : 1 = false;
+    bool withdrawn_ : 1 = false;
     bool is_beyond_reach_ = false;
 };
 

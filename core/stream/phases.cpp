@@ -301,11 +301,19 @@ void Stream::discard_inherited() {
     if (parents != nullptr) parents->inherit(*this, carrier_, false);
 }
 
+void Stream::fold_inherited() {
+    if (!details_) return;
+    adopt();
+    const guest::Lock lock(mutex());
+    if (details_->inherited != nullptr) details_->inherited->resume().fold();
+}
+
 [[gnu::hot]] void Stream::meet_owner() {
     if (BOOST_UNLIKELY(!!details_)) {
         const guest::Lock lock(mutex());
         Session* parents = std::exchange(details_->inherited, nullptr);
-        if (parents != nullptr) session_ = parents->inherit(*this, carrier_, true);
+        if (parents != nullptr)
+            session_ = parents->inherit(*this, carrier_, !share().has_later_owner());
         if (session_ && phase_ != Phase::lane) {
             // The lane is ours as much as the owner's, so this needs no answer from it.
             phase_ = Phase::lane;

@@ -75,6 +75,7 @@ public:
     virtual void retire() {}
     // See SharedLane::inherit. Empty if the child cannot see the lane.
     virtual std::unique_ptr<Resume> inherit(Carrier& /*carrier*/, bool /*wanted*/) { return {}; }
+    virtual void fold() {}
 
 protected:
     // Sends the lane's bytes from `offset` on, and returns how far TCP took them.

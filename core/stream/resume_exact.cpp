@@ -59,6 +59,7 @@ public:
     void tell_holders(SharedLane::Deed deed) override { lane_->tell_holders(deed); }
     void retire() override { lane_->retire(); }
     std::unique_ptr<Resume> inherit(Carrier& carrier, bool wanted) override;
+    void fold() override { lane_->fold(); }
 
 private:
     // How far the TCP stream has been read, and has arrived.

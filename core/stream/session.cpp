@@ -56,8 +56,11 @@ void Session::disconnect() {
 }
 
 void Session::occur(Occasion occasion, status::Reason reason) {
-    if (plan_for(occasion).receive != Plan::Receive::keep)
-        grace_ends_ = std::min(grace_ends_, base::now() + resume_->traits().grace);
+    // A stopped peer gets one moment, and not one for each of its connections.
+    if (plan_for(occasion).receive != Plan::Receive::keep) {
+        const base::Time start = std::min(base::now(), lane_.silent_since());
+        grace_ends_ = std::min(grace_ends_, start + resume_->traits().grace);
+    }
     run(event::Occurred{occasion, reason});
     // Only now, when the peer can write no more.
     if (occasion == Occasion::shut_read) resume_->tell_holders(SharedLane::shut_read);

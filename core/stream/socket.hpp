@@ -42,7 +42,9 @@ public:
     bool arm_bell(std::uint32_t wanted, reactor::BellSet& bells) override;
     reactor::SharedFutex arm_futex(std::uint32_t wanted) override;
     bool will_notify() override;
+    void fold_inherited() override;
     bool needs_service() override;
+    bool is_plain() override { return Socket::is_plain() && phase_ != Phase::stood_in; }
     [[nodiscard]] reactor::Prospect prospect() const override;
     [[nodiscard]] bool awaits_bell(std::uint32_t wanted) const override;
 

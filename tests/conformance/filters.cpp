@@ -1,5 +1,7 @@
-// Seccomp filters that a program inherits.
+// Seccomp filters that a program inherits or installs.
 #include <linux/seccomp.h>
+#include <sys/sendfile.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 
 #include <thread>
@@ -148,6 +150,48 @@ TEST_CASE("an inherited filter that refuses a call of a lane's waits keeps the p
     REQUIRE(busy_program_under([=] {
                 install_filter({call}, SECCOMP_RET_ERRNO | EPERM, SECCOMP_RET_ALLOW);
             }) == 0);
+}
+
+TEST_CASE("under its own filter, a program makes only its own calls", "[filters][one-host]") {
+    Child child([] {
+        const Pair p(Start::leaves_lane);
+        const Fd file = file_with(std::string(65000, 'f'));
+        const Fd listener = tcp_socket();
+        const Epoll set;
+        set.add(p.b, EPOLLIN);
+        catch_signal(SIGALRM, SA_RESTART);
+        catch_signal(SIGVTALRM, SA_RESTART | SA_RESETHAND);
+        const itimerval period{{0, 500}, {0, 500}};
+        const itimerval once{{}, {0, 5000}};
+        must(setitimer(ITIMER_REAL, &period, nullptr), "setitimer");
+        must(setitimer(ITIMER_VIRTUAL, &once, nullptr), "setitimer");
+        install_filter({SYS_readv, SYS_writev, SYS_epoll_ctl, SYS_sendfile, SYS_listen, SYS_dup3,
+                        SYS_rt_sigreturn, SYS_exit_group},
+                       SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS);
+        while (signals_caught() < 200) {
+            char byte = 0;
+            const iovec piece{&byte, 1};
+            if (writev(p.a, &piece, 1) != 1 || readv(p.b, &piece, 1) != 1) _exit(1);
+            if (set.control(EPOLL_CTL_MOD, p.b, EPOLLIN) != 0) _exit(2);
+        }
+        if (sendfile(p.a, file, nullptr, 65000) <= 0) _exit(3);
+        _exit(listen(listener, 1) == 0 && dup3(file, p.a, 0) == p.a ? 0 : 4);
+    });
+    REQUIRE(child.wait() == 0);
+}
+
+TEST_CASE("a program that has installed a filter reads back its own handlers", "[filters]") {
+    const Pair p(Start::leaves_lane);
+    void (*const handler)(int) = [](int) {};
+    set_handler(SIGUSR1, handler, SA_RESETHAND);
+    install_filter({SYS_mount}, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
+    struct sigaction action {};
+    must(sigaction(SIGUSR1, nullptr, &action), "sigaction");
+    REQUIRE(action.sa_handler == handler);
+    REQUIRE((action.sa_flags & (SA_RESETHAND | SA_SIGINFO)) == SA_RESETHAND);
+    must(sigaction(SIGSEGV, nullptr, &action), "sigaction");
+    REQUIRE(action.sa_handler == SIG_DFL);
+    REQUIRE(talks(p.a, p.b));
 }
 
 }  // namespace rs::test

@@ -163,12 +163,54 @@ TEST_CASE("a linked library's look-up of the next write uses the lane", "[librar
     REQUIRE((dlsym(RTLD_NEXT, "connect") != nullptr && dlerror() == nullptr));
 }
 
-TEST_CASE("a linked library may make one of libc's functions out of syscall()", "[libraries]") {
+TEST_CASE("a linked library may make one of libc's functions out of another", "[libraries]") {
     link_with("libmakes-calls.so");
     const Listener listener;
     const Fd client = dial(listener.address);
     const Fd server(must(accept4(listener.fd, nullptr, nullptr, SOCK_CLOEXEC), "accept4"));
     promote(client, server);
+    const Fd copy(must(dup2(client, 200), "dup2"));
+    promote(copy, server);
+}
+
+TEST_CASE("a linked library that defines close finds the unread bytes", "[libraries]") {
+    link_with("libdefines-close.so");
+    Pair p(Start::unpromoted);
+    for (int i = 0; i < 100; ++i, sleep_ms(1)) REQUIRE(talks(p.a, p.b));
+    put(p.a, "unread");
+    await_queued(p.b, 6);
+    p.b.close();
+    REQUIRE(try_recv(p.a) == 0);
+}
+
+TEST_CASE("glibc's other names for its functions mean the same", "[libraries]") {
+    Pair p(Start::leaves_lane);
+    REQUIRE(look_up<decltype(write)>(RTLD_DEFAULT, "__write")(p.a, "ab", 2) == 2);
+    pollfd entry{p.b, POLLIN, 0};
+    REQUIRE(look_up<decltype(poll)>(RTLD_DEFAULT, "__poll")(&entry, 1, patience_ms) == 1);
+    fd_set readable{};
+    FD_SET(p.b, &readable);
+    timeval at_once{};
+    REQUIRE(look_up<decltype(select)>(RTLD_DEFAULT, "__select")(p.b + 1, &readable, nullptr,
+                                                                nullptr, &at_once) == 1);
+    REQUIRE(look_up<decltype(fcntl)>(RTLD_DEFAULT, "__fcntl")(p.b, F_SETFL, O_NONBLOCK) == 0);
+    char got[4] = {};
+    REQUIRE(look_up<decltype(read)>(RTLD_DEFAULT, "__read")(p.b, got, 3) == 2);
+    REQUIRE(try_recv(p.b) == -EAGAIN);
+    REQUIRE(on_path(p.b));
+    SECTION("fdopen") {
+        put(p.a, "<");
+        FILE* stream = look_up<decltype(fdopen)>(RTLD_DEFAULT, "_IO_fdopen")(p.a.release(), "w");
+        REQUIRE((std::fputs(">", stream) >= 0 && std::fclose(stream) == 0));
+        set_nonblocking(p.b, false);
+        REQUIRE(take_to_end(p.b) == "<>");
+    }
+    SECTION("dup2") {
+        const Pipe pipe;
+        REQUIRE(look_up<decltype(dup2)>(RTLD_DEFAULT, "__dup2")(pipe.in, p.a) == p.a);
+        REQUIRE(write(p.a, "x", 1) == 1);
+        REQUIRE(ioctl_value(pipe.out, FIONREAD) == 1);
+    }
 }
 
 TEST_CASE("a handle on liburing gives the functions that a linked program gets", "[libraries]") {

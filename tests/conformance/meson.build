@@ -19,6 +19,7 @@ conformance_sources = files(
   'fork.cpp',
   'holders.cpp',
   'libraries.cpp',
+  'masks.cpp',
   'meanwhile.cpp',
   'options.cpp',
   'piecewise.cpp',
@@ -36,11 +37,12 @@ conformance_sources = files(
   'udp.cpp',
   'underneath.cpp',
   'waking.cpp',
+  'workers.cpp',
 )
 
 modules = []
-foreach name : ['deep-bound', 'defines-recv', 'defines-sigaction', 'finds-next', 'follows-locks',
-                'handles-fork', 'makes-calls']
+foreach name : ['deep-bound', 'defines-close', 'defines-recv', 'defines-sigaction', 'finds-next',
+                'follows-locks', 'handles-fork', 'makes-calls']
   modules += shared_module(name, 'module.cpp', cpp_args: '-D' + name.to_upper().underscorify(),
     dependencies: [dl, threads], override_options: ['b_sanitize=none'])
 endforeach

@@ -17,6 +17,13 @@ extern "C" int answer_and_close(int fd) {
     return write(fd, &byte, 1) == 1 ? close(fd) : -1;
 }
 
+#elif defined(DEFINES_CLOSE)
+// It reads what is left, so that the close is no reset.
+extern "C" int close(int fd) {
+    for (char rest[64]; recv(fd, rest, sizeof rest, MSG_DONTWAIT) > 0;) continue;
+    return reinterpret_cast<decltype(&close)>(dlsym(RTLD_NEXT, "close"))(fd);
+}
+
 #elif defined(DEFINES_RECV)
 extern "C" {
 long neighbour_calls = 0;
@@ -56,6 +63,15 @@ extern "C" int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mut
 // As a shim for an old libc does.
 extern "C" int accept4(int fd, sockaddr* address, socklen_t* length, int flags) {
     return static_cast<int>(syscall(SYS_accept4, fd, address, length, flags));
+}
+
+extern "C" int dup2(int fd, int target) noexcept {
+    return dup3(fd, target, 0);
+}
+
+extern "C" int __connect(int fd, const sockaddr* address, socklen_t length);
+extern "C" int connect(int fd, const sockaddr* address, socklen_t length) {
+    return __connect(fd, address, length);
 }
 
 #elif defined(HANDLES_FORK)

@@ -121,6 +121,18 @@ TEST_CASE("threads that wait on lanes do not keep the program from its descripto
     for (Background& waiter : waiters) REQUIRE(waiter.get() == 1);
 }
 
+TEST_CASE("dup2 can take every number below the limit", "[resources]") {
+    const rlimit limit{128, 128};
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    const Pair p(Start::leaves_lane);
+    std::list<Fd> copies;
+    for (int number = GENERATE(64, 0); number < 128; ++number) {
+        if (fcntl(number, F_GETFD) < 0)
+            copies.emplace_back(must(dup2(STDERR_FILENO, number), "dup2"));
+    }
+    REQUIRE(talks(p.a, p.b));
+}
+
 TEST_CASE("the limit on descriptors is never changed, not for a moment", "[resources][one-host]") {
     set_limit(RLIMIT_NOFILE, 256);
     Background promoter([] {

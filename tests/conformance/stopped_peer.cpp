@@ -1,6 +1,8 @@
 // What a socket keeps through a hand-over that its stopped or dead peer cannot help with.
 #include <sched.h>
 
+#include <list>
+
 #include "tests/support/test.hpp"
 
 namespace rs::test {
@@ -257,6 +259,44 @@ TEST_CASE("a dead peer's bytes are there on a copy that takes a standard number"
     REQUIRE(copy == STDIN_FILENO);
     REQUIRE(take_to_end(copy) == "unread");
     must(dup2(STDERR_FILENO, copy), "dup2");
+}
+
+TEST_CASE("a stopped peer holds its connections up once, not once each", "[stopped][one-host]") {
+    constexpr int count = 100;
+    const Listener listener;
+    const Child peer([&] {
+        std::list<Fd> fds;
+        for (int i = 0; i < count; ++i) follow_promotion(fds.emplace_back(dial(listener.address)));
+        sleep_forever();
+    });
+    std::list<Fd> fds;
+    for (int i = 0; i < count; ++i) lead_promotion(fds.emplace_back(listener.accept()));
+    peer.stop();
+    // Each wait is some dozens of naps.
+    const auto sleeps = [] {
+        rusage usage{};
+        must(getrusage(RUSAGE_THREAD, &usage), "getrusage");
+        return usage.ru_nvcsw;
+    };
+    const long before = sleeps();
+    for (const Fd& fd : fds) must(shutdown(fd, SHUT_RDWR), "shutdown");
+    REQUIRE(sleeps() - before < 5 * count);
+}
+
+TEST_CASE("a reader of a stopped peer does not keep the program from its descriptors",
+          "[stopped][one-host]") {
+    const rlimit limit{128, 128};
+    must(setrlimit(RLIMIT_NOFILE, &limit), "setrlimit");
+    const std::size_t before = exhaust_descriptors();
+    const Remote remote(echo);
+    Background reader([&] { return try_recv(remote.fd); });
+    REQUIRE(reader.blocked());
+    remote.child.stop();
+    must(seteuid(geteuid()), "seteuid");
+    REQUIRE(exhaust_descriptors() == before - 1);
+    remote.child.resume();
+    put(remote.fd, "x");
+    REQUIRE(reader.get() == 1);
 }
 
 }  // namespace rs::test

@@ -1,0 +1,98 @@
+// Signals and waits that do not sleep.
+#include <sys/time.h>
+
+#include <chrono>
+
+#include "tests/support/test.hpp"
+
+namespace rs::test {
+namespace {
+
+sigset_t mask_of(bool all) {
+    sigset_t mask;
+    all ? sigfillset(&mask) : sigemptyset(&mask);
+    return mask;
+}
+
+void leave_pending(int number) {
+    sigset_t mask = mask_of(false);
+    sigaddset(&mask, number);
+    must(sigprocmask(SIG_BLOCK, &mask, nullptr), "sigprocmask");
+    must(raise(number), "raise");
+}
+
+}  // namespace
+
+TEST_CASE("epoll_wait with no time to wait takes no notice of signals", "[signals]") {
+    const Pair p;
+    const Epoll set;
+    set.add(p.b, EPOLLIN);
+    epoll_event event{};
+    catch_signal(SIGALRM);
+    SECTION("that come meanwhile") {
+        const itimerval period{{0, 1000}, {0, 1000}};
+        must(setitimer(ITIMER_REAL, &period, nullptr), "setitimer");
+        long count = 0;
+        while (count == 0 && signals_caught() < 50)
+            count = result(epoll_wait(set.fd, &event, 1, 0));
+        const itimerval never{};
+        must(setitimer(ITIMER_REAL, &never, nullptr), "setitimer");
+        REQUIRE(count == 0);
+    }
+    SECTION("that its mask lets in") {
+        const sigset_t none = mask_of(false);
+        const int before = signals_caught();
+        leave_pending(SIGALRM);
+        REQUIRE(epoll_pwait(set.fd, &event, 1, 0, &none) == 0);
+        REQUIRE(signals_caught() == before);
+    }
+}
+
+TEST_CASE("each ppoll with no time to wait lets a pending signal in", "[signals]") {
+    const Pair p;
+    const sigset_t none = mask_of(false);
+    const timespec at_once{};
+    catch_signal(SIGUSR1);
+    for (int round = 0; round < 300; ++round) {
+        pollfd entry{p.b, POLLIN, 0};
+        leave_pending(SIGUSR1);
+        REQUIRE(result(ppoll(&entry, 1, &at_once, &none)) == -EINTR);
+    }
+    REQUIRE(signals_caught() == 300);
+}
+
+TEST_CASE("a wait that masks a signal does not keep it from another thread",
+          "[signals][one-host]") {
+    const Pipe wake;
+    static int bell;
+    bell = wake.in;
+    set_handler(SIGUSR1, [](int) { must(write(bell, "s", 1), "write"); });
+    const Remote remote([](int fd) {
+        for (char byte = 0; read(fd, &byte, 1) == 1;) {
+            if (byte != 'k') {
+                put(fd, "e");
+                continue;
+            }
+            // Until the wait has begun, and not until it sleeps.
+            const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(3);
+            while (std::chrono::steady_clock::now() < end) continue;
+            kill(getppid(), SIGUSR1);
+        }
+    });
+    const Background other([]() -> long { sleep_forever(); });
+    const sigset_t all = mask_of(true);
+    const timespec patience{patience_ms / 1000, 0};
+    for (int round = 0; round < 100; ++round) {
+        pollfd both[] = {{remote.fd, POLLIN, 0}, {wake.out, POLLIN, 0}};
+        for (int i = 0; i < 20; ++i) {
+            put(remote.fd, "e");
+            REQUIRE(take(remote.fd, 1) == "e");
+        }
+        put(remote.fd, "k");
+        REQUIRE(ppoll(both, 2, &patience, &all) == 1);
+        char byte = 0;
+        REQUIRE(read(wake.out, &byte, 1) == 1);
+    }
+}
+
+}  // namespace rs::test
