@@ -95,6 +95,8 @@ RS_HOOK(int, close, (int fd)) {
         quietly([fd] { process::uninstall(fd); });
     } else if (is_hidden(fd)) {
         return fail(EBADF);
+    } else if (BOOST_UNLIKELY(process::abandoned.get(fd) != nullptr)) {
+        process::abandoned.slot(fd)->store(nullptr);
     }
     return real::close(fd);
 }

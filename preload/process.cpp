@@ -187,7 +187,9 @@ RS_HOOK(int, mlockall, (int flags)) {
 // Any call of ours could then be fatal, even one that holds a signal back.
 void rs::preload::before_filter(const sock_fprog* filter) {
     quietly([filter] {
-        if (process::before_filter(filter) && is_participant()) step_aside();
+        if (!process::before_filter(filter) || !is_participant()) return;
+        say_why_not(status::Reason::seccomp);
+        step_aside();
     });
 }
 

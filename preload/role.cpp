@@ -1,5 +1,7 @@
 #include "preload/role.hpp"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <string_view>
 
@@ -7,6 +9,7 @@
 #include "core/guest/loaded_object.hpp"
 #include "core/process/sockets.hpp"
 #include "core/process/table.hpp"
+#include "core/status/sign.hpp"
 #include "preload/entry.hpp"
 
 namespace rs::preload {
@@ -70,6 +73,12 @@ bool decide_role() {
     errno = saved;
     deciding = false;
     return is_participant();
+}
+
+void say_why_not(status::Reason reason) {
+    Dl_info library{};
+    if (dladdr(reinterpret_cast<void*>(say_why_not), &library) != 0)
+        status::put_up_sign(library.dli_fname, reason);
 }
 
 void step_aside() {

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/status/reason.hpp"
+
 namespace rs::preload {
 
 enum class Role : std::uint8_t { undecided, bystander, participant };
@@ -26,6 +28,8 @@ inline bool takes_part() {
 // For the r* calls, which no rule governs.
 void insist_on_taking_part();
 
+// Tells rsocket-stat why this is a bystander.
+void say_why_not(status::Reason reason);
 // From now on it is a bystander, whose descriptors are all the kernel's.
 void step_aside();
 

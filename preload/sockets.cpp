@@ -6,6 +6,7 @@
 #include "preload/entry.hpp"
 #include "preload/fresh.hpp"
 #include "preload/hooks.hpp"
+#include "rspreload.h"
 
 using namespace rs;
 using namespace rs::preload;
@@ -20,6 +21,16 @@ int route(Real& real, int fd, Args... args) {
         const base::Ref<Socket> socket = process::find_socket(fd);
         return socket ? (socket.get()->*method)(fd, args...) : sys::from_libc(real(fd, args...));
     });
+}
+
+// The same, but an abandoned socket still answers the library's own options.
+template <auto method, typename Real, typename... Args>
+int route_option(Real& real, int fd, int level, Args... args) {
+    Description* old =
+        BOOST_UNLIKELY(level == RSPRELOAD_SOL) ? process::abandoned.get(fd) : nullptr;
+    if (old == nullptr || old->kind() != Description::Kind::socket || !old->adopted())
+        return route<method>(real, fd, level, args...);
+    return to_libc([&] { return (static_cast<Socket*>(old)->*method)(fd, level, args...); });
 }
 
 template <typename Direct>
@@ -91,11 +102,11 @@ RS_HOOK(int, getpeername, (int fd, sockaddr* address, socklen_t* length)) {
 }
 
 RS_HOOK(int, getsockopt, (int fd, int level, int name, void* value, socklen_t* length)) {
-    return route<&Socket::get_option>(real::getsockopt, fd, level, name, value, length);
+    return route_option<&Socket::get_option>(real::getsockopt, fd, level, name, value, length);
 }
 
 RS_HOOK(int, setsockopt, (int fd, int level, int name, const void* value, socklen_t length)) {
-    return route<&Socket::set_option>(real::setsockopt, fd, level, name, value, length);
+    return route_option<&Socket::set_option>(real::setsockopt, fd, level, name, value, length);
 }
 
 void rs::preload::publish_next_calls() {

@@ -6,7 +6,6 @@
 #include "core/guest/heap.hpp"
 #include "core/guest/loaded_object.hpp"
 #include "core/process/sockets.hpp"
-#include "core/status/sign.hpp"
 #include "preload/entry.hpp"
 #include "preload/hooks.hpp"
 
@@ -23,17 +22,11 @@ long not_implemented() {
     return fail(ENOSYS);
 }
 
-void say_why_not() {
-    Dl_info library{};
-    if (dladdr(reinterpret_cast<void*>(say_why_not), &library) != 0)
-        status::put_up_sign(library.dli_fname, process::refusal_of_program());
-}
-
 [[gnu::constructor]] void load() {
     quietly([] {
         resolve_next_symbols();
         publish_next_calls();
-        if (!takes_part()) return say_why_not();
+        if (!takes_part()) return say_why_not(process::refusal_of_program());
         follow_forks();
         process::adopt_datagram_sockets();
     });

@@ -1,6 +1,7 @@
 #include "core/process/table.hpp"
 
 #include "core/process/epoll_member.hpp"
+#include "core/process/sockets.hpp"
 #include "core/socket/closing.hpp"
 
 namespace rs::process {
@@ -31,6 +32,7 @@ void drop_stale(Description& stale, int fd) {
 }  // namespace
 
 constinit base::Slots<Description> descriptions;
+constinit base::Slots<Description> abandoned;
 
 int find_descriptor(const Description& description, int from) {
     int fd = descriptions.next(from);
@@ -56,8 +58,10 @@ void forget_closed(int fd) {
 }
 
 void abandon_table() {
-    for (int fd = descriptions.next(0); fd >= 0; fd = descriptions.next(fd + 1))
-        descriptions.slot(fd)->store(nullptr);
+    for (int fd = descriptions.next(0); fd >= 0; fd = descriptions.next(fd + 1)) {
+        Description* description = descriptions.slot(fd)->exchange(nullptr);
+        if (auto* slot = is_filtered() ? abandoned.slot(fd) : nullptr) slot->store(description);
+    }
 }
 
 [[gnu::hot]] void uninstall(int fd) {

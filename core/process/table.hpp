@@ -55,6 +55,8 @@ void forget_closed(int fd);
 
 // For a process that takes no more part. It touches no description.
 void abandon_table();
+// What it had before a seccomp filter, for the library's own options. Close forgets an entry.
+extern constinit base::Slots<Description> abandoned;
 
 // Calls visit(fd, description) for each entry, as peek() finds it.
 template <typename Visit>

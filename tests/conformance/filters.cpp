@@ -180,7 +180,8 @@ TEST_CASE("under its own filter, a program makes only its own calls", "[filters]
     REQUIRE(child.wait() == 0);
 }
 
-TEST_CASE("a program that has installed a filter reads back its own handlers", "[filters]") {
+TEST_CASE("a program that has installed a filter reads back its handlers and its sockets' reason",
+          "[filters]") {
     const Pair p(Start::leaves_lane);
     void (*const handler)(int) = [](int) {};
     set_handler(SIGUSR1, handler, SA_RESETHAND);
@@ -192,6 +193,8 @@ TEST_CASE("a program that has installed a filter reads back its own handlers", "
     must(sigaction(SIGSEGV, nullptr, &action), "sigaction");
     REQUIRE(action.sa_handler == SIG_DFL);
     REQUIRE(talks(p.a, p.b));
+    REQUIRE(info(p.a).reason == (lane_expected() ? "seccomp" : ""));
+    REQUIRE((info(p.a).lane_sent != 0) == lane_expected());
 }
 
 }  // namespace rs::test
