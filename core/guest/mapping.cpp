@@ -78,6 +78,7 @@ Mapping Mapping::map(std::size_t size, int flags, int fd, off_t offset) {
 
 bool Mapping::resize(std::size_t size) {
     if (size == size_) return true;
+    if (base::program_locks_memory) sys::call(SYS_munlock, data_, size_);
     const long address = sys::call(SYS_mremap, data_, size_, size, MREMAP_MAYMOVE);
     if (address < 0) return false;
     data_ = reinterpret_cast<std::byte*>(address);

@@ -64,6 +64,9 @@ public:
 
     void wake() override;
     void mode_changed() override;
+    [[nodiscard]] bool is_only_ours() const override {
+        return state_ == State::ours || state_ == State::parked;
+    }
     [[nodiscard]] bool in_kernel() const override {
         return state_ == State::kernel && (event_.events & (EPOLLIN | EPOLLRDNORM)) != 0;
     }

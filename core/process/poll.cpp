@@ -84,7 +84,7 @@ public:
         free_storage(kernel_fds_);
     }
 
-    int look(base::Time /*time*/, bool at_kernel) {
+    int look(base::Time time, bool at_kernel) {
         kernel_ready_ = 0;
         int ready = look_at_sockets(nullptr);
         if ((std::exchange(relisted_, false) || at_kernel || ready != 0) && !kernel_fds_.empty()) {
@@ -95,6 +95,7 @@ public:
             if (result >= 0) take_kernel_results();
             // A write to a lane may have come just before what the kernel has found.
             if (result > 0) ready = look_at_sockets(nullptr);
+            if (relisted_) return look(time, true);
         }
         has_waited_ = has_waited_ || ready + kernel_ready_ == 0;
         return ready + kernel_ready_;

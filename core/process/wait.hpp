@@ -73,6 +73,11 @@ int wait_for(Source& source, const WaitLimits& limits) {
             count = source.sleep(deadline, limits.mask);
         }
     }
+    // What became ready before the signal counts first, and a FIN may still be in the inbox.
+    if (BOOST_UNLIKELY(count == -EINTR)) {
+        reactor::pump_inbox();
+        if (const int ready = source.look(base::now(), true); ready > 0) count = ready;
+    }
     count > 0 && !source.kernel_answered() ? InboxPace::lanes_answered() : InboxPace::end_streak();
     if (count == -EINTR && limits.mask != nullptr && guest::interrupted(limits.mask)) {
         guest::this_thread.wait_mask = guest::kernel_mask(limits.mask);

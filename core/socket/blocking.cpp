@@ -78,6 +78,9 @@ private:
 
 bool Socket::is_plain() {
     const guest::Lock lock(mutex());
+    for (const Registration& registration : registrations_) {
+        if (registration.is_only_ours()) return false;
+    }
     return has_kernel_path() && !managed() && !has_waiters();
 }
 
@@ -124,6 +127,11 @@ ssize_t Socket::wait_and_retry(std::uint32_t events, base::Time deadline, Attemp
             if (for_program && !managed() && !kernel_watch_) kernel[0].fd = fd();
         }
         if (interruptible && guest::interrupted()) {
+            // What came before the signal counts first, and a FIN may still be in the inbox.
+            if (for_program) reactor::pump_inbox();
+            const guest::Lock lock(mutex());
+            const ssize_t result = for_program && !closed_ ? waiting.try_once(attempt) : -EAGAIN;
+            if (result != -EAGAIN) return result;
             return guest::this_thread.deferred_without_restart ? -EINTR : restart;
         }
         if (!sleepy) {

@@ -51,6 +51,8 @@ public:
     virtual void mode_changed() = 0;
     // Whether the kernel still reports for it, which would miss a lane's bytes.
     [[nodiscard]] virtual bool in_kernel() const = 0;
+    // Whether the program has made it, and the kernel does not know of it.
+    [[nodiscard]] virtual bool is_only_ours() const = 0;
     // Whether it will stay there, because others can see the set.
     [[nodiscard]] virtual bool stuck() const = 0;
     // Takes out of the kernel the copy, if any, of a registration that we answer for.

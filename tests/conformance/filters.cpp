@@ -197,4 +197,16 @@ TEST_CASE("a program that has installed a filter reads back its handlers and its
     REQUIRE((info(p.a).lane_sent != 0) == lane_expected());
 }
 
+TEST_CASE("a one-shot that has fired can be armed again under a filter", "[filters]") {
+    const Pair p(Start::leaves_lane);
+    const Epoll set;
+    set.add(p.b, EPOLLIN | EPOLLONESHOT);
+    put(p.a, "x");
+    REQUIRE(set.wait_for(p.b) == EPOLLIN);
+    install_filter({SYS_mount}, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
+    REQUIRE(set.quiet());
+    set.modify(p.b, EPOLLIN | EPOLLONESHOT);
+    REQUIRE(set.wait_for(p.b) == EPOLLIN);
+}
+
 }  // namespace rs::test

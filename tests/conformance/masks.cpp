@@ -1,4 +1,4 @@
-// Signals and waits that do not sleep.
+// Signals at the edges of a wait.
 #include <sys/time.h>
 
 #include <chrono>
@@ -92,6 +92,22 @@ TEST_CASE("a wait that masks a signal does not keep it from another thread",
         REQUIRE(ppoll(both, 2, &patience, &all) == 1);
         char byte = 0;
         REQUIRE(read(wake.out, &byte, 1) == 1);
+    }
+}
+
+TEST_CASE("a dead child's EOF comes ahead of its SIGCHLD", "[signals][one-host]") {
+    const bool polls = GENERATE(false, true);
+    for (int round = 0; round < 40; ++round) {
+        const Remote remote([](int /*fd*/) {
+            sleep_ms(5);
+            raise(SIGKILL);
+        });
+        catch_signal(SIGCHLD);
+        pollfd entry{remote.fd, POLLIN, 0};
+        if (polls) REQUIRE(result(poll(&entry, 1, patience_ms)) == 1);
+        REQUIRE(try_recv(remote.fd) == 0);
+        REQUIRE(eventually([&] { return is_in_state(remote.child.pid(), 'Z'); }));
+        set_handler(SIGCHLD, SIG_DFL);
     }
 }
 

@@ -219,4 +219,21 @@ TEST_CASE("poll takes a thousand entries", "[poll]") {
     REQUIRE(entries.back().revents == POLLIN);
 }
 
+TEST_CASE("poll goes on reporting an unread byte while the peer closes", "[poll][one-host]") {
+    const Pipe pipe;
+    for (int round = 0; round < 20; ++round) {
+        const Remote remote([](int fd) {
+            put(fd, "x");
+            sleep_ms(2);
+            close(fd);
+        });
+        REQUIRE(await(remote.fd, POLLIN) == POLLIN);
+        pollfd both[] = {{remote.fd, POLLIN, 0}, {pipe.in, POLLOUT, 0}};
+        int count = 2;
+        for (const std::int64_t end = now_ms() + 15; count == 2 && now_ms() < end;)
+            count = poll(both, 2, 0);
+        REQUIRE(count == 2);
+    }
+}
+
 }  // namespace rs::test

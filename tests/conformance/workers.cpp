@@ -96,4 +96,23 @@ TEST_CASE("a worker that limits or locks its memory is not charged for lanes",
     REQUIRE(talks(used.a, used.b));
 }
 
+TEST_CASE("a worker that has locked its memory reads a killed peer's bytes", "[fork][one-host]") {
+    skip_unless_root();
+    const Gate killed;
+    const Gate locked;
+    Remote remote = idle_peer("unread");
+    Child worker([&] {
+        must(mlockall(MCL_CURRENT | MCL_ONFAULT), "mlockall");
+        set_limit(RLIMIT_MEMLOCK, 0);
+        become_user(65534);
+        locked.open();
+        killed.wait();
+        REQUIRE(take_to_end(remote.fd) == "unread");
+    });
+    locked.wait();
+    remote.child.kill();
+    killed.open();
+    REQUIRE(worker.wait() == 0);
+}
+
 }  // namespace rs::test
