@@ -195,6 +195,7 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, Harvest ki
         hints.must_look_again |= look.must_look_again;
         put_back(*member, look.stays_hot);
     }
+    hints.left_later_half = halves && lined_up_ != 0;
     if (reports_.size() > 1) std::sort(reports_.begin(), reports_.end());
     std::ranges::transform(reports_, events.begin(), &Report::event);
     return static_cast<int>(reports_.size());

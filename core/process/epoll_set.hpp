@@ -92,7 +92,8 @@ private:
     }
     struct Hints {
         reactor::Prospect prospect = reactor::Prospect::none;
-        bool must_look_again = false;           // see Socket::will_notify
+        bool must_look_again = false;  // see Socket::will_notify
+        bool left_later_half = false;
         base::Time oldest_stamp = base::never;  // of what was reported
     };
     enum class Harvest : std::uint8_t { all, all_and_cool, earlier_half };

@@ -61,16 +61,11 @@ public:
     int look(base::Time time, bool at_kernel) {
         has_looked_ = true;
         if (reactor::BellSet* bells = set_.bells_) bells->listen(at_kernel);
-        return collect(time, at_kernel && kernel_may_answer(time) ? Ask::always : Ask::with_lanes,
-                       Harvest::all);
+        return collect(time, at_kernel && kernel_may_answer(time), Harvest::all);
     }
 
-    // When the kernel is asked about its own.
-    enum class Ask : std::uint8_t { never, with_lanes, always };
-
-    int collect(base::Time time, Ask ask, Harvest kind) {
+    int collect(base::Time time, bool at_kernel, Harvest kind) {
         kernel_count_ = 0;
-        bool at_kernel = ask == Ask::always;
         const unsigned moves = set_.moves_;
         const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
         if (kernel_first && !ask_kernel(events_)) return kernel_count_;
@@ -78,7 +73,7 @@ public:
         // A member may just have gone back to the kernel.
         at_kernel = at_kernel || (ours == 0 && set_.holds_ == 0) ||
                     set_.gave_back_.load(std::memory_order_relaxed) ||
-                    (ours != 0 && ask == Ask::with_lanes && kernel_may_answer(time));
+                    (ours != 0 && !hints_.left_later_half && kernel_may_answer(time));
         if (at_kernel && !kernel_first && !ask_kernel(events_.subspan(ours))) {
             return ours != 0 ? ours : kernel_count_;
         }
@@ -108,7 +103,6 @@ public:
         kernel_count_ = 0;
         const base::Time start = base::now();
         const bool is_first = !has_looked_;
-        bool has_slept = false;
         pollfd fds[1 + reactor::Sleeper::spare_entries] = {};
         {
             Listed listed(set_);
@@ -116,7 +110,7 @@ public:
             if (fds[0].fd < 0) return -EBADF;
             // With no room, what is ready only keeps us awake.
             const int ready = is_first ? set_.harvest({}, start, Harvest::all_and_cool, hints_)
-                                       : collect(start, Ask::with_lanes, Harvest::all_and_cool);
+                                       : collect(start, false, Harvest::all_and_cool);
             if (ready != 0) return ready;
             if (hints_.must_look_again)
                 deadline = std::min(deadline, base::now() + Socket::look_again_time);
@@ -129,10 +123,9 @@ public:
                 return count == -EINTR || set_.fd() == fds[0].fd ? count : 0;
             }
             if (const int result = listed.sleep(fds, deadline, mask); result < 0) return result;
-            has_slept = listed.sleeper.has_slept();
+            has_looked_ = has_looked_ || listed.sleeper.has_slept();
         }
-        if (!has_slept) return is_first ? 0 : look(base::now(), false);
-        has_looked_ = true;
+        if (BOOST_UNLIKELY(!has_looked_)) return 0;
         // Lanes are so quick that a peer can send all its requests during one wake-up. Taken as one
         // batch they are answered as one, and the two ends then work by turns for good. So this
         // reports what a wait that had woken sooner would have, unless they may have been ready
@@ -140,7 +133,7 @@ public:
         const bool at_kernel = fds[0].revents != 0;
         const base::Time time = base::now();
         set_.last_wait_slept_.store(time - start > tuning::longest_spin, std::memory_order_relaxed);
-        return collect(time, at_kernel ? Ask::always : Ask::never,
+        return collect(time, at_kernel,
                        at_kernel || is_first ? Harvest::all : Harvest::earlier_half);
     }
 

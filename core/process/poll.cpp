@@ -123,10 +123,8 @@ public:
                                    alarm.bells, alarm.all_by_bell);
         }
         if (result < 0) return result;
-        // The sleep has asked the kernel after the event that ended it, but after no other.
-        if (result == 0 && (entries_.size() > 1 || !sleeper.has_slept()))
-            return look(base::now(), false);
-        if (result > 0) take_kernel_results();
+        if (result == 0) return look(base::now(), false);
+        take_kernel_results();
         const int ready = look_at_sockets(nullptr) + kernel_ready_;
         return relisted_ ? look(base::now(), true) : ready;
     }
