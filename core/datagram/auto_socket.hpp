@@ -31,7 +31,6 @@ public:
     bool leave(status::Reason reason) override;
     void process_spawning() override;
     void inherit(int backlog) override;
-    bool will_notify() override { return !managed() || watch_kernel() == 0; }
     [[nodiscard]] bool has_kernel_path() const override { return true; }
 
 private:

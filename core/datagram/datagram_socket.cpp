@@ -197,7 +197,10 @@ void DatagramSocket::withdraw(status::Reason reason) {
 void DatagramSocket::evict(status::Reason reason) {
     const guest::Lock lock(mutex());
     withdraw(reason);
-    if (reason == status::Reason::no_descriptors) backlog_.close_file();
+    if (reason != status::Reason::no_descriptors) return;
+    // Without its file, another program could not inherit what is unread.
+    collect();
+    if (backlog_.empty() && (!lanes_ || inbox().empty())) backlog_.close_file();
 }
 
 // It naps, because a sleeper's descriptor must not be made in a vfork child.

@@ -24,6 +24,7 @@ public:
     void arm(std::uint32_t wanted) override;
     // Spinning cannot see the kernel's queue.
     [[nodiscard]] bool worth_spinning() const override { return last_turn_ == Inbox::Turn::lane; }
+    bool will_notify() override { return !managed() || watch_kernel() == 0; }
     void attention() override;
     void evict(status::Reason reason) override;
     void await_return(Occasion /*occasion*/) override { await_withdrawal(); }

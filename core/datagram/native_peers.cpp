@@ -135,7 +135,10 @@ void NativeSocket::on_header(const base::Address& source, const ud::UdpHeader& h
     if (header.trial > ud::Trial::offered) activity_->reason = Reason::peer_silent;
     const ud::QueuePair* port = port_for(*peer);
     if (port == nullptr) return;
-    if (!header.control) announce(*peer, port->number());
+    if (!header.control) {
+        announce(*peer, port->number());
+        has_sent_ = false;  // the peer may have gone since, and the refusal is then of this
+    }
     resolve(*peer);
 }
 

@@ -183,7 +183,7 @@ ssize_t NativeSocket::next_packet(Packet& packet, msghdr& message, int flags,
 
 ssize_t NativeSocket::receive_from_kernel(Cursor& data, msghdr& message, int flags,
                                           base::Address& source) {
-    if (watch_kernel() != 0 && has_waiters()) return -ENOMEM;  // nothing would wake it
+    watch_kernel();
     Packet packet;
     ssize_t size = next_packet(packet, message, flags, source);
     if (size == -ECONNREFUSED && !has_sent_) size = next_packet(packet, message, flags, source);
@@ -198,8 +198,7 @@ void NativeSocket::keep_error(ssize_t result) {
 }
 
 std::uint32_t NativeSocket::kernel_state() {
-    // Without the watch a waiter would never be woken, so it is sent to receive_from_kernel().
-    const bool blind = watch_kernel() != 0;
+    watch_kernel();
     std::uint32_t events = kernel_events();
     if ((events & POLLIN) == 0) next_size_.reset();
     if ((events & (POLLIN | POLLERR)) != 0 && !next_size_) {
@@ -214,7 +213,7 @@ std::uint32_t NativeSocket::kernel_state() {
         if ((events & POLLERR) != 0) events = kernel_events();
         if (!next_size_ && (events & POLLRDHUP) == 0) events &= ~(POLLIN | POLLRDNORM);
     }
-    return events | (keeps_error() || blind ? POLLERR : 0);
+    return events | (keeps_error() ? POLLERR : 0);
 }
 
 // A program that only sends never reads its peers' answers, and one that is busy reads them late.

@@ -125,7 +125,11 @@ bool Socket::leave(status::Reason reason) {
     // A server that runs a helper goes on serving.
     const bool to_child =
         reason == status::Reason::exec || reason == status::Reason::shared_by_fork;
-    if (to_child && state_ == State::listening && listening_ && listening_->serving) return true;
+    if (state_ == State::listening && listening_) {
+        if (to_child && listening_->serving) return true;
+        // To close the port would drop the connections that wait to be accepted.
+        if (reason == status::Reason::seccomp && !listening_->queue.empty()) return true;
+    }
     if (!rdma_only() && (state_ == State::fresh || state_ == State::listening)) {
         if (state_ == State::listening) {
             stop_listening();

@@ -32,6 +32,10 @@ bool is_supported(int domain, int type, int protocol) {
            (type == SOCK_DGRAM && (protocol == 0 || protocol == IPPROTO_UDP));
 }
 
+bool is_native(const config::Policy& policy) {
+    return policy.handshake == config::Handshake::native && !policy.excludes();
+}
+
 void warn_about_settings() {
     static constinit std::atomic<bool> warned{false};
     if (warned.load(std::memory_order_relaxed) || warned.exchange(true)) return;
@@ -73,11 +77,16 @@ int open_infiniband(int type, const config::Policy& policy) {
 
 [[gnu::hot]] const config::Policy* policy_for(int domain, int type, int protocol) {
     if (!is_supported(domain, type & ~type_flags, protocol) ||
-        guest::this_thread.foreign_depth != 0 || is_filtered() || guest::in_vfork_child()) {
+        guest::this_thread.foreign_depth != 0 || guest::in_vfork_child()) {
         return nullptr;
     }
-    warn_about_settings();
     const config::Policy* policy = guest::settings().policy_for(domain, type, protocol);
+    // A native peer's datagrams have a header on any path.
+    if (is_filtered())
+        return (type & ~type_flags) == SOCK_DGRAM && policy != nullptr && is_native(*policy)
+                   ? policy
+                   : nullptr;
+    warn_about_settings();
     const status::Reason refusal = refusal_of(policy);
     if (BOOST_LIKELY(refusal == status::Reason::none)) return policy;
     if (refusal == status::Reason::other_library) {
@@ -105,6 +114,10 @@ status::Reason refusal_of_program() {
         if (refusal != status::Reason::none) refusal = refusal_of(&match.policy);
     }
     return refusal;
+}
+
+bool may_make_native_sockets() {
+    return std::ranges::any_of(guest::settings().matches, is_native, &config::Match::policy);
 }
 
 void yield_to_neighbour(const char* function) {

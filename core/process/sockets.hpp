@@ -33,6 +33,8 @@ void adopt_datagram_sockets();
 // From now on, new sockets stay on the kernel.
 void forbid_lanes(status::Reason reason);
 bool lanes_forbidden();
+// By any rule that names this program.
+bool may_make_native_sockets();
 // Whether the program has installed a seccomp filter, under which any call of ours could be fatal.
 bool is_filtered();
 

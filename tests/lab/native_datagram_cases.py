@@ -1,4 +1,4 @@
-"""A native datagram socket that another program inherits."""
+"""A native datagram socket that another program inherits, or whose process is confined."""
 
 import contextlib
 import os
@@ -8,8 +8,8 @@ import socket
 import subprocess
 import unittest
 
-from native_support import (HOST, LANE, PATIENCE, Case, eventually, in_child, info, lane_sent, libc,
-                            wait_for)
+from native_support import (HOST, LANE, PATIENCE, Case, eventually, in_child, info, install_filter,
+                            lane_sent, libc, no_free_descriptor, wait_for)
 
 # It answers with send(), so it must know that the socket is connected, and through a copy.
 HEIR = """import socket, sys
@@ -37,6 +37,12 @@ def after_a_failed_exec(sock):
         os.execv("/nonexistent", command)
     except FileNotFoundError:
         os.execv("/usr/bin/env", ["env", *command])
+
+
+def after_a_shortage(sock):
+    with no_free_descriptor():
+        pass
+    by_exec(sock)
 
 
 def by_fork_and_exec(sock):
@@ -105,7 +111,8 @@ class Datagrams(Case):
         self.assert_succeeds(child)
 
     def test_queued_datagrams_reach_the_next_program(self):
-        for pass_on in by_exec, after_a_failed_exec, by_fork_and_exec, by_spawn, by_vfork:
+        for pass_on in (by_exec, after_a_failed_exec, after_a_shortage, by_fork_and_exec, by_spawn,
+                        by_vfork):
             with self.subTest(pass_on.__name__):
                 self.hand_over(pass_on)
 
@@ -129,3 +136,47 @@ class Datagrams(Case):
             self.assertEqual([number for number in range(64) if libc.fcntl(number, 1) < 0], [])
 
         self.assert_succeeds(in_child(fill))
+
+    def test_a_socket_made_under_a_filter_reads_no_header(self):
+        server = self.bound()
+
+        def ask():
+            install_filter()
+            sock = self.bound()
+            sock.sendto(b"ping", server.getsockname())
+            self.assertEqual(sock.recv(99), b"pong")
+
+        child = in_child(ask)
+        server.settimeout(PATIENCE)
+        text, address = server.recvfrom(99)
+        self.assertEqual(text, b"ping")
+        server.sendto(b"pong", address)
+        self.assert_succeeds(child)
+
+    def test_it_waits_with_no_descriptor_to_spare(self):
+        def wait():
+            sock = self.bound()
+            with no_free_descriptor():
+                self.assertFalse(wait_for(sock, select.POLLIN, 0.1))
+                sock.sendto(b"late", sock.getsockname())
+                self.assertEqual(sock.recv(99), b"late")
+
+        self.assert_succeeds(in_child(wait))
+
+    def test_the_last_answers_of_a_server_that_has_gone_are_no_refusal(self):
+        client = self.bound()
+
+        def answer():
+            sock = self.bound()
+            sock.sendto(b"here", client.getsockname())
+            sock.recv(99)
+            for text in QUEUED[:3]:
+                sock.sendto(text, client.getsockname())
+
+        child = in_child(answer)
+        client.settimeout(PATIENCE)
+        client.connect(client.recvfrom(99)[1])
+        client.send(b"ask")
+        self.assert_succeeds(child)
+        self.assertCountEqual([client.recv(99) for _ in range(3)], QUEUED[:3])
+        self.assertFalse(wait_for(client, select.POLLIN, 0.2))

@@ -11,8 +11,8 @@ import subprocess
 import threading
 import time
 
-from native_support import (HOST, LANE, Case, eventually, in_child, info, libc, native_only,
-                            read_all, roce_only, wait_for)
+from native_support import (HOST, LANE, Case, eventually, in_child, info, install_filter, libc,
+                            native_only, read_all, roce_only, wait_for)
 
 
 def rdma_listeners(port):
@@ -174,6 +174,18 @@ class Processes(Case):
 
     @native_only
     @roce_only
+    def test_a_filter_drops_no_connection_that_waits(self):
+        def serve():
+            listener = self.listener()
+            client = self.fresh()
+            client.connect(listener.getsockname())
+            self.assertTrue(wait_for(listener, select.POLLIN))
+            install_filter()
+            self.assertTrue(wait_for(listener, select.POLLIN))
+            self.assert_talks(client, self.accept(listener))
+
+        self.assert_succeeds(in_child(serve))
+
     def test_the_backlog_is_bounded(self):
         listener = self.listener(backlog=2)
         clients = [self.keep(socket.create_connection(listener.getsockname())) for _ in range(5)]

@@ -1,7 +1,9 @@
 """What the native handshake's socket tests share."""
 
+import contextlib
 import ctypes
 import os
+import resource
 import select
 import socket
 import struct
@@ -81,6 +83,23 @@ def fill(sock):
     while wait_for(sock, select.POLLOUT, 0.5):
         total += sock.send(bytes(1 << 16), socket.MSG_DONTWAIT)
     return total
+
+
+def install_filter():
+    """One that allows every call."""
+    allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7fff0000))
+    checked(libc.prctl(38, 1, 0, 0, 0))  # PR_SET_NO_NEW_PRIVS
+    checked(libc.prctl(22, 2, struct.pack("HP", 1, ctypes.addressof(allow))))  # PR_SET_SECCOMP
+
+
+@contextlib.contextmanager
+def no_free_descriptor():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    with contextlib.ExitStack() as taken:
+        with contextlib.suppress(OSError):
+            while True:
+                taken.callback(os.close, os.dup(0))
+        yield
 
 
 def in_child(function):
