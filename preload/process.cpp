@@ -70,6 +70,7 @@ RS_JUMPS(vfork, ()) {
 // A child that shares the descriptors and not the memory could close or use a socket unseen, and
 // neither could keep a true table. So both go without lanes.
 void rs::preload::before_clone(std::uint64_t flags) {
+    if ((flags & CLONE_NEWNET) != 0) quietly(process::before_fork_to_other_network);
     if ((flags & CLONE_FILES) == 0) return process::before_fork();
     quietly([] { process::let_go_of_everything(status::Reason::shared_by_fork); });
 }

@@ -133,6 +133,12 @@ void before_fork() {
     guest::before_fork();
 }
 
+void before_fork_to_other_network() {
+    for_each_description([](int /*fd*/, Description& description) {
+        leave(description, status::Reason::shared_by_fork);
+    });
+}
+
 void after_fork_in_parent() {
     note_end_of_fork();
     guest::after_fork_in_parent();
@@ -164,7 +170,7 @@ bool before_filter(const sock_fprog* filter) {
     if (filter != nullptr) guest::warn_heirs_of(*filter);
     if (is_filtered()) return false;
     let_go_of_everything(status::Reason::seccomp);
-    bool is_needed = guest::in_vfork_child();
+    bool is_needed = guest::in_vfork_child() || may_make_native_sockets();
     for_each_open_socket([&](Socket& socket) { is_needed |= !socket.is_plain(); });
     if (is_needed) return false;
     status::let_log_go();
@@ -233,6 +239,13 @@ void before_exit() {
 void before_daemon() {
     reactor::process_may_end();
     return_all(status::Reason::requested);
+    // The child may not see the lanes that are left, and we will not be there to answer it.
+    for_each_open_socket([](Socket& socket) {
+        if (socket.is_stream()) socket.evict(status::Reason::shared_by_fork);
+    });
+    for_each_open_socket([](Socket& socket) {
+        if (socket.is_stream()) socket.await_return(Occasion::blind_holder);
+    });
     guest::settle_residents(guest::Resident::Occasion::exit);
     for_each_description([](int /*fd*/, Description& description) { description.quit(); });
 }
@@ -276,6 +289,9 @@ void vacate(status::Reason reason) {
         return;
     }
     const reactor::Dismissal dismissal;
+    // The second round is for the peers that have let their moment pass.
+    for_each_open_socket([reason](Socket& socket) { socket.evict(reason); });
+    for_each_open_socket([](Socket& socket) { socket.await_return(Occasion::request); });
     return_all(reason);
     guest::settle_residents(guest::Resident::Occasion::vacate);
     bool still_needed = false;

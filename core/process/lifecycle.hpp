@@ -14,6 +14,8 @@ void before_leader_ends();
 
 void before_vfork();
 void before_fork();
+// Ahead of that, for a child that could not reach its parent's door.
+void before_fork_to_other_network();
 void after_fork_in_parent();
 void after_fork_in_child();
 

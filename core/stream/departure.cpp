@@ -70,11 +70,16 @@ bool must_wait(const Plan& plan, const Session& session, const Carrier& carrier)
     const base::Duration overdue = base::now() - session.grace_ends();
     if (exposes_too_soon(plan, session) || leaves_too_soon(plan, session, carrier))
         return overdue < tuning::longest_wait;
+    if (plan.lane == Plan::Lane::disconnect && !is_clean(session) && !has_unread(session))
+        return overdue < session.resume().traits().grace;
     if (overdue >= base::Duration::zero()) return false;
     if (plan.send == Plan::Send::end && handover.sending() != Handover::Sending::done) return true;
-    if (plan.grace == Plan::Grace::always) return handover.receiving() != Handover::Receiving::over;
+    const bool is_shared = carrier.socket().may_have_other_holders();
+    if (plan.grace == Plan::Grace::if_shared && !is_shared) return false;
+    if (plan.grace != Plan::Grace::if_unread)
+        return handover.receiving() != Handover::Receiving::over;
     // With no other holder, unread bytes have already made the close a reset.
-    return !is_clean(session) || (has_unread(session) && carrier.socket().may_have_other_holders());
+    return !is_clean(session) || (has_unread(session) && is_shared);
 }
 
 Conclusion conclude(const Plan& plan, Session& session, Carrier& carrier,

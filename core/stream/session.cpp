@@ -62,6 +62,9 @@ void Session::occur(Occasion occasion, status::Reason reason) {
         grace_ends_ = std::min(grace_ends_, start + resume_->traits().grace);
     }
     run(event::Occurred{occasion, reason});
+    // With the lane disconnected, a silent peer could no longer be told where the bytes resume.
+    if (occasion == Occasion::vacate && base::now() >= grace_ends_ && receiver_.in_lane() == 0)
+        run(event::Occurred{Occasion::second_holder, reason});
     // Only now, when the peer can write no more.
     if (occasion == Occasion::shut_read) resume_->tell_holders(SharedLane::shut_read);
 }

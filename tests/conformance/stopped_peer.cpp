@@ -279,7 +279,9 @@ TEST_CASE("a stopped peer holds its connections up once, not once each", "[stopp
         return usage.ru_nvcsw;
     };
     const long before = sleeps();
-    for (const Fd& fd : fds) must(shutdown(fd, SHUT_RDWR), "shutdown");
+    const bool shuts_down = GENERATE(false, true);
+    for (const Fd& fd : fds)
+        shuts_down ? void(must(shutdown(fd, SHUT_RDWR), "shutdown")) : request_return(fd);
     REQUIRE(sleeps() - before < 5 * count);
 }
 
@@ -297,6 +299,51 @@ TEST_CASE("a reader of a stopped peer does not keep the program from its descrip
     remote.child.resume();
     put(remote.fd, "x");
     REQUIRE(reader.get() == 1);
+}
+
+TEST_CASE("a change of user beside a stopped peer leaves one thread, and a socket to hand on",
+          "[stopped]") {
+    if (expected_path() == "iwarp") skip("its device does not tell what a stopped peer has taken");
+    const Remote remote(echo);
+    remote.child.stop();
+    must(seteuid(geteuid()), "seteuid");
+    REQUIRE(result(unshare(CLONE_THREAD)) == 0);
+    must(fcntl(remote.fd, F_SETFD, 0), "fcntl");
+    REQUIRE(std::system("true") == 0);  // NOLINT(cert-env33-c)
+    remote.child.resume();
+    REQUIRE(echoes(remote.fd));
+}
+
+TEST_CASE("a daemon keeps its connection to a stopped peer", "[stopped]") {
+    if (expected_path() == "iwarp") skip("its device does not tell what a stopped peer has taken");
+    const Listener listener;
+    const Gate stopped;
+    const Gate detached;
+    const Child peer([&] {
+        const Fd fd = dial(listener.address);
+        follow_promotion(fd);
+        echo(fd);
+    });
+    const Pipe promoted;
+    Pipe verdict;
+    Child starter([&] {
+        const Fd fd = listener.accept();
+        lead_promotion(fd);
+        must(write(promoted.in, "p", 1), "write");
+        stopped.wait();
+        must(daemon(1, 1), "daemon");
+        detached.wait();
+        must(write(verdict.in, echoes(fd) ? "y" : "n", 1), "write");
+    });
+    verdict.in.close();
+    char byte = 0;
+    must(read(promoted.out, &byte, 1), "read");
+    peer.stop();
+    stopped.open();
+    REQUIRE(starter.wait() == 0);
+    peer.resume();
+    detached.open();
+    REQUIRE((read(verdict.out, &byte, 1) == 1 && byte == 'y'));
 }
 
 }  // namespace rs::test

@@ -1,4 +1,5 @@
 // Children that were forked with a lane, and have not used its socket yet.
+#include <sched.h>
 #include <sys/mman.h>
 
 #include <list>
@@ -113,6 +114,19 @@ TEST_CASE("a worker that has locked its memory reads a killed peer's bytes", "[f
     remote.child.kill();
     killed.open();
     REQUIRE(worker.wait() == 0);
+}
+
+TEST_CASE("a child that is cloned into a new network has the connection", "[fork]") {
+    skip_unless_root();
+    const Remote remote(echo);
+    const long pid = syscall(SYS_clone, SIGCHLD | CLONE_NEWNET, 0, 0, 0, 0);
+    if (pid < 0) skip("it needs the right to make a network namespace");
+    if (pid == 0) {
+        char byte = 0;
+        _exit(write(remote.fd, "x", 1) == 1 && read(remote.fd, &byte, 1) == 1 ? 0 : 1);
+    }
+    REQUIRE(Child(static_cast<pid_t>(pid)).wait() == 0);
+    REQUIRE(echoes(remote.fd));
 }
 
 }  // namespace rs::test
