@@ -67,19 +67,21 @@ public:
     int collect(base::Time time, bool at_kernel, Harvest kind) {
         kernel_count_ = 0;
         const unsigned moves = set_.moves_;
-        const bool kernel_first = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
-        if (kernel_first && !ask_kernel(events_)) return kernel_count_;
+        const bool kernels_turn = at_kernel && set_.kernel_first_.load(std::memory_order_relaxed);
+        if (kernels_turn && !ask_kernel(events_)) return kernel_count_;
+        const bool kernel_first = kernel_count_ != 0;
         int ours = set_.harvest(events_.subspan(kernel_count_), time, kind, hints_);
         // A member may just have gone back to the kernel.
-        at_kernel = at_kernel || (ours == 0 && set_.holds_ == 0) ||
+        at_kernel = (at_kernel && !kernels_turn) || (ours == 0 && set_.holds_ == 0) ||
                     set_.gave_back_.load(std::memory_order_relaxed) ||
                     (ours != 0 && !hints_.left_later_half && kernel_may_answer(time));
         if (at_kernel && !kernel_first && !ask_kernel(events_.subspan(ours))) {
             return ours != 0 ? ours : kernel_count_;
         }
         // When the array is too short, the two kinds take turns to go first.
-        if (at_kernel && static_cast<std::size_t>(ours) + kernel_count_ == events_.size()) {
-            set_.kernel_first_.store(!kernel_first, std::memory_order_relaxed);
+        if (kernels_turn ||
+            (at_kernel && static_cast<std::size_t>(ours) + kernel_count_ == events_.size())) {
+            set_.kernel_first_.store(!kernels_turn, std::memory_order_relaxed);
         }
         if (!kernel_first && kernel_count_ != 0) {
             const auto kernels = events_.begin() + ours;
