@@ -73,8 +73,10 @@ int wait_for(Source& source, const WaitLimits& limits) {
             count = source.sleep(deadline, limits.mask);
         }
     }
-    // What became ready before the signal counts first, and a FIN may still be in the inbox.
-    if (BOOST_UNLIKELY(count == -EINTR)) {
+    // What became ready before the signal counts first, and a FIN may still be in the inbox. But
+    // one that only the mask has let in is this thread's by now, and only EINTR runs its handler.
+    if (BOOST_UNLIKELY(count == -EINTR) &&
+        guest::this_thread.deferred_signals == guest::this_thread.signals_to_unblock) {
         reactor::pump_inbox();
         if (const int ready = source.look(base::now(), true); ready > 0) count = ready;
     }

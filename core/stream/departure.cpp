@@ -75,7 +75,8 @@ bool must_wait(const Plan& plan, const Session& session, const Carrier& carrier)
     if (overdue >= base::Duration::zero()) return false;
     if (plan.send == Plan::Send::end && handover.sending() != Handover::Sending::done) return true;
     const bool is_shared = carrier.socket().may_have_other_holders();
-    if (plan.grace == Plan::Grace::if_shared && !is_shared) return false;
+    const base::Duration waited = overdue + session.resume().traits().grace;
+    if (plan.grace == Plan::Grace::brief && !is_shared && waited >= tuning::shm_grace) return false;
     if (plan.grace != Plan::Grace::if_unread)
         return handover.receiving() != Handover::Receiving::over;
     // With no other holder, unread bytes have already made the close a reset.
@@ -90,10 +91,9 @@ Conclusion conclude(const Plan& plan, Session& session, Carrier& carrier,
         tcp::set_deaf(carrier.fd(), undo.deaf = true);
         session.advance();
     }
-    // A stopped peer is holding it up, and the socket's other holders must have it too.
+    // A stopped peer is holding it up, and the kernel and the socket's other holders must have it.
     if (session.handover().shuts_read() && is_clean(session) && !has_unread(session) &&
-        !session.receiver().source().more_comes &&
-        (plan.rest != Plan::Rest::stay || carrier.socket().may_have_other_holders())) {
+        !session.receiver().source().more_comes) {
         carrier.shutdown(SHUT_RD);
     }
     if (exposes_too_soon(plan, session))

@@ -14,8 +14,9 @@ struct Plan {
     // What becomes of unread bytes: the peer is asked to resend them, and they stay readable until
     // it has. `end_exactly` also wants TCP to hold nothing that only we could take out.
     enum class Receive : std::uint8_t { keep, end, end_exactly };
-    // When the call gives the peer a moment to do that.
-    enum class Grace : std::uint8_t { never, if_unread, if_shared, always };
+    // When the call gives the peer a moment to do that. `brief` is always, but unless the socket is
+    // shared for no longer than on shared memory.
+    enum class Grace : std::uint8_t { never, if_unread, brief, always };
     // What becomes of the bytes that the peer has then still not resent.
     enum class Rest : std::uint8_t {
         stay,      // readable through our hooks
@@ -49,7 +50,7 @@ inline constexpr Plan plans[] = {
     /* second_holder */ {S::end,   R::end_exactly, G::never,     U::stay,     L::keep},
     /* vacate        */ {S::end,   R::end,         G::always,    U::stay,     L::disconnect},
     /* shut_write    */ {S::end,   R::keep,        G::never,     U::stay,     L::keep},
-    /* shut_read     */ {S::keep,  R::end,         G::if_shared, U::stay,     L::keep},
+    /* shut_read     */ {S::keep,  R::end,         G::brief,     U::stay,     L::keep},
     /* blind_holder  */ {S::end,   R::end_exactly, G::always,    U::expose,   L::keep},
     /* seal          */ {S::end,   R::end_exactly, G::always,    U::expose,   L::drop},
     /* close         */ {S::end,   R::end_exactly, G::if_unread, U::discard,  L::drop, true},

@@ -186,4 +186,18 @@ TEST_CASE("a read takes all that was queued, while the peer closes", "[ending][o
     }
 }
 
+TEST_CASE("a write that follows the peer's shutdown of both ways is reset", "[ending][one-host]") {
+    for (int round = 0; round < 20; ++round) {
+        const Gate shut;
+        Remote remote([&](int fd) {
+            shut.wait();
+            expect(try_send(fd) == 1, "a send");
+            expect((await(fd, 0) & POLLHUP) != 0, "a reset");
+        });
+        must(shutdown(remote.fd, SHUT_RDWR), "shutdown");
+        shut.open();
+        REQUIRE(remote.child.wait() == 0);
+    }
+}
+
 }  // namespace rs::test

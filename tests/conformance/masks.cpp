@@ -111,4 +111,30 @@ TEST_CASE("a dead child's EOF comes ahead of its SIGCHLD", "[signals][one-host]"
     }
 }
 
+TEST_CASE("a signal that a mask has let in is handled, or left to any thread",
+          "[signals][one-host]") {
+    const Listener listener;
+    Child waiter([&] {
+        const Fd fd = dial(listener.address);
+        catch_signal(SIGUSR1);
+        const sigset_t all = mask_of(true);
+        const sigset_t none = mask_of(false);
+        must(sigprocmask(SIG_BLOCK, &all, nullptr), "sigprocmask");
+        follow_promotion(fd);
+        pollfd entry{fd, POLLIN, 0};
+        ppoll(&entry, 1, nullptr, &none);
+        const timespec at_once{};
+        Background other([&] { return sigtimedwait(&all, nullptr, &at_once); });
+        REQUIRE((other.get() == SIGUSR1 || signals_caught() == 1));
+    });
+    const Fd fd = listener.accept();
+    lead_promotion(fd);
+    sleep_ms(glance_ms);
+    waiter.stop();
+    put(fd, "x");
+    must(kill(waiter.pid(), SIGUSR1), "kill");
+    waiter.resume();
+    REQUIRE(waiter.wait() == 0);
+}
+
 }  // namespace rs::test
