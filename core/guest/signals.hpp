@@ -53,6 +53,34 @@ inline bool interrupted(const sigset_t* mask = nullptr) {
     return (this_thread.deferred_signals & ~(mask != nullptr ? *kernel_mask(mask) : 0)) != 0;
 }
 
+// Keeps a wait's mask in force between its sleeps, so that the kernel gives those signals to
+// another thread.
+class MaskInForce {
+public:
+    MaskInForce() = default;
+    ~MaskInForce() {
+        if (BOOST_UNLIKELY(added_ != 0)) change_mask(SIG_UNBLOCK, added_);
+    }
+    MaskInForce(const MaskInForce&) = delete;
+    MaskInForce& operator=(const MaskInForce&) = delete;
+
+    // Before each sleep. False if this thread has one of them already.
+    bool begin(const sigset_t* mask) {
+        if (BOOST_LIKELY(mask == nullptr) || *kernel_mask(mask) == 0) return true;
+        if (!std::exchange(has_begun_, true)) {
+            std::uint64_t before = 0;
+            change_mask(SIG_BLOCK, *kernel_mask(mask), &before);
+            added_ = *kernel_mask(mask) & ~before;
+        }
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        return (this_thread.deferred_signals & *kernel_mask(mask)) == 0;
+    }
+
+private:
+    std::uint64_t added_ = 0;
+    bool has_begun_ = false;
+};
+
 // For a wait under `mask` that may not sleep: admits, as a sleep would, the signals that only the
 // mask unblocks. Returns 0, or -EINTR if one came.
 int let_signals_in(const sigset_t& mask);

@@ -27,7 +27,6 @@ struct ThreadState {
     std::uint64_t signals_to_unblock;
     bool deferred_without_restart;   // one of their handlers lacks SA_RESTART
     const std::uint64_t* wait_mask;  // deferred signals are delivered under this mask, if set
-    bool wait_has_slept;             // so its mask has begun to count
     const void* handler_frame;       // set while one of the program's handlers runs
     std::uint64_t handler_blocks;    // its signal's bit, unless it has SA_NODEFER
     unsigned handlers_run;

@@ -47,9 +47,13 @@ int wait_for(Source& source, const WaitLimits& limits) {
     const base::Time deadline =
         limits.timeout != nullptr ? start + base::to_duration(*limits.timeout) : base::never;
 
-    guest::this_thread.wait_has_slept = false;
+    guest::MaskInForce mask;
+    // A masked signal that we took while spinning counts as having come before the call.
+    const auto sleep = [&] {
+        return mask.begin(limits.mask) ? source.sleep(deadline, limits.mask) : Socket::restart;
+    };
     const bool slept = deadline != start && source.sleeps_first(start);
-    int count = slept ? source.sleep(deadline, limits.mask) : 0;
+    int count = slept ? sleep() : 0;
     if (count == 0) count = first_look(source, slept ? base::now() : start, deadline == start);
     if (count == 0 && limits.mask != nullptr && deadline != start && guest::signals_are_due(start))
         count = guest::let_signals_in(*limits.mask);
@@ -59,9 +63,6 @@ int wait_for(Source& source, const WaitLimits& limits) {
     while (count == 0) {
         if (guest::interrupted(limits.mask)) {
             count = -EINTR;
-        } else if (guest::interrupted() && !guest::this_thread.wait_has_slept) {
-            // Under the wait's mask another thread would have had it. So it came before the call.
-            count = Socket::restart;
         } else if (deadline != start && spinner.again(deadline, source.prospect())) {
             const bool at_kernel = spinner.recently() - kernel_seen >= tuning::kernel_interval;
             if (at_kernel) kernel_seen = spinner.recently();
@@ -70,7 +71,7 @@ int wait_for(Source& source, const WaitLimits& limits) {
             if (limits.mask != nullptr) count = guest::let_signals_in(*limits.mask);
             break;
         } else {
-            count = source.sleep(deadline, limits.mask);
+            count = sleep();
         }
     }
     // What became ready before the signal counts first, and a FIN may still be in the inbox. But

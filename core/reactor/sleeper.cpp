@@ -96,10 +96,7 @@ bool Sleeper::begin(State state, base::Time deadline, const sigset_t* mask) {
     guest::this_thread.sleep_time =
         deadline == base::never ? base::to_timespec(forever) : base::time_left(deadline);
     std::uint32_t expected = prepared;
-    bool& mask_counts = guest::this_thread.wait_has_slept;
-    has_slept_ = state_.compare_exchange_strong(expected, state) &&
-                 !guest::interrupted(mask_counts ? mask : nullptr);
-    mask_counts = mask_counts || has_slept_;
+    has_slept_ = state_.compare_exchange_strong(expected, state) && !guest::interrupted(mask);
     return has_slept_;
 }
 
