@@ -172,8 +172,6 @@ class Processes(Case):
         self.assertEqual(rdma_listeners(listener.getsockname()[1]), [])
         self.assertEqual(received.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN), 1)
 
-    @native_only
-    @roce_only
     def test_a_filter_drops_no_connection_that_waits(self):
         def serve():
             listener = self.listener()
@@ -186,6 +184,8 @@ class Processes(Case):
 
         self.assert_succeeds(in_child(serve))
 
+    @native_only
+    @roce_only
     def test_the_backlog_is_bounded(self):
         listener = self.listener(backlog=2)
         clients = [self.keep(socket.create_connection(listener.getsockname())) for _ in range(5)]
