@@ -6,6 +6,7 @@
 #include <climits>
 #include <memory>
 
+#include "core/base/on_jump.hpp"
 #include "core/guest/signals.hpp"
 #include "core/process/table.hpp"
 #include "core/socket/held.hpp"
@@ -51,6 +52,22 @@ private:
 
     int fd_;
     std::optional<Identity> identity_;
+};
+
+// For the later pieces of a sendfile, which may block and so cannot be sent under the lock. Another
+// thread could give the program's number to another connection just before one.
+class OwnNumber {
+public:
+    int of(Socket& socket) {
+        const guest::Lock lock(socket.mutex());
+        if (!copy_) copy_.duplicate(socket.fd());
+        return copy_ ? copy_.get() : socket.fd();
+    }
+    void end() { copy_.reset(); }
+
+private:
+    guest::Fd copy_;
+    base::OnJump on_jump_{*this};
 };
 
 // Runs a whole batch in the kernel if the socket is unmanaged. Otherwise returns false.
@@ -204,6 +221,7 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
     length = std::min<std::size_t>(length, INT_MAX & ~4095);
     const Pieces pieces(socket);
     const SentFile sent(file, length > scratch_size && !socket.nonblocking());
+    OwnNumber own;
     for (std::size_t done = 0;;) {
         // Another thread may have closed that number, and made another connection.
         if (descriptions.get(fd) != &socket) fd = socket.fd();
@@ -212,6 +230,7 @@ ssize_t send_file(Socket& socket, int fd, int file, off_t* offset, std::size_t l
         if (ScopedVisit visit{socket, Direction::send}) {
             if (wanted > 2 * tuning::tcp_piece && socket.takes_long_call(wanted))
                 wanted = tuning::tcp_piece;
+            if (done != 0 && !socket.nonblocking()) fd = own.of(socket);
             result = sys::call(SYS_sendfile, fd, file, offset, wanted);
             visit.end();
             if (result > 0) count(socket, Direction::send, unnamed, 0, result);
