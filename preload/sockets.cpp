@@ -2,6 +2,7 @@
 #include "core/process/sockets.hpp"
 
 #include "core/guest/next.hpp"
+#include "core/process/descriptors.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
 #include "preload/fresh.hpp"
@@ -33,18 +34,25 @@ int route_option(Real& real, int fd, int level, Args... args) {
     return to_libc([&] { return (static_cast<Socket*>(old)->*method)(fd, level, args...); });
 }
 
+// Some servers refuse a client by its descriptor's number, and so never meet EMFILE.
+template <typename Call>
+int new_socket(Call call) {
+    int fd = with_room([&] { return to_libc(call); });
+    if (BOOST_UNLIKELY(guest::was_pushed_to_limit(fd)))
+        quietly([&] { fd = process::renumber(fd); });
+    return fd;
+}
+
 template <typename Direct>
 int route_accept(int fd, sockaddr* address, socklen_t* length, int flags, Direct direct) {
     if (!takes_part()) return direct();
-    return with_room([&] {
-        return to_libc([&] {
-            if (const base::Ref<Socket> listener = process::find_socket(fd)) {
-                return process::accept_on(*listener, fd, address, length, flags);
-            }
-            const int accepted = sys::from_libc(fresh(direct()));
-            if (accepted >= 0) process::adopt_listener(fd, accepted);
-            return accepted;
-        });
+    return new_socket([&] {
+        if (const base::Ref<Socket> listener = process::find_socket(fd)) {
+            return process::accept_on(*listener, fd, address, length, flags);
+        }
+        const int accepted = sys::from_libc(fresh(direct()));
+        if (accepted >= 0) process::adopt_listener(fd, accepted);
+        return accepted;
     });
 }
 
@@ -52,14 +60,12 @@ int route_accept(int fd, sockaddr* address, socklen_t* length, int flags, Direct
 
 RS_HOOK(int, socket, (int domain, int type, int protocol)) {
     const bool participates = takes_part();
-    return with_room([&] {
-        return to_libc([&] {
-            // For a bystander too, since it logs the reason.
-            const config::Policy* policy = process::policy_for(domain, type, protocol);
-            if (policy != nullptr && participates)
-                return process::open_socket(domain, type, protocol, *policy);
-            return sys::from_libc(fresh(real::socket(domain, type, protocol)));
-        });
+    return new_socket([&] {
+        // For a bystander too, since it logs the reason.
+        const config::Policy* policy = process::policy_for(domain, type, protocol);
+        if (policy != nullptr && participates)
+            return process::open_socket(domain, type, protocol, *policy);
+        return sys::from_libc(fresh(real::socket(domain, type, protocol)));
     });
 }
 

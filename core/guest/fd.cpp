@@ -16,6 +16,7 @@ namespace {
 
 // A higher number would make the kernel's descriptor table, which fork copies, large.
 constexpr rlim_t highest_start = 32768;
+constexpr rlim_t last_numbers = 16;
 
 constinit Mutex creation_mutex;
 constinit Mutex registry_mutex;  // a leaf; guards the rest
@@ -44,7 +45,7 @@ int duplicate_from(int fd, rlim_t start) {
 // program's way, but raising the limit even for a moment shows to other threads and their children.
 int duplicate_high(int fd) {
     const rlim_t top = std::min(descriptor_limit(), highest_start);
-    for (rlim_t room = 16; room <= top / 2; room *= 2) {
+    for (rlim_t room = last_numbers; room <= top / 2; room *= 2) {
         const int high = duplicate_from(fd, top - room);
         if (high != -EMFILE) return high;
     }
@@ -179,6 +180,11 @@ int next_internal(int from) {
 bool internal_within_limit() {
     const int first = next_internal(0);
     return first >= 0 && static_cast<rlim_t>(first) < descriptor_limit();
+}
+
+[[gnu::hot]] bool was_pushed_to_limit(int fd) {
+    return BOOST_UNLIKELY(fd > lowest.load(std::memory_order_relaxed)) &&
+           fd + last_numbers >= descriptor_limit() && next_internal(0) < fd;
 }
 
 void on_move(void (*handler)(int from, int to)) {

@@ -88,6 +88,8 @@ void on_move(void (*handler)(int from, int to));
 rlim_t descriptor_limit();
 // Whether one of them takes a number that the program could have.
 bool internal_within_limit();
+// Whether the program's new descriptor has one of the last few numbers, with some of ours below it.
+bool was_pushed_to_limit(int fd);
 // Held while one is placed, moved or closed.
 Mutex& descriptor_registry_mutex();
 

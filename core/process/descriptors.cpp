@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 
 #include "core/process/lifecycle.hpp"
@@ -49,6 +50,16 @@ int duplicated(int fd, int copy) {
     uninstall(copy);
     sys::call(SYS_close, copy);
     return -EOPNOTSUPP;
+}
+
+int renumber(int fd) {
+    if (!make_room()) return fd;
+    const bool closes_on_exec = sys::call(SYS_fcntl, fd, F_GETFD) == FD_CLOEXEC;
+    const int copy = sys::call_int(SYS_fcntl, fd, closes_on_exec ? F_DUPFD_CLOEXEC : F_DUPFD, 0);
+    if (copy < 0 || duplicated(fd, copy) < 0) return fd;
+    uninstall(std::max(fd, copy));
+    sys::call(SYS_close, std::max(fd, copy));
+    return std::min(fd, copy);
 }
 
 int duplicate_onto(int fd, int target, Attempt direct) {

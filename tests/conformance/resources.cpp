@@ -121,6 +121,26 @@ TEST_CASE("threads that wait on lanes do not keep the program from its descripto
     for (Background& waiter : waiters) REQUIRE(waiter.get() == 1);
 }
 
+TEST_CASE("a socket gets the last number only when the program has all the others", "[resources]") {
+    constexpr int limit = 128;
+    const int flags = GENERATE(0, int{SOCK_CLOEXEC});
+    set_limit(RLIMIT_NOFILE, limit);
+    const Listener listener;
+    // Less the call that failed, and the pair.
+    const std::size_t free = exhaust_descriptors() - 3;
+    const Pair p(Start::leaves_lane);
+    std::vector<Fd> taken;
+    // So that each of the two calls has its turn at the last number.
+    if (GENERATE(false, true)) taken.push_back(tcp_socket());
+    for (bool accepts = false; taken.empty() || taken.back() != limit - 1; accepts = !accepts) {
+        taken.push_back(accepts ? listener.accept(flags) : dial(listener.address, flags));
+        REQUIRE(fcntl(taken.back(), F_GETFD) == (flags != 0 ? FD_CLOEXEC : 0));
+        if (accepts) REQUIRE(talks(taken.back(), taken.end()[-2]));
+    }
+    REQUIRE(taken.size() == free);
+    REQUIRE(talks(p.a, p.b));
+}
+
 TEST_CASE("dup2 can take every number below the limit", "[resources]") {
     const rlimit limit{128, 128};
     REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
