@@ -16,6 +16,7 @@ add_project_arguments(
   '-DRS_CONFIG_DIR="@0@"'.format(config_dir),
   '-Wshadow',
   '-fno-plt',
+  '-fdata-sections',
   language: 'cpp',
 )
 

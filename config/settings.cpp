@@ -190,7 +190,7 @@ private:
                 merged.promote_after = std::min<std::uint32_t>(
                     merged.promote_after.value_or(0),
                     policy.promote_after.value_or(tuning::rdma_threshold.calls));
-                native |= policy.handshake == Handshake::native;
+                native |= policy.is_native();
             }
             if (match.condition.empty()) break;
         }

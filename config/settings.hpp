@@ -25,6 +25,7 @@ struct Policy {
     // domain. It allows all that one of those rules does, and never the native handshake.
     int undecided = 0;
 
+    [[nodiscard]] bool is_native() const { return handshake == Handshake::native; }
     [[nodiscard]] bool excludes() const { return !via_shm && !via_rdma; }
 };
 

@@ -91,7 +91,7 @@ BOOST_FORCEINLINE auto to_libc(Call call) -> decltype(call()) {
 
 // Runs core code whose failure the program need not hear of.
 template <typename Call>
-void quietly(Call call) {
+[[gnu::hot]] void quietly(Call call) {
     const int saved = errno;
     to_libc([&] {
         call();

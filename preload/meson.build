@@ -33,6 +33,8 @@ preload_library = shared_library('rspreload', preload_sources,
     '-Wl,-z,now',
     '-Wl,-z,nodelete',
     '-Wl,--gc-sections',
+    # Gathers the small variables, away from the tables. A fork copies each page that is written.
+    '-Wl,--sort-section=alignment',
     # Two mappings fewer at every process start.
     '-Wl,-z,noseparate-code',
   ],

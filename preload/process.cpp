@@ -194,7 +194,7 @@ void rs::preload::before_filter(const sock_fprog* filter) {
     });
 }
 
-void rs::preload::before_prctl(long option, long mode, const sock_fprog* filter) {
+[[gnu::hot]] void rs::preload::before_prctl(long option, long mode, const sock_fprog* filter) {
     if (option == PR_SET_SECCOMP) {
         // Programs probe for filters with a null one.
         const bool has_code = mode == SECCOMP_MODE_FILTER;

@@ -22,7 +22,7 @@ Address ask_kernel(long call, int fd) {
 
 }  // namespace
 
-Address::Address(const sockaddr* address, socklen_t length) {
+[[gnu::hot]] Address::Address(const sockaddr* address, socklen_t length) {
     if (address == nullptr || length < sizeof(sockaddr_in)) return;
     if (address->sa_family == AF_INET) {
         std::memcpy(&storage_, address, offsetof(sockaddr_in, sin_zero));
@@ -37,7 +37,7 @@ Address::Address(const sockaddr* address, socklen_t length) {
     }
 }
 
-Address Address::local_of(int fd) {
+[[gnu::hot]] Address Address::local_of(int fd) {
     return ask_kernel(SYS_getsockname, fd);
 }
 
@@ -55,7 +55,7 @@ Address Address::with_port(std::uint16_t port) const {
     return copy;
 }
 
-in6_addr Address::as_v6() const {
+[[gnu::hot]] in6_addr Address::as_v6() const {
     if (family() != AF_INET) return storage_.v6.sin6_addr;
     in6_addr mapped{};
     mapped.s6_addr32[2] = htonl(0xffff);

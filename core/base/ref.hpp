@@ -16,7 +16,7 @@ public:
     RefCounted& operator=(const RefCounted&) = delete;
 
     void retain() { references_.fetch_add(1, std::memory_order_relaxed); }
-    void release() {
+    [[gnu::hot]] void release() {
         if (BOOST_UNLIKELY(references_.fetch_sub(1, std::memory_order_acq_rel) == 1)) delete this;
     }
     // Fails once destruction has begun.

@@ -17,7 +17,7 @@ class Slots {
 public:
     using Slot = std::atomic<T*>;
 
-    [[nodiscard]] T* get(int fd) const {
+    [[nodiscard, gnu::hot]] T* get(int fd) const {
         const auto index = static_cast<unsigned>(fd);
         if (BOOST_LIKELY(index < first_size)) return first_[index].load(std::memory_order_acquire);
         const Slot* block = fd < 0 ? nullptr : blocks_[index / block_size].load();
@@ -36,7 +36,7 @@ public:
     }
 
     // The lowest number from `fd` on that has a pointer, or -1.
-    [[nodiscard]] int next(int fd) const {
+    [[nodiscard, gnu::hot]] int next(int fd) const {
         for (const int end = end_; fd < end; ++fd) {
             if (get(fd) != nullptr) return fd;
         }

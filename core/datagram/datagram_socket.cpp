@@ -35,7 +35,7 @@ std::uint32_t buffer_size(int fd, int name) {
 DatagramSocket::DatagramSocket(int fd, int domain, const config::Policy& policy)
     : Socket(fd, false, policy), domain_(domain) {
     const config::Tunables& tunables = guest::settings().tunables;
-    const bool native = policy.handshake == config::Handshake::native;
+    const bool native = policy.is_native();
     most_ = {tunables.sq_size, native ? tunables.rq_size : ud::Depths::most, tunables.inline_size};
 }
 
@@ -75,7 +75,7 @@ int DatagramSocket::shutdown(int fd, int how) {
 }
 
 std::uint32_t* DatagramSocket::rdma_option(int name) {
-    if (policy().handshake != config::Handshake::native) return nullptr;
+    if (!policy().is_native()) return nullptr;
     if (name == RDMA_SQSIZE) return &most_.send;
     if (name == RDMA_RQSIZE) return &most_.receive;
     return name == RDMA_INLINE ? &most_.inline_bytes : nullptr;

@@ -173,7 +173,7 @@ void HereditaryFd::reset() {
     return fd >= lowest.load(std::memory_order_relaxed) && registry.get(fd) != nullptr;
 }
 
-int next_internal(int from) {
+[[gnu::hot]] int next_internal(int from) {
     return registry.next(std::max(from, lowest.load()));
 }
 
@@ -206,14 +206,14 @@ int move_internal(int fd) {
     return 0;
 }
 
-void begin_fork() {
+[[gnu::hot]] void begin_fork() {
     const Lock creation(creation_mutex);
     const Lock placement(registry_mutex);
     last_fork_began = base::now();
     ++forks_under_way;
 }
 
-void end_fork() {
+[[gnu::hot]] void end_fork() {
     --forks_under_way;
     if (creation_mutex.is_held() || registry_mutex.is_held())
         base::futex_wake(&forks_under_way, INT_MAX);
@@ -223,7 +223,7 @@ bool fork_is_under_way() {
     return forks_under_way != 0;
 }
 
-void close_internal_in_child() {
+[[gnu::hot]] void close_internal_in_child() {
     forks_under_way = 0;
     creation_mutex.reset();
     registry_mutex.reset();

@@ -43,18 +43,18 @@ bool loader_was_interrupted() {
     return loader_interrupted;
 }
 
-void before_fork() {
+[[gnu::hot]] void before_fork() {
     begin_fork();
     ++forks_begun;
     this_thread.is_forking = true;
 }
 
-void after_fork_in_parent() {
+[[gnu::hot]] void after_fork_in_parent() {
     this_thread.is_forking = false;
     end_fork();
 }
 
-void after_fork_in_child() {
+[[gnu::hot]] void after_fork_in_child() {
     const Critical critical;
     fork_epoch.fetch_add(1);
     loader_interrupted = _r_debug.r_state != r_debug::RT_CONSISTENT;

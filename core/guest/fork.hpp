@@ -43,7 +43,7 @@ public:
 
     T& get() {
         if (BOOST_UNLIKELY(!exists())) {
-            build_once(epoch_, storage_, [](void* storage) { new (storage) T(); });
+            build_once(epoch_, storage_, construct);
         }
         return *std::launder(reinterpret_cast<T*>(storage_));
     }
@@ -53,6 +53,8 @@ public:
     }
 
 private:
+    [[gnu::hot]] static void construct(void* storage) { new (storage) T(); }
+
     std::atomic<std::uint32_t> epoch_{0};
     alignas(T) std::byte storage_[sizeof(T)]{};
 };

@@ -22,7 +22,7 @@ void enrol(Resident& resident) {
     ++residents->count;
 }
 
-void settle_residents(Resident::Occasion occasion) {
+[[gnu::hot]] void settle_residents(Resident::Occasion occasion) {
     if (!residents.exists()) return;
     // The latest first: it may rest on the earlier ones.
     const auto at = [](unsigned index) {

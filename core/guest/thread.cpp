@@ -59,7 +59,7 @@ bool in_signal_handler() {
     return (this_thread.handler_blocks & ~blocked) == 0;
 }
 
-pid_t process_id() {
+[[gnu::hot]] pid_t process_id() {
     pid_t id = cached_process_id.load(std::memory_order_relaxed);
     if (id == 0) {
         id = sys::call_int(SYS_getpid);
@@ -68,7 +68,7 @@ pid_t process_id() {
     return id;
 }
 
-void forget_parent_process() {
+[[gnu::hot]] void forget_parent_process() {
     cached_process_id = 0;
     for (HeldSignal& held : this_thread.held_signals) held.number = 0;
     this_thread.may_be_vfork_child = false;

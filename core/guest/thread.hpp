@@ -62,7 +62,7 @@ public:
         ++this_thread.critical_depth;
         std::atomic_signal_fence(std::memory_order_seq_cst);
     }
-    static void leave() {
+    [[gnu::hot]] static void leave() {
         std::atomic_signal_fence(std::memory_order_seq_cst);
         --this_thread.critical_depth;
         std::atomic_signal_fence(std::memory_order_seq_cst);

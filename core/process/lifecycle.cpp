@@ -38,7 +38,7 @@ void follow_leader() {
 }
 
 template <typename Visit>
-void for_each_open_socket(Visit visit) {
+[[gnu::hot]] void for_each_open_socket(Visit visit) {
     for_each_own_socket(visit);
     for (const base::Ref<Socket>& socket : closing::sockets()) visit(*socket);
 }
@@ -68,7 +68,7 @@ void return_all(status::Reason reason) {
 }
 
 // Whether we have had a socket, and this is not a child that a bare clone made behind our back.
-bool speaks_for_sockets() {
+[[gnu::hot]] bool speaks_for_sockets() {
     return descriptions.end() != 0 && !guest::in_vfork_child() &&
            (is_filtered() || sys::call(SYS_getpid) == guest::process_id());
 }
@@ -81,7 +81,7 @@ bool must_keep_still() {
     return !is_needed;
 }
 
-void before_any_fork() {
+[[gnu::hot]] void before_any_fork() {
     guest::process_id();
     if (guest::in_vfork_child()) return;
     for_each_own_socket([](Socket& socket) {
@@ -120,7 +120,7 @@ void before_vfork() {
         [](int /*fd*/, Description& description) { description.prepare_for_vfork(); });
 }
 
-void before_fork() {
+[[gnu::hot]] void before_fork() {
     before_any_fork();
     if (descriptions.end() != 0 && !must_keep_still()) {
         if (sets_are_vacated.exchange(false))
@@ -139,12 +139,12 @@ void before_fork_to_other_network() {
     });
 }
 
-void after_fork_in_parent() {
+[[gnu::hot]] void after_fork_in_parent() {
     note_end_of_fork();
     guest::after_fork_in_parent();
 }
 
-void after_fork_in_child() {
+[[gnu::hot]] void after_fork_in_child() {
     note_end_of_fork();
     guest::after_fork_in_child();
     follow_leader();
@@ -218,7 +218,7 @@ void after_failed_exec() {
     reactor::process_goes_on();
 }
 
-void before_exit() {
+[[gnu::hot]] void before_exit() {
     // A crash handler, on top of our locks. The peers see what they see of a killed process.
     if (guest::this_thread.critical_depth != 0) return;
     if (speaks_for_sockets()) {

@@ -32,8 +32,8 @@ bool is_supported(int domain, int type, int protocol) {
            (type == SOCK_DGRAM && (protocol == 0 || protocol == IPPROTO_UDP));
 }
 
-bool is_native(const config::Policy& policy) {
-    return policy.handshake == config::Handshake::native && !policy.excludes();
+bool makes_native(const config::Policy& policy) {
+    return policy.is_native() && !policy.excludes();
 }
 
 void warn_about_settings() {
@@ -83,7 +83,7 @@ int open_infiniband(int type, const config::Policy& policy) {
     const config::Policy* policy = guest::settings().policy_for(domain, type, protocol);
     // A native peer's datagrams have a header on any path.
     if (is_filtered())
-        return (type & ~type_flags) == SOCK_DGRAM && policy != nullptr && is_native(*policy)
+        return (type & ~type_flags) == SOCK_DGRAM && policy != nullptr && makes_native(*policy)
                    ? policy
                    : nullptr;
     warn_about_settings();
@@ -102,13 +102,13 @@ int open_infiniband(int type, const config::Policy& policy) {
     if (policy == nullptr) return status::Reason::no_rule;
     if (policy->excludes()) return status::Reason::excluded;
     // These two must not fall back in silence.
-    const bool insists = policy->require || policy->handshake == config::Handshake::native;
+    const bool insists = policy->require || policy->is_native();
     if (insists) return status::Reason::none;
     if (neighbours_function != nullptr) return status::Reason::other_library;
     return guest::was_warned_of_filter() ? status::Reason::seccomp : status::Reason::none;
 }
 
-status::Reason refusal_of_program() {
+[[gnu::hot]] status::Reason refusal_of_program() {
     status::Reason refusal = status::Reason::no_rule;
     for (const config::Match& match : guest::settings().matches) {
         if (refusal != status::Reason::none) refusal = refusal_of(&match.policy);
@@ -117,7 +117,7 @@ status::Reason refusal_of_program() {
 }
 
 bool may_make_native_sockets() {
-    return std::ranges::any_of(guest::settings().matches, is_native, &config::Match::policy);
+    return std::ranges::any_of(guest::settings().matches, makes_native, &config::Match::policy);
 }
 
 void yield_to_neighbour(const char* function) {
@@ -131,7 +131,7 @@ void yield_to_neighbour(const char* function) {
     if (fd < 0) return fd;
     if ((type & ~type_flags) == SOCK_DGRAM) {
         enter(fd, datagram::create(fd, domain, policy));
-    } else if (policy.handshake == config::Handshake::native) {
+    } else if (policy.is_native()) {
         enter(fd, native::create(fd, domain, policy));
     } else {
         enter(fd, stream::create(fd, policy));
@@ -158,7 +158,7 @@ void adopt_listener(int listener, int accepted) {
         return;
     }
     const config::Policy* policy = policy_for(domain, SOCK_STREAM, protocol);
-    if (policy == nullptr || policy->handshake == config::Handshake::native) return;
+    if (policy == nullptr || policy->is_native()) return;
     if (!is_ours(listener)) enter(listener, stream::create_with_options(listener, *policy, true));
     enter(accepted, stream::create_with_options(accepted, *policy, false));
 }
@@ -168,8 +168,7 @@ void adopt_connection(int fd, bool is_client) {
     if (sys::get_option(fd, SOL_SOCKET, SO_DOMAIN, domain) < 0) return;
     const config::Policy* policy = policy_for(domain, SOCK_STREAM, IPPROTO_TCP);
     // Its first bytes could not wait for a lane.
-    if (policy == nullptr || policy->handshake == config::Handshake::native || policy->require)
-        return;
+    if (policy == nullptr || policy->is_native() || policy->require) return;
     enter(fd, stream::create_received(fd, *policy, is_client));
 }
 

@@ -60,7 +60,7 @@ extern constinit base::Slots<Description> abandoned;
 
 // Calls visit(fd, description) for each entry, as peek() finds it.
 template <typename Visit>
-void for_each_description(Visit visit) {
+[[gnu::hot]] void for_each_description(Visit visit) {
     for (int fd = descriptions.next(0); fd >= 0; fd = descriptions.next(fd + 1)) {
         if (const base::Ref<Description> found = peek(fd)) visit(fd, *found);
     }

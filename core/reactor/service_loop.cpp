@@ -288,7 +288,7 @@ bool pump_inbox() {
     return Service::running() && Service::get().pump_what_is_due();
 }
 
-void process_may_end() {
+[[gnu::hot]] void process_may_end() {
     ++endings.get();
 }
 
@@ -299,7 +299,7 @@ void process_goes_on() {
     }
 }
 
-bool takes_new_work() {
+[[gnu::hot]] bool takes_new_work() {
     return !(endings.exists() && endings.get() != 0) && !Service::is_dismissed();
 }
 

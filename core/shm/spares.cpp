@@ -67,7 +67,7 @@ std::unique_ptr<rs::Lane> SpareRequest::take_answer(const Endpoints& endpoints) 
     return end(&endpoints);
 }
 
-void SpareRequest::withdraw() {
+[[gnu::hot]] void SpareRequest::withdraw() {
     end(nullptr);
 }
 
@@ -76,7 +76,7 @@ void SpareRequest::forget() {
     links_.clear();
 }
 
-std::unique_ptr<rs::Lane> SpareRequest::end(const Endpoints* endpoints) {
+[[gnu::hot]] std::unique_ptr<rs::Lane> SpareRequest::end(const Endpoints* endpoints) {
     std::unique_ptr<Lane> found;
     for (const base::Ref<Link>& link : links_) {
         const std::uint64_t word = request_in(link->own_end(), asking_).word.exchange(0);
@@ -97,7 +97,7 @@ std::unique_ptr<rs::Lane> SpareRequest::end(const Endpoints* endpoints) {
     return found;
 }
 
-bool any_spare_requested() {
+[[gnu::hot]] bool any_spare_requested() {
     return Links::any_warm() &&
            !Links::get()
                 .warm([](Link& link) { return link.peer_end().open_requests != 0; })

@@ -208,7 +208,7 @@ ssize_t Socket::block_until(base::Time deadline, Attempt attempt) {
     }
 }
 
-ssize_t Socket::send(const msghdr& message, int flags) {
+[[gnu::hot]] ssize_t Socket::send(const msghdr& message, int flags) {
     const auto [total, has_null_buffer] = extent_of(message);
     if (total < 0) return total;
     if (has_null_buffer) return -EFAULT;

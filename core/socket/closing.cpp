@@ -31,7 +31,7 @@ void end(Socket& socket) {
     if (latest != all.rend()) all.erase(std::next(latest).base());
 }
 
-std::vector<base::Ref<Socket>> sockets() {
+[[gnu::hot]] std::vector<base::Ref<Socket>> sockets() {
     if (!entries.exists()) return {};
     const guest::Lock lock(entries->mutex);
     return {entries->sockets.begin(), entries->sockets.end()};

@@ -92,7 +92,7 @@ bool Description::contested() {
     return share_.claimed() && share_.contested();
 }
 
-void Description::quit() {
+[[gnu::hot]] void Description::quit() {
     if (!used()) return;
     const guest::Lock lock(mutex_);
     share_.quit();

@@ -141,7 +141,7 @@ std::uint32_t fork_count() {
     return forks;
 }
 
-void note_fork(void (*backfill_all)()) {
+[[gnu::hot]] void note_fork(void (*backfill_all)()) {
     const guest::Lock lock(forking->mutex);
     if (forks == 0) {
         if (std::byte* address =
@@ -154,7 +154,7 @@ void note_fork(void (*backfill_all)()) {
     if (forks.fetch_add(1) == 0) backfill_all();
 }
 
-void note_end_of_fork() {
+[[gnu::hot]] void note_end_of_fork() {
     if (forks != 0) ++forks;
 }
 

@@ -104,11 +104,11 @@ int Socket::watch_kernel() {
     wake();
 }
 
-std::uint32_t Socket::kernel_events() {
+[[gnu::hot]] std::uint32_t Socket::kernel_events() {
     return kernel_watch_ ? kernel_watch_->events() : KernelWatch::ask(fd());
 }
 
-void Socket::kernel_changed() {
+[[gnu::hot]] void Socket::kernel_changed() {
     if (kernel_watch_) kernel_watch_->invalidate();
 }
 
@@ -174,7 +174,7 @@ void Socket::retire_status() {
     if (!closed_) status_.retire(kernel_bytes_.exchange(0));
 }
 
-void Socket::forget_parent() {
+[[gnu::hot]] void Socket::forget_parent() {
     managed_ = false;
     close_pending_ = false;
     waiters_ = 0;

@@ -194,9 +194,7 @@ public:
         return *policy_.load(std::memory_order_relaxed);
     }
     // Whether the kernel socket can take over at any time, as it can under `auto`.
-    [[nodiscard]] virtual bool has_kernel_path() const {
-        return policy().handshake != config::Handshake::native;
-    }
+    [[nodiscard]] virtual bool has_kernel_path() const { return !policy().is_native(); }
     // Under the lock: whether it is a TCP socket that does not listen.
     [[nodiscard]] virtual bool is_connection() const { return false; }
     // Under the lock, while managed: whether the kernel socket is ready whenever this is.

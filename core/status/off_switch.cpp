@@ -28,7 +28,7 @@ bool read_off_switch() {
     }
 }
 
-bool was_switched_off() {
+[[gnu::hot]] bool was_switched_off() {
     return switched_off;
 }
 

@@ -60,7 +60,7 @@ void Status::take_back(std::uint64_t bytes) {
     totals->resent += bytes;
 }
 
-void Status::add_kernel_steps(std::uint64_t steps) {
+[[gnu::hot]] void Status::add_kernel_steps(std::uint64_t steps) {
     TotalsChange()->bytes[static_cast<unsigned>(Path::kernel)] += steps * kernel_step;
 }
 
@@ -110,7 +110,7 @@ void Status::publish_addresses(const base::Address& local, const base::Address& 
     add_to_summary(own_, lane_, kernel_bytes);
 }
 
-void Status::forget() {
+[[gnu::hot]] void Status::forget() {
     new (this) Status();
 }
 

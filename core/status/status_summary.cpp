@@ -113,7 +113,7 @@ void write_summary(Reason refusal) {
                        : sum.reasons[static_cast<unsigned>(figures.reason.load())]);
 }
 
-void print_summary(Reason refusal) {
+[[gnu::hot]] void print_summary(Reason refusal) {
     const config::Settings& wanted = guest::settings();
     if (!wanted.print_stats) return;
     if (!totals.exists() && wanted.stats_pid != sys::call(SYS_getpid)) return;

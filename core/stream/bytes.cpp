@@ -112,7 +112,8 @@ int Stream::ioctl(int fd, unsigned long request, void* argument) {
     return 0;
 }
 
-ssize_t Stream::try_send(Cursor& data, const msghdr& message, int flags, std::size_t done) {
+[[gnu::hot]] ssize_t Stream::try_send(Cursor& data, const msghdr& message, int flags,
+                                      std::size_t done) {
     if (BOOST_LIKELY(phase_ == Phase::lane)) {
         if (BOOST_UNLIKELY((flags & MSG_MORE) != 0 || corked_ || in_hold_))
             return send_corked(data, message, flags, done);

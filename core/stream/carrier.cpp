@@ -81,7 +81,7 @@ void Carrier::keep_error(long result) {
     if (result < 0 && result != -EAGAIN && dead()) error_ = static_cast<std::uint8_t>(-result);
 }
 
-std::uint32_t Carrier::events() const {
+[[gnu::hot]] std::uint32_t Carrier::events() const {
     constexpr std::uint32_t after_fin = POLLIN | POLLRDNORM | POLLOUT | POLLWRNORM | POLLRDHUP;
     if (BOOST_LIKELY(!differs())) return kernel_events();
     const std::uint32_t error = error_ != 0 ? POLLERR : 0;
@@ -89,7 +89,8 @@ std::uint32_t Carrier::events() const {
     return after_fin | error | (ending_ != Ending::hung_up ? POLLHUP : 0);
 }
 
-ssize_t Carrier::send(Cursor& data, const msghdr& message, int flags, std::size_t done) {
+[[gnu::hot]] ssize_t Carrier::send(Cursor& data, const msghdr& message, int flags,
+                                   std::size_t done) {
     changed();
     // The error belongs to the next call.
     if (done != 0 && (events() & tcp::dead) != 0) return 0;

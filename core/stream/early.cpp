@@ -11,7 +11,7 @@ namespace rs::stream {
 namespace {
 
 // Powers of two, so that the two ends' looks and thresholds fall together.
-tuning::Traffic doubled(tuning::Traffic traffic) {
+[[gnu::hot]] tuning::Traffic doubled(tuning::Traffic traffic) {
     return {std::bit_ceil(traffic.calls + 1),
             std::max(std::bit_ceil(traffic.bytes + 1), tuning::early_search.bytes)};
 }
@@ -31,11 +31,11 @@ tuning::Traffic probe_after(tuning::Traffic traffic) {
     return shm::Links::any_warm() ? Traffic{1, 1} : tuning::first_probe;
 }
 
-bool Early::has_nothing_to_do(bool is_client, Traffic traffic) {
+[[gnu::hot]] bool Early::has_nothing_to_do(bool is_client, Traffic traffic) {
     return !is_client && !traffic.reaches(tuning::first_probe) && !shm::any_spare_requested();
 }
 
-Early::Traffic Early::look_after(Traffic traffic) {
+[[gnu::hot]] Early::Traffic Early::look_after(Traffic traffic) {
     const auto multiple = [](std::uint64_t count, std::uint64_t interval) {
         return (count / interval + 1) * interval;
     };
@@ -49,7 +49,7 @@ Early::Traffic Early::look_after(Traffic traffic) {
     return precedent.expected() != Precedent::Length::none_pays;
 }
 
-void Early::place(const base::Address& server, bool as_client) {
+[[gnu::hot]] void Early::place(const base::Address& server, bool as_client) {
     static constinit guest::PerProcess<std::array<Company, Precedent::entries>> companies;
     const std::size_t entry = Precedent::entry_for(server, as_client);
     precedent_ = &precedents()[entry];
@@ -89,14 +89,14 @@ void Early::request_spare(Carrier& carrier, const base::Address* dialled, Traffi
     if (request_.posted()) patient_until_ = traffic + tuning::request_patience;
 }
 
-void Early::join(const Carrier& carrier) {
+[[gnu::hot]] void Early::join(const Carrier& carrier) {
     joined_ = carrier.is_client();
     const auto server = joined_ ? base::Address::peer_of : base::Address::local_of;
     place(server(carrier.fd()), joined_);
     if (joined_) ++company_->open;
 }
 
-Early::Advice Early::look(Carrier& carrier, Traffic traffic) {
+[[gnu::hot]] Early::Advice Early::look(Carrier& carrier, Traffic traffic) {
     if (precedent_ == nullptr) join(carrier);
     if (carrier.is_client()) {
         if (patient_until_.calls == 0) request_spare(carrier, nullptr, traffic);
@@ -127,7 +127,7 @@ Early::Advice Early::search() {
     return {.spare = {}, .search = true};
 }
 
-Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
+[[gnu::hot]] Early::Advice Early::consider_search(Carrier& carrier, Traffic traffic) {
     const bool is_client = carrier.is_client();
     const bool expects = is_client && (precedent_->expected() != Precedent::Length::none_pays ||
                                        company_->open >= tuning::least_pool);
@@ -159,7 +159,8 @@ void Early::stop() {
     if (std::exchange(searching_, false)) --company_->searching;
 }
 
-void Early::conclude(Traffic by_tcp, std::optional<Traffic> by_lane, std::size_t footprint) {
+[[gnu::hot]] void Early::conclude(Traffic by_tcp, std::optional<Traffic> by_lane,
+                                  std::size_t footprint) {
     stop();
     if (std::exchange(joined_, false)) --company_->open;
     const Stage stage = std::exchange(stage_, Stage::concluded);

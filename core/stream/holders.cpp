@@ -47,7 +47,7 @@ void Stream::release_to_recipient() {
     }
 }
 
-bool Stream::may_be_regained() const {
+[[gnu::hot]] bool Stream::may_be_regained() const {
     return holding_ == Holding::lent ? promoter_.is_pinned_only_for(Reason::exec)
                                      : holding_ == Holding::received &&
                                            promoter_.is_pinned_only_for(Reason::unknown_history);

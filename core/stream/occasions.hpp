@@ -14,8 +14,8 @@ struct Plan {
     // What becomes of unread bytes: the peer is asked to resend them, and they stay readable until
     // it has. `end_exactly` also wants TCP to hold nothing that only we could take out.
     enum class Receive : std::uint8_t { keep, end, end_exactly };
-    // When the call gives the peer a moment to do that. `brief` is always, but unless the socket is
-    // shared for no longer than on shared memory.
+    // When the call gives the peer a moment to do that. `brief` is like `always`, but if the socket
+    // has no other holder, an RC peer's moment is as short as on shared memory.
     enum class Grace : std::uint8_t { never, if_unread, brief, always };
     // What becomes of the bytes that the peer has then still not resent.
     enum class Rest : std::uint8_t {

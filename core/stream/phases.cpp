@@ -109,7 +109,7 @@ void Stream::end_session() {
 
 // Occasions.
 
-void Stream::begin(Occasion occasion, Reason reason) {
+[[gnu::hot]] void Stream::begin(Occasion occasion, Reason reason) {
     const Plan& plan = plan_for(occasion);
     const bool spreads = reason == Reason::exec || reason == Reason::passed;
     if (spreads) gains_holder(reason);
@@ -167,7 +167,7 @@ void Stream::await_return(Occasion occasion) {
     }
 }
 
-void Stream::finish(Occasion occasion) {
+[[gnu::hot]] void Stream::finish(Occasion occasion) {
     const Plan& plan = plan_for(occasion);
     if (phase_ == Phase::behind_owner && plan.rest == Plan::Rest::expose)
         follow_owner(Share::Owner::lost_bytes);
@@ -239,7 +239,7 @@ void Stream::exec_failed() {
     restore_linger();
 }
 
-void Stream::restore_linger() {
+[[gnu::hot]] void Stream::restore_linger() {
     if (const auto linger = std::exchange(details_->undo.linger, {})) set_linger(*linger);
 }
 
@@ -275,7 +275,7 @@ void Stream::before_close() {
 
 // Forked children.
 
-void Stream::forget_parent() {
+[[gnu::hot]] void Stream::forget_parent() {
     // The parent may still wait for it there, without a call that we would see.
     if (has_registrations() && phase_ != Phase::listening) promoter_.pin(Reason::epoll_hidden);
     // The parent's children are not this process's.
@@ -294,7 +294,7 @@ void Stream::forget_parent() {
     if (phase_ == Phase::listening) status()->reason = Reason::listening;
 }
 
-void Stream::discard_inherited() {
+[[gnu::hot]] void Stream::discard_inherited() {
     if (!details_) return;
     Session* parents = adopted() ? nullptr : session_.leak();
     if (parents == nullptr) parents = std::exchange(details_->inherited, nullptr);

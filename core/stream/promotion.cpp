@@ -20,21 +20,21 @@ using status::Reason;
 
 // A call that began on a lane may go on by TCP for the rest of the connection's life, so its bytes
 // count towards the next lane.
-ssize_t Stream::after_tcp(ssize_t result) {
+[[gnu::hot]] ssize_t Stream::after_tcp(ssize_t result) {
     if (phase_ != Phase::kernel) return result;
     if (managed()) settle_on_kernel();
     if (result > 0 && promoter_.count(result)) consider_search();
     return result;
 }
 
-bool Stream::takes_long_call(std::size_t length) {
+[[gnu::hot]] bool Stream::takes_long_call(std::size_t length) {
     const guest::Lock lock(mutex());
     if (!may_promote_within(length)) return false;
     share_blocking_mode();
     return true;
 }
 
-bool Stream::may_promote_within(std::size_t length) const {
+[[gnu::hot]] bool Stream::may_promote_within(std::size_t length) const {
     if (promoter_.pinned() != Reason::none) return false;
     if (phase_ != Phase::kernel) return phase_ == Phase::searching;
     const bool doubts = details_ && details_->early.doubts();
@@ -42,7 +42,8 @@ bool Stream::may_promote_within(std::size_t length) const {
            promoter_.traffic().bytes < tuning::rdma_threshold.bytes + tuning::tcp_piece;
 }
 
-ssize_t Stream::send_by_kernel(Cursor& data, const msghdr& message, int flags, std::size_t done) {
+[[gnu::hot]] ssize_t Stream::send_by_kernel(Cursor& data, const msghdr& message, int flags,
+                                            std::size_t done) {
     if (phase_ == Phase::searching && details_->lookup->holds_writes())
         return data.empty() ? 0 : -EAGAIN;
     Cursor piece =
@@ -52,7 +53,7 @@ ssize_t Stream::send_by_kernel(Cursor& data, const msghdr& message, int flags, s
     return after_send_by_kernel(result);
 }
 
-ssize_t Stream::after_send_by_kernel(ssize_t result) {
+[[gnu::hot]] ssize_t Stream::after_send_by_kernel(ssize_t result) {
     if (phase_ == Phase::searching && result > 0 && promoter_.count(result)) hold_writes();
     return after_tcp(result);
 }
@@ -90,7 +91,7 @@ void Stream::expect_gain(const base::Address& server) {
     promoter_.look_at(details_->early.expect(carrier_, server));
 }
 
-bool Stream::make_details() {
+[[gnu::hot]] bool Stream::make_details() {
     if (!details_) details_.reset(new (std::nothrow) Details);
     if (details_ && !carrier_.is_client()) carrier_.syn().fetch(fd(), details_->syn);
     return static_cast<bool>(details_);
@@ -146,7 +147,7 @@ int Stream::insist_on_lane(Direction direction, int flags) {
     return -ECONNREFUSED;
 }
 
-void Stream::consider_search() {
+[[gnu::hot]] void Stream::consider_search() {
     if (BOOST_UNLIKELY(awaits_rule()) && !closed()) choose_rule();
     if (closed() || !promoter_.due()) return;
     if (BOOST_UNLIKELY(may_be_regained()) && phase_ == Phase::kernel &&

@@ -71,7 +71,7 @@ bool Stream::stays_off() {
     return true;
 }
 
-bool Stream::awaits_turn() {
+[[gnu::hot]] bool Stream::awaits_turn() {
     if (!details_ || !details_->takes_turns || details_->last_turn != current_turn() ||
         promoter_.traffic().reaches(details_->backed_off)) {
         return false;

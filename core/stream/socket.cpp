@@ -41,6 +41,8 @@ base::Ref<Socket> create_with_options(int fd, const config::Policy& policy, bool
     schedule_first_look();
 }
 
+[[gnu::hot]] Stream::~Stream() = default;
+
 void Stream::become_listener() {
     const guest::Lock lock(mutex());
     if (policy().via_shm) carrier_.syn().ask_to_save(fd());

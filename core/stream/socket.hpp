@@ -14,6 +14,7 @@ namespace rs::stream {
 class Stream final : public Socket, private Owner {
 public:
     Stream(int fd, const config::Policy& policy);
+    ~Stream() override;
 
     int listen(int fd, int backlog) override;
     int connect(int fd, const sockaddr* address, socklen_t length) override;

@@ -14,7 +14,7 @@ std::uint32_t milliseconds(base::Time time) {
 }
 
 // `headers` are IP's and TCP's, and nothing else.
-std::optional<std::uint32_t> timestamp_in(std::span<const std::uint8_t> headers) {
+[[gnu::hot]] std::optional<std::uint32_t> timestamp_in(std::span<const std::uint8_t> headers) {
     constexpr std::size_t least = 20;  // of either
     constexpr std::uint8_t padding = 1;
     constexpr std::uint8_t timestamps = 8;
@@ -37,7 +37,7 @@ void Syn::ask_to_save(int fd) {
     if (saves == 0) hidden_ = sys::set_option(fd, IPPROTO_TCP, TCP_SAVE_SYN, 1) == 0;
 }
 
-void Syn::fetch(int fd, Copy& copy) {
+[[gnu::hot]] void Syn::fetch(int fd, Copy& copy) {
     if (known_ != Known::not_yet) return;
     std::uint8_t bytes[256];
     socklen_t length = sizeof bytes;

@@ -54,7 +54,7 @@ std::size_t queue_length(int fd, unsigned long request) {
     return std::max(count, 0);
 }
 
-ssize_t transfer(long call, int fd, Cursor& data, const msghdr& ancillary, int flags) {
+[[gnu::hot]] ssize_t transfer(long call, int fd, Cursor& data, const msghdr& ancillary, int flags) {
     constexpr std::size_t batch = 32;
     iovec vectors[batch];
     std::size_t done = 0;
@@ -255,7 +255,7 @@ void renew_edges(int fd) {
         sys::set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
 }
 
-ssize_t send(int fd, Cursor& data, const msghdr& ancillary, int flags) {
+[[gnu::hot]] ssize_t send(int fd, Cursor& data, const msghdr& ancillary, int flags) {
     return transfer(SYS_sendmsg, fd, data, ancillary, flags);
 }
 

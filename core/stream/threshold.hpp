@@ -32,7 +32,7 @@ public:
         return {next_calls_.load(relaxed), next_bytes_.load(relaxed)};
     }
 
-    void set(Limits limits) {
+    [[gnu::hot]] void set(Limits limits) {
         next_calls_.store(std::min<std::uint64_t>(limits.calls, ~0U), relaxed);
         next_bytes_.store(limits.bytes, relaxed);
     }

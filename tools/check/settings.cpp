@@ -75,8 +75,7 @@ void print_policy(const Printer& printer, const config::Rule& rule, const Policy
     if (denies_native) {
         print_item("handshake", "auto       (port= or peer=)");
     } else {
-        printer.print("handshake",
-                      policy.handshake == config::Handshake::native ? "native" : "auto",
+        printer.print("handshake", policy.is_native() ? "native" : "auto",
                       source(options.handshake.has_value()));
     }
     printer.print("via", via_text(policy), source(options.via.has_value()));
@@ -87,7 +86,7 @@ void print_policy(const Printer& printer, const config::Rule& rule, const Policy
 
 void review_policy(const std::string& sockets, const Policy& policy, bool has_rdma,
                    Findings& findings) {
-    const bool native = policy.handshake == config::Handshake::native;
+    const bool native = policy.is_native();
     if (native && policy.via_shm && !policy.via_rdma) {
         findings.push_back({sockets + ": handshake=native has no shared-memory lane",
                             "use handshake=auto, or allow rdma in via"});
@@ -121,7 +120,7 @@ void print_rules(const Printer& printer, const config::Report& report, const std
             std::vector<Kind> some;
             std::ranges::copy_if(left, std::back_inserter(some), [&](const Kind& kind) {
                 if (!fits(kind)) return false;
-                const bool denied = match.policy.handshake == config::Handshake::native &&
+                const bool denied = match.policy.is_native() &&
                                     settings.policy_for(kind.domain, kind.type, 0)->undecided != 0;
                 return denied == denies_native;
             });
