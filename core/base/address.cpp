@@ -68,6 +68,11 @@ bool Address::is_loopback() const {
     return IN6_IS_ADDR_LOOPBACK(&storage_.v6.sin6_addr);
 }
 
+bool Address::is_multicast() const {
+    return family() == AF_INET ? IN_MULTICAST(ntohl(storage_.v4.sin_addr.s_addr))
+                               : IN6_IS_ADDR_MULTICAST(&storage_.v6.sin6_addr);
+}
+
 bool Address::is_any() const {
     if (family() == AF_INET) return storage_.v4.sin_addr.s_addr == INADDR_ANY;
     return IN6_IS_ADDR_UNSPECIFIED(&storage_.v6.sin6_addr);

@@ -28,6 +28,7 @@ public:
     [[nodiscard]] in6_addr as_v6() const;
     [[nodiscard]] bool is_loopback() const;
     [[nodiscard]] bool is_any() const;
+    [[nodiscard]] bool is_multicast() const;
     [[nodiscard]] bool same_host(const Address& other) const;
     bool operator==(const Address& other) const {
         return same_host(other) && port() == other.port();

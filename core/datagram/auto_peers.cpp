@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "core/datagram/auto_socket.hpp"
-#include "core/datagram/source_address.hpp"
 #include "core/status/off_switch.hpp"
+#include "core/verbs/interfaces.hpp"
 
 namespace rs::datagram {
 namespace {
@@ -120,7 +120,7 @@ void AutoSocket::place(const base::Address& address) {
         if (phase() != Phase::active) return;
         own = bound();
     }
-    const base::Address local = source_address(own, address);
+    const base::Address local = verbs::source_address(own, address);
     const bool is_near = local.same_host(address) || address.is_loopback();
     Reason reason = local ? refusal_of(address, own.port(), is_near) : Reason::multicast;
     if (reason == Reason::none) reason = offer_service(local.with_port(own.port()));

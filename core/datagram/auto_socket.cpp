@@ -8,7 +8,6 @@
 
 #include "core/base/random.hpp"
 #include "core/datagram/options.hpp"
-#include "core/datagram/source_address.hpp"
 #include "core/guest/settings.hpp"
 #include "core/status/off_switch.hpp"
 
@@ -91,7 +90,7 @@ Reason AutoSocket::start(const base::Address& peer) {
     const Reason refusal = refusal_of(other, port, other.is_loopback());
     if (refusal != Reason::none) return refusal;
     if (status::read_off_switch()) return Reason::switched_off;
-    if (is_multicast(other)) return Reason::multicast;
+    if (other.is_multicast()) return Reason::multicast;
     if (const Reason reason = verbs::availability(); reason != Reason::none) return reason;
 
     activity_.reset(new (std::nothrow) Activity(base::random_number()));

@@ -14,5 +14,4 @@ core_sources += files(
   'native_socket.cpp',
   'options.cpp',
   'shared_queue.cpp',
-  'source_address.cpp',
 )

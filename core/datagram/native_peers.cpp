@@ -4,7 +4,6 @@
 #include "core/base/random.hpp"
 #include "core/base/sys.hpp"
 #include "core/datagram/native_socket.hpp"
-#include "core/datagram/source_address.hpp"
 #include "core/verbs/interfaces.hpp"
 
 namespace rs::datagram {
@@ -41,7 +40,7 @@ NativeSocket::Peer* NativeSocket::meet(const base::Address& address) {
     peer->seen_at = activity_->clock = base::now();
     ++peer->calls;
     if (!peer->local && peer->resolving.due(activity_->clock)) {
-        peer->local = source_address(bound(), address);
+        peer->local = verbs::source_address(bound(), address);
         if (!peer->local) peer->resolving.failed(activity_->clock);
     }
     schedule(activity_->clock + tick_period);

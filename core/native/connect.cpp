@@ -69,6 +69,8 @@ bool confine(int fd, rc::DialRequest& request) {
     if (!target || interface.is_any()) return true;
     if (source && !source.is_any()) return interface.has(source);
     std::vector<base::Address> own;
+    const base::Address usual = verbs::source_address({}, target);
+    if (usual && interface.has(usual)) own.push_back(usual);
     interface.addresses(own);
     const auto found = std::find_if(own.begin(), own.end(), [&](const base::Address& address) {
         return address.family() == target.family() && address.is_loopback() == target.is_loopback();
@@ -168,7 +170,10 @@ int Socket::choose_ends(const sockaddr* address, socklen_t length, rc::DialReque
         if (target.family() != domain_) sys::get_option(fd(), IPPROTO_IPV6, IPV6_V6ONLY, v6_only);
         if (v6_only != 0) return -ENETUNREACH;
         request.target = to_storage(target);
-        if (bound_) request.source = to_storage(base::Address::local_of(fd()));
+        const base::Address local = bound_ ? base::Address::local_of(fd()) : base::Address();
+        // It refuses this too, even from the v4-mapped wildcard.
+        if (local.family() == AF_INET && target.family() == AF_INET6) return ask_kernel;
+        if (bound_) request.source = to_storage(local);
     }
     const base::Address source = to_ip(request.source);
     if (source && source.is_any() && source.family() != request.target.ss_family) {

@@ -123,6 +123,7 @@ int Socket::listen_at(base::Ref<rc::Acceptor>& acceptor, const sockaddr_storage&
     if (!acceptor) {
         // The kernel's bind has already judged SO_REUSEADDR.
         rc::BindOptions how{.reuse_address = true, .v6_only = {}};
+        if (domain_ != AF_IB) how.listeners_family = domain_;
         if (address.ss_family == AF_INET6) how.v6_only = domain_ != AF_IB;
         if (const int error = rc::bind(address, how, acceptor)) return error;
     }

@@ -102,7 +102,7 @@ private:
         const std::optional<Hello> peer = decode_hello(event.data(), address_.ss_family == AF_IB);
         if (!peer || peer->lane)
             return status::log_debug("refused an RDMA request with a bad hello");
-        if (!admits(address_, options_.v6_only.value_or(false), interface_, *event.request))
+        if (!admits(address_, options_, interface_, *event.request))
             return status::log_debug("refused an RDMA request that the listener's bind excludes");
         // As in TCP, a backlog of n holds n + 1.
         if (outstanding_ > backlog_)

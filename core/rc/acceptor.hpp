@@ -33,6 +33,8 @@ public:
 struct BindOptions {
     bool reuse_address = false;
     std::optional<bool> v6_only;
+    // Of a listener that may share its port with others in the kernel.
+    int listeners_family = AF_UNSPEC;
 };
 
 // Binds an AF_INET, AF_INET6 or AF_IB address in the CM. On AF_IB, requests carry the 36-byte

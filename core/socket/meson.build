@@ -3,6 +3,7 @@ core_sources += files(
   'closing.cpp',
   'control.cpp',
   'description.cpp',
+  'diag.cpp',
   'sharing.cpp',
   'socket.cpp',
 )

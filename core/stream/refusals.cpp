@@ -103,9 +103,12 @@ void Stream::plan_next_search(Reason reason) {
 
 // Every connection ends, which is not why this one had no lane.
 Reason Stream::true_reason(Reason reason) {
-    if (reason != Reason::shut_down) return reason;
     const bool searching = phase_ == Phase::searching;
     const Reason earlier = searching ? details_->before_search : status()->reason.load();
+    // A peer that has said why it declines does not meet every later search to repeat it.
+    if (reason == Reason::rdma_refused && own_reason(earlier) == Reason::peer_declined)
+        return earlier;
+    if (reason != Reason::shut_down) return reason;
     if (searching && own_reason(details_->lookup->unanswered()) == Reason::peer_declined)
         return details_->lookup->unanswered();
     if (earlier != Reason::below_threshold && earlier != Reason::switched_off) return earlier;

@@ -10,6 +10,22 @@
 #include "core/verbs/library.hpp"
 
 namespace rs::verbs {
+namespace {
+
+// A connected UDP socket, or none. Connecting sends nothing, and refuses a broadcast address.
+guest::Fd probe_route(const base::Address& local, const base::Address& peer) {
+    guest::Fd probe;
+    probe.open([&] { return sys::call(SYS_socket, peer.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+    const base::Address from = local.with_port(0);
+    if ((local && !local.is_any() &&
+         sys::call(SYS_bind, probe.get(), from.get(), from.length()) != 0) ||
+        sys::call(SYS_connect, probe.get(), peer.get(), peer.length()) != 0) {
+        probe.reset();
+    }
+    return probe;
+}
+
+}  // namespace
 
 Interface Interface::of(int fd) {
     Interface bound;
@@ -51,18 +67,17 @@ bool Interface::has(const base::Address& address) const {
                        [&](const base::Address& one) { return one.same_host(address); });
 }
 
+base::Address source_address(const base::Address& bound, const base::Address& peer) {
+    if (peer.is_multicast() || peer.is_any()) return {};
+    return base::Address::local_of(probe_route(bound, peer).get()).with_port(0);
+}
+
 std::size_t read_roce_room(const base::Address& local, const base::Address& peer) {
     const bool v4 = peer.family() == AF_INET;
     const int headers = (v4 ? 20 : 40) + 40;  // IP, then UDP and RoCE's own
-    const base::Address from = local.with_port(0);
-    guest::Fd probe;
-    probe.open([&] { return sys::call(SYS_socket, peer.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0); });
     int mtu = 0;
-    // Connecting sends nothing.
-    if (sys::call(SYS_bind, probe.get(), from.get(), from.length()) == 0 &&
-        sys::call(SYS_connect, probe.get(), peer.get(), peer.length()) == 0) {
-        sys::get_option(probe.get(), v4 ? IPPROTO_IP : IPPROTO_IPV6, v4 ? IP_MTU : IPV6_MTU, mtu);
-    }
+    sys::get_option(probe_route(local, peer).get(), v4 ? IPPROTO_IP : IPPROTO_IPV6,
+                    v4 ? IP_MTU : IPV6_MTU, mtu);
     return mtu > 2 * headers ? static_cast<std::size_t>(mtu - headers) / 4 * 4 : SIZE_MAX;
 }
 

@@ -24,6 +24,9 @@ private:
     std::array<char, IFNAMSIZ> name_{};
 };
 
+// The address, with port 0, that packets to `peer` leave from on a socket that is bound to `bound`.
+// Empty if there is no route, or `peer` is not a single host.
+base::Address source_address(const base::Address& bound, const base::Address& peer);
 // The payload of a RoCE packet that fits the kernel's route, or SIZE_MAX if that is not known. The
 // CM looks only at the interface, and such a packet is never fragmented. Call it as
 // api().roce_room.

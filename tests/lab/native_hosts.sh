@@ -4,7 +4,7 @@
 # usage: native_hosts.sh rxe|siw
 # shellcheck source=tests/lab/native_lib.sh
 source "$(dirname "$0")/native_lib.sh"
-need iperf3 sockperf socat nc redis-server redis-benchmark redis-cli rdma nft
+need ss iperf3 sockperf socat nc redis-server redis-benchmark redis-cli rdma nft
 
 serve_programs() {
 	ours iperf3 -s -p 7010 >/dev/null &
@@ -81,6 +81,54 @@ dial_late_neighbour() {
 	wait $!
 }
 
+# Each second listener is the one that the kernel prefers. The last tells a client its address.
+serve_rivals() {
+	local pair port=7025
+	for pair in "4-LISTEN:%s 4-LISTEN:%s,bind=$LAB_B" '6-LISTEN:%s,ipv6only=0 4-LISTEN:%s'; do
+		pair=${pair//\%s/$port}
+		ours_or_tcp socat -U "TCP${pair% *},so-reuseport" 'EXEC:echo first' &
+		await_port rdma $port
+		ours_or_tcp socat -U "TCP${pair#* },so-reuseport" 'EXEC:echo second' &
+		await has_two_listeners $((port++))
+	done
+	ours_or_tcp python3 -c 'import socket
+listener = socket.create_server(("::", 7027), family=socket.AF_INET6)
+while True:
+    connection, source = listener.accept()
+    connection.sendall(source[0].encode())
+    connection.close()' &
+	await_port rdma 7027
+}
+has_two_listeners() { (($(ss -Hltn "sport = $1" | wc -l) == 2)); }
+
+dial_rivals() {
+	check_equal "an exact address is preferred" second "$(ours_or_tcp socat -u "TCP:$LAB_B:7025" -)"
+	check_equal "IPv4 is preferred" second "$(ours_or_tcp socat -u "TCP:$LAB_B:7026" -)"
+}
+
+# The CM would take the first address of the interface, which is the newest.
+dial_by_device() {
+	local target="TCP6:[$LAB_B6]:7027,so-bindtodevice=$LAB_NETDEV" spare=fd77::11/64
+	ip address add $spare dev "$LAB_NETDEV" nodad preferred_lft 0
+	check_equal "the kernel's source address by a device" "$LAB_A6" "$(socat -u "$target" -)"
+	check_equal "ours is the same" "$LAB_A6" "$(ours socat -u "$target" -)"
+	ip address del $spare dev "$LAB_NETDEV"
+	check "a dial from the v4-mapped wildcard cannot go by IPv6" says 'family not supported' \
+		cat <(ours socat -u "TCP6:[$LAB_B6]:7027,bind=[::ffff:0.0.0.0]" - 2>&1)
+}
+
+# Soft-iWARP resets one connection in ten to rdma-core's server, whoever dials, because that server
+# sends right behind its MPA reply. It then exits, so each try needs another.
+debian_ports=(7002)
+[[ $1 == rxe ]] || debian_ports+=(7005 7006 7007 7008)
+
+dial_debian() {
+	local port
+	for port in "${debian_ports[@]}"; do
+		ours "$transfer" bulk "$LAB_B" "$port" 3000000 && return
+	done
+}
+
 dial_confined() {
 	local target
 	for target in "$LAB_B:7020" "[$LAB_B6]:7021" "$LAB_B:7022" "$LAB_B:7023"; do
@@ -124,12 +172,15 @@ check_working_fabric() {
 
 host_b() {
 	ours "$transfer" serve :: 7001 2 &
-	debian "$transfer" serve 0.0.0.0 7002 1 &
+	for port in "${debian_ports[@]}"; do
+		debian "$transfer" serve 0.0.0.0 "$port" 1 &
+	done
 	for port in 7003 7004; do
 		{ ours "$transfer" serve 0.0.0.0 $port 1 2>"$LAB_OUT/receiver-$port" || lab_signal ended-$port; } &
 	done
-	for port in 7001 7002 7003 7004; do await_port rdma $port; done
+	for port in 7001 7003 7004 "${debian_ports[@]}"; do await_port rdma "$port"; done
 	serve_confined
+	[[ $LAB_FABRIC == siw ]] || serve_rivals
 	[[ $LAB_FABRIC == siw ]] || serve_programs
 	serve_checks 7030 7031
 	[[ $LAB_FABRIC == siw ]] || serve_checks 7032
@@ -141,9 +192,11 @@ host_a() {
 	lab_await ready
 	[[ -n ${RDMA_TEST_DEVICE:-} || $LAB_FABRIC == siw ]] || dial_late_neighbour
 	dial_confined
+	[[ $LAB_FABRIC == siw ]] || dial_rivals
+	[[ -n ${RDMA_TEST_DEVICE:-} || $LAB_FABRIC == siw ]] || dial_by_device
 	check_native "ours to ours, IPv6" 1000 ours "$transfer" bulk "$LAB_B6" 7001 6000000
 	check_native "debian to ours" 1000 debian "$transfer" bulk "$LAB_B" 7001 3000000
-	check_native "ours to debian" 1000 ours "$transfer" bulk "$LAB_B" 7002 3000000
+	check_native "ours to debian" 1000 dial_debian
 	[[ $LAB_FABRIC == siw ]] || use_programs
 	check_working_fabric
 	[[ -z ${RDMA_TEST_DEVICE:-} ]] || return 0
