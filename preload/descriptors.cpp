@@ -39,8 +39,8 @@ bool follows_copies() {
 template <typename Copy>
 int route_copy(int fd, Copy copy) {
     const int result = fresh(with_room(copy));
-    if (result < 0 || !process::is_ours(fd)) return result;
-    return to_libc([&] { return process::duplicated(fd, result); });
+    if (result < 0 || !process::is_ours(fd)) return with_way_made(result);
+    return with_way_made(to_libc([&] { return process::duplicated(fd, result); }));
 }
 
 using stream::custody::first_lock;

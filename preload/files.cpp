@@ -20,32 +20,32 @@ int number_of(FILE* stream) {
 
 }  // namespace
 
-#define RS_MAKES_DESCRIPTOR(name, parameters, arguments)               \
-    RS_HOOK(int, name, parameters) {                                   \
-        return fresh(with_room([&] { return real::name arguments; })); \
+#define RS_MAKES_DESCRIPTOR(name, parameters, arguments)                  \
+    RS_HOOK(int, name, parameters) {                                      \
+        return new_file(with_room([&] { return real::name arguments; })); \
     }
 
 #define RS_MAKES_PAIR(name, parameters, arguments)                          \
     RS_HOOK(int, name, parameters) {                                        \
         const int result = with_room([&] { return real::name arguments; }); \
-        if (result == 0) std::for_each(ends, ends + 2, fresh);              \
+        if (result == 0) std::for_each(ends, ends + 2, new_file);           \
         return result;                                                      \
     }
 
-#define RS_OPENS(name, parameters, ...)                                                \
-    RS_HOOK(int, name, parameters) {                                                   \
-        va_list arguments;                                                             \
-        va_start(arguments, flags);                                                    \
-        const mode_t mode = __OPEN_NEEDS_MODE(flags) ? va_arg(arguments, mode_t) : 0;  \
-        va_end(arguments);                                                             \
-        return fresh(with_room([&] { return real::name(__VA_ARGS__, flags, mode); })); \
+#define RS_OPENS(name, parameters, ...)                                                   \
+    RS_HOOK(int, name, parameters) {                                                      \
+        va_list arguments;                                                                \
+        va_start(arguments, flags);                                                       \
+        const mode_t mode = __OPEN_NEEDS_MODE(flags) ? va_arg(arguments, mode_t) : 0;     \
+        va_end(arguments);                                                                \
+        return new_file(with_room([&] { return real::name(__VA_ARGS__, flags, mode); })); \
     }
 
 #define RS_MAKES_STREAM(Type, name, parameters, arguments, descriptor_of)                 \
     RS_HOOK(Type*, name, parameters) {                                                    \
         auto* stream =                                                                    \
             with_room([&] { return real::name arguments; }, static_cast<Type*>(nullptr)); \
-        if (stream != nullptr) fresh(descriptor_of(stream));                              \
+        if (stream != nullptr) new_file(descriptor_of(stream));                           \
         return stream;                                                                    \
     }
 

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "core/process/descriptors.hpp"
 #include "core/process/stdio_numbers.hpp"
 #include "core/process/table.hpp"
 #include "preload/entry.hpp"
@@ -14,6 +15,17 @@ namespace rs::preload {
 inline int fresh(int fd) {
     if (BOOST_UNLIKELY(process::is_ours(fd))) quietly([fd] { process::forget_closed(fd); });
     return fd;
+}
+
+// Returns `fd`, which the table must already describe rightly.
+inline int with_way_made(int fd) {
+    if (BOOST_UNLIKELY(guest::has_reached_internal(fd)))
+        quietly([fd] { process::make_way_for(fd); });
+    return fd;
+}
+
+inline int new_file(int fd) {
+    return with_way_made(fresh(fd));
 }
 
 // Returns `stream`, which may be null.

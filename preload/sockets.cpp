@@ -34,12 +34,11 @@ int route_option(Real& real, int fd, int level, Args... args) {
     return to_libc([&] { return (static_cast<Socket*>(old)->*method)(fd, level, args...); });
 }
 
-// Some servers refuse a client by its descriptor's number, and so never meet EMFILE.
 template <typename Call>
 int new_socket(Call call) {
     int fd = with_room([&] { return to_libc(call); });
-    if (BOOST_UNLIKELY(guest::was_pushed_to_limit(fd)))
-        quietly([&] { fd = process::renumber(fd); });
+    if (BOOST_UNLIKELY(guest::has_reached_internal(fd)))
+        quietly([&] { fd = process::make_way_for_socket(fd); });
     return fd;
 }
 

@@ -2,6 +2,7 @@
 #include "core/process/epoll.hpp"
 #include "core/process/poll.hpp"
 #include "preload/entry.hpp"
+#include "preload/fresh.hpp"
 #include "preload/hooks.hpp"
 #include "preload/route.hpp"
 
@@ -53,7 +54,7 @@ template <typename Real>
 int create_epoll(Real& real, int argument) {
     const int fd = with_room([&] { return real(argument); });
     if (fd >= 0 && takes_part()) quietly([fd] { process::epoll_created(fd); });
-    return fd;
+    return with_way_made(fd);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <bit>
 #include <climits>
 
 #include "core/base/clock.hpp"
@@ -14,15 +15,21 @@
 namespace rs::guest {
 namespace {
 
-// A higher number would make the kernel's descriptor table, which fork copies, large.
-constexpr rlim_t highest_start = 32768;
-constexpr rlim_t last_numbers = 16;
+// For files that libc opens where no hook can make room.
+constexpr int spare_numbers = 4;
+// One call of the program's can take this many.
+constexpr int widest_step = 2;
+// Where the program has this many in a row, we look no lower.
+constexpr int longest_detour = 16;
 
 constinit Mutex creation_mutex;
 constinit Mutex registry_mutex;  // a leaf; guards the rest
 constinit base::Slots<int> registry;
 constinit base::List<HereditaryFd> hereditary;
 constinit std::atomic<int> lowest{INT_MAX};
+constinit std::atomic<int> frontier{INT_MAX};  // the lowest that the program has not passed
+// A higher number would make the kernel's descriptor table, which fork copies, large.
+constinit rlim_t ceiling = 32768;
 constinit std::atomic<void (*)(int, int)> move_handler{nullptr};
 constinit std::atomic<std::uint32_t> forks_under_way{0};
 constinit std::atomic<base::Time> last_fork_began{};
@@ -44,12 +51,24 @@ int duplicate_from(int fd, rlim_t start) {
 // As near to the soft limit as possible, and never in the lower half. Above it would be out of the
 // program's way, but raising the limit even for a moment shows to other threads and their children.
 int duplicate_high(int fd) {
-    const rlim_t top = std::min(descriptor_limit(), highest_start);
-    for (rlim_t room = last_numbers; room <= top / 2; room *= 2) {
-        const int high = duplicate_from(fd, top - room);
-        if (high != -EMFILE) return high;
+    const rlim_t limit = descriptor_limit();
+    const auto top = static_cast<int>(std::min(limit, ceiling));
+    for (int number = top - spare_numbers - 1, detour = 0;
+         number >= top / 2 && detour < longest_detour; --number) {
+        if (registry.get(number) != nullptr) {
+            detour = 0;
+        } else if (sys::call(SYS_fcntl, number, F_GETFD) == -EBADF) {
+            return duplicate_from(fd, number);
+        } else {
+            ++detour;
+        }
     }
-    return -EMFILE;
+    return limit >= 2 * ceiling ? duplicate_from(fd, ceiling) : -EMFILE;
+}
+
+int first_from(int number) {
+    const int first = next_internal(number);
+    return first < 0 ? INT_MAX : first;
 }
 
 // False if memory is short.
@@ -58,6 +77,7 @@ bool enter(int fd, int& number) {
     if (slot == nullptr) return false;
     slot->store(&number);
     lowest = std::min(lowest.load(), fd);
+    frontier = std::min(frontier.load(), fd);
     __atomic_store_n(&number, fd, __ATOMIC_RELAXED);
     return true;
 }
@@ -182,9 +202,27 @@ bool internal_within_limit() {
     return first >= 0 && static_cast<rlim_t>(first) < descriptor_limit();
 }
 
-[[gnu::hot]] bool was_pushed_to_limit(int fd) {
-    return BOOST_UNLIKELY(fd > lowest.load(std::memory_order_relaxed)) &&
-           fd + last_numbers >= descriptor_limit() && next_internal(0) < fd;
+[[gnu::hot]] bool has_reached_internal(int fd) {
+    if (BOOST_LIKELY(fd < frontier.load(std::memory_order_relaxed) - widest_step)) return false;
+    if (this_thread.critical_depth != 0 || this_thread.foreign_depth != 0 || in_vfork_child())
+        return false;
+    const Lock lock(registry_mutex);
+    frontier = first_from(frontier);
+    return fd >= frontier - widest_step;
+}
+
+void keep_internal_above(int fd) {
+    const Lock lock(registry_mutex);
+    frontier = first_from(fd + widest_step + 1);
+    ceiling = std::max(ceiling, std::min<rlim_t>(2 * std::bit_ceil<rlim_t>(fd), 1 << 30));
+}
+
+bool is_in_the_way(int fd) {
+    if (static_cast<rlim_t>(fd) >= descriptor_limit()) return false;
+    const DescriptorCreation creation;
+    const int next = duplicate_from(fd, 0);
+    if (next >= 0) sys::call(SYS_close, next);
+    return next < 0 || next + spare_numbers + widest_step >= fd;
 }
 
 void on_move(void (*handler)(int from, int to)) {
@@ -232,7 +270,7 @@ bool fork_is_under_way() {
         registry.slot(fd)->store(nullptr);
         sys::call(SYS_close, fd);
     }
-    lowest = INT_MAX;
+    lowest = frontier = INT_MAX;
     for (HereditaryFd& kept : hereditary) enter(kept.number_, kept.number_);
 }
 

@@ -88,8 +88,12 @@ void on_move(void (*handler)(int from, int to));
 rlim_t descriptor_limit();
 // Whether one of them takes a number that the program could have.
 bool internal_within_limit();
-// Whether the program's new descriptor has one of the last few numbers, with some of ours below it.
-bool was_pushed_to_limit(int fd);
+// Whether the program's new descriptor is above one of them, or its next may be.
+bool has_reached_internal(int fd);
+// After those that could have made way for it. Any that are left there no longer count.
+void keep_internal_above(int fd);
+// Whether the program could soon have the number of this one, which is copied for a moment.
+bool is_in_the_way(int fd);
 // Held while one is placed, moved or closed.
 Mutex& descriptor_registry_mutex();
 

@@ -52,8 +52,15 @@ int duplicated(int fd, int copy) {
     return -EOPNOTSUPP;
 }
 
-int renumber(int fd) {
-    if (!make_room()) return fd;
+void make_way_for(int fd) {
+    make_room();
+    guest::keep_internal_above(fd);
+}
+
+int make_way_for_socket(int fd) {
+    const bool was_displaced = guest::next_internal(0) < fd;
+    make_way_for(fd);
+    if (!was_displaced) return fd;
     const bool closes_on_exec = sys::call(SYS_fcntl, fd, F_GETFD) == FD_CLOEXEC;
     const int copy = sys::call_int(SYS_fcntl, fd, closes_on_exec ? F_DUPFD_CLOEXEC : F_DUPFD, 0);
     if (copy < 0 || duplicated(fd, copy) < 0) return fd;

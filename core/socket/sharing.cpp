@@ -41,6 +41,14 @@ constinit std::atomic<Table*> table{nullptr};
 constinit std::atomic<std::uint32_t> forks{0};
 constinit std::atomic<void (*)()> knock_handler{nullptr};
 
+// A full one stays mapped, for the sockets that have their words there.
+Table* begin_table() {
+    std::byte* address = base::map_pages(sizeof(Table), MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE);
+    if (address == nullptr) return nullptr;
+    sys::call(SYS_madvise, address, sizeof(Table), MADV_DONTDUMP);
+    return table = reinterpret_cast<Table*>(address);
+}
+
 std::uint32_t owner_of(std::uint64_t word) {
     return static_cast<std::uint32_t>(word >> 32);
 }
@@ -143,14 +151,7 @@ std::uint32_t fork_count() {
 
 [[gnu::hot]] void note_fork(void (*backfill_all)()) {
     const guest::Lock lock(forking->mutex);
-    if (forks == 0) {
-        if (std::byte* address =
-                base::map_pages(sizeof(Table), MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE)) {
-            sys::call(SYS_madvise, address, sizeof(Table), MADV_DONTDUMP);
-            table = reinterpret_cast<Table*>(address);
-            reactor::keep_yields_in(table.load()->yields);
-        }
-    }
+    if (Table* first = forks == 0 ? begin_table() : nullptr) reactor::keep_yields_in(first->yields);
     if (forks.fetch_add(1) == 0) backfill_all();
 }
 
@@ -167,11 +168,14 @@ void set_knock_handler(void (*handler)()) {
     // That fork's child will have no table in common with us.
     is_beyond_reach_ = shared == nullptr && guest::fork_is_under_way();
     if (shared == nullptr) return;
-    for (int attempt = 0; attempt < 64; ++attempt) {
-        word_ = &shared->words[shared->next.fetch_add(1) % Table::size];
+    // The stride grows, since a pool of lasting connections has its words side by side.
+    for (std::uint32_t attempt = 0; attempt < 256; ++attempt) {
+        word_ = &shared->words[shared->next.fetch_add(1 + attempt * attempt) % Table::size];
         std::uint64_t word = word_->load();
         if (word == 0 || (word == barred_bit && word_->compare_exchange_strong(word, 0))) return;
     }
+    // A process that is killed stays a user of its sockets' words for good.
+    if (Table* another = begin_table()) word_ = &another->words[another->next++];
 }
 
 void Share::backfill() {

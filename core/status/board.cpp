@@ -19,9 +19,9 @@ namespace {
 
 constexpr std::size_t first_size = 64 * 1024;
 
-rlim_t soft_limit(int resource) {
+rlim_t largest_file() {
     rlimit limit{};
-    sys::call(SYS_prlimit64, 0, resource, nullptr, &limit);
+    sys::call(SYS_prlimit64, 0, RLIMIT_FSIZE, nullptr, &limit);
     return limit.rlim_cur;
 }
 
@@ -84,8 +84,8 @@ private:
     bool grow() {
         if (!guest::lanes_are_survivable()) return false;
         const std::size_t wanted = std::max(first_size, 2 * size());
-        if (soft_limit(RLIMIT_FSIZE) < wanted) return false;  // it would raise SIGXFSZ
-        free_.reserve(wanted / board_slot_size);              // so that release() cannot fail
+        if (largest_file() < wanted) return false;  // it would raise SIGXFSZ
+        free_.reserve(wanted / board_slot_size);    // so that release() cannot fail
 
         if (!fd_ && fd_.open(create) < 0) return false;
         if (sys::call(SYS_ftruncate, fd_.get(), wanted) < 0) return false;
@@ -110,20 +110,6 @@ private:
     std::size_t end_ = sizeof(BoardHeader);
     std::size_t in_use_ = 0;
 };
-
-// Whether the program is short of descriptors, and could have this one's number.
-bool is_in_the_way(int fd) {
-    if (static_cast<rlim_t>(fd) >= soft_limit(RLIMIT_NOFILE)) return false;
-    int spares[8];
-    std::size_t count = 0;
-    const guest::DescriptorCreation creation;
-    for (; count < std::size(spares); ++count) {
-        spares[count] = sys::call_int(SYS_fcntl, fd, F_DUPFD_CLOEXEC, 0);
-        if (spares[count] < 0) break;
-    }
-    for (std::size_t i = 0; i < count; ++i) sys::call(SYS_close, spares[i]);
-    return count < std::size(spares);
-}
 
 // The current board, and closed ones that still hold records.
 class Boards final : public guest::Resident {
@@ -173,7 +159,7 @@ public:
         const guest::Lock lock(mutex_);
         if (current_ == nullptr || current_->descriptor() < 0) return;
         // The board needs no thread, and is the only place that says why the lanes have gone.
-        if (!is_in_the_way(current_->descriptor())) return;
+        if (!guest::is_in_the_way(current_->descriptor())) return;
         unseen_.totals = std::exchange(header_, &unseen_)->totals;
         std::exchange(current_, nullptr)->close(unseen_.totals);
         generation.fetch_add(1, std::memory_order_relaxed);

@@ -1,4 +1,5 @@
 // The library takes nothing that the program needs.
+#include <pwd.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 
@@ -24,6 +25,30 @@ std::vector<std::string> mapping_lines(const std::string& name, const std::strin
 
 std::size_t lanes_mapped() {
     return mapping_lines("rspreload-lane", "Size:").size();
+}
+
+// The library's thread may have a low number for a moment.
+constexpr int passing = 1;
+
+void take_numbers_with_sockets(int limit) {
+    const int flags = GENERATE(0, int{SOCK_CLOEXEC});
+    raise_descriptor_limit(limit);
+    set_limit(RLIMIT_NOFILE, limit);
+    const Listener listener;
+    std::vector<Fd> taken;
+    while (taken.empty() || taken.back() < std::min(limit, 32768) - 100)
+        taken.emplace_back(must(dup(STDERR_FILENO), "dup"));
+    const Pair p(Start::leaves_lane);
+    // These fill the pair's gap, and give each of the two calls its turn at each number.
+    for (int left = GENERATE(2, 3); left != 0; --left) taken.push_back(tcp_socket());
+    int lowest = taken.back() + 1;
+    for (bool accepts = false; taken.back() != limit - 1; accepts = !accepts, ++lowest) {
+        taken.push_back(accepts ? listener.accept(flags) : dial(listener.address, flags));
+        REQUIRE(taken.back() <= lowest + passing);
+        REQUIRE(fcntl(taken.back(), F_GETFD) == (flags != 0 ? FD_CLOEXEC : 0));
+    }
+    REQUIRE(lowest == limit);
+    REQUIRE(talks(p.a, p.b));
 }
 
 }  // namespace
@@ -121,23 +146,49 @@ TEST_CASE("threads that wait on lanes do not keep the program from its descripto
     for (Background& waiter : waiters) REQUIRE(waiter.get() == 1);
 }
 
-TEST_CASE("a socket gets the last number only when the program has all the others", "[resources]") {
+TEST_CASE("sockets get the lowest free numbers, up to the limit", "[resources]") {
+    take_numbers_with_sockets(128);
+}
+
+TEST_CASE("sockets get the lowest free numbers, also where the library begins under a high limit",
+          "[resources][one-host]") {
+    take_numbers_with_sockets(33000);
+}
+
+TEST_CASE("a socket that lands above the library's descriptors gets the number below",
+          "[resources]") {
     constexpr int limit = 128;
-    const int flags = GENERATE(0, int{SOCK_CLOEXEC});
     set_limit(RLIMIT_NOFILE, limit);
     const Listener listener;
-    // Less the call that failed, and the pair.
-    const std::size_t free = exhaust_descriptors() - 3;
+    const Fd client = dial(listener.address);
     const Pair p(Start::leaves_lane);
-    std::vector<Fd> taken;
-    // So that each of the two calls has its turn at the last number.
-    if (GENERATE(false, true)) taken.push_back(tcp_socket());
-    for (bool accepts = false; taken.empty() || taken.back() != limit - 1; accepts = !accepts) {
-        taken.push_back(accepts ? listener.accept(flags) : dial(listener.address, flags));
-        REQUIRE(fcntl(taken.back(), F_GETFD) == (flags != 0 ? FD_CLOEXEC : 0));
-        if (accepts) REQUIRE(talks(taken.back(), taken.end()[-2]));
+    // By number, so that the library does not see them coming.
+    std::list<Fd> taken;
+    int next = 0;
+    for (; next < limit - 4; ++next) {
+        if (fcntl(next, F_GETFD) >= 0) continue;
+        if (access(("/proc/self/fd/" + std::to_string(next)).c_str(), F_OK) == 0) break;
+        taken.emplace_back(must(dup2(STDERR_FILENO, next), "dup2"));
     }
-    REQUIRE(taken.size() == free);
+    const Fd accepted = listener.accept();
+    REQUIRE(accepted == next);
+    REQUIRE(talks(client, accepted));
+    REQUIRE(talks(p.a, p.b));
+}
+
+TEST_CASE("libc can open its own files as long as the program could", "[resources]") {
+    constexpr int limit = 128;
+    set_limit(RLIMIT_NOFILE, limit);
+    const Pair p(Start::leaves_lane);
+    const int kind = GENERATE(0, 1, 2);
+    for (std::vector<Fd> taken; taken.empty() || taken.back() != limit - 1;) {
+        REQUIRE(getpwuid(0) != nullptr);
+        taken.emplace_back(must(kind == 0   ? open("/dev/null", O_RDONLY)
+                                : kind == 1 ? dup(STDERR_FILENO)
+                                            : epoll_create1(0),
+                                "a descriptor"));
+        if (taken.back() > limit / 2) REQUIRE(taken.back() <= taken.end()[-2] + 2 * passing + 1);
+    }
     REQUIRE(talks(p.a, p.b));
 }
 

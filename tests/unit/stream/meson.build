@@ -1,1 +1,1 @@
-unit_sources += files('handover.cpp', 'precedent.cpp', 'tick_pace.cpp')
+unit_sources += files('handover.cpp', 'precedent.cpp', 'sharing.cpp', 'tick_pace.cpp')
