@@ -88,6 +88,8 @@ BUSY = [
     synthetic("processes32", "32 client processes", 2.5, clients=32, processes=1),
     synthetic("hogs1", "1 client beside two CPU hogs", 8, hogs=2),
     synthetic("hogs8", "8 clients beside two CPU hogs", 8, clients=8, hogs=2),
+    synthetic("hog-work", "6 clients, 5 µs of server work, beside one hog", 1, clients=6, hogs=1,
+              work_us=5),
     synthetic("work20", "4 clients, 20 µs of server work", 1.25, clients=4, work_us=20),
     synthetic("work100", "2 clients, 100 µs of server work", 1, clients=2, work_us=100),
     synthetic("apart20", "4 clients, 20 µs of work in another session", 1, clients=4, work_us=20,

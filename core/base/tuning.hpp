@@ -36,9 +36,10 @@ inline constexpr base::Duration slowest_empty_yield = 2us;
 // Under the kernel's shortest time slice. A yield that took this long met a thread that never
 // waits.
 inline constexpr base::Duration lost_slice = 600us;
-// One such loss is allowed in this many waits, which keeps them out of the 99th percentile. A few
-// can be saved up, for a passing disturbance.
-inline constexpr int waits_for_lost_slice = 256;
+// One such loss is allowed in this many waits, each of which saves a few microseconds by yielding.
+// A loss holds up every thread that yields on that CPU, and must stay out of their 99th percentile.
+// A few can be saved up, for a passing disturbance.
+inline constexpr int waits_for_lost_slice = 1024;
 inline constexpr int saved_slices = 8;
 // Beyond that, yields are banned. Trying again loses a few percent of this.
 inline constexpr base::Duration yield_ban = 128ms;

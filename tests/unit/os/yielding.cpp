@@ -31,14 +31,29 @@ TEST_CASE("beside a busy program, yields lose few waits and little time", "[os]"
         ++losses;
     }
     // It goes on trying, since the program may end.
-    CHECK(losses > 10);
-    CHECK(losses * 200 < waits);
+    CHECK(losses > 4);
+    CHECK(losses * 800 < waits);
     CHECK(losses * slice < 60s / 25);
+}
+
+TEST_CASE("a hog that comes between a crowd's yields does not get half of the time", "[os]") {
+    reactor::YieldAllowance allowance;
+    base::Duration lost{};
+    int yields = 0;
+    for (base::Time time = some_time; time < some_time + 10s; time += 5us) {
+        if (!allowance.allows(time)) continue;
+        allowance.kept();
+        if (++yields % 300 != 0) continue;
+        allowance.lost(time, time + 1500us);
+        time += 1500us;
+        lost += 1500us;
+    }
+    CHECK(lost < 400ms);
 }
 
 TEST_CASE("a passing disturbance does not end yielding", "[os]") {
     reactor::YieldAllowance allowance;
-    for (int wait = 0; wait < 10'000; ++wait) allowance.kept();
+    for (int wait = 0; wait < 20'000; ++wait) allowance.kept();
     for (base::Time time = some_time; time < some_time + 20ms; time += 4ms) {
         allowance.lost(time, time + 3ms);
         CHECK(allowance.allows(time + 3ms));
@@ -49,7 +64,7 @@ TEST_CASE("processes that lost slices at different times go back to yielding tog
     const auto ban_ends = [](base::Time loss) {
         reactor::YieldAllowance allowance;
         allowance.lost(loss - 3ms, loss);
-        while (!allowance.allows(loss)) loss += 100us;
+        while (!allowance.allows(loss)) loss += 20us;
         return loss;
     };
     CHECK(ban_ends(some_time + 5ms) == ban_ends(some_time + 70ms));
