@@ -39,8 +39,8 @@ bool follows_copies() {
 template <typename Copy>
 int route_copy(int fd, Copy copy) {
     const int result = fresh(with_room(copy));
-    if (result < 0 || !process::is_ours(fd)) return with_way_made(result);
-    return with_way_made(to_libc([&] { return process::duplicated(fd, result); }));
+    if (result < 0 || !process::is_ours(fd)) return result;
+    return to_libc([&] { return process::duplicated(fd, result); });
 }
 
 using stream::custody::first_lock;
@@ -70,7 +70,12 @@ template <typename Real>
 int route_fcntl(Real& real, int fd, int command, void* argument) {
     const auto direct = [&] { return real(fd, command, argument); };
     if (is_hidden(fd)) return fail(EBADF);
-    if (command == F_DUPFD || command == F_DUPFD_CLOEXEC) return route_copy(fd, direct);
+    if (command == F_DUPFD || command == F_DUPFD_CLOEXEC) {
+        // To ask for a high number is no sign that the low ones are taken.
+        const auto least = static_cast<int>(reinterpret_cast<std::intptr_t>(argument));
+        const int copy = route_copy(fd, direct);
+        return guest::has_reached_internal(least) ? copy : with_way_made(copy);
+    }
     if (!process::is_ours(fd)) return direct();
     if (is_lock_command(command))
         return route_lock(real, fd, command, static_cast<struct flock*>(argument));
@@ -118,7 +123,7 @@ RS_HOOK(void, closefrom, (int first)) {
 
 RS_HOOK(int, dup, (int fd)) {
     if (is_hidden(fd)) return fail(EBADF);
-    return route_copy(fd, [fd] { return real::dup(fd); });
+    return with_way_made(route_copy(fd, [fd] { return real::dup(fd); }));
 }
 
 RS_HOOK(int, dup2, (int fd, int target)) {

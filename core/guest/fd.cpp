@@ -19,8 +19,6 @@ namespace {
 constexpr int spare_numbers = 4;
 // One call of the program's can take this many.
 constexpr int widest_step = 2;
-// Where the program has this many in a row, we look no lower.
-constexpr int longest_detour = 16;
 
 constinit Mutex creation_mutex;
 constinit Mutex registry_mutex;  // a leaf; guards the rest
@@ -53,15 +51,12 @@ int duplicate_from(int fd, rlim_t start) {
 int duplicate_high(int fd) {
     const rlim_t limit = descriptor_limit();
     const auto top = static_cast<int>(std::min(limit, ceiling));
-    for (int number = top - spare_numbers - 1, detour = 0;
-         number >= top / 2 && detour < longest_detour; --number) {
-        if (registry.get(number) != nullptr) {
-            detour = 0;
-        } else if (sys::call(SYS_fcntl, number, F_GETFD) == -EBADF) {
+    // The step grows while the numbers are the program's.
+    for (int number = top - spare_numbers - 1, step = 1; number >= top / 2; number -= step) {
+        const bool is_ours = registry.get(number) != nullptr;
+        if (!is_ours && sys::call(SYS_fcntl, number, F_GETFD) == -EBADF)
             return duplicate_from(fd, number);
-        } else {
-            ++detour;
-        }
+        step = is_ours ? 1 : step + 1;
     }
     return limit >= 2 * ceiling ? duplicate_from(fd, ceiling) : -EMFILE;
 }

@@ -7,6 +7,7 @@
 #include <climits>
 
 #include "core/process/lifecycle.hpp"
+#include "core/process/sockets.hpp"
 #include "core/process/stdio_numbers.hpp"
 #include "core/process/table.hpp"
 
@@ -53,12 +54,13 @@ int duplicated(int fd, int copy) {
 }
 
 void make_way_for(int fd) {
-    make_room();
+    // Not make_room(): after a chroot, the log and /proc could not be opened again.
+    if (!is_filtered()) vacate(status::Reason::no_descriptors);
     guest::keep_internal_above(fd);
 }
 
 int make_way_for_socket(int fd) {
-    const bool was_displaced = guest::next_internal(0) < fd;
+    const bool was_displaced = !is_filtered() && guest::next_internal(0) < fd;
     make_way_for(fd);
     if (!was_displaced) return fd;
     const bool closes_on_exec = sys::call(SYS_fcntl, fd, F_GETFD) == FD_CLOEXEC;

@@ -6,6 +6,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <list>
 #include <set>
 
 #include "tests/support/test.hpp"
@@ -244,7 +245,11 @@ TEST_CASE("two processes that have entered a chroot promote new connections",
         for (int i = 0; i < 3; ++i) follow_promotion(dial(listener.address));
     });
     Child server([&] {
+        set_limit(RLIMIT_NOFILE, 128);
         confine(nobody - 1);
+        // It has once been near its limit.
+        for (std::list<Fd> taken; taken.emplace_back(must(dup(STDERR_FILENO), "dup")) < 122;) {
+        }
         for (int i = 0; i < 3; ++i) lead_promotion(listener.accept());
     });
     REQUIRE(server.wait() == 0);

@@ -180,6 +180,20 @@ TEST_CASE("under its own filter, a program makes only its own calls", "[filters]
     REQUIRE(child.wait() == 0);
 }
 
+TEST_CASE("under its own filter, a program can come near its limit on descriptors",
+          "[filters][one-host]") {
+    Child child([] {
+        set_limit(RLIMIT_NOFILE, 128);
+        const Pair p(Start::leaves_lane);
+        install_filter({SYS_dup, SYS_exit_group}, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS);
+        for (int fd = 0; fd < 126;) {
+            if (fd = dup(STDERR_FILENO); fd < 0) _exit(1);
+        }
+        _exit(0);
+    });
+    REQUIRE(child.wait() == 0);
+}
+
 TEST_CASE("a program that has installed a filter reads back its handlers and its sockets' reason",
           "[filters]") {
     const Pair p(Start::leaves_lane);

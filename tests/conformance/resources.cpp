@@ -192,6 +192,20 @@ TEST_CASE("libc can open its own files as long as the program could", "[resource
     REQUIRE(talks(p.a, p.b));
 }
 
+TEST_CASE("high numbers that the program asks for cost it no lane", "[resources]") {
+    constexpr int limit = 256;
+    set_limit(RLIMIT_NOFILE, limit);
+    const Pair before;
+    const Fd last(must(fcntl(STDERR_FILENO, F_DUPFD, limit - 1), "fcntl"));
+    const int lowest = Fd(dup(STDERR_FILENO));
+    std::list<Fd> copies;
+    for (int number = limit - 24; number < limit - 1; ++number)
+        copies.emplace_back(must(dup2(STDERR_FILENO, number), "dup2"));
+    REQUIRE(Fd(dup(STDERR_FILENO)) <= lowest + passing);
+    REQUIRE((on_path(before.a) && talks(before.a, before.b)));
+    REQUIRE_NOTHROW(Pair());
+}
+
 TEST_CASE("dup2 can take every number below the limit", "[resources]") {
     const rlimit limit{128, 128};
     REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
