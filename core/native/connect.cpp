@@ -69,9 +69,11 @@ bool confine(int fd, rc::DialRequest& request) {
     if (!target || interface.is_any()) return true;
     if (source && !source.is_any()) return interface.has(source);
     std::vector<base::Address> own;
-    const base::Address usual = verbs::source_address({}, target);
-    if (usual && interface.has(usual)) own.push_back(usual);
     interface.addresses(own);
+    // The route's own choice goes first, if the interface has it.
+    const base::Address usual = verbs::source_address({}, target);
+    std::stable_partition(own.begin(), own.end(),
+                          [&](const base::Address& one) { return one.same_host(usual); });
     const auto found = std::find_if(own.begin(), own.end(), [&](const base::Address& address) {
         return address.family() == target.family() && address.is_loopback() == target.is_loopback();
     });

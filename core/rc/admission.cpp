@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/socket/diag.hpp"
+#include "core/verbs/device.hpp"
 
 namespace rs::rc {
 namespace {
@@ -13,13 +14,9 @@ base::Address ip_of(const sockaddr_storage& address) {
     return {reinterpret_cast<const sockaddr*>(&address), sizeof address};
 }
 
-// The addresses are then those of a TCP connection, which the kernel has checked.
-bool is_iwarp(const rdma_cm_id& request) {
-    return request.verbs->device->transport_type == IBV_TRANSPORT_IWARP;
-}
-
+// On iWARP the addresses are those of a TCP connection, which the kernel has checked.
 bool stayed_in_host(const rdma_cm_id& request) {
-    if (is_iwarp(request)) return true;
+    if (verbs::is_iwarp(request.verbs)) return true;
     const ibv_sa_path_rec* path = request.route.num_paths > 0 ? request.route.path_rec : nullptr;
     return path != nullptr && path->slid == path->dlid &&
            std::memcmp(&path->sgid, &path->dgid, sizeof path->sgid) == 0;
@@ -58,7 +55,7 @@ bool admits(const sockaddr_storage& bound, const BindOptions& options,
         own.is_any() ? both_families || own.family() == dialled.family() : own.same_host(dialled);
     const bool local_only = dialled.is_loopback() || peer.is_loopback();
     return covered && (!local_only || stayed_in_host(request)) && interface.has(dialled) &&
-           (options.listeners_family == AF_UNSPEC || is_iwarp(request) ||
+           (options.listeners_family == AF_UNSPEC || verbs::is_iwarp(request.verbs) ||
             rank_of_kernels_choice(dialled, peer) <= rank(own, options.listeners_family));
 }
 

@@ -1,6 +1,7 @@
 #include "core/rc/rendezvous.hpp"
 
 #include "core/base/sys.hpp"
+#include "core/verbs/device.hpp"
 #include "core/verbs/interfaces.hpp"
 
 namespace rs::rc {
@@ -70,7 +71,7 @@ int bind_dialler(verbs::CmId& cm, base::Address& address) {
 }
 
 bool is_iwarp(const verbs::CmId& bound) {
-    return bound.get()->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+    return verbs::is_iwarp(bound.get()->verbs);
 }
 
 bool TcpKnock::answered(const base::Address& listener) {

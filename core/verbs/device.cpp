@@ -42,7 +42,7 @@ Device::Device()
 
 int Device::open(ibv_context* cm_context) {
     cm_context_ = cm_context;
-    iwarp_ = cm_context->device->transport_type == IBV_TRANSPORT_IWARP;
+    iwarp_ = verbs::is_iwarp(cm_context);
     {
         const ForeignCall call;
         context_.reset(api().ibv_open_device(cm_context->device));

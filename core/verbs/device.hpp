@@ -13,6 +13,10 @@
 
 namespace rs::verbs {
 
+inline bool is_iwarp(const ibv_context* context) {
+    return context->device->transport_type == IBV_TRANSPORT_IWARP;
+}
+
 // Get one from CmId::device(). It fails its queue pairs soon after the last CmId has closed.
 class Device : public base::RefCounted {
 public:

@@ -123,10 +123,13 @@ debian_ports=(7002)
 [[ $1 == rxe ]] || debian_ports+=(7005 7006 7007 7008)
 
 dial_debian() {
-	local port
+	local port output
 	for port in "${debian_ports[@]}"; do
-		ours "$transfer" bulk "$LAB_B" "$port" 3000000 && return
+		output=$(ours "$transfer" bulk "$LAB_B" "$port" 3000000 2>&1) && return
+		echo "$output"
+		[[ $output == *connect*'Connection refused'* ]] || break
 	done
+	return 1
 }
 
 dial_confined() {

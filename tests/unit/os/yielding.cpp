@@ -24,16 +24,16 @@ TEST_CASE("beside a busy program, yields lose few waits and little time", "[os]"
     reactor::YieldAllowance allowance;
     int waits = 0;
     int losses = 0;
-    for (base::Time time = some_time; time < some_time + 60s; time += pace, ++waits) {
+    for (base::Time time = some_time; time < some_time + 240s; time += pace, ++waits) {
         if (!allowance.allows(time)) continue;
         allowance.lost(time, time + slice);
         time += slice;
         ++losses;
     }
     // It goes on trying, since the program may end.
-    CHECK(losses > 4);
+    CHECK(losses > 10);
     CHECK(losses * 800 < waits);
-    CHECK(losses * slice < 60s / 25);
+    CHECK(losses * slice < 8s);
 }
 
 TEST_CASE("a hog that comes between a crowd's yields does not get half of the time", "[os]") {
@@ -53,7 +53,7 @@ TEST_CASE("a hog that comes between a crowd's yields does not get half of the ti
 
 TEST_CASE("a passing disturbance does not end yielding", "[os]") {
     reactor::YieldAllowance allowance;
-    for (int wait = 0; wait < 20'000; ++wait) allowance.kept();
+    for (int wait = 0; wait < 10'000; ++wait) allowance.kept();
     for (base::Time time = some_time; time < some_time + 20ms; time += 4ms) {
         allowance.lost(time, time + 3ms);
         CHECK(allowance.allows(time + 3ms));
@@ -64,6 +64,7 @@ TEST_CASE("processes that lost slices at different times go back to yielding tog
     const auto ban_ends = [](base::Time loss) {
         reactor::YieldAllowance allowance;
         allowance.lost(loss - 3ms, loss);
+        // One that waits less often still owes waits at the first of those moments.
         while (!allowance.allows(loss)) loss += 20us;
         return loss;
     };
