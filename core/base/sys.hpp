@@ -3,6 +3,7 @@
 #pragma once
 
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/types.h>
 
 #include <boost/config.hpp>
@@ -103,6 +104,13 @@ int get_option(int fd, int level, int name, T& value) {
 template <typename T>
 int set_option(int fd, int level, int name, const T& value) {
     return call_int(SYS_setsockopt, fd, level, name, &value, sizeof value);
+}
+
+// Zeros if a seccomp filter refuses.
+inline rlimit limit(int resource) {
+    rlimit result{};
+    call(SYS_prlimit64, 0, resource, nullptr, &result);
+    return result;
 }
 
 // The poll bits of one descriptor, without waiting.

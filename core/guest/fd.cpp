@@ -104,9 +104,7 @@ bool withdraw(int& number) {
 }  // namespace
 
 rlim_t descriptor_limit() {
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
-    return limit.rlim_cur;
+    return sys::limit(RLIMIT_NOFILE).rlim_cur;
 }
 
 DescriptorCreation::DescriptorCreation() : lock_(creation_mutex) {

@@ -98,12 +98,6 @@ bool kills_for_any(const sock_fprog& filter, std::span<const Trial> calls) {
     });
 }
 
-rlimit read_marks() {
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, mark_resource, nullptr, &limit);
-    return limit;
-}
-
 bool has_filter() {
     constexpr std::size_t size = 16 << 10;
     const std::unique_ptr<char[]> buffer(new (std::nothrow) char[size]);
@@ -181,13 +175,13 @@ void warn_heirs_of(const sock_fprog& filter) {
         (!settings().rendezvous_dir.empty() && kills_for_any(filter, directory_trials));
     if (!kills) return;
     has_warned = !in_vfork_child();
-    if (rlimit limit = read_marks(); put_mark(limit, Mark::fatal_filter))
+    if (rlimit limit = sys::limit(mark_resource); put_mark(limit, Mark::fatal_filter))
         sys::call(SYS_prlimit64, 0, mark_resource, &limit, nullptr);
 }
 
 [[gnu::hot]] bool was_warned_of_filter() {
     static constinit base::CachedAnswer answer;
-    return answer.get([] { return has_mark(read_marks(), Mark::fatal_filter); });
+    return answer.get([] { return has_mark(sys::limit(mark_resource), Mark::fatal_filter); });
 }
 
 bool lanes_are_known_survivable() {

@@ -1,7 +1,6 @@
 #include "core/guest/locking.hpp"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -43,9 +42,7 @@ int lock_one_by_one(int flags) {
     const std::vector<Range> ranges = mappings_outside(own_image());
     const std::size_t size = std::transform_reduce(ranges.begin(), ranges.end(), 0UL, std::plus(),
                                                    [](Range it) { return it.end - it.start; });
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &limit);
-    if (size == 0 || size > limit.rlim_cur) return -ENOMEM;
+    if (size == 0 || size > sys::limit(RLIMIT_MEMLOCK).rlim_cur) return -ENOMEM;
     sys::call(SYS_munlockall);
     // As in mlockall, one that cannot be faulted in is no error.
     for (const auto [start, end] : ranges)

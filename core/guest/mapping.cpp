@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
@@ -109,9 +108,7 @@ bool could_spare_mappings() {
 }
 
 int create_sealed_memory(Fd& fd, const char* name, std::size_t size) {
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, RLIMIT_FSIZE, nullptr, &limit);
-    if (limit.rlim_cur < size) return -EFBIG;
+    if (sys::limit(RLIMIT_FSIZE).rlim_cur < size) return -EFBIG;
     int result = fd.open(
         [name] { return sys::call(SYS_memfd_create, name, MFD_CLOEXEC | MFD_ALLOW_SEALING); });
     if (result == 0) result = sys::call_int(SYS_ftruncate, fd.get(), size);

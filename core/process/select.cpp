@@ -1,5 +1,4 @@
 #include <fcntl.h>
-#include <sys/resource.h>
 
 #include <bit>
 #include <boost/container/small_vector.hpp>
@@ -101,9 +100,7 @@ int safe_select_count(int count) {
     const int end = is_filtered() ? -1 : guest::end_of_programs_descriptors(FD_SETSIZE);
     if (end >= 0) return std::min(count, static_cast<int>(std::bit_ceil<unsigned>(end)));
     // Without /proc: one who names the limit has not counted.
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
-    if (static_cast<rlim_t>(count) < limit.rlim_cur) return count;
+    if (static_cast<rlim_t>(count) < guest::descriptor_limit()) return count;
     return std::min(count, std::max(FD_SETSIZE, descriptions.end()));
 }
 

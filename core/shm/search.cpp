@@ -2,7 +2,6 @@
 #include "core/shm/search.hpp"
 
 #include <sys/epoll.h>
-#include <sys/resource.h>
 
 #include "core/base/random.hpp"
 #include "core/guest/filter.hpp"
@@ -52,12 +51,6 @@ Reason reason_for(int error) {
         default:
             return Reason::peer_silent;
     }
-}
-
-bool address_space_is_limited() {
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, RLIMIT_AS, nullptr, &limit);
-    return limit.rlim_cur < tuning::least_address_space;
 }
 
 class Meeting final : public Search, public base::ListNode<> {
@@ -149,7 +142,7 @@ private:
     }
 
     int meet() {
-        if (address_space_is_limited()) return -ENOMEM;
+        if (sys::limit(RLIMIT_AS).rlim_cur < tuning::least_address_space) return -ENOMEM;
         if (pause_ != tuning::first_retry && rendezvous_.should_move()) {
             stop_listening();
             rendezvous_.move_here();

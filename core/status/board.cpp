@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <memory>
@@ -18,12 +17,6 @@ namespace rs::status {
 namespace {
 
 constexpr std::size_t first_size = 64 * 1024;
-
-rlim_t largest_file() {
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, RLIMIT_FSIZE, nullptr, &limit);
-    return limit.rlim_cur;
-}
 
 // One memfd. It grows by being mapped again at a larger size, so no record ever moves.
 class Board {
@@ -84,8 +77,8 @@ private:
     bool grow() {
         if (!guest::lanes_are_survivable()) return false;
         const std::size_t wanted = std::max(first_size, 2 * size());
-        if (largest_file() < wanted) return false;  // it would raise SIGXFSZ
-        free_.reserve(wanted / board_slot_size);    // so that release() cannot fail
+        if (sys::limit(RLIMIT_FSIZE).rlim_cur < wanted) return false;  // it would raise SIGXFSZ
+        free_.reserve(wanted / board_slot_size);  // so that release() cannot fail
 
         if (!fd_ && fd_.open(create) < 0) return false;
         if (sys::call(SYS_ftruncate, fd_.get(), wanted) < 0) return false;

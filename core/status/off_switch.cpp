@@ -11,9 +11,7 @@ namespace {
 constinit std::atomic<bool> switched_off{false};
 
 bool ask_limit() {
-    rlimit limit{};
-    sys::call(SYS_prlimit64, 0, guest::mark_resource, nullptr, &limit);
-    return says_off(limit);
+    return says_off(sys::limit(guest::mark_resource));
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/capability.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <charconv>
@@ -38,12 +37,8 @@ std::size_t pinned_bytes() {
 }  // namespace
 
 std::size_t pinning_limit() {
-    rlimit limit{};
-    if (sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &limit) != 0 ||
-        limit.rlim_cur == RLIM_INFINITY || is_exempt()) {
-        return SIZE_MAX;
-    }
-    return limit.rlim_cur;
+    const rlim_t limit = sys::limit(RLIMIT_MEMLOCK).rlim_cur;
+    return limit == RLIM_INFINITY || is_exempt() ? SIZE_MAX : limit;
 }
 
 Pinning read_pinning() {

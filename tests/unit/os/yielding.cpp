@@ -61,14 +61,17 @@ TEST_CASE("a passing disturbance does not end yielding", "[os]") {
 }
 
 TEST_CASE("processes that lost slices at different times go back to yielding together", "[os]") {
-    const auto ban_ends = [](base::Time loss) {
+    const auto ban_ends = [](base::Time loss, base::Duration pace) {
         reactor::YieldAllowance allowance;
         allowance.lost(loss - 3ms, loss);
-        // One that waits less often still owes waits at the first of those moments.
-        while (!allowance.allows(loss)) loss += 20us;
+        while (!allowance.allows(loss)) loss += pace;
         return loss;
     };
-    CHECK(ban_ends(some_time + 5ms) == ban_ends(some_time + 70ms));
+    const base::Time first = ban_ends(some_time + 5ms, 20us);
+    CHECK(ban_ends(some_time + 70ms, 20us) == first);
+    CHECK(ban_ends(some_time + 5ms, 100us) == first);
+    // This one still owes waits then, and joins those who try next.
+    CHECK(ban_ends(some_time + 70ms, 100us) == first + tuning::yield_ban);
 }
 
 TEST_CASE("a thread whose yields only put off its sleeps makes few, and tries with the others",
