@@ -41,6 +41,8 @@ std::optional<SharedQueue::Label> SharedQueue::label_of(int fd) {
 
 bool SharedQueue::inherit(int fd) {
     memory_ = guest::Mapping::shared(fd, sizeof(Layout));
+    if (memory_ && !guest::populate(memory_.data(), offsetof(Layout, entries) + sizeof(Entry)))
+        memory_ = {};
     if (!memory_) return false;
     memory_.pass_to_children();
     file_.duplicate(fd);
@@ -51,7 +53,8 @@ bool SharedQueue::add(const ud::Message& message) {
     Layout& queue = layout();
     if (queue.adding.exchange(true)) return false;
     const std::uint64_t place = queue.added;
-    const bool has_room = place - queue.taken < capacity;
+    const bool has_room =
+        place - queue.taken < capacity && guest::populate(&entry(place), sizeof(Entry));
     if (has_room) {
         Entry& added = entry(place);
         added.source = message.source;

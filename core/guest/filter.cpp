@@ -64,6 +64,7 @@ constexpr Trial trials[] = {
     {SYS_madvise, {-1, 0, MADV_DONTFORK}}, {SYS_madvise, {-1, 0, MADV_DOFORK}},
     {SYS_madvise, {-1, 0, MADV_DONTDUMP}}, {SYS_madvise, {-1, 0, MADV_NOHUGEPAGE}},
     {SYS_madvise, {-1, 0, MADV_REMOVE}}, {SYS_madvise, {-1, 0, MADV_DONTNEED}},
+    {SYS_madvise, {-1, 0, MADV_POPULATE_WRITE}},
 
     {SYS_clone3}, {SYS_clone, {thread_flags}}, {SYS_set_robust_list}, {SYS_rseq},
     {SYS_prctl, {PR_SET_NAME}}, {SYS_futex, {0, FUTEX_WAKE_PRIVATE}}, {SYS_futex, {0, FUTEX_WAKE}},

@@ -128,4 +128,16 @@ bool is_sealed_memory(int fd, std::size_t size) {
            sys::call(SYS_fstatfs, fd, &filesystem) == 0 && filesystem.f_type == TMPFS_MAGIC;
 }
 
+bool populate(const void* start, std::size_t size) {
+    const auto page = static_cast<std::uintptr_t>(getpagesize());
+    const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(start) & -page;
+    const std::uintptr_t end = reinterpret_cast<std::uintptr_t>(start) + size;
+    if (sys::call(SYS_madvise, first, end - first, MADV_POPULATE_WRITE) == 0) return true;
+    // Linux has that since 5.14. This call reads its argument before it finds nothing to do.
+    for (std::uintptr_t address = first; address < end; address += page) {
+        if (sys::call(SYS_rt_sigprocmask, -1, address, nullptr, 8) == -EFAULT) return false;
+    }
+    return true;
+}
+
 }  // namespace rs::guest

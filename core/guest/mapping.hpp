@@ -53,7 +53,10 @@ void review_mappings();
 
 // Makes a memfd whose size is sealed. Returns 0 or -errno, and never raises SIGXFSZ.
 int create_sealed_memory(Fd& fd, const char* name, std::size_t size);
-// Whether `fd` is such a memfd, so that touching a mapping of it cannot raise SIGBUS.
+// Whether `fd` is such a memfd, whose populated pages cannot raise SIGBUS.
 bool is_sealed_memory(int fd, std::size_t size);
+// Call before a memfd's pages are first touched. At the limit of strict overcommit that would raise
+// SIGBUS, and this returns false. It is also quicker than their page faults.
+[[nodiscard]] bool populate(const void* start, std::size_t size);
 
 }  // namespace rs::guest

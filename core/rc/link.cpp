@@ -29,7 +29,7 @@ BOOST_FORCEINLINE Link::Status Link::status() const {
     Status status{ending(), protocol_.peer_state(), protocol_.inbound().readable()};
     status.peer.gone = phase_ == Phase::ended || status.ending.peer_shut_down;
     status.peer.corrupt = corrupt_;
-    status.peer.short_of_memory = gives_up_;
+    if (gives_up_) status.peer.shortage = status::Reason::no_pinned_memory;
     status.peer.changes += status.peer.gone + status.peer.corrupt + gives_up_;
     return status;
 }

@@ -26,7 +26,7 @@ Lane::Lane(base::Ref<Port> port, unsigned side, base::Ref<Link> link)
       self_(header().ends[side]),
       other_(header().ends[1 - side]),
       reader_(in(), rings_of(1 - side)),
-      writer_(out(), rings_of(side), port_->has_grown),
+      writer_(out(), rings_of(side), port_->populated),
       link_(std::move(link)),
       forks_at_start_(guest::fork_mark()) {
     self_.cpu.store(-1, std::memory_order_relaxed);
@@ -41,7 +41,7 @@ Lane::~Lane() {
         if (!is_ours_alone && header().pipes[side].is_spent()) rings_of(side).free_pages();
     }
     if (!link_) return;
-    port_->has_grown = writer_.has_grown();
+    port_->populated = writer_.populated();
     leave_link(may_be_spare_ && header().slots[1 - side_] != 0 && !peer_.corrupt && is_ours_alone);
 }
 
@@ -299,6 +299,12 @@ void Lane::want_room() {
     writer_.want_room();
 }
 
+void Lane::refuse_write() {
+    if (!writer_.starved()) return want_room();
+    peer_.shortage = status::Reason::no_memory;
+    ++peer_.changes;
+}
+
 std::size_t Lane::write(Cursor& data) {
     note_write();
     const bool may_spin = other_.cpu.load(std::memory_order_relaxed) != cpu_;
@@ -308,7 +314,7 @@ std::size_t Lane::write(Cursor& data) {
         const std::size_t count = writer_.write(data, may_spin, alarms);
         if (BOOST_UNLIKELY(alarms != 0)) sound(alarms);
         if (count == 0) {
-            want_room();
+            refuse_write();
             break;
         }
         done += count;

@@ -103,6 +103,7 @@ private:
     void note_cpu();
     void note_write();
     void want_room();
+    void refuse_write();
     void pace_reader(std::size_t bytes_read);
 
     base::Ref<Port> port_;

@@ -208,8 +208,7 @@ base::Ref<Port> Link::claim_spare() {
 base::Ref<Port> Link::send_new_port() {
     guest::Fd file;
     guest::Mapping memory;
-    if (!guest::could_spare_mappings() || create_memory(file, lane_name, lane_size, memory) < 0)
-        return {};
+    if (!guest::could_spare_mappings() || create_lane_memory(file, memory) < 0) return {};
     base::Ref<Port> port = base::make_ref<Port>(std::move(memory));
     const guest::Lock lock(mutex_);
     if (!port || !take_slot(*port)) return {};
@@ -285,7 +284,9 @@ unsigned Link::assign_bell(reactor::BellSet& set) {
     }
     if (bell == LinkEnd::most_bells) {
         bell = bell_count_;
-        if (bell == LinkEnd::most_bells) return 0;
+        if (bell == LinkEnd::most_bells ||
+            !guest::populate(&own_end().chimes[bell], sizeof(Chimes)))
+            return 0;
         bells_[bell] = base::make_ref<OwnBell>(*this, bell);
         if (!bells_[bell]) return 0;
         bells_[bell]->open();

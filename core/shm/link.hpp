@@ -10,6 +10,7 @@
 #include "core/shm/claims.hpp"
 #include "core/shm/layout.hpp"
 #include "core/shm/mirror.hpp"
+#include "core/shm/ring.hpp"
 #include "core/shm/ringer.hpp"
 #include "core/socket/lane.hpp"
 
@@ -30,7 +31,7 @@ struct Port final : base::RefCounted {
     [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(memory.data()); }
 
     guest::Mapping memory;
-    bool has_grown = false;  // this end has touched more than a page of its rings
+    Populated populated;  // of the rings that this end writes
     std::atomic<bool> peer_gone{false};
     // Guarded by the link's lock.
     Listener* listener = nullptr;

@@ -8,6 +8,7 @@
 #include "core/base/clock.hpp"
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
+#include "core/guest/mapping.hpp"
 #include "core/guest/mutex.hpp"
 
 namespace rs::shm {
@@ -234,7 +235,18 @@ bool Writer::await_reader(std::size_t backlog_wanted) {
     return true;
 }
 
-// Decides which ring the next bytes go to, and returns how many of `wanted` fit.
+bool Writer::populate(std::span<std::byte> room) {
+    const bool spilling = rings_.spill_from != no_spill;
+    std::byte* const ring = spilling ? rings_.spill : rings_.main;
+    std::uint32_t& known = spilling ? populated_.spill : populated_.main;
+    const std::size_t end = room.data() + room.size() - ring;
+    if (BOOST_LIKELY(end <= known)) return true;
+    starved_ = starved_ || !guest::populate(ring + known, end - known);
+    if (!starved_) known = (end + page - 1) / page * page;
+    return !starved_;
+}
+
+// Decides which ring the next bytes go to, and returns how many of `wanted` fit there in one piece.
 std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
     const bool spilling = rings_.spill_from != no_spill;
     if (backlog() != 0 && may_spin && (spilling || backlog() + wanted > main_size)) {
@@ -248,8 +260,10 @@ std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
         pipe_.spill_from.store(written_, std::memory_order_relaxed);
     }
     deepest_ = std::max<std::uint32_t>(deepest_, waiting);
-    grown_ = grown_ || waiting != 0 || wanted > page;
-    return waiting < limit_ ? std::min(wanted, limit_ - waiting) : 0;
+    if (waiting >= limit_) return 0;
+    const std::span<std::byte> room = rings_.at(written_);
+    const std::size_t count = std::min({wanted, limit_ - waiting, room.size()});
+    return populate(room.first(count)) ? count : 0;
 }
 
 std::size_t Writer::write(Cursor& data, bool may_spin, Alarms& alarms) {
@@ -262,7 +276,6 @@ std::size_t Writer::write(Cursor& data, bool may_spin, Alarms& alarms) {
         if (count == 0) return 0;
     }
     const std::span<std::byte> room = rings_.at(written_);
-    count = std::min(count, room.size());
     Cursor rest = data;
     if (large && stores_.past_cache()) {
         rest.copy_past_cache_to(room.data(), count);
@@ -287,7 +300,7 @@ std::size_t Writer::write_file(const FileRange& range, bool may_spin, Alarms& al
     const std::size_t wanted = make_room(std::min(range.length, most), may_spin);
     if (wanted == 0) return 0;
     const std::span<std::byte> room = rings_.at(written_);
-    const iovec vector{(by_scratch ? range.scratch : room).data(), std::min(wanted, room.size())};
+    const iovec vector{(by_scratch ? range.scratch : room).data(), wanted};
     const long count =
         sys::call(SYS_preadv2, range.file, &vector, 1, range.position, 0, RWF_NOWAIT);
     if (count <= 0) return 0;
@@ -308,10 +321,10 @@ std::span<const std::byte> Writer::retained(std::uint64_t offset) const {
 }
 
 void Writer::trim() {
-    if (!grown_ || backlog() != 0) return;
+    if ((populated_.main <= page && populated_.spill == 0) || backlog() != 0) return;
     restart();
     rings_.free_pages();
-    grown_ = false;
+    populated_ = {};
 }
 
 }  // namespace rs::shm

@@ -33,6 +33,12 @@ struct Rings {
     void free_pages() const;
 };
 
+// How much of each ring has pages. Both are written from the start.
+struct Populated {
+    std::uint32_t main = 0;
+    std::uint32_t spill = 0;
+};
+
 // Large transfers are published in pieces of this size, so that the two copies overlap.
 inline constexpr std::size_t piece_size = 32 << 10;
 
@@ -92,8 +98,8 @@ private:
 
 class Writer {
 public:
-    Writer(Pipe& pipe, Rings rings, bool grown = false)
-        : pipe_(pipe), rings_(rings), grown_(grown) {}
+    Writer(Pipe& pipe, Rings rings, Populated populated = {})
+        : pipe_(pipe), rings_(rings), populated_(populated) {}
 
     // Starts an epoch. The pipe is empty.
     void commit(std::uint64_t tcp_offset);
@@ -102,14 +108,16 @@ public:
     void set_limit(std::size_t limit) { limit_ = std::min(limit, spill_size); }
     [[nodiscard]] std::uint64_t written() const { return written_; }
     [[nodiscard]] bool corrupt() const { return corrupt_; }
+    // Whether a write has been refused a page.
+    [[nodiscard]] bool starved() const { return starved_; }
     std::size_t backlog();
     [[nodiscard]] std::size_t deepest() const { return deepest_; }
     std::size_t room() { return limit_ - std::min(limit_, backlog()); }
     // As in TCP, a third of the limit must be free.
     bool has_room() { return written_ - consumed_ <= low_water() || backlog() <= low_water(); }
 
-    // Moves up to a piece; 0 if the pipe is full or closed. `may_spin` allows a short wait for a
-    // reader that is running. Adds the reader's alarms to `alarms`.
+    // Moves up to a piece; 0 if the pipe is full, closed or starved. `may_spin` allows a short wait
+    // for a reader that is running. Adds the reader's alarms to `alarms`.
     std::size_t write(Cursor& data, bool may_spin, Alarms& alarms);
     // The same, and 0 also if the file has nothing that can be read without waiting.
     std::size_t write_file(const FileRange& range, bool may_spin, Alarms& alarms);
@@ -133,9 +141,8 @@ public:
 
     void peer_answered() { stamps_.peer_answered(); }
 
-    // Whether pages beyond the first have been touched.
-    [[nodiscard]] bool has_grown() const { return grown_; }
-    // Frees them, if the pipe is empty.
+    [[nodiscard]] Populated populated() const { return populated_; }
+    // Frees its pages, if it has several and the pipe is empty.
     void trim();
 
 private:
@@ -160,6 +167,7 @@ private:
     [[nodiscard]] std::size_t in_page() const { return (written_ - rings_.base) % page; }
     [[nodiscard]] std::size_t low_water() const { return limit_ - limit_ / 3; }
     std::size_t make_room(std::size_t wanted, bool may_spin);
+    bool populate(std::span<std::byte> room);
     bool await_reader(std::size_t backlog_wanted);
     void restart();
     void claim_lines();
@@ -172,7 +180,8 @@ private:
     std::size_t limit_ = spill_size;
     std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
     std::uint32_t deepest_ = 0;          // backlog
-    bool grown_;
+    Populated populated_;
+    bool starved_ = false;
     bool corrupt_ = false;
     Stamps stamps_;
     StoreChoice stores_;

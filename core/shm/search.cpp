@@ -271,13 +271,11 @@ private:
         if (result < 0) return result;
         guest::Fd memory[2];
         guest::Mapping mapping;
-        if (result = create_memory(memory[0], lane_name, lane_size, mapping); result < 0)
-            return result;
+        if (result = create_lane_memory(memory[0], mapping); result < 0) return result;
         make_lane(std::move(mapping), 0);
         base::Ref<Link> link = Links::get().find(peer_, 0);
         if (!link || !lane_->join(link)) {
-            if (result = create_memory(memory[1], "rspreload-link", link_size, mapping); result < 0)
-                return result;
+            if (result = create_link_memory(memory[1], mapping); result < 0) return result;
             if (result = join_new_link(base::random_number() | 1, 0, std::move(mapping));
                 result < 0)
                 return result;

@@ -52,8 +52,6 @@ base::LocalName rendezvous_name(const base::Address& client, const base::Address
 int send_message(int fd, const Message& message, std::span<const int> descriptors = {});
 int receive_message(int fd, Message::Kind kind, Message& message, Enclosures& enclosures);
 
-inline constexpr const char* lane_name = "rspreload-lane";
-
 struct LinkMessage {
     unsigned bell = 0;
     // Each stays empty unless one came that can be used.
@@ -62,7 +60,8 @@ struct LinkMessage {
 };
 
 // These return 0 or -errno.
-int create_memory(guest::Fd& fd, const char* name, std::size_t size, guest::Mapping& mapping);
+int create_lane_memory(guest::Fd& fd, guest::Mapping& mapping);
+int create_link_memory(guest::Fd& fd, guest::Mapping& mapping);
 int open_pair(guest::Fd& first, guest::Fd& second);
 int send_on_link(int fd, unsigned bell, int descriptor);
 int receive_on_link(int fd, bool wants_lane, LinkMessage& message);

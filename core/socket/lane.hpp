@@ -46,10 +46,10 @@ struct PeerState {
     std::uint32_t changes = 0;  // grows with every piece of news but bytes and room
     std::uint32_t grants = 0;   // each allows one commit
     std::uint32_t granted_at = 0;
-    bool wants_return = false;     // our sending direction must go back to TCP, for good
-    bool gone = false;             // lane failed or peer left; bytes that arrived stay readable
-    bool corrupt = false;          // it broke the protocol
-    bool short_of_memory = false;  // this end cannot pin enough, and wants both directions back
+    bool wants_return = false;  // our sending direction must go back to TCP, for good
+    bool gone = false;          // lane failed or peer left; bytes that arrived stay readable
+    bool corrupt = false;       // it broke the protocol
+    status::Reason shortage{};  // this end lacks memory, and wants both directions back
 };
 
 struct FileRange {

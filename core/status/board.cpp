@@ -26,7 +26,7 @@ public:
         if (!free_.empty()) {
             slot = free_.back();
             free_.pop_back();
-        } else if (end_ < size() || grow()) {
+        } else if (has_next_slot()) {
             slot = views_.back().data() + end_;
             end_ += board_slot_size;
         } else {
@@ -74,6 +74,12 @@ public:
 private:
     [[nodiscard]] std::size_t size() const { return views_.empty() ? 0 : views_.back().size(); }
 
+    bool has_next_slot() {
+        constexpr std::size_t page = 4096;
+        return (end_ < size() || grow()) &&
+               (end_ % page != 0 || guest::populate(views_.back().data() + end_, page));
+    }
+
     bool grow() {
         if (!guest::lanes_are_survivable()) return false;
         const std::size_t wanted = std::max(first_size, 2 * size());
@@ -83,7 +89,7 @@ private:
         if (!fd_ && fd_.open(create) < 0) return false;
         if (sys::call(SYS_ftruncate, fd_.get(), wanted) < 0) return false;
         guest::Mapping view = guest::Mapping::shared(fd_.get(), wanted);
-        if (!view) return false;
+        if (!view || !guest::populate(view.data(), sizeof(BoardHeader))) return false;
         if (views_.empty()) new (view.data()) BoardHeader{.release = RS_VERSION, .totals = {}};
         views_.push_back(std::move(view));
         return true;

@@ -45,9 +45,9 @@ Action Handover::on(const PeerState& peer) {
     }
     grants_ = peer.grants;
     attempt_due_ = true;
-    if (peer.short_of_memory) {
-        want(Plan::Send::end, Reason::no_pinned_memory);
-        want(Plan::Receive::end, Reason::no_pinned_memory);
+    if (peer.shortage != Reason::none) {
+        want(Plan::Send::end, peer.shortage);
+        want(Plan::Receive::end, peer.shortage);
     }
     if (peer.wants_return) want(Plan::Send::end, Reason::peer_returned);
     if (peer.gone) want(Plan::Send::end, when_gone_);

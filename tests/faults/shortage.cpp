@@ -2,6 +2,7 @@
 // made to fail in turn. A seccomp filter, which the library does not see, hands those calls to the
 // parent process, which counts them. With RSTEST_STRIDE=n, only every nth is tried.
 #include <linux/seccomp.h>
+#include <malloc.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 
 #include <map>
@@ -19,17 +20,34 @@ const std::map<long, int> error_of_call = {
     {SYS_mprotect, ENOMEM},      {SYS_ftruncate, ENOSPC},      {SYS_fallocate, ENOSPC},
     {SYS_epoll_ctl, ENOSPC},     {SYS_bind, ENOMEM},           {SYS_listen, ENOMEM},
     {SYS_connect, ENOMEM},       {SYS_clone, EAGAIN},          {SYS_clone3, EAGAIN},
-    {SYS_ioctl, ENOMEM},
+    {SYS_ioctl, ENOMEM},         {SYS_madvise, EINVAL},
 };
 
 bool acquires(const seccomp_data& call) {
     if (call.nr == SYS_fcntl) return call.args[1] == F_DUPFD || call.args[1] == F_DUPFD_CLOEXEC;
     if (call.nr == SYS_epoll_ctl) return call.args[1] == EPOLL_CTL_ADD;
+    if (call.nr == SYS_madvise) return call.args[2] == MADV_POPULATE_WRITE;
     return call.nr != SYS_ioctl || call.args[1] == RDMA_VERBS_IOCTL;
 }
 
+// Under strict overcommit, nothing more can be committed in the whole machine. A memory file's
+// pages are refused only when they are first touched, by SIGBUS.
+class CommitLimit {
+public:
+    void reach() const { write_at_start(kbytes_, "1"); }
+    void lift() const { write_at_start(kbytes_, "1000000000"); }
+
+private:
+    static void write_at_start(int fd, std::string_view text) {
+        must(pwrite(fd, text.data(), text.size(), 0), "a new commit limit");
+    }
+
+    Fd kbytes_{must(open("/proc/sys/vm/overcommit_kbytes", O_WRONLY | O_CLOEXEC), "the limit")};
+};
+
 struct Trial {
-    std::atomic<int> notifier{-1};  // the child's descriptor for the filter
+    const CommitLimit* limit = nullptr;  // reached in place of each failure
+    std::atomic<int> notifier{-1};       // the child's descriptor for the filter
     std::atomic<bool> recovers{true};
     std::atomic<bool> armed;
     std::atomic<bool> finished;
@@ -80,6 +98,7 @@ void run_child(Trial& trial, std::size_t most_descriptors) {
         trial.armed = true;
         work(p, set);
         trial.armed = false;
+        if (trial.limit != nullptr) trial.limit->lift();
     }
     // Once the shortage is over, lanes work again.
     if (trial.recovers) const Pair later;
@@ -103,17 +122,31 @@ void supervise(Trial& trial, pid_t child, long first, long last) {
         seccomp_notif_resp answer{request.id, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE};
         if (trial.armed && acquires(request.data) && ++trial.calls >= first &&
             trial.calls <= last) {
-            answer = {request.id, 0, -error_of_call.at(request.data.nr), 0};
+            if (trial.limit != nullptr) {
+                trial.limit->reach();
+            } else {
+                answer = {request.id, 0, -error_of_call.at(request.data.nr), 0};
+            }
             if (trial.calls == first) trial.failed_call = request.data.nr;
         }
         ioctl(notifier, SECCOMP_IOCTL_NOTIF_SEND, &answer);
     }
+    if (trial.limit != nullptr) trial.limit->lift();
     if (entries[1].revents == 0) kill(child, SIGKILL);  // it hangs
+}
+
+// For the test's own needs.
+void keep_spare_heap() {
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, INT_MAX);
+    pattern(0, 0);
+    const std::string spare(8 << 20, ' ');
+    REQUIRE(spare.back() == ' ');
 }
 
 enum class Shortage { passing, lasting, at_first_lane };
 
-void fail_in_turn(Shortage kind) {
+void fail_in_turn(Shortage kind, const CommitLimit* limit = nullptr) {
     pattern(0, 0);  // made before the faults begin
     const bool lasting = kind == Shortage::lasting;
     // libibverbs loads its drivers once, and never tries again one that it could not load.
@@ -132,6 +165,7 @@ void fail_in_turn(Shortage kind) {
     for (long first = 1; first <= clean->calls; first += stride) {
         const Shared<Trial> trial;
         trial->recovers = !loads_drivers;
+        trial->limit = limit;
         const bool survived = run(*trial, first, clean->descriptors);
         INFO("call " << first << " failed: system call " << trial->failed_call);
         CHECK(survived);
@@ -151,6 +185,31 @@ TEST_CASE("each acquisition fails, and so does every later one", "[shortage]") {
 
 TEST_CASE("each acquisition for a process's first lane fails once", "[shortage]") {
     fail_in_turn(Shortage::at_first_lane);
+}
+
+// The lab runs these two, in a guest of their own.
+TEST_CASE("the commit limit is reached at each acquisition", "[.commit-limit]") {
+    const CommitLimit limit;
+    keep_spare_heap();
+    fail_in_turn(Shortage::passing, &limit);
+}
+
+TEST_CASE("a stream goes on when the commit limit is reached", "[.commit-limit]") {
+    const CommitLimit limit;
+    keep_spare_heap();
+    // The first page, the main ring, and the spill ring; and both after their pages were freed.
+    const std::size_t earlier = GENERATE(0, 100'000, 400'000);
+    const int pause_ms = GENERATE(0, 2500);
+    const Pair p(Start::leaves_lane);
+    put_pattern(p.a, earlier);
+    take_pattern(p.b, earlier);
+    sleep_ms(pause_ms);
+    limit.reach();
+    put_pattern(p.a, 1 << 20);
+    take_pattern(p.b, 1 << 20);
+    limit.lift();
+    if (lane_expected()) REQUIRE(info(p.a).reason == "no_memory");
+    promote(p.a, p.b);
 }
 
 TEST_CASE("a connection that returns when epoll has no room is still reported", "[shortage]") {

@@ -40,7 +40,8 @@ bool open_both(Ends<Lane>& ends) {
 }
 
 bool gives_up(Ends<Lane>& ends) {
-    return ends && (ends.a->poll().short_of_memory || ends.b->poll().short_of_memory);
+    return ends && (ends.a->poll().shortage == status::Reason::no_pinned_memory ||
+                    ends.b->poll().shortage == status::Reason::no_pinned_memory);
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ TEST_CASE("light traffic stays in the ring's first page", "[shm]") {
         REQUIRE(p.write(100) == 100);
         REQUIRE(p.read(100) == 100);
     }
-    CHECK_FALSE(p.writer.has_grown());
+    CHECK(p.writer.populated().main + p.writer.populated().spill == 4096);
     CHECK(std::all_of(p.rings.main + 4096, p.rings.main + main_size,
                       [](std::byte b) { return b == std::byte{}; }));
 }
