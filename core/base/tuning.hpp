@@ -193,7 +193,7 @@ inline constexpr base::Duration sparse_gap = 15ms;
 inline constexpr unsigned sparse_ticks_to_trust = 8;
 // The kernel has no event for "the send queue is empty", and the reader is waiting behind it.
 inline constexpr base::Duration draining_tick = 2ms;
-// Pages are freed after this long without a write. Touching them again costs page faults.
+// Pages are freed once they have gone unused for this long. Touching them again costs page faults.
 inline constexpr base::Duration idle_time = 1s;
 
 // A reader that takes nothing for this long has not merely lost its time slice.

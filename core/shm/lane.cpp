@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include "core/base/futex.hpp"
+#include "core/base/tuning.hpp"
 #include "core/guest/fork.hpp"
 
 namespace rs::shm {
@@ -26,7 +27,7 @@ Lane::Lane(base::Ref<Port> port, unsigned side, base::Ref<Link> link)
       self_(header().ends[side]),
       other_(header().ends[1 - side]),
       reader_(in(), rings_of(1 - side)),
-      writer_(out(), rings_of(side), port_->populated),
+      writer_(out(), rings_of(side), port_->pages),
       link_(std::move(link)),
       forks_at_start_(guest::fork_mark()) {
     self_.cpu.store(-1, std::memory_order_relaxed);
@@ -41,7 +42,12 @@ Lane::~Lane() {
         if (!is_ours_alone && header().pipes[side].is_spent()) rings_of(side).free_pages();
     }
     if (!link_) return;
-    port_->populated = writer_.populated();
+    // A spare may serve short connections for good, and none of them lasts until a trim.
+    if (const base::Time time = base::now(); time >= port_->next_trim && out().is_spent()) {
+        port_->next_trim = time + tuning::idle_time;
+        writer_.trim();
+    }
+    port_->pages = writer_.pages();
     leave_link(may_be_spare_ && header().slots[1 - side_] != 0 && !peer_.corrupt && is_ours_alone);
 }
 

@@ -68,7 +68,7 @@ public:
     [[nodiscard]] std::span<const std::byte> retained(std::uint64_t offset) const override {
         return writer_.retained(offset);
     }
-    void rest() override { writer_.trim(); }
+    bool trim() override { return writer_.trim(); }
     Turns& turns() override { return out().turns; }
     Claim claim(unsigned turn) override;
     void resent(const Claim& claim, std::uint64_t up_to) override;

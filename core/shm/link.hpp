@@ -31,7 +31,8 @@ struct Port final : base::RefCounted {
     [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(memory.data()); }
 
     guest::Mapping memory;
-    Populated populated;  // of the rings that this end writes
+    Pages pages;  // of the rings that this end writes
+    base::Time next_trim{};
     std::atomic<bool> peer_gone{false};
     // Guarded by the link's lock.
     Listener* listener = nullptr;

@@ -238,8 +238,10 @@ bool Writer::await_reader(std::size_t backlog_wanted) {
 bool Writer::populate(std::span<std::byte> room) {
     const bool spilling = rings_.spill_from != no_spill;
     std::byte* const ring = spilling ? rings_.spill : rings_.main;
-    std::uint32_t& known = spilling ? populated_.spill : populated_.main;
-    const std::size_t end = room.data() + room.size() - ring;
+    const auto part = spilling ? &Pages::Extent::spill : &Pages::Extent::main;
+    const auto end = static_cast<std::uint32_t>(room.data() + room.size() - ring);
+    pages_.used.*part = std::max(pages_.used.*part, end);
+    std::uint32_t& known = pages_.populated.*part;
     if (BOOST_LIKELY(end <= known)) return true;
     starved_ = starved_ || !guest::populate(ring + known, end - known);
     if (!starved_) known = (end + page - 1) / page * page;
@@ -320,11 +322,14 @@ std::span<const std::byte> Writer::retained(std::uint64_t offset) const {
     return bytes.first(std::min<std::uint64_t>(bytes.size(), written_ - offset));
 }
 
-void Writer::trim() {
-    if ((populated_.main <= page && populated_.spill == 0) || backlog() != 0) return;
+bool Writer::trim() {
+    const std::size_t used = std::exchange(pages_.used, {}).size();
+    if (pages_.populated.size() <= page) return false;
+    if (2 * used > pages_.populated.size() || backlog() != 0) return true;
     restart();
     rings_.free_pages();
-    populated_ = {};
+    pages_.populated = {};
+    return false;
 }
 
 }  // namespace rs::shm

@@ -33,10 +33,18 @@ struct Rings {
     void free_pages() const;
 };
 
-// How much of each ring has pages. Both are written from the start.
-struct Populated {
-    std::uint32_t main = 0;
-    std::uint32_t spill = 0;
+// What a writer knows of its memory. It outlasts a connection.
+struct Pages {
+    // Both rings are written from the start.
+    struct Extent {
+        [[nodiscard]] std::size_t size() const { return main + spill; }
+
+        std::uint32_t main = 0;
+        std::uint32_t spill = 0;
+    };
+
+    Extent populated;
+    Extent used;  // since the last trim
 };
 
 // Large transfers are published in pieces of this size, so that the two copies overlap.
@@ -98,8 +106,7 @@ private:
 
 class Writer {
 public:
-    Writer(Pipe& pipe, Rings rings, Populated populated = {})
-        : pipe_(pipe), rings_(rings), populated_(populated) {}
+    Writer(Pipe& pipe, Rings rings, Pages pages = {}) : pipe_(pipe), rings_(rings), pages_(pages) {}
 
     // Starts an epoch. The pipe is empty.
     void commit(std::uint64_t tcp_offset);
@@ -141,9 +148,9 @@ public:
 
     void peer_answered() { stamps_.peer_answered(); }
 
-    [[nodiscard]] Populated populated() const { return populated_; }
-    // Frees its pages, if it has several and the pipe is empty.
-    void trim();
+    [[nodiscard]] Pages pages() const { return pages_; }
+    // See Lane::trim.
+    bool trim();
 
 private:
     static constexpr std::size_t page = 4096;
@@ -180,7 +187,7 @@ private:
     std::size_t limit_ = spill_size;
     std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
     std::uint32_t deepest_ = 0;          // backlog
-    Populated populated_;
+    Pages pages_;
     bool starved_ = false;
     bool corrupt_ = false;
     Stamps stamps_;

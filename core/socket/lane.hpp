@@ -139,8 +139,8 @@ public:
     // Contiguous bytes of the backlog, at `offset`. Once the epoch has been stopped they stay
     // valid until the next commit, also after the lane has failed or its device has been removed.
     [[nodiscard]] virtual std::span<const std::byte> retained(std::uint64_t offset) const = 0;
-    // Nothing has been written for a while: frees what it can.
-    virtual void rest() {}
+    // Frees memory that it has not needed since the last call. Returns whether a later call may.
+    virtual bool trim() { return false; }
     // Since when the peer's process has left some request unanswered, if that is known.
     [[nodiscard]] virtual base::Time silent_since() const { return base::never; }
 };

@@ -103,7 +103,7 @@ private:
     void tick_soon();
     void stop_timers();
     void on_tick();
-    void on_idle();
+    void on_trim();
     void on_attention();
     void on_late_edge();
     void note_full();
@@ -136,7 +136,6 @@ private:
     std::uint32_t pauses_counted_ = 0;
     std::uint32_t edges_when_full_ = ~0U;
     TickPace pace_;
-    std::uint64_t written_when_idle_ = 0;
     std::uint64_t earlier_bytes_ = lane_bytes();
     base::Time began_ = base::now();
     base::Time grace_ends_ = base::never;
@@ -147,7 +146,7 @@ private:
     reactor::Metronome::Beat tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat trusting_tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat slow_tick_{*this, [this] { on_tick(); }};
-    reactor::Metronome::Beat idle_{*this, [this] { on_idle(); }};
+    reactor::Metronome::Beat trim_{*this, [this] { on_trim(); }};
 };
 
 ssize_t Session::send(Cursor& data, const msghdr& message, int flags, std::size_t done) {

@@ -1,4 +1,4 @@
-// A session's timers, which watch its backlog and free an idle lane's pages.
+// A session's timers, which watch its backlog and free its lane's unused pages.
 #include "core/base/tuning.hpp"
 #include "core/guest/fork.hpp"
 #include "core/reactor/cpu_quota.hpp"
@@ -24,7 +24,7 @@ void Session::stop_timers() {
     metronomes->ticks.cancel(tick_);
     metronomes->trusting_ticks.cancel(trusting_tick_);
     metronomes->idle.cancel(slow_tick_);
-    metronomes->idle.cancel(idle_);
+    metronomes->idle.cancel(trim_);
 }
 
 void Session::start_ticking() {
@@ -50,10 +50,9 @@ void Session::on_tick() {
     Next next = pace_.after(ticked, lane_.written(), sends_);
     // Only a tick tells them that no bytes are in flight.
     if (next == Next::slow && sender_.has_elders()) next = Next::trusting;
-    if (next == Next::after_write || handover_.sending() != Sending::lane) {
-        written_when_idle_ = ~0ULL;
-        metronomes->idle.post(idle_);
-    } else if (!std::exchange(ticking_, true)) {
+    metronomes->idle.post(trim_);
+    if (next != Next::after_write && handover_.sending() == Sending::lane &&
+        !std::exchange(ticking_, true)) {
         if (next == Next::quick) metronomes->ticks.post(tick_);
         if (next == Next::trusting) metronomes->trusting_ticks.post(trusting_tick_);
         if (next == Next::slow) metronomes->idle.post(slow_tick_);
@@ -61,16 +60,11 @@ void Session::on_tick() {
     owner_.session_advanced();
 }
 
-// It takes two beats, so that at least a whole period has passed with no write.
-void Session::on_idle() {
+void Session::on_trim() {
     const guest::Lock lock(socket_->mutex());
-    if (!resume_ || disconnected_ || ticking_) return;
+    if (!resume_ || disconnected_) return;
     refresh();
-    if (std::exchange(written_when_idle_, lane_.written()) != lane_.written()) {
-        metronomes->idle.post(idle_);
-    } else if (lane_.backlog() == 0) {
-        lane_.rest();
-    }
+    if (lane_.trim()) metronomes->idle.post(trim_);
     owner_.session_advanced();
 }
 

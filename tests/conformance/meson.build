@@ -22,6 +22,7 @@ conformance_sources = files(
   'masks.cpp',
   'meanwhile.cpp',
   'options.cpp',
+  'pages.cpp',
   'piecewise.cpp',
   'poll.cpp',
   'promotion.cpp',

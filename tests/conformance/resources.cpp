@@ -356,40 +356,4 @@ TEST_CASE("passed descriptors arrive until the program's limit", "[resources]") 
     REQUIRE(talks(p.a, p.b));
 }
 
-TEST_CASE("an idle child keeps no pages of the lanes that its parent has closed",
-          "[resources][fork][one-host]") {
-    constexpr std::size_t size = 1 << 20;
-    Remote remote([](int fd) {
-        put_pattern(fd, size);
-        sleep_ms(20);
-        take_pattern(fd, size);
-        sleep_forever();
-    });
-    sleep_ms(20);
-    take_pattern(remote.fd, size);
-    put_pattern(remote.fd, size);
-    sleep_ms(100);
-    const Gate closed;
-    Child idle([&] {
-        closed.wait();
-        long pages = 0;
-        std::istringstream maps(read_file("/proc/self/maps"));
-        for (std::string line; std::getline(maps, line);) {
-            if (line.find("memfd:rspreload-lane") == std::string::npos) continue;
-            const std::uintptr_t start = std::stoul(line, nullptr, 16);
-            const std::size_t length = std::stoul(&line[line.find('-') + 1], nullptr, 16) - start;
-            std::vector<unsigned char> present(length / getpagesize());
-            must(unseen_call(SYS_mincore, static_cast<long>(start), static_cast<long>(length),
-                             word(present.data())),
-                 "mincore");
-            pages += std::ranges::count(present, 1);
-        }
-        REQUIRE((pages != 0) == lane_expected());
-        REQUIRE(pages < 8);
-    });
-    remote.fd.close();
-    closed.open();
-    REQUIRE(idle.wait() == 0);
-}
-
 }  // namespace rs::test

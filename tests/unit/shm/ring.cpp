@@ -60,9 +60,28 @@ TEST_CASE("light traffic stays in the ring's first page", "[shm]") {
         REQUIRE(p.write(100) == 100);
         REQUIRE(p.read(100) == 100);
     }
-    CHECK(p.writer.populated().main + p.writer.populated().spill == 4096);
+    CHECK(p.writer.pages().populated.size() == 4096);
     CHECK(std::all_of(p.rings.main + 4096, p.rings.main + main_size,
                       [](std::byte b) { return b == std::byte{}; }));
+}
+
+TEST_CASE("a trim frees pages only if they hold nothing, and half have gone unused", "[shm]") {
+    Pair p;
+    const auto passes = [&](long size) {
+        return p.write(size) == std::size_t(size) && p.read(size) == size;
+    };
+    const auto pages_after_trim = [&] {
+        return p.writer.trim(), p.writer.pages().populated.size();
+    };
+    REQUIRE(passes(1 << 20));
+    CHECK(pages_after_trim() == 1 << 20);
+    REQUIRE(passes(600'000));
+    CHECK(pages_after_trim() == 1 << 20);
+    REQUIRE(p.write(100) == 100);
+    CHECK(pages_after_trim() == 1 << 20);
+    REQUIRE((p.read(100) == 100 && passes(100'000)));
+    CHECK(pages_after_trim() == 0);
+    CHECK(passes(1 << 20));
 }
 
 TEST_CASE("small writes that lap the main ring leave its unread bytes alone", "[shm]") {
