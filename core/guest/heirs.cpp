@@ -59,7 +59,7 @@ bool has_ended(long error) {
 struct Relative {
     pid_t id;
     pid_t parent;
-    base::Time started_by;  // it counts time in suspend, which only makes it look younger
+    base::Time started_by;
     bool is_zombie;
     bool has_threads;
 };

@@ -7,6 +7,11 @@
 
 namespace rs::guest {
 
+// The clock by which /proc tells when a process started. Each `since` below is by this one.
+inline base::Time birth_clock() {
+    return base::now(CLOCK_BOOTTIME);
+}
+
 // Around each call that lets another program inherit descriptors.
 void spawn_begins();
 void spawn_ends();

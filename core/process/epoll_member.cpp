@@ -126,7 +126,8 @@ int EpollMember::tell_kernel(int operation, epoll_event event) const {
 
 // A native socket has no kernel to fall back on, so it is taken over whoever else sees the set.
 bool EpollMember::hold() {
-    return set_->hold(!socket_->has_kernel_path());
+    refused_ = !set_->hold(!socket_->has_kernel_path());
+    return !refused_;
 }
 
 void EpollMember::take_over() {
@@ -229,7 +230,7 @@ void EpollMember::give_back() {
 }
 
 bool EpollMember::stuck() const {
-    return state_ == State::kernel && set_->hidden();
+    return state_ == State::kernel && (refused_ || set_->hidden());
 }
 
 bool EpollMember::is_shared() const {

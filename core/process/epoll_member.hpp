@@ -74,6 +74,8 @@ public:
     void remove_mirror() override;
     void socket_closed() override;
 
+    bool is_incoming = false;  // the set's, under its queue lock
+
 private:
     enum class State : std::uint8_t {
         absent,   // not registered
@@ -116,6 +118,7 @@ private:
     bool disarmed_ = false;  // a one-shot that has fired
     bool cold_ = false;      // on the socket's list of watchers
     bool mirrored_ = false;
+    bool refused_ = false;  // by the set, at the last hold()
     bool has_asked_place_ = false;
     bool hot_alone_ = false;  // at the last look
     std::uint8_t idle_looks_ = 0;

@@ -9,7 +9,6 @@
 #include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
 #include "core/guest/fdinfo.hpp"
-#include "core/guest/heirs.hpp"
 #include "core/guest/small_file.hpp"
 #include "core/process/epoll.hpp"
 
@@ -33,28 +32,37 @@ void adjust(std::atomic<unsigned>& counter, int change) {
 [[gnu::hot]] void EpollSet::remove(EpollMember& member) {
     const guest::Lock lock(queue_mutex_);
     members_.remove(member);
+    // No wait may ever come to take it.
+    if (BOOST_UNLIKELY(std::exchange(member.is_incoming, false))) {
+        incoming_.remove(member);
+        member.release();
+    }
     adjust(member_count_, -1);
     if (member.is_connection()) adjust(connection_count_, -1);
 }
 
 bool EpollSet::hold(bool regardless) {
     const guest::Lock lock(queue_mutex_);
-    if (!regardless &&
-        (hidden_ || !heirs_have_let_go() || share().claim(false) != status::Reason::none)) {
-        hidden_ = true;
-        return false;
-    }
+    if (!regardless && (hidden_ || (holds_ == 0 && base::now() < refuses_until_))) return false;
+    if (!regardless && (!heirs_have_let_go() || share().claim(false) != status::Reason::none))
+        return refuse_hold();
     if (holds_ == 0) mirrors_.first_held();
     // Pairs with wait_in_kernel(): a waiter is either counted here, or sees the hold.
     if (holds_.fetch_add(1) != 0 || (kernel_waiters_ == 0 && !hidden_)) return true;
     if (!open_flag() && !regardless) {
-        hidden_ = true;
         holds_ = 0;
         share().release();
-        return false;
+        return refuse_hold();
     }
     update_flag();
     return true;
+}
+
+// The other holder, or the shortage, may soon be gone. But to ask again is dear.
+bool EpollSet::refuse_hold() {
+    if (holds_ != 0) hidden_ = true;
+    refuses_until_ = base::now() + tuning::vacancy;
+    return false;
 }
 
 // A forked child that execs tells the others by the bar.
@@ -153,6 +161,7 @@ void EpollSet::enqueue(EpollMember& member) {
     member.retain();
     const guest::Lock lock(queue_mutex_);
     incoming_.push_back(member);
+    member.is_incoming = true;
     any_incoming_.store(true, std::memory_order_relaxed);
     if (Asleep* first = sleepers_.front()) first->sleeper.wake();
     if (hidden_) update_flag();
@@ -163,7 +172,10 @@ int EpollSet::harvest(std::span<epoll_event> events, base::Time time, Harvest ki
     const guest::Lock lock(mutex());
     if (any_incoming_.load(std::memory_order_relaxed)) {
         const guest::Lock queue_lock(queue_mutex_);
-        for (; EpollMember* member = incoming_.pop_front(); ++hot_count_) hot_.push_back(*member);
+        for (; EpollMember* member = incoming_.pop_front(); ++hot_count_) {
+            member->is_incoming = false;
+            hot_.push_back(*member);
+        }
         any_incoming_.store(false, std::memory_order_relaxed);
     }
     if (!events.empty() && reports_.capacity() < hot_count_) reports_.reserve(2 * hot_count_);

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "core/guest/heirs.hpp"
 #include "core/process/epoll_member.hpp"
 #include "core/process/epoll_mirrors.hpp"
 #include "core/process/wait.hpp"
@@ -114,6 +115,7 @@ private:
     void close_if_due();
     // Under queue_mutex_.
     bool heirs_have_let_go();
+    bool refuse_hold();
     bool open_flag();
     void update_flag(bool must_be_asked = false);
 
@@ -146,8 +148,9 @@ private:
     base::List<Asleep> sleepers_;
     std::atomic<unsigned> sleeper_count_{0};
     bool lent_ = false;
-    base::Time made_ = base::now();  // `never` in a forked child
-    bool bells_attended_ = false;    // by one of the sleepers
+    base::Time refuses_until_{};
+    base::Time made_ = guest::birth_clock();  // `never` in a forked child
+    bool bells_attended_ = false;             // by one of the sleepers
     std::atomic<unsigned> member_count_{0};
     std::atomic<unsigned> connection_count_{0};
     std::atomic<unsigned> holds_{0};

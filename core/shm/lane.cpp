@@ -262,13 +262,13 @@ Lane::Incoming Lane::incoming() {
 
 std::optional<base::Time> Lane::arrival(base::Time time) {
     if (!std::exchange(wants_stamps_, true)) in().wants_stamps = 1;
-    return Stamps::first(in(), reader_.consumed(), reader_.readable(), time);
+    return writer_.stamps().first(in(), reader_.consumed(), reader_.readable(), time);
 }
 
 std::optional<base::Time> Lane::arrival_of_resent(base::Time time) {
     const std::uint64_t from = in().resent_from;
     if (from >= reader_.consumed()) return {};
-    return Stamps::first(in(), from, reader_.consumed() - from, time);
+    return writer_.stamps().first(in(), from, reader_.consumed() - from, time);
 }
 
 std::size_t Lane::read(Cursor& data, ReadMode mode, std::size_t skip) {

@@ -13,7 +13,7 @@
 
 namespace rs::shm {
 
-inline constexpr std::uint32_t version = 6;
+inline constexpr std::uint32_t version = 7;
 
 // Two cache lines, because CPUs fetch them in pairs.
 inline constexpr std::size_t apart = 128;

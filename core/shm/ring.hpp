@@ -146,6 +146,7 @@ public:
     void resent(const SharedLane::Claim& claim, std::uint64_t up_to);
     [[nodiscard]] std::span<const std::byte> retained(std::uint64_t offset) const;
 
+    [[nodiscard]] const Stamps& stamps() const { return stamps_; }
     void peer_answered() { stamps_.peer_answered(); }
 
     [[nodiscard]] Pages pages() const { return pages_; }

@@ -9,8 +9,8 @@
 namespace rs::shm {
 
 // Epoll reports sockets in the order in which they became ready, so a writer notes when it writes.
-// A stamp is the low bits of a write's offset and of the monotonic clock. It shares a cache line
-// with the writer's offset, so neither end misses for it.
+// A stamp is the low bits of a write's offset and of the time. It shares a cache line with the
+// writer's offset, so neither end misses for it.
 class Stamps {
 public:
     // Whether add() could replace the stamp of a write that is unread, by `consumed`.
@@ -24,8 +24,8 @@ public:
     }
 
     // When the first unread write that has a stamp was made.
-    static std::optional<base::Time> first(const Pipe& pipe, std::uint64_t consumed,
-                                           std::uint64_t unread, base::Time time) {
+    [[nodiscard]] std::optional<base::Time> first(const Pipe& pipe, std::uint64_t consumed,
+                                                  std::uint64_t unread, base::Time time) const {
         std::optional<base::Time> found;
         for (const std::atomic<std::uint64_t>& word : pipe.stamps) {
             const std::uint64_t stamp = word.load(relaxed);
@@ -46,13 +46,25 @@ private:
     static constexpr base::Duration tick{16};
     static_assert(spill_size <= offset_mask);
 
-    static std::uint64_t ticks(base::Time time) { return time.time_since_epoch() / tick; }
+    // Time namespaces shift the monotonic clock, and the wall clock may be set. So each end adds
+    // the difference as it was when the lane began, which the coarse clocks give exactly.
+    static base::Duration to_wall_clock() {
+        for (;;) {
+            const base::Time before = base::now(CLOCK_MONOTONIC_COARSE);
+            const base::Time wall = base::now(CLOCK_REALTIME_COARSE);
+            if (base::now(CLOCK_MONOTONIC_COARSE) == before) return wall - before;
+        }
+    }
+    [[nodiscard]] std::uint64_t ticks(base::Time time) const {
+        return (time + shift_).time_since_epoch() / tick;
+    }
     static std::uint64_t ahead(std::uint64_t stamp, std::uint64_t consumed) {
         return (stamp - consumed) & offset_mask;
     }
 
     std::array<std::uint64_t, std::extent_v<decltype(Pipe::stamps)>> ends_{};
     unsigned next_ = 0;
+    base::Duration shift_ = to_wall_clock();
 };
 
 }  // namespace rs::shm

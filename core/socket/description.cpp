@@ -77,10 +77,6 @@ bool Description::find_true_number() {
     return share_.await_owner(base::now() + std::chrono::milliseconds(500));
 }
 
-bool Description::may_have_other_holders() const {
-    return fork_count() != forks_at_birth_;
-}
-
 void Description::prepare_for_fork() {
     const guest::Lock lock(mutex_);
     share_.backfill();

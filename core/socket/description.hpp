@@ -68,12 +68,12 @@ public:
     // In a forked child that has not used it: gives up address space until then.
     virtual void fold_inherited() {}
     // Whether a fork has happened since it was made, or it has been given away.
-    [[nodiscard]] bool may_have_other_holders() const;
-    [[nodiscard]] bool forked_since_birth() const {
-        return fork_count() != (forks_at_birth_ & ~given_away);
+    [[nodiscard]] bool may_have_other_holders() const {
+        return given_away_ || forked_since_birth();
     }
-    void note_given_away() { forks_at_birth_ |= given_away; }
-    void note_regained() { forks_at_birth_ &= ~given_away; }
+    [[nodiscard]] bool forked_since_birth() const { return fork_count() != forks_at_birth_; }
+    void note_given_away() { given_away_ = true; }
+    void note_regained() { given_away_ = false; }
     Share& share() { return share_; }
     // Called for each Description before a process's first fork.
     void prepare_for_fork();
@@ -96,19 +96,18 @@ protected:
     guest::Fd& held() { return held_; }
 
 private:
-    static constexpr std::uint32_t given_away = 1U << 31;  // in forks_at_birth_
-
     void first_use();
     bool find_true_number();
 
     Kind kind_;
+    std::atomic<bool> given_away_{false};
     guest::Mutex mutex_;
     std::atomic<int> fd_;
     guest::Fd held_;
     std::atomic<unsigned> descriptors_{0};
     std::atomic<std::uint32_t> adopted_in_;
     std::atomic<std::uint32_t> used_in_{0};
-    std::atomic<std::uint32_t> forks_at_birth_;
+    const std::uint32_t forks_at_birth_;
     std::atomic<std::uint32_t> inode_{0};  // see prepare_for_vfork()
     Share share_;
 };

@@ -1,5 +1,6 @@
 // A stream that unrelated processes or other programs hold too, until they have let go of it.
 #include "core/guest/filter.hpp"
+#include "core/guest/heirs.hpp"
 #include "core/stream/create.hpp"
 #include "core/stream/custody.hpp"
 #include "core/stream/socket.hpp"
@@ -28,7 +29,7 @@ void Stream::gains_holder(Reason reason) {
         if (holding_ == Holding::lent) return;
         if (holding_ != Holding::alone || !make_details()) return promoter_.pin_for_good(reason);
         holding_ = Holding::lent;
-        details_->lent_since = base::now();
+        details_->lent_since = guest::birth_clock();
     } else if (holding_ == Holding::alone && promoter_.pinned() == Reason::none &&
                !forked_since_birth() && !guest::in_vfork_child() && guest::lanes_are_survivable()) {
         holding_ = Holding::offered;

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "core/base/tuning.hpp"
+#include "core/guest/heirs.hpp"
 #include "core/reactor/metronome.hpp"
 #include "core/stream/handover.hpp"
 #include "core/stream/owner.hpp"
@@ -137,7 +138,7 @@ private:
     std::uint32_t edges_when_full_ = ~0U;
     TickPace pace_;
     std::uint64_t earlier_bytes_ = lane_bytes();
-    base::Time began_ = base::now();
+    base::Time began_ = guest::birth_clock();
     base::Time grace_ends_ = base::never;
     std::optional<event::Occurred> posted_;
     reactor::Task attention_{*this, [this] { on_attention(); }};

@@ -49,6 +49,29 @@ TEST_CASE("epoll reports sockets in the order in which they became ready", "[epo
     }
 }
 
+TEST_CASE("the order holds when a writer's clock is ahead", "[epoll][one-host]") {
+    advance_clock_of_children(1000);
+    const UnixPair cue;
+    const Remote ahead([&](int fd) {
+        for (;;) put(fd, take(cue.b, 1));
+    });
+    const Pair here;
+    const Epoll set;
+    for (const int fd : {+ahead.fd, +here.b}) set.add(fd, EPOLLIN);
+    set_option(here.a, IPPROTO_TCP, TCP_NODELAY, 1);
+    for (int round = 0; round < 6; ++round) {
+        REQUIRE(ready_now(set, 4).empty());
+        std::vector<int> expected{ahead.fd, here.b};
+        if (round % 2 != 0) std::ranges::reverse(expected);
+        for (const int fd : expected) {
+            put(fd == here.b ? here.a : cue.a, "x");
+            await_queued(fd, 1);
+        }
+        REQUIRE(ready_now(set, 4) == expected);
+        for (const int fd : expected) REQUIRE(take(fd, 1) == "x");
+    }
+}
+
 TEST_CASE("the order holds when the waiter stays away for long", "[epoll][one-host]") {
     const std::deque<Pair> pairs(2);
     const Epoll set;

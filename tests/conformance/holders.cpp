@@ -35,6 +35,20 @@ void inherit_only(int fd, int other) {
     must(fcntl(other, F_SETFD, FD_CLOEXEC), "fcntl");
 }
 
+void lend_to_late_writer(bool orphan) {
+    const Pair p(Start::leaves_lane);
+    const UnixPair cue;
+    inherit_only(p.a, p.b);
+    inherit_only(cue.a, cue.b);
+    const std::string script = "{ read -u $2; printf late >&$1; }";
+    Child child = start_shell(orphan ? script + " &" : script, p.a, cue.a);
+    if (orphan) REQUIRE(child.wait() == 0);
+    REQUIRE(stays_on_kernel(p.a, p.b));
+    put(p.a, "not too ");
+    put(cue.b, "\n");
+    REQUIRE(take(p.b, 12) == "not too late");
+}
+
 Fd pass(const UnixPair& channel, int fd) {
     send_descriptor(channel.a, fd);
     return receive_descriptor(channel.b);
@@ -65,18 +79,12 @@ TEST_CASE("a program that has closed an inherited connection does not hold it ba
 
 TEST_CASE("an inherited connection stays on the kernel while a child or an orphan has it",
           "[holders]") {
-    const Pair p(Start::leaves_lane);
-    const UnixPair cue;
-    inherit_only(p.a, p.b);
-    inherit_only(cue.a, cue.b);
-    const bool orphan = GENERATE(false, true);
-    const std::string script = "{ read -u $2; printf late >&$1; }";
-    Child child = start_shell(orphan ? script + " &" : script, p.a, cue.a);
-    if (orphan) REQUIRE(child.wait() == 0);
-    REQUIRE(stays_on_kernel(p.a, p.b));
-    put(p.a, "not too ");
-    put(cue.b, "\n");
-    REQUIRE(take(p.b, 12) == "not too late");
+    lend_to_late_writer(GENERATE(false, true));
+}
+
+TEST_CASE("an orphan is found in a time namespace too", "[holders][one-host]") {
+    advance_clock_of_children(1000);
+    REQUIRE(Child([] { lend_to_late_writer(true); }).wait() == 0);
 }
 
 TEST_CASE("an inherited epoll set has lanes again once the program has closed it", "[holders]") {
@@ -106,7 +114,18 @@ TEST_CASE("an inherited epoll set has lanes again once the program has closed it
         promote(p.a, p.b);
     }
     put(p.b, "x");
-    REQUIRE(set.wait_for(p.a) == EPOLLIN);
+    REQUIRE((set.wait_for(p.a) == EPOLLIN && take(p.a, 1) == "x"));
+    if (!keeps) return;
+
+    child.kill();
+    if (lane_expected()) sleep_ms(1100);
+    const Pair later(Start::unpromoted);
+    set.add(later.a, EPOLLIN);
+    promote(later.a, later.b);
+    for (const Pair* pair : {&p, &later}) {
+        put(pair->b, "x");
+        REQUIRE((set.wait_for(pair->a) == EPOLLIN && take(pair->a, 1) == "x"));
+    }
 }
 
 TEST_CASE("a connection that a spawn's file actions name stays on the kernel", "[holders]") {

@@ -1,4 +1,4 @@
-// The memory that shared-memory lanes keep.
+// The memory that lanes keep.
 #include <sstream>
 
 #include "tests/support/test.hpp"
@@ -86,6 +86,20 @@ TEST_CASE("an idle child keeps no pages of the lanes that its parent has closed"
     remote.fd.close();
     closed.open();
     REQUIRE(idle.wait() == 0);
+}
+
+TEST_CASE("an epoll set that nobody waits for keeps nothing of closed connections",
+          "[resources][one-host]") {
+    const Epoll set;
+    const auto churn = [&](int count) {
+        for (int i = 0; i < count; ++i) {
+            const Pair p;
+            set.add(p.a, EPOLLIN);
+        }
+        return anonymous_kib();
+    };
+    const long before = churn(200);
+    REQUIRE(churn(600) - before < 300);
 }
 
 }  // namespace rs::test

@@ -22,7 +22,7 @@ constexpr std::size_t busy_part = 4 * 8448;
 struct Message {
     enum Kind : std::uint32_t { hello = 1, offer, accept };
     std::uint32_t magic = 0x6d687372;
-    std::uint32_t version = 6;
+    std::uint32_t version = 7;
     std::uint32_t kind = hello;
     std::uint32_t is_client = 1;
     std::uint64_t process = 42;

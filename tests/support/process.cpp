@@ -245,6 +245,12 @@ void enter_private_network() {
     must(ioctl(control, SIOCSIFFLAGS, &request), "SIOCSIFFLAGS");
 }
 
+void advance_clock_of_children(int seconds) {
+    if (unshare(CLONE_NEWTIME) != 0) skip("it needs the right to make a time namespace");
+    const Fd offsets(must(open("/proc/self/timens_offsets", O_WRONLY), "the clocks' offsets"));
+    must(dprintf(offsets, "monotonic %d 0\n", seconds), "a new offset");
+}
+
 void install_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise) {
     must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, filter(numbers, action, otherwise)), "prctl");
 }

@@ -95,6 +95,8 @@ std::size_t exhaust_descriptors();
 void raise_descriptor_limit(rlim_t count);
 // Moves to a new network namespace with only loopback, or skips the case.
 void enter_private_network();
+// Gives them a time namespace whose monotonic clock is ahead, or skips the case.
+void advance_clock_of_children(int seconds);
 // Installs a filter that gives `action` (a SECCOMP_RET_ value) for the calls in `numbers`, and
 // `otherwise` for the rest.
 void install_filter(const std::vector<long>& numbers, unsigned action, unsigned otherwise);
