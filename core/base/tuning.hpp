@@ -88,8 +88,23 @@ inline constexpr base::Duration order_patience = 20us;
 inline constexpr base::Duration shortest_jiffy = 1ms;
 // A sleep among the bells lasts whole milliseconds, and may end this much later than it should.
 inline constexpr base::Duration longest_overrun = 100us;
-// How soon a change of the cgroup's CPU quota is noticed.
+// How soon a change of the cgroup's CPU quota, or of its count of tasks, is noticed.
 inline constexpr base::Duration quota_interval = 1s;
+// And one of a thread's scheduling policy. Well below any useful RLIMIT_RTTIME.
+inline constexpr base::Duration policy_interval = 2ms;
+
+// Memory.
+
+// Lanes leave this part of a machine's or cgroup's memory for programs to grow into.
+inline constexpr std::uint64_t reserve_part = 8;
+inline constexpr std::uint64_t largest_reserve = 256 << 20;
+// Of the rest, a process takes this part before it looks again.
+inline constexpr std::uint64_t spare_part = 4;
+// A look costs as much as a few dozen pages, and grows stale.
+inline constexpr std::int64_t first_allowance = 512 << 10;
+inline constexpr std::uint64_t largest_allowance = 8 << 20;
+// What each end of an idle lane takes, with the kernel's page tables.
+inline constexpr std::size_t idle_lane_size = 32 << 10;
 
 // Promotion.
 

@@ -69,7 +69,7 @@ constexpr Trial trials[] = {
     {SYS_clone3}, {SYS_clone, {thread_flags}}, {SYS_set_robust_list}, {SYS_rseq},
     {SYS_prctl, {PR_SET_NAME}}, {SYS_futex, {0, FUTEX_WAKE_PRIVATE}}, {SYS_futex, {0, FUTEX_WAKE}},
     {SYS_nanosleep}, {SYS_sched_yield}, {SYS_getrandom}, {SYS_geteuid}, {SYS_getpid}, {SYS_gettid},
-    {SYS_capget}, {SYS_faccessat}, {SYS_readlinkat},
+    {SYS_sched_getscheduler}, {SYS_capget}, {SYS_faccessat}, {SYS_readlinkat},
     {SYS_tkill}, {SYS_tgkill}, {SYS_rt_tgsigqueueinfo}, {SYS_rt_sigaction},
 };
 constexpr Trial directory_trials[] = {

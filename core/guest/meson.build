@@ -1,10 +1,12 @@
 core_sources += files(
   'bad_buffer.cpp',
+  'cgroups.cpp',
   'fd.cpp',
   'fdinfo.cpp',
   'filter.cpp',
   'filter_code.cpp',
   'fork.cpp',
+  'headroom.cpp',
   'heap.cpp',
   'heirs.cpp',
   'loaded_object.cpp',

@@ -4,6 +4,8 @@
 
 #include <bit>
 
+#include "core/guest/headroom.hpp"
+
 namespace rs::rc {
 namespace {
 
@@ -137,7 +139,8 @@ Buffers::Growth Buffers::ring_wanted(const SendRing& ring, std::size_t waiting) 
 
 verbs::Memory Buffers::allocate(verbs::Domain& domain, Use use, Growth growth) {
     verbs::Memory memory;
-    if (growth.needed || verbs::api().pinning().can_spare(growth.size)) {
+    if (growth.needed ||
+        (verbs::api().pinning().can_spare(growth.size) && guest::can_spare_memory(growth.size))) {
         memory.open(domain, growth.size,
                     use == Use::window ? verbs::Access::remote_write : verbs::Access::local_read);
     }

@@ -26,6 +26,8 @@ struct Habits {
     base::Duration patience;
     unsigned streak;
     base::Time last_pump;
+    base::Time policy_known_until;
+    bool is_real_time;
 };
 
 constinit thread_local Habits habits __attribute__((tls_model("initial-exec"))){};
@@ -44,6 +46,17 @@ base::Duration full_budget(base::Duration patience) {
 base::Duration contended_budget() {
     const std::optional<std::uint32_t> chosen = guest::settings().tunables.polling_time_us;
     return chosen ? base::Duration::max() : tuning::longest_spin;
+}
+
+// Such a thread's spin or yield lets no ordinary one run, and counts towards RLIMIT_RTTIME.
+bool is_real_time(base::Time time) {
+    if (BOOST_UNLIKELY(time >= habits.policy_known_until)) {
+        const long policy = sys::call(SYS_sched_getscheduler, 0) & ~SCHED_RESET_ON_FORK;
+        habits.is_real_time =
+            policy == SCHED_FIFO || policy == SCHED_RR || policy == SCHED_DEADLINE;
+        habits.policy_known_until = time + tuning::policy_interval;
+    }
+    return habits.is_real_time;
 }
 
 }  // namespace
@@ -81,8 +94,11 @@ bool Spinner::again(base::Time deadline, Prospect prospect) {
 Spinner::Stage Spinner::first_stage(base::Time deadline, Prospect prospect) {
     const std::optional<std::uint32_t> chosen = guest::settings().tunables.polling_time_us;
     // Even one yield is a spin, if it finds nothing to run and the peer answers meanwhile.
-    if (chosen ? *chosen == 0 : prospect == Prospect::other_cpu && cpu_is_rationed())
+    if (chosen
+            ? *chosen == 0
+            : (prospect == Prospect::other_cpu && cpu_is_rationed()) || is_real_time(recently_)) {
         return Stage::over;
+    }
     habits.parting.wait_begins(recently_);
     shares_cpu_ = prospect != Prospect::other_cpu;
     if (prospect == Prospect::quick_on_same_cpu && habits.parting.is_due(recently_)) {

@@ -6,12 +6,18 @@
 #include <algorithm>
 
 #include "core/base/sys.hpp"
+#include "core/base/tuning.hpp"
+#include "core/guest/headroom.hpp"
 #include "core/shm/links.hpp"
 #include "core/shm/wire.hpp"
 
 namespace rs::shm {
 
 namespace {
+
+bool can_spare_lane() {
+    return guest::could_spare_mappings() && guest::can_spare_memory(tuning::idle_lane_size);
+}
 
 template <typename Wanted>
 base::Ref<Port> take_last(std::vector<base::Ref<Port>>& ports, Wanted wanted) {
@@ -208,7 +214,7 @@ base::Ref<Port> Link::claim_spare() {
 base::Ref<Port> Link::send_new_port() {
     guest::Fd file;
     guest::Mapping memory;
-    if (!guest::could_spare_mappings() || create_lane_memory(file, memory) < 0) return {};
+    if (!can_spare_lane() || create_lane_memory(file, memory) < 0) return {};
     base::Ref<Port> port = base::make_ref<Port>(std::move(memory));
     const guest::Lock lock(mutex_);
     if (!port || !take_slot(*port)) return {};
@@ -308,8 +314,7 @@ int Link::receive() {
     if (closed_) return -ECONNRESET;
     LinkMessage message;
     const bool wants_lane = own_end().open_requests != 0 &&
-                            spares_.size() < std::size(own_end().requests) &&
-                            guest::could_spare_mappings();
+                            spares_.size() < std::size(own_end().requests) && can_spare_lane();
     const int result = receive_on_link(ringer_.connection(), wants_lane, message);
     if (result == -EAGAIN) return result;
     if (result < 0) {

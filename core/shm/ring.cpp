@@ -8,6 +8,7 @@
 #include "core/base/clock.hpp"
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
+#include "core/guest/headroom.hpp"
 #include "core/guest/mapping.hpp"
 #include "core/guest/mutex.hpp"
 
@@ -145,6 +146,7 @@ void Writer::close() {
     const std::uint64_t written = pipe_.written.fetch_or(Pipe::closed) & ~Pipe::closed;
     if (written == written_) return;
     // The writes were another process's.
+    free_until_ = 0;
     written_ = written;
     consumed_ =
         std::max(Pipe::offset_in(consumed, written), written - std::min(written, spill_size));
@@ -196,6 +198,7 @@ std::size_t Writer::backlog() {
 void Writer::restart() {
     rings_.base = written_;
     rings_.spill_from = no_spill;
+    free_until_ = 0;
     pipe_.base.store(written_, std::memory_order_relaxed);
     pipe_.spill_from.store(no_spill, std::memory_order_relaxed);
 }
@@ -243,14 +246,16 @@ bool Writer::populate(std::span<std::byte> room) {
     pages_.used.*part = std::max(pages_.used.*part, end);
     std::uint32_t& known = pages_.populated.*part;
     if (BOOST_LIKELY(end <= known)) return true;
-    starved_ = starved_ || !guest::populate(ring + known, end - known);
-    if (!starved_) known = (end + page - 1) / page * page;
+    const std::size_t more = (end - known + page - 1) / page * page;
+    starved_ = starved_ || !guest::can_spare_memory(more) || !guest::populate(ring + known, more);
+    if (!starved_) known += more;
     return !starved_;
 }
 
 // Decides which ring the next bytes go to, and returns how many of `wanted` fit there in one piece.
 std::size_t Writer::make_room(std::size_t wanted, bool may_spin) {
     const bool spilling = rings_.spill_from != no_spill;
+    free_until_ = 0;
     if (backlog() != 0 && may_spin && (spilling || backlog() + wanted > main_size)) {
         await_reader(spilling ? 0 : main_size - wanted);
     }
@@ -273,7 +278,8 @@ std::size_t Writer::write(Cursor& data, bool may_spin, Alarms& alarms) {
     const bool large = base::can_copy_past_cache && count >= StoreChoice::least_piece;
     const bool timed = large && stores_.timed();
     const base::Time start = timed ? base::now() : base::Time{};
-    if (!fits_in_page(count)) {
+    const bool looks = !fits_in_page(count);
+    if (looks) {
         count = make_room(count, may_spin && in_page() + count >= page);
         if (count == 0) return 0;
     }
@@ -286,6 +292,11 @@ std::size_t Writer::write(Cursor& data, bool may_spin, Alarms& alarms) {
     }
     if (BOOST_UNLIKELY(!publish(room, count, alarms))) return 0;
     data = rest;
+    // After a long write, a short one may be the next message's header, which must start again.
+    if (looks && count < page && rings_.spill_from == no_spill) {
+        free_until_ =
+            std::min(written_ + (page - in_page()) % page, consumed_ + std::min(main_size, limit_));
+    }
     if (large) stores_.on_piece(count, timed ? base::now() - start : base::Duration{});
     return count;
 }

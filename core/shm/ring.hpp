@@ -112,7 +112,10 @@ public:
     void commit(std::uint64_t tcp_offset);
     // Ends writing for every holder, and learns how far it got, whoever wrote.
     void close();
-    void set_limit(std::size_t limit) { limit_ = std::min(limit, spill_size); }
+    void set_limit(std::size_t limit) {
+        limit_ = std::min(limit, spill_size);
+        free_until_ = 0;
+    }
     [[nodiscard]] std::uint64_t written() const { return written_; }
     [[nodiscard]] bool corrupt() const { return corrupt_; }
     // Whether a write has been refused a page.
@@ -130,8 +133,7 @@ public:
     std::size_t write_file(const FileRange& range, bool may_spin, Alarms& alarms);
     // Reading the reader's offset costs a cache miss, so a write within one page goes without.
     [[nodiscard]] bool fits_in_page(std::size_t count) const {
-        return in_page() != 0 && count <= page - in_page() && rings_.spill_from == no_spill &&
-               written_ - consumed_ + count <= std::min(main_size, limit_);
+        return written_ + count <= free_until_;
     }
     // False if the pipe is closed.
     BOOST_FORCEINLINE bool write_in_page(std::span<const std::byte> bytes, Alarms& alarms) {
@@ -147,7 +149,11 @@ public:
     [[nodiscard]] std::span<const std::byte> retained(std::uint64_t offset) const;
 
     [[nodiscard]] const Stamps& stamps() const { return stamps_; }
-    void peer_answered() { stamps_.peer_answered(); }
+    // It has most likely read everything, so a reply that has left the first page can go back.
+    void peer_answered() {
+        stamps_.peer_answered();
+        if (written_ - rings_.base > page) free_until_ = 0;
+    }
 
     [[nodiscard]] Pages pages() const { return pages_; }
     // See Lane::trim.
@@ -186,6 +192,7 @@ private:
     std::uint64_t written_ = 0;
     std::uint64_t consumed_ = 0;  // as last seen
     std::size_t limit_ = spill_size;
+    std::uint64_t free_until_ = 0;       // see fits_in_page()
     std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
     std::uint32_t deepest_ = 0;          // backlog
     Pages pages_;

@@ -2,6 +2,7 @@
 
 #include "core/base/sys.hpp"
 #include "core/base/tuning.hpp"
+#include "core/guest/headroom.hpp"
 #include "core/guest/heirs.hpp"
 #include "core/guest/mapping.hpp"
 #include "core/rc/search.hpp"
@@ -98,6 +99,8 @@ Reason Promoter::start(Owner& owner, Carrier& carrier, base::Ref<Lookup>& lookup
                          carrier.original_destination(endpoints.peer.family());
     if (refusal != Reason::none) return refusal;
     if (!early && !traffic().reaches(limits(socket.policy()))) return Reason::below_threshold;
+    if (!guest::can_spare_memory(tuning::idle_lane_size)) return Reason::no_memory;
+    if (!guest::can_spare_thread()) return Reason::no_thread;
 
     auto started = base::make_ref<Lookup>(owner, carrier, finders[finder_], endpoints);
     if (!started) return Reason::no_memory;

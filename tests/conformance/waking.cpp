@@ -146,4 +146,38 @@ TEST_CASE("every thread that is blocked on one socket gets its byte", "[waking]"
     CHECK(info(p.a).pauses <= 2);
 }
 
+TEST_CASE("a real-time thread sleeps where an ordinary one would spin", "[waking][one-host]") {
+    const auto move_to = [](int cpu) {
+        cpu_set_t set{};
+        CPU_SET(cpu, &set);
+        return sched_setaffinity(0, sizeof set, &set) == 0;
+    };
+    if (!move_to(1)) skip("it needs two CPUs");
+    const Remote peer([](int fd) {
+        for (set_nonblocking(fd);; put(fd, "r")) {
+            while (try_recv(fd) != 1) {
+            }
+            for (const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(25);
+                 std::chrono::steady_clock::now() < end;) {
+            }
+        }
+    });
+    if (!move_to(0)) skip("it needs two CPUs");
+    const sched_param priority{1};
+    if (sched_setscheduler(0, GENERATE(SCHED_FIFO, SCHED_RR), &priority) != 0)
+        skip("it needs the right to real-time scheduling");
+    sleep_ms(10);
+    rusage before{};
+    rusage after{};
+    getrusage(RUSAGE_THREAD, &before);
+    for (int i = 0; i < 1000; ++i) {
+        put(peer.fd, "q");
+        REQUIRE(take(peer.fd, 1) == "r");
+    }
+    getrusage(RUSAGE_THREAD, &after);
+    const sched_param none{};
+    must(sched_setscheduler(0, SCHED_OTHER, &none), "the usual policy");
+    REQUIRE(after.ru_nvcsw - before.ru_nvcsw > 500);
+}
+
 }  // namespace rs::test

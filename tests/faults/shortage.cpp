@@ -188,13 +188,13 @@ TEST_CASE("each acquisition for a process's first lane fails once", "[shortage]"
 }
 
 // The lab runs these two, in a guest of their own.
-TEST_CASE("the commit limit is reached at each acquisition", "[.commit-limit]") {
+TEST_CASE("the commit limit is reached at each acquisition", "[.own-machine]") {
     const CommitLimit limit;
     keep_spare_heap();
     fail_in_turn(Shortage::passing, &limit);
 }
 
-TEST_CASE("a stream goes on when the commit limit is reached", "[.commit-limit]") {
+TEST_CASE("a stream goes on when the commit limit is reached", "[.own-machine]") {
     const CommitLimit limit;
     keep_spare_heap();
     // The first page, the main ring, and the spill ring; and both after their pages were freed.

@@ -43,18 +43,20 @@ with_few_ports() {
 	suite conformance 'thousands of promoted connections*'
 }
 
-# Not of RDMA, but it needs a machine whose commit limit it may change.
-with_strict_overcommit() {
-	[[ -z $real_device ]] || { echo "SKIP overcommit: it would starve a real host" && return; }
+# Not of RDMA, but it needs a machine whose commit limit and cgroups it may change.
+with_own_machine() {
+	[[ -z $real_device ]] || { echo "SKIP limits: they would starve a real host" && return; }
 	sysctl -q vm.overcommit_kbytes=1000000000 vm.overcommit_memory=2 || fail "strict overcommit"
-	suite faults '[commit-limit]' LD_PRELOAD= RSTEST_PATH=kernel
-	suite faults '[commit-limit]' RS_VIA=shm RSTEST_PATH=shm RSTEST_SEARCH_MS=300 RSTEST_TIMEOUT=400
+	mount -t cgroup2 none /sys/fs/cgroup || fail "mounting cgroups"
+	echo +memory +pids >/sys/fs/cgroup/cgroup.subtree_control || fail "their controllers"
+	suite faults '[own-machine]' LD_PRELOAD= RSTEST_PATH=kernel
+	suite faults '[own-machine]' RS_VIA=shm RSTEST_PATH=shm RSTEST_SEARCH_MS=300 RSTEST_TIMEOUT=400
 }
 
 on_siw() {
 	if $full; then suite conformance "$everything"; else suite conformance '[ending][field]'; fi
 	suite stress '*epoll' RSTEST_ROUNDS=1
-	with_strict_overcommit
+	with_own_machine
 }
 
 if (($#)); then

@@ -20,7 +20,6 @@ subdir('shm')
 subdir('stream')
 subdir('status')
 subdir('rc')
-subdir('reactor')
 subdir('native')
 subdir('ud')
 

@@ -1,2 +1,2 @@
-unit_sources += files('copy.cpp', 'filter_code.cpp', 'loaded_object.cpp', 'os.cpp', 'parting.cpp',
-  'yielding.cpp')
+unit_sources += files('cgroups.cpp', 'copy.cpp', 'filter_code.cpp', 'loaded_object.cpp', 'os.cpp',
+  'parting.cpp', 'yielding.cpp')

@@ -65,6 +65,18 @@ TEST_CASE("light traffic stays in the ring's first page", "[shm]") {
                       [](std::byte b) { return b == std::byte{}; }));
 }
 
+TEST_CASE("messages that are written in parts do not walk through the ring", "[shm]") {
+    const auto [body, trailer, is_answered] = GENERATE(table<long, long, bool>(
+        {{16'000, 0, false}, {16'000, 7, true}, {1000, 0, true}, {1000, 7, true}}));
+    Pair p;
+    for (int i = 0; i < 500; ++i) {
+        if (is_answered) p.writer.peer_answered();
+        const auto size = static_cast<long>(p.write(3) + p.write(body) + p.write(trailer));
+        REQUIRE(p.read(size) == 3 + body + trailer);
+    }
+    CHECK(p.writer.pages().populated.size() <= 16384);
+}
+
 TEST_CASE("a trim frees pages only if they hold nothing, and half have gone unused", "[shm]") {
     Pair p;
     const auto passes = [&](long size) {

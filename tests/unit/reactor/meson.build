@@ -1,1 +1,0 @@
-unit_sources += files('cpu_quota.cpp')
