@@ -106,7 +106,10 @@ int Stream::shutdown(int how) {
 
 std::uint32_t Stream::ready(std::size_t low_water) {
     std::uint32_t events = 0;
-    if (unread() >= low_water) events |= POLLIN | POLLRDNORM;
+    // As in Linux, a full buffer counts, since the mark might never be reached.
+    if (const std::size_t count = unread();
+        count >= low_water || (count != 0 && connection_->is_full()))
+        events |= POLLIN | POLLRDNORM;
     if (input_ended()) events |= POLLIN | POLLRDNORM | POLLRDHUP;
     if (broken_ || write_shut_ || ending_.peer_disconnected || connection_->writable()) {
         events |= POLLOUT | POLLWRNORM;

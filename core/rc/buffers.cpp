@@ -59,6 +59,7 @@ int Buffers::open(verbs::Domain& domain, const Sizes& sizes, Protocol::Setup& se
     setup.ring = small_ring_ = all.part(ring_at, small_ring_size);
     setup.window = setup.small_window = small_window_ = all.part(fixed, size - fixed);
     is_lane_ = setup.lane.has_value();
+    if (!is_lane_) unread_window_ = window_.limit;
 
     // A native stream has no sender's buffer to make up for a small start.
     const std::size_t start = std::min(least_window, window_.limit);

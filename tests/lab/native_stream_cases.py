@@ -201,6 +201,32 @@ class Talking(Case):
         self.assertEqual(wait_for(server, POLLIN), POLLIN)
         self.assertEqual(server.recv(9), b"abcd")
 
+    def test_a_mark_beyond_the_first_window(self):
+        client, server = self.pair()
+        server.setsockopt(SOL_SOCKET, socket.SO_RCVLOWAT, 300_000)
+        sender = threading.Thread(target=client.sendall, args=[bytes(400_000)])
+        sender.start()
+        self.assertEqual(wait_for(server, POLLIN), POLLIN)
+        self.assertEqual(len(server.recv(400_000, socket.MSG_WAITALL)), 400_000)
+        sender.join()
+
+    def test_a_peek_waits_for_more_than_is_left_of_the_window(self):
+        client, server = self.pair()
+        sender = threading.Thread(target=client.sendall, args=[bytes(210_000)])
+        sender.start()
+        self.assertEqual(len(server.recv(110_000, socket.MSG_WAITALL)), 110_000)
+        self.assertEqual(len(server.recv(100_000, socket.MSG_WAITALL | socket.MSG_PEEK)), 100_000)
+        sender.join()
+
+    def test_both_ends_write_before_they_read(self):
+        client, server = self.pair()
+        sender = threading.Thread(target=client.sendall, args=[bytes(500_000)])
+        sender.start()
+        server.sendall(bytes(500_000))
+        for end in server, client:
+            self.assertEqual(len(end.recv(500_000, socket.MSG_WAITALL)), 500_000)
+        sender.join()
+
     def test_tcp_info(self):
         client, _ = self.pair()
         state, segment = struct.unpack_from(
