@@ -15,10 +15,6 @@ namespace rs::shm {
 
 namespace {
 
-bool can_spare_lane() {
-    return guest::could_spare_mappings() && guest::can_spare_memory(tuning::idle_lane_size);
-}
-
 template <typename Wanted>
 base::Ref<Port> take_last(std::vector<base::Ref<Port>>& ports, Wanted wanted) {
     const auto place =
@@ -214,7 +210,10 @@ base::Ref<Port> Link::claim_spare() {
 base::Ref<Port> Link::send_new_port() {
     guest::Fd file;
     guest::Mapping memory;
-    if (!can_spare_lane() || create_lane_memory(file, memory) < 0) return {};
+    if (!guest::could_spare_mappings() || !guest::can_spare_memory(tuning::idle_lane_size) ||
+        create_lane_memory(file, memory) < 0) {
+        return {};
+    }
     base::Ref<Port> port = base::make_ref<Port>(std::move(memory));
     const guest::Lock lock(mutex_);
     if (!port || !take_slot(*port)) return {};
@@ -314,14 +313,15 @@ int Link::receive() {
     if (closed_) return -ECONNRESET;
     LinkMessage message;
     const bool wants_lane = own_end().open_requests != 0 &&
-                            spares_.size() < std::size(own_end().requests) && can_spare_lane();
+                            spares_.size() < std::size(own_end().requests) &&
+                            guest::could_spare_mappings();
     const int result = receive_on_link(ringer_.connection(), wants_lane, message);
     if (result == -EAGAIN) return result;
     if (result < 0) {
         hang_up();
     } else if (message.socket) {
         ringer_.install(message.bell, std::move(message.socket));
-    } else if (message.lane) {
+    } else if (message.lane && guest::can_spare_memory(tuning::idle_lane_size)) {
         base::Ref<Port> port = base::make_ref<Port>(std::move(message.lane));
         if (port && take_slot(*port)) spares_.push_back(std::move(port));
     } else {
