@@ -26,10 +26,10 @@ Lane::Lane(base::Ref<Port> port, unsigned side, base::Ref<Link> link)
       side_(side),
       self_(header().ends[side]),
       other_(header().ends[1 - side]),
-      reader_(in(), rings_of(1 - side)),
-      writer_(out(), rings_of(side), port_->pages),
       link_(std::move(link)),
-      forks_at_start_(guest::fork_mark()) {
+      forks_at_start_(guest::fork_mark()),
+      reader_(in(), rings_of(1 - side)),
+      writer_(out(), rings_of(side), port_->pages) {
     self_.cpu.store(-1, std::memory_order_relaxed);
 }
 

@@ -111,8 +111,6 @@ private:
     const unsigned side_;
     End& self_;
     const End& other_;
-    Reader reader_;
-    Writer writer_;
     Listener* listener_ = nullptr;
     base::Ref<Link> link_;
     std::uint32_t forks_at_start_;
@@ -127,6 +125,8 @@ private:
     bool wants_stamps_ = false;
     bool wants_room_ = false;
     bool inherited_ = false;
+    Reader reader_;
+    Writer writer_;  // last, since its end is seldom used
 };
 
 }  // namespace rs::shm

@@ -192,13 +192,14 @@ private:
     std::uint64_t written_ = 0;
     std::uint64_t consumed_ = 0;  // as last seen
     std::size_t limit_ = spill_size;
-    std::uint64_t free_until_ = 0;       // see fits_in_page()
-    std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
-    std::uint32_t deepest_ = 0;          // backlog
-    Pages pages_;
+    std::uint64_t free_until_ = 0;  // see fits_in_page()
     bool starved_ = false;
     bool corrupt_ = false;
+    std::uint32_t deepest_ = 0;  // backlog
     Stamps stamps_;
+    // A small write needs none of these.
+    std::uint64_t impatient_until_ = 0;  // no waiting for the reader before this offset
+    Pages pages_;
     StoreChoice stores_;
 };
 
