@@ -248,6 +248,8 @@ inline constexpr base::Duration longest_wait = 60s;
 inline constexpr base::Duration longest_fork = 100ms;
 // After the program has needed our descriptors or a single thread, we leave it alone this long.
 inline constexpr base::Duration vacancy = 1s;
+// To look for an epoll set in other programs holds up its waiter, so that is done ever more rarely.
+inline constexpr base::Duration longest_refusal = 10min;
 
 // The kernel's own tuning never goes below this, so the program has asked for a smaller buffer.
 inline constexpr std::size_t least_tuned_send_buffer = 46080;

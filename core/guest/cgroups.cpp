@@ -23,8 +23,11 @@ std::optional<std::uint64_t> number_at(const std::string& path) {
 }
 
 // What the kernel would drop, and not kill for.
-std::uint64_t cache_of(const std::string& group, bool version_2) {
-    std::uint64_t sum = 0;
+std::uint64_t cache_of(const std::string& group, bool version_2, std::uint64_t limit) {
+    // Version 1 lumps cached names with page tables, which would hardly take half of the limit.
+    const std::uint64_t kernels =
+        version_2 ? 0 : number_at(group + "/memory.kmem.usage_in_bytes").value_or(0);
+    std::uint64_t sum = kernels - std::min(kernels, limit / 2);
     for_each_line((group + "/memory.stat").c_str(), [&](std::string_view line) {
         const std::string_view key = take_until(line, ' ');
         if (version_2 ? key == "active_file" || key == "inactive_file" || key == "slab_reclaimable"
@@ -101,7 +104,7 @@ std::uint64_t Cgroups::spare_memory(std::uint64_t wanted) const {
             return beyond_reserve(limit + cache - std::min(used, limit + cache), limit);
         };
         if (spare_with(0) < wanted)
-            wanted = std::min(wanted, spare_with(cache_of(group, version_2)));
+            wanted = std::min(wanted, spare_with(cache_of(group, version_2, limit)));
     });
     return wanted;
 }

@@ -111,6 +111,10 @@ DescriptorCreation::DescriptorCreation() : lock_(creation_mutex) {
     await_forks();
 }
 
+bool DescriptorCreation::would_wait() {
+    return creation_mutex.is_held() || fork_is_under_way();
+}
+
 Mutex& descriptor_registry_mutex() {
     return registry_mutex;
 }

@@ -26,6 +26,8 @@ void unhide_descriptor(int& number);
 class DescriptorCreation {
 public:
     DescriptorCreation();
+    // Its holder may be in a lingering close, or loading a library.
+    static bool would_wait();
 
 private:
     Lock lock_;

@@ -6,6 +6,7 @@
 
 #include "core/base/tuning.hpp"
 #include "core/guest/cgroups.hpp"
+#include "core/guest/fd.hpp"
 #include "core/guest/fork.hpp"
 #include "core/guest/small_file.hpp"
 
@@ -55,6 +56,8 @@ bool can_spare_memory(std::size_t size) {
     const auto wanted = static_cast<std::int64_t>(size);
     if (known.allowance.fetch_sub(wanted) >= wanted) return true;
     if (base::now() < known.no_memory_until.load()) return false;
+    // A send must not wait, so the look is left to the next.
+    if (DescriptorCreation::would_wait()) return true;
     // Other processes may be looking at the same memory.
     const auto share = static_cast<std::int64_t>(
         spare_memory(tuning::spare_part * (size + tuning::largest_allowance)) / tuning::spare_part);

@@ -61,7 +61,8 @@ bool EpollSet::hold(bool regardless) {
 // The other holder, or the shortage, may soon be gone. But to ask again is dear.
 bool EpollSet::refuse_hold() {
     if (holds_ != 0) hidden_ = true;
-    refuses_until_ = base::now() + tuning::vacancy;
+    refuses_until_ = base::now() + refusal_time_;
+    refusal_time_ = std::min(refusal_time_ * tuning::back_off, tuning::longest_refusal);
     return false;
 }
 

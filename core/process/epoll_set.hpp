@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "core/base/tuning.hpp"
 #include "core/guest/heirs.hpp"
 #include "core/process/epoll_member.hpp"
 #include "core/process/epoll_mirrors.hpp"
@@ -149,6 +150,7 @@ private:
     std::atomic<unsigned> sleeper_count_{0};
     bool lent_ = false;
     base::Time refuses_until_{};
+    base::Duration refusal_time_ = tuning::vacancy;
     base::Time made_ = guest::birth_clock();  // `never` in a forked child
     bool bells_attended_ = false;             // by one of the sleepers
     std::atomic<unsigned> member_count_{0};

@@ -47,6 +47,7 @@ public:
     void install(Protocol& protocol, Use use, Growth growth, verbs::Memory& memory);
     // After a failure, growth is not tried until this is called.
     void allow_growth() { window_.refused = ring_.refused = Refused::nothing; }
+    [[nodiscard]] bool window_was_refused() const { return window_.refused != Refused::nothing; }
     // Whether needed growth has been refused.
     [[nodiscard]] bool stuck() const {
         return window_.refused == Refused::everything || ring_.refused == Refused::everything;

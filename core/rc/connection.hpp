@@ -69,7 +69,7 @@ public:
 
     // As in Lane. A short write() or a false writable() is followed by notify(POLLOUT).
     [[nodiscard]] virtual std::size_t readable() const = 0;
-    // Whether no more can come until some are read, or the window has grown.
+    // Whether no more can come until some are read.
     [[nodiscard]] virtual bool is_full() const = 0;
     virtual std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) = 0;
     [[nodiscard]] virtual bool writable() = 0;

@@ -230,6 +230,11 @@ void Link::post(std::span<const Action> actions) {
 }
 
 // Registering is slow and calls malloc: not under the lock, and not in a signal handler.
+bool Link::is_full() {
+    const guest::Lock lock(mutex());
+    return protocol_.inbound().starved() && !buffers_.window_for_unread(protocol_.inbound());
+}
+
 void Link::grow(Buffers::Use use, Buffers::Growth growth) {
     if (guest::in_signal_handler()) {
         const guest::Lock lock(mutex());
@@ -245,6 +250,9 @@ void Link::grow(Buffers::Use use, Buffers::Growth growth) {
     const verbs::QueuePair::Copying copying(
         queue_pair(), use == Buffers::Use::ring ? protocol_.ring().used() : 0);
     buffers_.install(protocol_, use, growth, memory);
+    // A waiter under a low-water mark must hear that the window is full.
+    if (use == Buffers::Use::window && !is_lane_ && buffers_.window_was_refused())
+        announced_bytes_ = 0;
     std::size_t& largest = poster_.counters().largest_window;
     largest = std::max(largest, protocol_.inbound().window().size);
     send();

@@ -73,6 +73,8 @@ public:
         std::size_t readable;
     };
     Status poll();
+    // As in Connection.
+    bool is_full();
     // Empty once it has ended.
     base::Ref<verbs::Domain> live_domain();
     [[nodiscard]] status::Path path() const {

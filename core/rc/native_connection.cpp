@@ -27,9 +27,7 @@ public:
     [[nodiscard]] std::size_t readable() const override {
         return link_->inspect([](Protocol& protocol) { return protocol.inbound().readable(); });
     }
-    [[nodiscard]] bool is_full() const override {
-        return link_->inspect([](Protocol& protocol) { return protocol.inbound().starved(); });
-    }
+    [[nodiscard]] bool is_full() const override { return link_->is_full(); }
     std::size_t read(Cursor& data, ReadMode mode, std::size_t skip) override {
         return link_->read(data, mode, skip);
     }

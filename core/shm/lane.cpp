@@ -342,8 +342,8 @@ std::size_t Lane::write_file(const FileRange& range) {
 }
 
 bool Lane::write_small(std::span<const std::byte> bytes) {
-    if (!writer_.fits_in_page(bytes.size()) || has_news()) return false;
     note_write();
+    if (!writer_.fits_in_page(bytes.size()) || has_news()) return false;
     Alarms alarms = 0;
     const bool written = writer_.write_in_page(bytes, alarms);
     if (BOOST_UNLIKELY(alarms != 0)) sound(alarms);

@@ -36,6 +36,39 @@ TEST_CASE("a connection that stays busy gives back the pages of a burst", "[reso
     REQUIRE(eventually([&] { return talks(p.a, p.b) && lane_pages() < few_pages; }));
 }
 
+TEST_CASE("replies that are written in parts need few pages", "[resources][one-host]") {
+    const std::size_t body = GENERATE(1000, 3000, 9000);
+    const Pair p;
+    set_option(p.b, IPPROTO_TCP, TCP_NODELAY, 1);
+    const long before = lane_pages();
+    for (int i = 0; i < 300; ++i) {
+        put(p.a, "q");
+        REQUIRE(take(p.b, 1) == "q");
+        put_pattern(p.b, 4);
+        put_pattern(p.b, body, 4);
+        take_pattern(p.a, 4 + body);
+    }
+    REQUIRE(lane_pages() - before < few_pages);
+}
+
+TEST_CASE("a send that needs pages does not wait for another thread's lingering close",
+          "[resources][one-host]") {
+    const Pair p;
+    const Listener listener;
+    const Fd lingering = dial_unseen(listener.address);
+    fill(lingering);
+    set_linger(lingering, 100);
+    Fd deaf = listener.accept();
+    const Pipe other;
+    Background closer([&] { return dup2(other.in, lingering); });
+    REQUIRE(closer.blocked());
+    put_pattern(p.a, burst);
+    REQUIRE(!closer.done());
+    deaf.close();
+    take_pattern(p.b, burst);
+    REQUIRE(closer.get() == lingering);
+}
+
 TEST_CASE("a spare that serves short connections gives back the pages of a burst",
           "[resources][one-host]") {
     restart_with({"RS_PROMOTE_AFTER"});

@@ -207,6 +207,8 @@ class Talking(Case):
         sender = threading.Thread(target=client.sendall, args=[bytes(400_000)])
         sender.start()
         self.assertEqual(wait_for(server, POLLIN), POLLIN)
+        if LANE:
+            self.assertGreaterEqual(queued(server), 300_000)
         self.assertEqual(len(server.recv(400_000, socket.MSG_WAITALL)), 400_000)
         sender.join()
 

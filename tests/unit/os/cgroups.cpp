@@ -80,6 +80,8 @@ TEST_CASE("a version 1 memory limit counts too", "[cgroups]") {
     CHECK(spare() == 5000);
     groups.write("memory/app/memory.limit_in_bytes", "8000");
     CHECK(spare() == 500);
+    groups.write("memory/app/memory.kmem.usage_in_bytes", "6000");
+    CHECK(spare() == 2500);
 }
 
 TEST_CASE("a group is short of tasks from half of its limit on", "[cgroups]") {
