@@ -5,6 +5,7 @@
 
 #include "core/base/futex.hpp"
 #include "core/base/sys.hpp"
+#include "core/base/tcp.hpp"
 #include "core/native/ib_address.hpp"
 #include "core/native/names.hpp"
 #include "core/rc/flushing.hpp"
@@ -112,7 +113,8 @@ int Socket::local_name(int fd, sockaddr* address, socklen_t* length) {
 
 int Socket::peer_name(int fd, sockaddr* address, socklen_t* length) {
     const guest::Lock lock(mutex());
-    if (state_ == State::inherited || (state_ == State::stream && !stream_.broken())) {
+    if (state_ == State::inherited ||
+        (state_ == State::stream && stream_.tcp_state() != base::tcp_state::closed)) {
         return copy_name(peer_, domain_, address, length);
     }
     return sys::call_int(SYS_getpeername, fd, address, length);

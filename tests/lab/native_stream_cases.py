@@ -249,6 +249,7 @@ class Talking(Case):
         self.assertEqual(read_all(client), b"answer")
         self.assertEqual(wait_for(client, EVERYTHING), EVERYTHING | POLLHUP)
         self.assertEqual(client.recv(1), b"")
+        self.assert_fails(errno.ENOTCONN, client.getpeername)
 
     def test_writing_after_shutdown(self):
         client, _ = self.pair()
