@@ -88,7 +88,7 @@ inline constexpr base::Duration order_patience = 20us;
 inline constexpr base::Duration shortest_jiffy = 1ms;
 // A sleep among the bells lasts whole milliseconds, and may end this much later than it should.
 inline constexpr base::Duration longest_overrun = 100us;
-// How soon a change of the cgroup's CPU quota, or of its count of tasks, is noticed.
+// How soon a change of the cgroup's CPU quota, tasks or memory is noticed.
 inline constexpr base::Duration quota_interval = 1s;
 // And one of a thread's scheduling policy. Well below any useful RLIMIT_RTTIME.
 inline constexpr base::Duration policy_interval = 2ms;
@@ -100,9 +100,9 @@ inline constexpr std::uint64_t reserve_part = 8;
 inline constexpr std::uint64_t largest_reserve = 256 << 20;
 // Of the rest, a process takes this part before it looks again.
 inline constexpr std::uint64_t spare_part = 4;
-// A look costs as much as a few dozen pages, and grows stale.
+// A look costs as much as a few dozen pages. The first allowance also stands in for a stale one.
 inline constexpr std::int64_t first_allowance = 512 << 10;
-inline constexpr std::uint64_t largest_allowance = 8 << 20;
+inline constexpr std::uint64_t largest_allowance = 64 << 20;
 // What each end of an idle lane takes, with the kernel's page tables.
 inline constexpr std::size_t idle_lane_size = 32 << 10;
 
@@ -240,6 +240,10 @@ inline constexpr base::Duration rdma_grace = 500ms;
 inline constexpr base::Duration resend_time = 20ms;
 // A dying process closes its descriptors one by one, so its reset may come before its link's end.
 inline constexpr base::Duration dying_time = 250ms;
+// If no reset follows, the peer's host is asked for one, ever more rarely, for about as long as it
+// would have repeated a FIN. The kernel sends a keepalive only after a silent second.
+inline constexpr base::Duration first_probe_delay = 1100ms;
+inline constexpr unsigned most_probes = 7;
 // A word from the peer that was on its way when its device took our STOP has come by then.
 inline constexpr base::Duration crossing_time = 20ms;
 // Where going on unanswered could give wrong bytes, we wait this long, and then reset.

@@ -16,7 +16,8 @@ namespace {
 // A race between threads costs a look more or less.
 struct Findings {
     std::atomic<std::int64_t> allowance{tuning::first_allowance};  // until the next look
-    std::atomic<base::Time> no_memory_until{};
+    std::atomic<base::Time> looked_at{};
+    std::atomic<bool> had_too_little{false};
     std::atomic<base::Time> tasks_known_until{};
     std::atomic<bool> has_spare_task{false};
 };
@@ -54,15 +55,19 @@ bool has_spare_task() try {
 bool can_spare_memory(std::size_t size) {
     Findings& known = findings.get();
     const auto wanted = static_cast<std::int64_t>(size);
+    const base::Duration age = base::now() - known.looked_at.load();
+    if (age > tuning::quota_interval && known.allowance > tuning::first_allowance)
+        known.allowance = tuning::first_allowance;
     if (known.allowance.fetch_sub(wanted) >= wanted) return true;
-    if (base::now() < known.no_memory_until.load()) return false;
+    if (known.had_too_little && age < tuning::tick) return false;
     // A send must not wait, so the look is left to the next.
     if (DescriptorCreation::would_wait()) return true;
     // Other processes may be looking at the same memory.
     const auto share = static_cast<std::int64_t>(
         spare_memory(tuning::spare_part * (size + tuning::largest_allowance)) / tuning::spare_part);
     known.allowance = share - wanted;
-    if (share < wanted) known.no_memory_until = base::now() + tuning::tick;
+    known.had_too_little = share < wanted;
+    known.looked_at = base::now();
     return share >= wanted;
 }
 

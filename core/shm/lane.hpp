@@ -73,6 +73,7 @@ public:
     Claim claim(unsigned turn) override;
     void resent(const Claim& claim, std::uint64_t up_to) override;
     void close_sending() override;
+    void free_pages() override { writer_.free_pages(); }
     void expect_elders() override { self_.has_elders = 1; }
     void set_guarded(bool guarded) override;
     [[nodiscard]] bool guarded() const override { return out().guard == Pipe::guarded; }

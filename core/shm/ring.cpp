@@ -336,11 +336,15 @@ std::span<const std::byte> Writer::retained(std::uint64_t offset) const {
 bool Writer::trim() {
     const std::size_t used = std::exchange(pages_.used, {}).size();
     if (pages_.populated.size() <= page) return false;
-    if (2 * used > pages_.populated.size() || backlog() != 0) return true;
+    return 2 * used > pages_.populated.size() || !free_pages();
+}
+
+bool Writer::free_pages() {
+    if (backlog() != 0) return false;
     restart();
     rings_.free_pages();
     pages_.populated = {};
-    return false;
+    return true;
 }
 
 }  // namespace rs::shm

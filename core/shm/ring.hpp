@@ -158,6 +158,8 @@ public:
     [[nodiscard]] Pages pages() const { return pages_; }
     // See Lane::trim.
     bool trim();
+    // False if the pipe is not empty.
+    bool free_pages();
 
 private:
     static constexpr std::size_t page = 4096;

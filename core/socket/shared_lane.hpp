@@ -60,6 +60,8 @@ public:
     virtual void resent(const Claim& claim, std::uint64_t up_to) = 0;
     // After the last resend. From now on no holder can write, or set the guard.
     virtual void close_sending() = 0;
+    // If nothing is left to read or resend.
+    virtual void free_pages() = 0;
     // Tells the peer that a holder which cannot see the lane may write to TCP behind an empty one.
     virtual void expect_elders() = 0;
     virtual void set_guarded(bool guarded) = 0;

@@ -9,6 +9,7 @@ core_sources += files(
   'notice.cpp',
   'options.cpp',
   'phases.cpp',
+  'probe.cpp',
   'promoter.cpp',
   'promotion.cpp',
   'receiver.cpp',

@@ -161,8 +161,7 @@ void Lookup::serve() {
     if (!guest::can_spare_mappings()) return lane_refused(Reason::no_mappings, true);
     if (lent_since_ != base::never && guest::heirs_may_hold(endpoints_.inode, lent_since_))
         return lane_refused(Reason::exec, true);
-    // Now, so that a resend never needs a descriptor to find out.
-    tcp::largest_send_buffer();
+    tcp::read_settings();
     reactor::review_cpu_quota();
     search_ = finder_.search(endpoints_, base::Ref<Search::Client>(this));
     if (!search_) return lane_refused(Reason::no_memory, true);

@@ -2,6 +2,7 @@
 // carries anything but the stream's next bytes, whoever reads it.
 #include "core/base/futex.hpp"
 #include "core/base/tuning.hpp"
+#include "core/guest/headroom.hpp"
 #include "core/stream/resume.hpp"
 #include "core/stream/turn.hpp"
 
@@ -149,6 +150,8 @@ event::Resent::Outcome ExactResume::resend(bool /*lane_failed*/, std::size_t& co
     fell_short_ = offset != end && !carrier_.dead();
     if (fell_short_) return Outcome::partial;
     release_linger();
+    // TCP has taken memory for a second copy.
+    if (count != 0 && !carrier_.dead() && !guest::can_spare_memory(count)) lane_->free_pages();
     return Outcome::whole;
 }
 

@@ -208,6 +208,7 @@ void Session::note_state() {
     } else if (sending == Sending::resending || resume_->wants_tick()) {
         tick_soon();
     }
+    if (BOOST_UNLIKELY(peer_.gone) && !probe_.has_begun()) probe();
     report();
 }
 

@@ -7,6 +7,7 @@
 #include "core/reactor/metronome.hpp"
 #include "core/stream/handover.hpp"
 #include "core/stream/owner.hpp"
+#include "core/stream/probe.hpp"
 #include "core/stream/receiver.hpp"
 #include "core/stream/sender.hpp"
 #include "core/stream/tick_pace.hpp"
@@ -105,6 +106,8 @@ private:
     void stop_timers();
     void on_tick();
     void on_trim();
+    void probe();
+    void on_probe();
     void on_attention();
     void on_late_edge();
     void note_full();
@@ -137,12 +140,14 @@ private:
     std::uint32_t pauses_counted_ = 0;
     std::uint32_t edges_when_full_ = ~0U;
     TickPace pace_;
+    Probe probe_;
     std::uint64_t earlier_bytes_ = lane_bytes();
     base::Time began_ = guest::birth_clock();
     base::Time grace_ends_ = base::never;
     std::optional<event::Occurred> posted_;
     reactor::Task attention_{*this, [this] { on_attention(); }};
     reactor::Task draining_tick_{*this, [this] { on_tick(); }};
+    reactor::Task next_probe_{*this, [this] { on_probe(); }};
     reactor::Task late_edge_{*this, [this] { on_late_edge(); }};
     reactor::Metronome::Beat tick_{*this, [this] { on_tick(); }};
     reactor::Metronome::Beat trusting_tick_{*this, [this] { on_tick(); }};

@@ -1,4 +1,4 @@
-// A session's timers, which watch its backlog and free its lane's unused pages.
+// A session's timers, which watch its backlog and a silent peer, and free its lane's unused pages.
 #include "core/base/tuning.hpp"
 #include "core/guest/fork.hpp"
 #include "core/reactor/cpu_quota.hpp"
@@ -21,6 +21,8 @@ void Session::stop_timers() {
     attention_.cancel();
     draining_tick_.cancel();
     late_edge_.cancel();
+    if (probe_.has_begun()) next_probe_.cancel();
+    probe_.end(carrier_.fd());
     metronomes->ticks.cancel(tick_);
     metronomes->trusting_ticks.cancel(trusting_tick_);
     metronomes->idle.cancel(slow_tick_);
@@ -58,6 +60,18 @@ void Session::on_tick() {
         if (next == Next::slow) metronomes->idle.post(slow_tick_);
     }
     owner_.session_advanced();
+}
+
+void Session::probe() {
+    const bool may_await_reset =
+        handover_.receiving() != Receiving::over && (kernel_ & tcp::ended) == 0;
+    if (!may_await_reset || disconnected_) return probe_.end(carrier_.fd());
+    if (const auto delay = probe_.step(carrier_.fd())) next_probe_.post_after(*delay);
+}
+
+void Session::on_probe() {
+    const guest::Lock lock(socket_->mutex());
+    if (resume_) probe();
 }
 
 void Session::on_trim() {

@@ -48,6 +48,15 @@ int int_option(int fd, int level, int name) {
     return value;
 }
 
+std::size_t default_low_water() {
+    static constinit std::atomic<std::size_t> known{0};
+    if (known == 0) {
+        known = std::max<std::size_t>(
+            guest::read_number("/proc/sys/net/ipv4/tcp_notsent_lowat").value_or(UINT_MAX), 1);
+    }
+    return known;
+}
+
 std::size_t queue_length(int fd, unsigned long request) {
     int count = 0;
     sys::call(SYS_ioctl, fd, request, &count);
@@ -200,7 +209,14 @@ std::size_t peer_window(int fd) {
 }
 
 std::size_t unsent_low_water(int fd) {
-    return std::max(int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT), 0);
+    const int own = int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT);
+    const std::size_t mark = own != 0 ? static_cast<unsigned>(own) : default_low_water();
+    return mark < INT_MAX ? mark : 0;
+}
+
+void read_settings() {
+    largest_send_buffer();
+    default_low_water();
 }
 
 ::linger linger_of(int fd) {

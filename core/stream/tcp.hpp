@@ -57,11 +57,13 @@ std::size_t unsent(int fd);
 // 0 before Linux 5.4.
 std::size_t peer_window(int fd);
 std::size_t buffer_size(int fd, int name);
-// TCP_NOTSENT_LOWAT, or 0.
+// TCP_NOTSENT_LOWAT or the host's default, or 0.
 std::size_t unsent_low_water(int fd);
 ::linger linger_of(int fd);
 // The most that SO_SNDBUF can be set to. The first call opens a file.
 std::size_t largest_send_buffer();
+// Those of the host. Call it early, so that a resend never needs a descriptor to find out.
+void read_settings();
 
 // While one exists, the socket takes as much as the kernel allows, whatever the program has set.
 class ExtraRoom {

@@ -1,7 +1,44 @@
-// Things underneath a TCP socket that change what its counters mean.
+// Things underneath a TCP socket that change its counters, its room or its packets.
+#include <net/if.h>
+
+#include <fstream>
+
 #include "tests/support/test.hpp"
 
 namespace rs::test {
+
+TEST_CASE("a peer's death is noticed although its last packet is lost", "[underneath][one-host]") {
+    enter_private_network();
+    const auto set_loopback = [control = UnixPair()](short flags) {
+        ifreq request{.ifr_ifrn = {"lo"}, .ifr_ifru = {.ifru_flags = flags}};
+        must(ioctl(control.a, SIOCSIFFLAGS, &request), "SIOCSIFFLAGS");
+    };
+    Remote remote = idle_peer("last");
+    set_option(remote.fd, IPPROTO_TCP, TCP_KEEPIDLE, 77);
+    REQUIRE(take(remote.fd, 4) == "last");
+    // Until no acknowledgement is owed.
+    sleep_ms(300);
+    set_loopback(0);
+    remote.child.kill();
+    // The longer one outlasts the first try.
+    sleep_ms(GENERATE(100, 1500));
+    set_loopback(IFF_UP);
+    REQUIRE(take_to_end(remote.fd).empty());
+    REQUIRE(eventually([&] {
+        return option(remote.fd, IPPROTO_TCP, TCP_KEEPIDLE) == 77 &&
+               option(remote.fd, SOL_SOCKET, SO_KEEPALIVE) == 0;
+    }));
+}
+
+TEST_CASE("the host's tcp_notsent_lowat bounds what a socket takes", "[underneath][one-host]") {
+    enter_private_network();
+    std::ofstream("/proc/sys/net/ipv4/tcp_notsent_lowat") << 16384;
+    const Pair p(Start::leaves_lane);
+    set_option(p.b, SOL_SOCKET, SO_RCVBUF, 65536);
+    const std::size_t held = fill(p.a);
+    REQUIRE(held <= 512 << 10);
+    take_pattern(p.b, held);
+}
 
 TEST_CASE("segments that this host dropped do not shift the lane's start",
           "[underneath][one-host]") {

@@ -55,6 +55,20 @@ TEST_CASE("bursts on many connections do not get their sender killed", "[.own-ma
     REQUIRE(sender.wait() == 0);
 }
 
+TEST_CASE("backlogs that move to TCP do not get their process killed", "[.own-machine]") {
+    constexpr std::size_t backlog = 1 << 20;
+    pattern(0, 0);
+    Child child([] {
+        enter_group("memory.max", "36M");
+        std::deque<Pair> pairs;
+        for (int i = 0; i < 20; ++i) pairs.emplace_back(Start::leaves_lane);
+        for (const Pair& p : pairs) put_pattern(p.a, backlog);
+        sleep_ms(500);
+        for (const Pair& p : pairs) take_pattern(p.b, backlog);
+    });
+    REQUIRE(child.wait() == 0);
+}
+
 TEST_CASE("a forking server keeps three quarters of its cgroup's tasks", "[.own-machine]") {
     constexpr int limit = 16;
     const Listener listener;
