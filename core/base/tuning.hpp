@@ -102,7 +102,10 @@ inline constexpr std::uint64_t largest_reserve = 256 << 20;
 inline constexpr std::uint64_t spare_part = 4;
 // A look costs as much as a few dozen pages. The first allowance also stands in for a stale one.
 inline constexpr std::int64_t first_allowance = 512 << 10;
-inline constexpr std::uint64_t largest_allowance = 64 << 20;
+// It takes more than the usual only where this many processes could.
+inline constexpr std::uint64_t usual_allowance = 8 << 20;
+inline constexpr std::uint64_t crowd_of_lookers = 64;
+inline constexpr std::uint64_t ample_memory = 4ULL << 30;
 // What each end of an idle lane takes, with the kernel's page tables.
 inline constexpr std::size_t idle_lane_size = 32 << 10;
 

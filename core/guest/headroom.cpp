@@ -63,8 +63,10 @@ bool can_spare_memory(std::size_t size) {
     // A send must not wait, so the look is left to the next.
     if (DescriptorCreation::would_wait()) return true;
     // Other processes may be looking at the same memory.
+    const std::uint64_t spare = spare_memory(tuning::spare_part * size + tuning::ample_memory);
     const auto share = static_cast<std::int64_t>(
-        spare_memory(tuning::spare_part * (size + tuning::largest_allowance)) / tuning::spare_part);
+        std::min(spare / tuning::spare_part,
+                 size + std::max(tuning::usual_allowance, spare / tuning::crowd_of_lookers)));
     known.allowance = share - wanted;
     known.had_too_little = share < wanted;
     known.looked_at = base::now();

@@ -23,6 +23,12 @@ constexpr Setting settings[] = {{IPPROTO_TCP, TCP_KEEPCNT, 127},
 
 }  // namespace
 
+bool Probe::program_keeps_alive(int fd) const {
+    int is_on = 0;
+    if (!programs_) sys::get_option(fd, SOL_SOCKET, SO_KEEPALIVE, is_on);
+    return is_on != 0;
+}
+
 std::optional<base::Duration> Probe::step(int fd) {
     if (count_ == 0 || programs_) {
         end(fd);

@@ -12,6 +12,7 @@ namespace rs::stream {
 class Probe {
 public:
     [[nodiscard]] bool has_begun() const { return count_ != 0; }
+    [[nodiscard]] bool program_keeps_alive(int fd) const;
     // Returns when to call it again, if ever.
     std::optional<base::Duration> step(int fd);
     // Puts back the program's options, if one is under way.

@@ -56,6 +56,7 @@ void Session::disconnect() {
 }
 
 void Session::occur(Occasion occasion, status::Reason reason) {
+    probe_.end(carrier_.fd());  // this process may be about to go
     // A stopped peer gets one moment, and not one for each of its connections.
     if (plan_for(occasion).receive != Plan::Receive::keep) {
         const base::Time start = std::min(base::now(), lane_.silent_since());

@@ -49,6 +49,7 @@ with_own_machine() {
 	sysctl -q vm.overcommit_kbytes=1000000000 vm.overcommit_memory=2 || fail "strict overcommit"
 	mount -t cgroup2 none /sys/fs/cgroup || fail "mounting cgroups"
 	echo +memory +pids >/sys/fs/cgroup/cgroup.subtree_control || fail "their controllers"
+	local -x RSTEST_JOBS=1 # at the commit limit, no other case could fork
 	suite faults '[own-machine]' LD_PRELOAD= RSTEST_PATH=kernel
 	suite faults '[own-machine]' RS_VIA=shm RSTEST_PATH=shm RSTEST_SEARCH_MS=300 RSTEST_TIMEOUT=400
 }
