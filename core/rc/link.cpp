@@ -229,12 +229,12 @@ void Link::post(std::span<const Action> actions) {
     chore_.post();
 }
 
-// Registering is slow and calls malloc: not under the lock, and not in a signal handler.
 bool Link::is_full() {
     const guest::Lock lock(mutex());
     return protocol_.inbound().starved() && !buffers_.window_for_unread(protocol_.inbound());
 }
 
+// Registering is slow and calls malloc: not under the lock, and not in a signal handler.
 void Link::grow(Buffers::Use use, Buffers::Growth growth) {
     if (guest::in_signal_handler()) {
         const guest::Lock lock(mutex());

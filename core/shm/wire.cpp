@@ -66,6 +66,12 @@ int send_with(int fd, iovec vector, std::span<const int> descriptors) {
     return std::min(0, sys::call_int(SYS_sendmsg, fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL));
 }
 
+int create_memory(guest::Fd& fd, const char* name, std::size_t size, guest::Mapping& mapping) {
+    if (const int result = guest::create_sealed_memory(fd, name, size); result < 0) return result;
+    mapping = guest::Mapping::shared(fd.get(), size);
+    return mapping ? 0 : -ENOMEM;
+}
+
 }  // namespace
 
 base::LocalName rendezvous_name(const base::Address& client, const base::Address& server) {
@@ -96,22 +102,20 @@ int receive_message(int fd, Message::Kind kind, Message& message, Enclosures& en
 }
 
 int create_lane_memory(guest::Fd& fd, guest::Mapping& mapping) {
-    if (const int result = guest::create_sealed_memory(fd, "rspreload-lane", lane_size); result < 0)
+    if (const int result = create_memory(fd, "rspreload-lane", lane_size, mapping); result < 0)
         return result;
-    mapping = guest::Mapping::shared(fd.get(), lane_size);
-    return mapping && guest::populate(mapping.data(), sizeof(Header)) ? 0 : -ENOMEM;
+    return guest::populate(mapping.data(), sizeof(Header)) ? 0 : -ENOMEM;
 }
 
 int create_link_memory(guest::Fd& fd, guest::Mapping& mapping) {
-    if (const int result = guest::create_sealed_memory(fd, "rspreload-link", link_size); result < 0)
+    if (const int result = create_memory(fd, "rspreload-link", link_size, mapping); result < 0)
         return result;
-    mapping = guest::Mapping::shared(fd.get(), link_size);
     // Up to the second bell, which has its pages when it is first used.
     const auto populate = [&](unsigned side) {
         return guest::populate(mapping.data() + side * sizeof(LinkEnd),
                                offsetof(LinkEnd, chimes) + sizeof(Chimes));
     };
-    return mapping && populate(0) && populate(1) ? 0 : -ENOMEM;
+    return populate(0) && populate(1) ? 0 : -ENOMEM;
 }
 
 int open_pair(guest::Fd& first, guest::Fd& second) {

@@ -67,8 +67,7 @@ void Session::probe() {
         handover_.receiving() != Receiving::over && (kernel_ & tcp::ended) == 0;
     if (!may_await_reset || disconnected_) return probe_.end(carrier_.fd());
     // The peer may be alive behind an outage, and ours would count among the program's own.
-    if (handover_.lane_failed() && probe_.program_keeps_alive(carrier_.fd()))
-        return probe_.end(carrier_.fd());
+    if (handover_.lane_failed() && probe_.program_keeps_alive(carrier_.fd())) return;
     if (const auto delay = probe_.step(carrier_.fd())) next_probe_.post_after(*delay);
 }
 
